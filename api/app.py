@@ -1,0 +1,86 @@
+"""Puts the gateway's routes together."""
+
+from importlib.metadata import version
+from typing import Any
+
+from fastapi import FastAPI, Request
+from pydantic import TypeAdapter
+from starlette.exceptions import HTTPException
+from starlette.responses import Response
+
+from api.body import read_json, validate
+from api.dialects import DIALECTS
+from api.dialects.base import Dialect
+from api.errors import ErrorBody, error_response, failure_of
+from api.exchange import Exchange
+from api.jobs import JobStatus, job_routes
+from api.relay import Relay
+from api.status import status_routes
+from shared.errors import Code, Failure, RequestError
+from shared.link import RedisUnavailableError
+
+_REFERENCE = "#/components/schemas/{model}"
+_HEADERS = {
+    "Idempotency-Key": "The same request with the same key attaches to the same job, on any gateway.",
+    "Last-Event-ID": "With Idempotency-Key: resume a stream after this event.",
+    "Prefer": "`respond-async` returns 202 and the job's address at once.",
+}
+
+
+class _App(FastAPI):
+    def openapi(self) -> dict[str, Any]:
+        """The dialects read and stream their own bodies, so FastAPI has to be told of those schemas."""
+        document = super().openapi()
+        for dialect in DIALECTS.values():
+            for shape in (dialect.request, dialect.event_schema):
+                schema = TypeAdapter(shape).json_schema(ref_template=_REFERENCE)
+                document["components"]["schemas"] |= schema.pop("$defs", {}) | {shape.__name__: schema}
+        return document
+
+
+def create_app(relay: Relay) -> FastAPI:
+    app = _App(title="Baton", version=version("baton-llm"), lifespan=lambda _: relay.running(), redoc_url=None)
+    for dialect in DIALECTS.values():
+        _add_dialect(app, relay, dialect)
+    app.include_router(status_routes(relay))
+    app.include_router(job_routes(relay))
+    for kind in (RequestError, RedisUnavailableError, HTTPException, Exception):
+        app.add_exception_handler(kind, _on_error)
+    return app
+
+
+def _add_dialect(app: FastAPI, relay: Relay, dialect: Dialect) -> None:
+    async def generate(request: Request) -> Response:
+        body = await read_json(request, relay.settings.max_body_bytes)
+        return Exchange(relay, dialect, validate(dialect.request, body), body, request.headers)
+
+    def content(media_type: str, shape: type) -> dict[str, Any]:
+        return {"content": {media_type: {"schema": {"$ref": _REFERENCE.format(model=shape.__name__)}}}}
+
+    app.post(
+        dialect.path,
+        name=dialect.name,
+        tags=["Generation"],
+        response_model=dialect.reply_schema,
+        responses={
+            200: content("text/event-stream", dialect.event_schema),
+            202: {"model": JobStatus},
+            "4XX": {"model": ErrorBody},
+            "5XX": {"model": ErrorBody},
+        },
+        openapi_extra={
+            "requestBody": {"required": True} | content("application/json", dialect.request),
+            "parameters": [
+                {"name": name, "in": "header", "description": text, "schema": {"type": "string"}}
+                for name, text in _HEADERS.items()
+            ],
+        },
+    )(generate)
+
+
+async def _on_error(request: Request, error: Exception) -> Response:
+    if not isinstance(error, HTTPException):
+        return error_response(failure_of(error))
+    code = Code.METHOD_NOT_ALLOWED if error.status_code == 405 else Code.NOT_FOUND
+    message = f"There is no route {request.method} {request.url.path[:200]}; /docs lists those there are."
+    return error_response(Failure(code, message), dict(error.headers or {}))

@@ -1,0 +1,55 @@
+"""Reads a request's JSON body within the limits, and words what is wrong with it."""
+
+import codecs
+from typing import Any, TypeVar
+
+from pydantic import BaseModel, ValidationError
+from pydantic_core import from_json
+from starlette.requests import ClientDisconnect, Request
+
+from shared.errors import Code, RequestError
+
+MAX_NESTING = 200  # The parser's own limit.
+
+Body = TypeVar("Body", bound=BaseModel)
+
+
+async def read_json(request: Request, max_bytes: int) -> dict[str, Any]:
+    too_large = f"The request body is over the limit of {max_bytes} bytes."
+    if int(request.headers.get("content-length", 0)) > max_bytes:
+        raise RequestError(Code.REQUEST_TOO_LARGE, too_large)
+    content = bytearray()
+    try:
+        async for part in request.stream():
+            content += part
+            if len(content) > max_bytes:
+                raise RequestError(Code.REQUEST_TOO_LARGE, too_large)
+    except ClientDisconnect:
+        raise RequestError(Code.INVALID_REQUEST, "The connection closed before the body had arrived.") from None
+    try:
+        parsed = from_json(_as_utf8(content), allow_inf_nan=False)
+    except ValueError as error:
+        problem = f"is nested over {MAX_NESTING} levels deep" if "recursion" in str(error) else f"is not JSON: {error}"
+        raise RequestError(Code.INVALID_REQUEST, f"The request body {problem}.") from None
+    if not isinstance(parsed, dict):
+        raise RequestError(Code.INVALID_REQUEST, "The request body must be a JSON object.")
+    return parsed
+
+
+def _as_utf8(content: bytearray) -> bytes | bytearray:
+    """`curl -d @file` sends a file as it was saved, and Windows tools save a byte order mark, or UTF-16."""
+    if content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        return content.decode("utf-16").encode()
+    return content.removeprefix(codecs.BOM_UTF8)
+
+
+def validate(schema: type[Body], parsed: dict[str, Any]) -> Body:
+    try:
+        return schema.model_validate(parsed)
+    except ValidationError as error:
+        first = error.errors(include_input=False, include_url=False)[0]
+        # A union's branches are tagged <like this>, and are no part of the field's name.
+        steps = [step for step in first["loc"] if not str(step).startswith(("<", "["))]
+        field = "".join(f"[{step}]" if isinstance(step, int) else f".{step[:64]}" for step in steps).lstrip(".")
+        problem = first["msg"].removeprefix("Value error, ").rstrip(".")
+        raise RequestError(Code.INVALID_REQUEST, f"{field}: {problem}.", field) from None

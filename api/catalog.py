@@ -1,0 +1,73 @@
+"""The models that are served, remembered so that a request costs no look-up and an emptied Redis can be refilled."""
+
+import asyncio
+import time
+from contextlib import suppress
+
+from shared import scripts
+from shared.errors import Code, RequestError
+from shared.fleet import model_names, survey_model
+from shared.jobs import Job
+from shared.keys import MODEL_NAME, MODELS
+from shared.link import Link, RedisFullError, RedisUnavailableError
+
+Card = dict[str, str]
+
+_REFRESH_EVERY = 1.0
+
+
+class Catalog:
+    def __init__(self, link: Link, queue_timeout: float) -> None:
+        self.cards: dict[str, Card] = {}
+        self._link = link
+        self._queue_timeout = queue_timeout
+        self._refreshing: asyncio.Task[None] | None = None
+
+    async def keep_fresh(self) -> None:
+        while True:
+            with suppress(RedisUnavailableError):
+                await self.refresh()
+            await asyncio.sleep(_REFRESH_EVERY)
+
+    async def refresh(self) -> None:
+        """Callers that overlap share one reading."""
+        if self._refreshing is None or self._refreshing.done():
+            self._refreshing = asyncio.create_task(self._read_cards())
+            self._refreshing.add_done_callback(lambda task: task.cancelled() or task.exception())
+        await asyncio.shield(self._refreshing)
+
+    async def check(self, job: Job) -> None:
+        """Refuse what no worker need see. While no model is known at all, wait: the first worker may be on its way."""
+        deadline = time.monotonic() + self._queue_timeout
+        while job.model not in self.cards:
+            await self.refresh()
+            if job.model in self.cards:
+                break
+            if self.cards or not MODEL_NAME.fullmatch(job.model):
+                raise self.not_found(job.model)
+            if time.monotonic() > deadline:
+                message = f"No worker for {job.model}, or any other model, appeared in {self._queue_timeout:g} s."
+                raise RequestError(Code.NO_WORKER, message)
+            await asyncio.sleep(0.2)
+        if vocab_size := self.cards[job.model].get("vocab_size"):
+            job.check_token_ids(int(vocab_size))
+            return
+        status = await survey_model(self._link, job.model)
+        if status and status.workers and status.count("failed") == len(status.workers):
+            raise RequestError(Code.NO_WORKER, f"{job.model} failed to load. {status.workers[-1].error}")
+
+    def not_found(self, model: str) -> RequestError:
+        served = ", ".join(self.cards) or "none"
+        message = f"The model {model[:200]!r} is not served here. Those that are: {served}."
+        return RequestError(Code.MODEL_NOT_FOUND, message, "model")
+
+    async def _read_cards(self) -> None:
+        listed = await model_names(self._link)
+        # A name that has left the set was lost with Redis's data. A card deleted on its own is a retired model.
+        lost = {name: card for name, card in self.cards.items() if name not in listed and "context_length" in card}
+        names = sorted([*listed, *lost])
+        found = await asyncio.gather(*(scripts.card(self._link, name, remembered=lost.get(name)) for name in names))
+        self.cards = {name: scripts.as_dict(fields) for name, fields in zip(names, found, strict=True) if fields}
+        if lost:
+            with suppress(RedisFullError):
+                await self._link.call("SADD", MODELS, *lost)

@@ -1,0 +1,102 @@
+"""One generation request over HTTP: streamed, whole or asynchronous, and cancelled if its client leaves."""
+
+import asyncio
+import hashlib
+import json
+from typing import Any
+
+from starlette.datastructures import Headers
+from starlette.responses import Response
+from starlette.types import Receive, Scope, Send
+
+from api.dialects.base import Dialect, GenerationRequest, Result
+from api.errors import error_response, failure_of, json_response
+from api.jobs import describe_job
+from api.reader import Reader, new_job_id
+from api.relay import Relay
+from api.streaming import EventId, EventStream
+from shared.errors import Code, RequestError
+from shared.waiting import cancel
+
+_MAX_KEY_LENGTH = 255
+
+
+class Exchange(Response):
+    def __init__(
+        self, relay: Relay, dialect: Dialect, request: GenerationRequest, body: dict[str, Any], headers: Headers
+    ) -> None:
+        super().__init__()
+        self._relay, self._dialect, self._request = relay, dialect, request
+        self._job = request.to_job(dialect.name)
+        preferences = (
+            part.partition(";")[0].strip().lower() for part in ",".join(headers.getlist("prefer")).split(",")
+        )
+        self._is_async = "respond-async" in preferences
+        if self._is_async and request.stream:
+            raise RequestError(Code.INVALID_REQUEST, "stream: Prefer: respond-async cannot be streamed.", "stream")
+
+        self._id, digest, self._resume_after = new_job_id(), None, None
+        if key := headers.get("idempotency-key"):
+            if len(key) > _MAX_KEY_LENGTH:
+                raise RequestError(Code.INVALID_REQUEST, f"Idempotency-Key is over {_MAX_KEY_LENGTH} characters long.")
+            # With the credentials in it, one client cannot reach another's job by choosing the same key.
+            self._id, digest = _hash([headers.get("authorization"), key]), _hash([dialect.name, body])
+        if (last_event_id := headers.get("last-event-id")) and request.stream:
+            if not key:
+                raise RequestError(
+                    Code.INVALID_REQUEST, "Last-Event-ID needs the Idempotency-Key of the first request."
+                )
+            self._resume_after = EventId.parse(last_event_id)
+        self._terms = relay.terms(digest=digest, is_async=self._is_async)
+        self._reply_headers = {"x-request-id": self._id}
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        async def until_client_leaves() -> None:
+            while (await receive())["type"] != "http.disconnect":
+                pass
+
+        async def serve() -> None:
+            try:
+                response = await self._serve(send)
+            except Exception as error:
+                response = error_response(failure_of(error), self._reply_headers)
+            if response:
+                await response(scope, receive, send)
+
+        tasks = [asyncio.create_task(serve()), asyncio.create_task(until_client_leaves())]
+        try:
+            await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            await cancel(*(task for task in tasks if not task.done()))
+
+    async def _serve(self, send: Send) -> Response | None:
+        """The response to send, or None if it has been streamed."""
+        relay = self._relay
+        if self._resume_after:
+            await relay.confirm(self._id, self._job.model, self._terms, self._resume_after.head)
+        reader = await relay.open(self._id, self._job, self._terms)
+        if self._is_async:
+            relay.follow_unread(reader)
+            headers = {"location": f"/v1/jobs/{self._id}", "preference-applied": "respond-async"}
+            return json_response(describe_job(self._id, reader.job, "queued"), 202, self._reply_headers | headers)
+        try:
+            if not self._request.stream:
+                return await self._whole(reader)
+            reply = self._dialect.reply(self._id, reader.job, self._request)
+            is_resumable = bool(self._terms.digest)
+            await EventStream(send, self._reply_headers, reply, is_resumable, self._resume_after).run(reader)
+            return None
+        finally:
+            relay.release(reader)
+
+    async def _whole(self, reader: Reader) -> Response:
+        result = Result(reader.job)
+        while not result.is_done:
+            result.extend(await reader.read())
+        if result.error:
+            raise RequestError.of(result.error)
+        return json_response(self._dialect.reply(self._id, reader.job, None).whole(result), 200, self._reply_headers)
+
+
+def _hash(value: object) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:32]

@@ -1,0 +1,126 @@
+"""Submits, follows and cancels jobs, for every dialect alike."""
+
+import asyncio
+import hashlib
+from collections.abc import AsyncIterator, Coroutine
+from contextlib import asynccontextmanager
+from typing import Any
+
+from api.catalog import Catalog
+from api.reader import Reader, Terms, key_reused
+from api.subscriber import Subscriber
+from shared import scripts
+from shared.chunks import Head, encode
+from shared.errors import Code, Failure, RequestError
+from shared.jobs import Job
+from shared.keys import ModelKeys
+from shared.link import Link
+from shared.settings import GatewaySettings
+from shared.waiting import cancel
+
+_SHUTTING_DOWN = Failure(Code.SHUTTING_DOWN, "The gateway is shutting down.")
+
+
+class Relay:
+    def __init__(self, settings: GatewaySettings) -> None:
+        self.settings = settings
+        self.link = Link(settings.redis_url)
+        self.catalog = Catalog(self.link, settings.queue_timeout)
+        self._subscriber = Subscriber(self.link)
+        self._readers: set[Reader] = set()
+        self._chores: set[asyncio.Task[None]] = set()
+
+    def terms(self, *, digest: str | None, is_async: bool) -> Terms:
+        settings = self.settings
+        keep_ms = max(int(settings.result_ttl * 1000), 1)
+        if is_async:
+            return Terms(max(keep_ms, int(settings.job_ttl * 1000)), keep_ms, digest)
+        if digest:  # The grace counts from the client's leaving, which may be a renewal's interval after the last.
+            return Terms(int((settings.resume_grace + settings.job_ttl / 3) * 1000), keep_ms, digest)
+        return Terms(int(settings.job_ttl * 1000))
+
+    async def open(self, job_id: str, job: Job, terms: Terms) -> Reader:
+        """The caller must `release` the reader."""
+        await self.catalog.check(job)
+        if terms.digest and await self.find(job_id) not in (None, job.model):
+            raise key_reused()
+        reader = Reader(self.link, self._subscriber, self.settings, job_id, job, terms)
+        self._readers.add(reader)
+        try:
+            await reader.open(**_conversation_hints(job))
+        except BaseException:
+            self.release(reader)
+            raise
+        return reader
+
+    def release(self, reader: Reader) -> None:
+        self._readers.discard(reader)
+        self._in_background(reader.close())
+
+    def follow_unread(self, reader: Reader) -> None:
+        """See a job through for a client that will ask later, so that it too is restored and timed out."""
+
+        async def follow() -> None:
+            while not (await reader.read())[-1].done:
+                pass
+            self.release(reader)
+
+        self._in_background(follow())
+
+    async def confirm(self, job_id: str, model: str, terms: Terms, head: Head) -> None:
+        """Raise unless the job's log holds what a returning client says that it has seen."""
+        if (found := await self.find(job_id)) not in (None, model):
+            raise key_reused()
+        status = b"behind"
+        if found:
+            status, *_ = await scripts.ensure(self.link, model, job=job_id, probe=True, **head._asdict(), **vars(terms))
+        if status == b"mismatch":
+            raise key_reused()
+        if status in (b"behind", b"conflict"):
+            raise cannot_resume()
+
+    async def find(self, job_id: str) -> str | None:
+        """The model whose queue has this job."""
+        await self.catalog.refresh()
+        models = list(self.catalog.cards)
+        found = await asyncio.gather(*(self.link.call("EXISTS", ModelKeys(model).job(job_id)) for model in models))
+        return next((model for model, exists in zip(models, found, strict=True) if exists), None)
+
+    def end_replies(self) -> None:
+        for reader in self._readers:
+            reader.give_up(_SHUTTING_DOWN)
+
+    @asynccontextmanager
+    async def running(self) -> AsyncIterator[None]:
+        refreshing = asyncio.create_task(self.catalog.keep_fresh())
+        try:
+            yield
+        finally:
+            self.end_replies()
+            await cancel(refreshing)
+            if self._chores:
+                await asyncio.wait(self._chores, timeout=1)
+            await cancel(*self._chores)
+            await self._subscriber.close()
+            await self.link.close()
+
+    def _in_background(self, work: Coroutine[Any, Any, None]) -> None:
+        task = asyncio.create_task(work)
+        self._chores.add(task)
+        task.add_done_callback(self._chores.discard)
+
+
+def cannot_resume() -> RequestError:
+    message = "The job's log does not confirm this Last-Event-ID: the job has expired, or Redis has lost part of it."
+    return RequestError(Code.CANNOT_RESUME, message)
+
+
+def _conversation_hints(job: Job) -> dict[str, str | None]:
+    """Names for this turn and the one before, by which a conversation finds the worker that holds its prefix."""
+
+    def name(messages: list[dict[str, Any]]) -> str | None:
+        # Two bytes bound the table in Redis. A collision costs only a cache miss.
+        return hashlib.blake2b(encode(messages), digest_size=2).hexdigest() if messages else None
+
+    replies = [index for index, message in enumerate(job.messages) if message["role"] == "assistant"]
+    return {"conversation": name(job.messages), "previous_turn": name(job.messages[: max(replies, default=0)])}

@@ -1,0 +1,59 @@
+"""Runs the gateway on uvicorn."""
+
+import asyncio
+import gc
+import logging
+import resource
+import signal
+import socket
+from contextlib import suppress
+
+import uvicorn
+
+from api.app import create_app
+from api.listening import BACKLOG, listen
+from api.relay import Relay
+from shared.link import RedisUnavailableError, RedisUnsuitableError
+from shared.settings import GatewaySettings
+
+logger = logging.getLogger(__name__)
+
+
+class _Server(uvicorn.Server):
+    def __init__(self, relay: Relay) -> None:
+        config = uvicorn.Config(
+            create_app(relay),
+            log_config=None,
+            access_log=False,
+            backlog=BACKLOG,
+            # Longer than clients and load balancers keep an idle connection, so that they close it first.
+            timeout_keep_alive=75,
+            timeout_graceful_shutdown=int(relay.settings.shutdown_grace) + 2,
+        )
+        super().__init__(config)
+        self._relay = relay
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        # uvicorn would cut off the replies that outlast its patience; this way they end with an error.
+        asyncio.get_running_loop().call_later(self._relay.settings.shutdown_grace, self._relay.end_replies)
+        await super().shutdown(sockets)
+
+
+async def serve(settings: GatewaySettings) -> None:
+    listener = listen(settings.host, settings.port)
+    relay = Relay(settings)
+    try:
+        await relay.link.connect()
+    except RedisUnsuitableError:
+        raise
+    except RedisUnavailableError:
+        pass  # It may start after we do.
+    # Each open stream is a file descriptor, and the usual soft limit is 1,024.
+    with suppress(ValueError, OSError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
+    # uvicorn raises the signal again once it has shut down; this makes that a clean exit.
+    signal.signal(signal.SIGTERM, lambda *_: None)
+    server = _Server(relay)
+    gc.freeze()
+    logger.info("Listening on %s port %d.", settings.host, listener.getsockname()[1])
+    await server.serve([listener])

@@ -1,0 +1,1 @@
+"""Benchmarks and the chaos run. The tests share its process harness."""

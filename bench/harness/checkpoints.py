@@ -1,0 +1,52 @@
+"""Checkpoints with random weights."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+
+END_OF_TURN = 257
+_TEMPLATE = (
+    "{% for message in messages %}<|start|>{{ message.role }}\n{{ message.content }}<|end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|start|>assistant\n{% endif %}"
+)
+_TINY = {
+    "vocab_size": 258,
+    "hidden_size": 64,
+    "intermediate_size": 96,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 16,
+    "max_position_embeddings": 2048,
+    # Large weights make each token depend on its whole context, so that a wrong page or position shows.
+    "initializer_range": 0.2,
+    "bos_token_id": 256,
+    "eos_token_id": END_OF_TURN,
+    "pad_token_id": None,
+}
+
+
+def byte_tokenizer() -> Any:
+    """One token for each byte, so random replies are full of broken and split characters."""
+    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
+    tokenizer = Tokenizer(models.BPE({letter: number for number, letter in enumerate(alphabet)}, []))
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    return PreTrainedTokenizerFast(
+        tokenizer_object=tokenizer, bos_token="<|start|>", eos_token="<|end|>", chat_template=_TEMPLATE
+    )
+
+
+def write_tiny(folder: Path, model_type: str = "llama", seed: int = 0, **changes: Any) -> Path:
+    torch.manual_seed(seed)
+    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(model_type, **(_TINY | changes)))
+    with torch.no_grad():
+        for parameter in model.parameters():
+            if parameter.ndim == 1:  # Norms and biases start as constants, which would hide a mix-up among them.
+                parameter += 0.2 * torch.randn_like(parameter)
+    model.save_pretrained(folder)
+    byte_tokenizer().save_pretrained(folder)
+    return folder

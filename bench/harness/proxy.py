@@ -1,0 +1,68 @@
+"""A TCP proxy on loopback that loses replies, or stops passing anything at all."""
+
+import socket
+import threading
+from contextlib import suppress
+
+from cli.embedded_redis import LOOPBACK
+
+
+class LossyProxy:
+    def __init__(self, target_port: int) -> None:
+        self._target = (LOOPBACK, target_port)
+        self._listener = socket.create_server((LOOPBACK, 0))
+        self.port = self._listener.getsockname()[1]
+        self.url = f"redis://{LOOPBACK}:{self.port}"
+        self.is_blocked = False
+        self.num_dropped = 0
+        self._marker: bytes | None = None
+        self._doomed: set[socket.socket] = set()
+        self._sockets: set[socket.socket] = set()
+        threading.Thread(target=self._accept, daemon=True).start()
+
+    def drop_reply_to(self, marker: bytes) -> None:
+        """The next command that holds `marker` is carried out, but its connection closes in place of the reply."""
+        self._marker = marker
+
+    def cut_connections(self) -> None:
+        for connection in list(self._sockets):
+            _shut(connection)
+
+    def close(self) -> None:
+        _shut(self._listener)
+        self._listener.close()
+        self.cut_connections()
+
+    def _accept(self) -> None:
+        with suppress(OSError):
+            while True:
+                client, _ = self._listener.accept()
+                try:
+                    server = socket.create_connection(self._target)
+                except OSError:
+                    client.close()
+                    continue
+                for source, sink in ((client, server), (server, client)):
+                    source.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+                    self._sockets.add(source)
+                    threading.Thread(target=self._pump, args=(source, sink, sink is server), daemon=True).start()
+
+    def _pump(self, source: socket.socket, sink: socket.socket, is_command: bool) -> None:
+        with source, suppress(OSError):
+            while data := source.recv(65536):
+                if is_command and self._marker and self._marker in data:
+                    self._marker = None
+                    self._doomed.add(sink)
+                elif source in self._doomed and not data.startswith(b"-NOSCRIPT"):
+                    self.num_dropped += 1
+                    break
+                if not self.is_blocked:
+                    sink.sendall(data)
+        _shut(sink)
+        self._sockets.discard(source)
+        self._doomed.discard(source)
+
+
+def _shut(connection: socket.socket) -> None:
+    with suppress(OSError):
+        connection.shutdown(socket.SHUT_RDWR)

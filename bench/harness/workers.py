@@ -1,0 +1,103 @@
+"""Real workers around an engine that is slowed down and can be told to misbehave, or that costs nothing."""
+
+import dataclasses
+import os
+import re
+import signal
+import time
+from collections.abc import Hashable
+from pathlib import Path
+from typing import Any
+
+from cli.commands.worker import serve
+from shared import logs
+from shared.settings import WorkerSettings
+from worker.engine.protocol import Engine, EngineInfo, Output, Request
+from worker.load import load_model
+from worker.model import Model, Report
+from worker.text.vocabulary import Vocabulary
+
+
+@dataclasses.dataclass(frozen=True)
+class Quirks:
+    # A tiny model is too fast to be caught in the middle of a reply.
+    step_seconds: float = 0.0
+    load_seconds: float = 0.0
+    is_free: bool = False
+
+
+class FaultyEngine:
+    """A prompt that begins with `!raise@3` makes the step raise once its reply has 3 tokens; likewise `!oom` and
+    `!crash`. SIGUSR1 hangs the next step for ever, and after SIGUSR2 every step raises."""
+
+    def __init__(self, engine: Engine, vocabulary: Vocabulary, step_seconds: float, signals: set[int]) -> None:
+        self.info = engine.info
+        self._engine, self._vocabulary, self._step_seconds, self._signals = engine, vocabulary, step_seconds, signals
+        self._faults: dict[Hashable, tuple[str, int]] = {}
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._engine, name)
+
+    def add(self, request: Request) -> None:
+        if fault := re.match(r"!(raise|oom|crash)@(\d+)", self._vocabulary.decode(request.prompt[:12])):
+            self._faults[request.id] = (fault[1], int(fault[2]) - len(request.output))
+        self._engine.add(request)
+
+    def abort(self, request_id: Hashable) -> None:
+        self._faults.pop(request_id, None)
+        self._engine.abort(request_id)
+
+    def step(self) -> list[Output]:
+        if self._step_seconds:
+            time.sleep(self._step_seconds)
+        while signal.SIGUSR1 in self._signals:
+            time.sleep(1)
+        if signal.SIGUSR2 in self._signals:
+            raise RuntimeError("the device is lost")
+        outputs = self._engine.step()
+        for output in outputs:
+            if output.id in self._faults:
+                kind, remaining = self._faults[output.id]
+                self._faults[output.id] = (kind, remaining - len(output.tokens))
+                if remaining < len(output.tokens):
+                    if kind == "crash":
+                        os.kill(os.getpid(), signal.SIGKILL)
+                    raise MemoryError("out of memory") if kind == "oom" else RuntimeError("a kernel failed")
+        return outputs
+
+
+class FreeEngine:
+    """Repeats each prompt's last token, so that what is measured is everything but the model."""
+
+    progress = pages_used = 0
+    is_starved = False
+
+    def __init__(self, info: EngineInfo) -> None:
+        self.info = dataclasses.replace(info, name="free")
+        self._tokens: dict[Hashable, int] = {}
+
+    def add(self, request: Request) -> None:
+        self._tokens[request.id] = request.prompt[-1]
+
+    def abort(self, request_id: Hashable) -> None:
+        self._tokens.pop(request_id, None)
+
+    def step(self) -> list[Output]:
+        return [Output(request_id, [token]) for request_id, token in self._tokens.items()]
+
+
+def run_worker(name: str, folder: Path, quirks: Quirks, values: dict[str, Any]) -> None:
+    settings, signals = WorkerSettings(**values), set[int]()
+    logs.configure("worker", settings.log_level)
+    for number in (signal.SIGUSR1, signal.SIGUSR2):
+        signal.signal(number, lambda received, _: signals.add(received))
+
+    def load(report: Report) -> Model:
+        time.sleep(quirks.load_seconds)
+        model = load_model(str(folder), settings, report)
+        inner = FreeEngine(model.engine.info) if quirks.is_free else model.engine
+        return dataclasses.replace(
+            model, engine=FaultyEngine(inner, model.text.vocabulary, quirks.step_seconds, signals)
+        )
+
+    serve(name, load, settings)

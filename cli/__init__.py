@@ -1,0 +1,1 @@
+"""The `baton` command. Each subcommand is imported only when it runs."""

@@ -1,0 +1,29 @@
+"""`baton drain`"""
+
+import argparse
+import asyncio
+from functools import partial
+
+from cli.connection import with_link
+from shared import scripts
+from shared.errors import FatalError
+from shared.fleet import survey
+from shared.keys import ModelKeys
+from shared.link import Link
+from shared.settings import RedisSettings
+
+
+def run(settings: RedisSettings, arguments: argparse.Namespace) -> None:
+    with_link(settings.redis_url, partial(_drain, worker_id=arguments.worker))
+
+
+async def _drain(link: Link, worker_id: str) -> None:
+    fleet = await survey(link)
+    models = {worker.id: model.id for model in fleet.models for worker in model.workers if worker.state != "failed"}
+    if worker_id not in models:
+        raise FatalError(f"There is no worker {worker_id!r}. Those there are: {', '.join(models) or 'none'}.")
+    print(f"Draining {worker_id}.", flush=True)
+    await scripts.drain(link, models[worker_id], worker=worker_id)
+    while await link.call("EXISTS", ModelKeys(models[worker_id]).worker(worker_id)):  # noqa: ASYNC110
+        await asyncio.sleep(0.1)
+    print("It has stopped.")

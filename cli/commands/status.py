@@ -1,0 +1,43 @@
+"""`baton status`"""
+
+import argparse
+
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from cli.connection import with_link
+from shared.fleet import Fleet, WorkerStatus, survey
+from shared.settings import RedisSettings
+
+_COLOURS = {"ready": "green", "loading": "yellow", "draining": "yellow", "failed": "red"}
+
+
+def run(settings: RedisSettings, arguments: argparse.Namespace) -> None:
+    fleet = with_link(settings.redis_url, survey)
+    if arguments.json:
+        print(fleet.model_dump_json(indent=2))
+    else:
+        _show(fleet)
+
+
+def _show(fleet: Fleet) -> None:
+    console = Console(markup=False, highlight=False, emoji=False)
+    if not console.is_terminal:
+        console.width = 1000  # So that grep finds a whole sentence on one line.
+    if not fleet.models:
+        console.print("No models yet. Start one with `baton worker MODEL`.")
+    for model in fleet.models:
+        summary = f": {model.waiting} waiting, {model.running} running" + ("" if model.workers else ", no workers")
+        console.print(Text.assemble((model.id, "bold"), summary))
+        if model.workers:
+            table = Table("worker", "state", "pid", "running", "served", "", box=None, header_style="dim")
+            table.columns[0].no_wrap = True
+            for worker in model.workers:
+                numbers = map(str, (worker.pid, worker.running, worker.served))
+                table.add_row(worker.id, Text(worker.state, _COLOURS[worker.state]), *numbers, _detail(worker))
+            console.print(table)
+
+
+def _detail(worker: WorkerStatus) -> str:
+    return worker.error or worker.progress or f"{worker.dtype} on {worker.device}, {worker.engine} path"

@@ -1,0 +1,135 @@
+"""`baton up`"""
+
+import argparse
+import json
+import shlex
+import signal
+import socket
+import sys
+import time
+from collections.abc import Callable
+
+from api.listening import listen
+from cli.connection import UnreachableError, with_link
+from cli.flags import as_environment
+from cli.models import require_worker_packages, served_name
+from cli.supervisor import Child, Supervisor
+from shared import scripts
+from shared.errors import FatalError
+from shared.fleet import survey_model
+from shared.keys import ModelKeys
+from shared.link import Link
+from shared.settings import DEFAULT_MODEL, UpSettings
+
+# -P keeps the current folder off the path, where a user's own api.py or worker/ would shadow ours.
+_BATON = [sys.executable, "-P", "-m", "cli"]
+
+
+def run(settings: UpSettings, arguments: argparse.Namespace) -> None:
+    require_worker_packages()
+    from cli.embedded_redis import EmbeddedRedis  # It needs the packages just checked for.
+
+    sources = arguments.models or [DEFAULT_MODEL]
+    names = [served_name(source, settings.name) for source in sources]
+    if len(set(names)) < len(names):
+        raise FatalError(f"Two models would share the name {max(names, key=names.count)}; use --workers for copies.")
+    with listen(settings.host, settings.port) as listener:  # Fails now, not after a download, if the port is taken.
+        settings.port = listener.getsockname()[1]
+    redis = None if "redis_url" in settings.model_fields_set else EmbeddedRedis(settings.data_dir, settings.redis_port)
+    _share_machine(settings, len(sources) * settings.workers)
+
+    supervisor = Supervisor()
+
+    def tend_until(condition: Callable[[], bool]) -> bool:
+        while not supervisor.stop_requests and not condition():
+            supervisor.tend()
+            time.sleep(0.05)
+        return not supervisor.stop_requests
+
+    try:
+        if redis:
+            settings.redis_url = redis.url
+            supervisor.start(Child("Redis server", redis.command, hint=f" Its log is {redis.log_file}."))
+            if not tend_until(lambda: _answers(redis.url)):
+                return
+        else:
+            _answers(settings.redis_url)  # Refuses an unsuitable server. One that is down may start later.
+        _start_fleet(supervisor, settings, dict(zip(names, sources, strict=True)))
+        if tend_until(lambda: _is_ready(settings, names, supervisor)):
+            client = redis.client_command if redis else "redis-cli -u $BATON_REDIS_URL"
+            print(_welcome(settings, names[0], client, is_embedded=bool(redis)), flush=True)
+        tend_until(lambda: False)
+    finally:
+        supervisor.stop()
+
+
+def _share_machine(settings: UpSettings, num_workers: int) -> None:
+    """Each worker would otherwise size itself as if it were alone."""
+    from worker.engine.hardware import available_cores
+
+    settings.threads = settings.threads or max(available_cores() // num_workers, 1)
+    if "cpu_memory_utilization" not in settings.model_fields_set:
+        settings.cpu_memory_utilization /= num_workers
+    if "gpu_memory_utilization" not in settings.model_fields_set:
+        settings.gpu_memory_utilization /= num_workers
+
+
+def _start_fleet(supervisor: Supervisor, settings: UpSettings, sources: dict[str, str]) -> None:
+    environment = as_environment(settings)
+    # The gateway stops first and ends its replies, so the workers need not wait for theirs: SIGINT, not SIGTERM.
+    supervisor.start(
+        *(
+            Child(f"worker for {name}", [*_BATON, "worker", "--", source], environment, signal.SIGINT)
+            for name, source in sources.items()
+            for _ in range(settings.workers)
+        )
+    )
+    supervisor.start(Child("gateway", [*_BATON, "api"], environment, stop_timeout=settings.shutdown_grace + 3))
+
+
+def _answers(url: str) -> bool:
+    try:
+        with_link(url, lambda link: link.call("PING"))
+    except UnreachableError:
+        return False
+    return True
+
+
+def _is_ready(settings: UpSettings, names: list[str], supervisor: Supervisor) -> bool:
+    async def has_ready_workers(link: Link) -> bool:
+        for name in names:
+            status = await survey_model(link, name)
+            # Keys left by the workers of an earlier run do not count.
+            if not status or not any(w.state == "ready" and w.pid in supervisor.pids for w in status.workers):
+                return False
+        return True
+
+    try:
+        socket.create_connection((_reachable(settings.host), settings.port), timeout=1).close()
+        return with_link(settings.redis_url, has_ready_workers)
+    except (OSError, UnreachableError):
+        return False
+
+
+def _reachable(host: str) -> str:
+    return {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
+
+
+def _welcome(settings: UpSettings, model: str, redis_client: str, *, is_embedded: bool) -> str:
+    host = _reachable(settings.host)
+    url = f"http://[{host}]:{settings.port}" if ":" in host else f"http://{host}:{settings.port}"
+    card = scripts.as_dict(with_link(settings.redis_url, lambda link: scripts.card(link, model)))
+    route, question = "completions", dict[str, object](prompt="Once upon a time")
+    if card.get("chat") == "1":
+        route, question = "chat/completions", {"messages": [{"role": "user", "content": "Hello"}]}
+    body = shlex.quote(json.dumps({"model": model, **question, "max_tokens": 64}))
+    lines = [
+        f"\nBaton is ready at {url}/v1 (its reference is at {url}/docs). Ctrl-C stops it.\n",
+        "Ask it something:",
+        f"  curl {url}/v1/{route} -H 'Content-Type: application/json' -d {body}\n",
+        "Look into its queue:",
+        f"  {redis_client} XINFO CONSUMERS {shlex.quote(ModelKeys(model).jobs)} workers\n",
+    ]
+    if is_embedded:
+        lines.append(f"More workers, and `baton status`, take --redis-url {settings.redis_url}\n")
+    return "\n".join(lines)

@@ -1,0 +1,36 @@
+"""`baton worker`"""
+
+import argparse
+import os
+import sys
+from functools import partial
+from typing import NoReturn
+
+import uvloop
+
+from cli.models import require_worker_packages, served_name
+from cli.supervisor import EXIT_HOPELESS
+from shared.errors import FatalError
+from shared.settings import WorkerSettings
+from worker.load import load_model
+from worker.main import Worker
+from worker.model import Loader
+
+
+def run(settings: WorkerSettings, arguments: argparse.Namespace) -> None:
+    require_worker_packages()
+    serve(served_name(arguments.model, settings.name), partial(load_model, arguments.model, settings), settings)
+
+
+def serve(name: str, load: Loader, settings: WorkerSettings) -> None:
+    async def live() -> NoReturn:
+        worker, status = Worker(name, load, settings), 0
+        try:
+            await worker.run()
+        except FatalError as error:
+            print(f"baton worker: {error}", file=sys.stderr, flush=True)
+            status = 1 if worker.has_served else EXIT_HOPELESS
+        # The engine's thread may be deep in a step, or hung: an orderly shutdown would wait for it or crash under it.
+        os._exit(status)
+
+    uvloop.run(live())

@@ -1,0 +1,47 @@
+"""Finds a program on PATH, or fetches conda-forge's build of it into the user's cache. No conda is needed."""
+
+import asyncio
+import logging
+import shutil
+from pathlib import Path
+
+from shared.errors import FatalError, brief
+from shared.settings import cache_dir
+
+logger = logging.getLogger(__name__)
+
+
+def find_or_fetch(package: str, *alternatives: str) -> Path:
+    """`package` names both the conda-forge package and its program; `alternatives` will do if they are on PATH."""
+    if found := next(filter(None, map(shutil.which, (package, *alternatives))), None):
+        return Path(found)
+    prefix = cache_dir() / "programs" / package
+    finished = prefix / ".complete"
+    if not finished.exists():
+        try:
+            from filelock import FileLock
+
+            prefix.mkdir(parents=True, exist_ok=True)
+            with FileLock(f"{prefix}.lock"):
+                if not finished.exists():
+                    logger.info("Fetching %s from conda-forge, once.", package)
+                    asyncio.run(_install(package, prefix))
+                    finished.touch()
+        except ImportError:
+            message = f"{package} is not on PATH. Install it, or let Baton fetch it: pip install '.[all]'."
+            raise FatalError(message) from None
+        except Exception as error:
+            raise FatalError(
+                f"{package} is not on PATH, and fetching it failed ({brief(error)}); install it."
+            ) from None
+    return prefix / "bin" / package
+
+
+async def _install(package: str, prefix: Path) -> None:
+    from rattler import Gateway, VirtualPackage, install, solve
+
+    downloads = cache_dir() / "downloads"
+    records = await solve(
+        ["conda-forge"], [package], gateway=Gateway(downloads / "index"), virtual_packages=VirtualPackage.detect()
+    )
+    await install(records, prefix, cache_dir=downloads / "packages", show_progress=False)

@@ -1,0 +1,30 @@
+"""A short visit to Redis, for the commands that ask it one thing."""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from typing import TypeVar
+
+from shared.errors import FatalError
+from shared.link import Link, RedisUnavailableError
+
+T = TypeVar("T")
+
+
+def with_link(url: str, work: Callable[[Link], Awaitable[T]]) -> T:
+    async def visit() -> T:
+        link = Link(url, quiet=True)
+        try:
+            return await work(link)
+        finally:
+            await link.close()
+
+    try:
+        return asyncio.run(visit())
+    except FatalError:
+        raise
+    except RedisUnavailableError as error:
+        raise UnreachableError(f"{error}. Is `baton up` running, or does this need a --redis-url?") from None
+
+
+class UnreachableError(FatalError):
+    pass

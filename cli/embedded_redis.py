@@ -1,0 +1,62 @@
+"""The Redis server that `baton up` runs when it is given none."""
+
+import shlex
+import socket
+from pathlib import Path
+
+import platformdirs
+from filelock import FileLock, Timeout
+
+from cli.conda import find_or_fetch
+from shared.errors import FatalError, brief
+
+LOOPBACK = "127.0.0.1"
+
+
+def free_port(preferred: int = 0) -> int:
+    try:
+        with socket.create_server((LOOPBACK, preferred)) as probe:
+            return int(probe.getsockname()[1])
+    except OSError:
+        if not preferred:
+            raise
+        return free_port()
+
+
+class EmbeddedRedis:
+    def __init__(self, data_dir: Path | None, preferred_port: int) -> None:
+        self._program = find_or_fetch("redis-server", "valkey-server")
+        self._folder = (data_dir or platformdirs.user_data_path("baton")).expanduser().absolute() / "redis"
+        try:
+            self._folder.mkdir(parents=True, exist_ok=True, mode=0o700)
+            # Two servers that append to one file would corrupt it. Held until this process ends.
+            self._lock = FileLock(self._folder / "lock")
+            self._lock.acquire(blocking=False)
+        except Timeout:
+            raise FatalError(
+                f"Another `baton up` is using {self._folder.parent}; give this one a --data-dir."
+            ) from None
+        except OSError as error:
+            raise FatalError(f"Cannot keep data in {self._folder.parent}: {brief(error)}.") from None
+        self.port = free_port(preferred_port)
+        self.url = f"redis://{LOOPBACK}:{self.port}"
+        self.log_file = self._folder / "redis.log"
+
+    @property
+    def command(self) -> list[str]:
+        options = {
+            "bind": LOOPBACK,
+            "port": self.port,
+            "dir": self._folder,
+            "logfile": self.log_file,
+            "loglevel": "warning",
+            "appendonly": "yes",
+            "save": "",
+            "maxmemory-policy": "noeviction",
+        }
+        return [str(self._program), *(word for name, value in options.items() for word in (f"--{name}", str(value)))]
+
+    @property
+    def client_command(self) -> str:
+        client = self._program.with_name(self._program.name.replace("server", "cli"))
+        return shlex.join([str(client) if client.exists() else "redis-cli", "-p", str(self.port)])

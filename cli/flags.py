@@ -1,0 +1,56 @@
+"""Command-line flags, made from the fields of a settings class."""
+
+import argparse
+from typing import Any, Literal, TypeVar, get_args, get_origin
+
+from pydantic import ValidationError
+from pydantic.fields import FieldInfo
+
+from shared.errors import FatalError
+from shared.settings import Settings
+
+S = TypeVar("S", bound=Settings)
+
+
+def flag_of(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def variable_of(name: str) -> str:
+    return f"BATON_{name.upper()}"
+
+
+def add_flags(parser: argparse.ArgumentParser, settings: type[Settings]) -> None:
+    for name, field in settings.model_fields.items():
+        default = "" if field.default is None else f" [{field.default}]"
+        options: dict[str, Any] = {"default": argparse.SUPPRESS, "help": f"{field.description}{default}"}
+        if field.annotation is bool:
+            options["action"] = argparse.BooleanOptionalAction
+        else:
+            options["metavar"] = _placeholder(name, field)
+        parser.add_argument(flag_of(name), **options)
+
+
+def read_settings(settings: type[S], arguments: argparse.Namespace) -> S:
+    """A flag beats the environment, which beats .env."""
+    given = {name: value for name, value in vars(arguments).items() if name in settings.model_fields}
+    try:
+        return settings(**given)
+    except ValidationError as error:
+        first = error.errors()[0]
+        name = str(first["loc"][0])
+        source = flag_of(name) if name in given else variable_of(name)
+        problem = first["msg"].removeprefix("Value error, ")
+        raise FatalError(f"{source} is {first['input']!r}, but {problem[0].lower()}{problem[1:]}.") from None
+
+
+def as_environment(settings: Settings) -> dict[str, str]:
+    """For a child process. Unlike flags, this keeps a Redis password out of `ps`."""
+    return {variable_of(name): str(value) for name, value in settings.model_dump(exclude_none=True).items()}
+
+
+def _placeholder(name: str, field: FieldInfo) -> str:
+    kinds = (field.annotation, *get_args(field.annotation))
+    if choices := [choice for kind in kinds if get_origin(kind) is Literal for choice in get_args(kind)]:
+        return "|".join(choices)
+    return "N" if int in kinds or float in kinds else name.rpartition("_")[2].upper()

@@ -1,0 +1,22 @@
+"""What must hold before a worker is started for a model."""
+
+from importlib.util import find_spec
+from pathlib import Path
+
+from shared.errors import FatalError
+from shared.keys import MODEL_NAME
+
+
+def served_name(source: str, name: str | None) -> str:
+    """A model is served under the given name, else its hub id, else its folder's name."""
+    path = Path(source).expanduser()
+    is_local = path.exists() or source.startswith((".", "/", "~"))
+    name = name or (path.absolute().name if is_local else source)
+    if not MODEL_NAME.fullmatch(name):
+        raise FatalError(f"{name!r} cannot be a model's name, which must match {MODEL_NAME.pattern}; give a --name.")
+    return name
+
+
+def require_worker_packages() -> None:
+    if missing := [package for package in ("torch", "transformers", "psutil") if not find_spec(package)]:
+        raise FatalError(f"A worker needs {missing[0]}; install Baton with its extra: pip install '.[worker]'.")

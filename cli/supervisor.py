@@ -1,0 +1,117 @@
+"""Keeps child processes running, and leaves none behind."""
+
+import ctypes
+import logging
+import os
+import signal
+import subprocess
+import sys
+import time
+from dataclasses import dataclass, field
+
+from shared.errors import FatalError
+
+logger = logging.getLogger(__name__)
+
+# A child that dies this many times in a row, each within STABLE_AFTER seconds of starting, is in a crash loop.
+MAX_QUICK_DEATHS = 5
+STABLE_AFTER = 60.0
+# The exit status of a child whose failure no restart will mend, such as a model that cannot load.
+EXIT_HOPELESS = 78
+_FIRST_PAUSE = 0.25
+_SET_PARENT_DEATH_SIGNAL = 1
+
+
+@dataclass
+class Child:
+    name: str
+    command: list[str]
+    environment: dict[str, str] = field(default_factory=dict)
+    stop_signal: signal.Signals = signal.SIGTERM
+    stop_timeout: float = 5
+    # Where to look if it will not run.
+    hint: str = ""
+    process: subprocess.Popen[bytes] | None = None
+    started_at: float = 0
+    restart_at: float = 0
+    quick_deaths: int = 0
+
+    def start(self) -> None:
+        self.started_at = time.monotonic()
+        # In a session of its own, Ctrl-C reaches only the supervisor, which stops the children in order.
+        self.process = subprocess.Popen(
+            self.command,
+            env=os.environ | self.environment,
+            stdin=subprocess.DEVNULL,
+            start_new_session=True,
+            preexec_fn=_die_with_parent if sys.platform == "linux" else None,
+        )
+
+
+class Supervisor:
+    def __init__(self) -> None:
+        self.stop_requests = 0
+        self._stages: list[list[Child]] = []
+        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+            if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # nohup ignores it.
+                signal.signal(number, self._on_signal)
+
+    @property
+    def pids(self) -> set[int]:
+        return {child.process.pid for stage in self._stages for child in stage if child.process}
+
+    def start(self, *children: Child) -> None:
+        """Children that are started together are stopped together, before those started earlier."""
+        self._stages.append(list(children))
+        for child in children:
+            child.start()
+
+    def tend(self) -> None:
+        """Restart what has died, with back-off. Raises FatalError for a child that will not stay up."""
+        now = time.monotonic()
+        for child in (child for stage in self._stages for child in stage):
+            if child.process is None:
+                if now >= child.restart_at:
+                    child.start()
+            elif (status := child.process.poll()) is not None:
+                child.process = None
+                self._plan_restart(child, status, now)
+
+    def stop(self) -> None:
+        for stage in reversed(self._stages):
+            running = [(child, child.process) for child in stage if child.process]
+            for child, process in running:
+                process.send_signal(child.stop_signal)
+            asked_at = time.monotonic()
+            for child, process in running:
+                # A second Ctrl-C means that the user will not wait.
+                while process.poll() is None and time.monotonic() < asked_at + child.stop_timeout:
+                    if self.stop_requests > 1:
+                        break
+                    time.sleep(0.02)
+                process.kill()
+                process.wait()
+
+    def _plan_restart(self, child: Child, status: int, now: float) -> None:
+        how = f"signal {_signal_name(-status)}" if status < 0 else f"exit code {status}"
+        if status == EXIT_HOPELESS:
+            raise FatalError(f"The {child.name} cannot start ({how}), for the reason above.")
+        is_quick_death = status != 0 and now - child.started_at < STABLE_AFTER
+        child.quick_deaths = child.quick_deaths + 1 if is_quick_death else 0
+        if child.quick_deaths >= MAX_QUICK_DEATHS:
+            raise FatalError(f"The {child.name} died {MAX_QUICK_DEATHS} times in a row, last with {how}.{child.hint}")
+        pause = _FIRST_PAUSE * 2 ** max(child.quick_deaths - 1, 0)
+        child.restart_at = now + pause
+        logger.warning("The %s ended with %s; restarting it in %g s.", child.name, how, pause)
+
+    def _on_signal(self, *_: object) -> None:
+        self.stop_requests += 1
+
+
+def _signal_name(number: int) -> str:
+    return signal.Signals(number).name if number in set(signal.Signals) else str(number)
+
+
+def _die_with_parent() -> None:
+    """Even a supervisor that gets SIGKILL leaves no child behind."""
+    ctypes.CDLL(None).prctl(_SET_PARENT_DEATH_SIGNAL, signal.SIGTERM)

@@ -1,0 +1,1 @@
+"""The contract between gateways and workers: settings, key names, jobs, chunks and the Redis scripts."""

@@ -1,0 +1,94 @@
+"""What a job produces: a numbered chain of chunks, each of which proves what came before it."""
+
+import zlib
+from collections.abc import Iterable
+from typing import Literal, NamedTuple
+
+import msgspec
+
+from shared.errors import Failure
+
+FinishReason = Literal["stop", "length"]
+
+
+class Candidate(msgspec.Struct, array_like=True):
+    """A token's bytes, which may be part of a character, and its log-probability (None for a prompt's first)."""
+
+    piece: bytes
+    logprob: float | None
+
+
+class TokenScore(msgspec.Struct):
+    token: Candidate
+    top: list[Candidate]
+    offset: int
+
+
+class Delta(msgspec.Struct, omit_defaults=True):
+    """What one choice gained. `ids` may be ahead of `text`, which waits for whole characters and for stop strings."""
+
+    index: int
+    ids: list[int] = []
+    text: str = ""
+    scores: list[TokenScore] = []
+    finish_reason: FinishReason | None = None
+    cached_tokens: int = 0
+
+
+class Acceptance(msgspec.Struct):
+    """A worker has read the prompt and will run it. Each worker that adopts the job sends its own."""
+
+    worker: str
+    fingerprint: str
+    prompt_tokens: int
+
+
+class Head(NamedTuple):
+    """The end of a chain of chunks."""
+
+    seq: int = 0
+    checksum: int = 0
+
+    def after(self, choices: list[Delta]) -> "Head":
+        checksum = self.checksum
+        for delta in choices:
+            checksum = zlib.crc32(encode((delta.index, delta.ids, delta.text, delta.finish_reason)), checksum)
+        return Head(self.seq + 1, checksum)
+
+
+class Chunk(msgspec.Struct, omit_defaults=True):
+    seq: int
+    checksum: int
+    accepted: Acceptance | None = None
+    choices: list[Delta] = []
+    error: Failure | None = None
+    done: bool = False
+
+    @property
+    def head(self) -> Head:
+        return Head(self.seq, self.checksum)
+
+
+encode = msgspec.json.Encoder().encode
+decode_chunk = msgspec.json.Decoder(Chunk).decode
+
+
+def merge(deltas: Iterable[Delta]) -> list[Delta]:
+    """Join consecutive deltas into one for each choice, in the choices' order."""
+    groups: dict[int, list[Delta]] = {}
+    for delta in deltas:
+        groups.setdefault(delta.index, []).append(delta)
+    return [_join(groups[index]) for index in sorted(groups)]
+
+
+def _join(deltas: list[Delta]) -> Delta:
+    if len(deltas) == 1:
+        return deltas[0]
+    return Delta(
+        index=deltas[0].index,
+        ids=[token for delta in deltas for token in delta.ids],
+        text="".join(delta.text for delta in deltas),
+        scores=[score for delta in deltas for score in delta.scores],
+        finish_reason=deltas[-1].finish_reason,
+        cached_tokens=deltas[0].cached_tokens,
+    )

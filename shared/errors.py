@@ -1,0 +1,59 @@
+"""The two kinds of error that people see: one ends a request, the other a process."""
+
+from enum import StrEnum
+
+import msgspec
+
+
+class Code(StrEnum):
+    """Why a request failed. Clients match on these names."""
+
+    INVALID_REQUEST = "invalid_request"
+    CONTEXT_LENGTH_EXCEEDED = "context_length_exceeded"
+    MODEL_NOT_FOUND = "model_not_found"
+    NOT_FOUND = "not_found"
+    METHOD_NOT_ALLOWED = "method_not_allowed"
+    CANCELLED = "cancelled"
+    CANNOT_RESUME = "cannot_resume"
+    REQUEST_TOO_LARGE = "request_too_large"
+    IDEMPOTENCY_KEY_REUSED = "idempotency_key_reused"
+    QUEUE_FULL = "queue_full"
+    INTERNAL = "internal_error"
+    GENERATION_FAILED = "generation_failed"
+    JOB_KILLED_WORKERS = "job_killed_workers"
+    MODEL_CHANGED = "model_changed"
+    NO_WORKER = "no_worker"
+    QUEUE_TIMEOUT = "queue_timeout"
+    REDIS_UNAVAILABLE = "redis_unavailable"
+    REDIS_FULL = "redis_full"
+    SHUTTING_DOWN = "shutting_down"
+
+
+class Failure(msgspec.Struct, frozen=True, omit_defaults=True):
+    """A request's error as it travels in a chunk. `code` is text, so that a newer worker may send a new one."""
+
+    code: str
+    message: str
+    param: str | None = None
+
+
+class RequestError(Exception):
+    """Ends one request, with a message for its client."""
+
+    def __init__(self, code: str, message: str, param: str | None = None) -> None:
+        super().__init__(message)
+        self.failure = Failure(code, message, param)
+
+    @classmethod
+    def of(cls, failure: Failure) -> "RequestError":
+        return cls(failure.code, failure.message, failure.param)
+
+
+class FatalError(Exception):
+    """Ends the process, with one plain sentence for its operator and no traceback."""
+
+
+def brief(error: BaseException) -> str:
+    """An exception as one line, to be quoted inside a sentence."""
+    lines = str(error).strip().splitlines()
+    return lines[0].rstrip(". ")[:300] if lines else type(error).__name__

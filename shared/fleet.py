@@ -1,0 +1,70 @@
+"""What the fleet looks like now, for `/v1/fleet` and `baton status`."""
+
+import asyncio
+from typing import Literal
+
+from pydantic import BaseModel, Field
+
+from shared import scripts
+from shared.keys import MODEL_NAME, MODELS
+from shared.link import Link
+
+WorkerState = Literal["loading", "ready", "draining", "failed"]
+
+
+class WorkerStatus(BaseModel):
+    id: str
+    state: WorkerState
+    host: str
+    pid: int
+    running: int = Field(description="Jobs that it holds.")
+    served: int = Field(0, description="Jobs that it has finished.")
+    capacity: int = Field(0, description="Its `--max-batch`.")
+    progress: str | None = Field(None, description="What it is doing, while it loads.")
+    error: str | None = Field(None, description="Why it failed.")
+    engine: str | None = None
+    device: str | None = None
+    dtype: str | None = None
+    fingerprint: str | None = Field(None, description="A hash of its weights, tokeniser and template.")
+    kv_pages: int = 0
+    kv_pages_used: int = Field(0, description="Pages that running jobs hold.")
+
+
+class ModelStatus(BaseModel):
+    id: str
+    waiting: int
+    running: int
+    workers: list[WorkerStatus]
+
+    def count(self, state: WorkerState) -> int:
+        return sum(worker.state == state for worker in self.workers)
+
+
+class Fleet(BaseModel):
+    models: list[ModelStatus]
+
+
+async def model_names(link: Link) -> list[str]:
+    names = (name.decode(errors="replace") for name in await link.call("SMEMBERS", MODELS))
+    return sorted(name for name in names if MODEL_NAME.fullmatch(name))
+
+
+async def survey_model(link: Link, model: str) -> ModelStatus | None:
+    """None if nothing is left of the model but its name."""
+    has_card, unfinished, found = await scripts.survey(link, model)
+    workers = [
+        WorkerStatus.model_validate(
+            {name: value for name, value in scripts.as_dict(fields).items() if value}
+            | {"id": worker_id.decode(), "running": running}
+        )
+        for worker_id, running, fields in found
+    ]
+    if not (has_card or unfinished or workers):
+        return None
+    running = sum(worker.running for worker in workers)
+    return ModelStatus(id=model, waiting=max(unfinished - running, 0), running=running, workers=workers)
+
+
+async def survey(link: Link) -> Fleet:
+    models = await asyncio.gather(*(survey_model(link, model) for model in await model_names(link)))
+    return Fleet(models=[model for model in models if model])

@@ -1,0 +1,9 @@
+-- Ends a job from the gateway's side. With `call.code` it leaves an error for whoever reads the job, now or later;
+-- without, it leaves nothing.
+local record = read_record(call.job)
+if not call.code then
+  discard(call.job, record)
+elseif record and not record.ended then
+  fail(call.job, record, call.code, call.message)
+end
+return record and 1 or 0

@@ -1,0 +1,75 @@
+-- Gives the calling worker one waiting job under a new lease. Which job comes next is decided here and nowhere else.
+-- Returns {'job', id, request, chunks}, or {'none'}, {'later'} (ask again soon) or {'suspect'} (ask again
+-- with `call.alone`, once nothing else is running).
+local LOOK_AHEAD = 32
+local COURTESY_MS = 500 -- How long a job is left for a better-placed worker, which may have just died.
+local STRIKES_BEFORE_TRIAL = 2
+local AFFINITY_MS = 3600000
+
+local known_peers
+local function any_peer(test)
+  known_peers = known_peers or ready_peers()
+  for _, peer in ipairs(known_peers) do
+    if test(peer) then return true end
+  end
+  return false
+end
+
+local function can_continue(record, fingerprint) return not record.fingerprint or record.fingerprint == fingerprint end
+
+-- The worker that holds the conversation's prefix is best placed; failing that, one with fewer jobs.
+local function is_better_placed_elsewhere(entry, record)
+  if now_ms() - tonumber(string.match(entry, '%d+')) > COURTESY_MS then return false end
+  if record.prefer == call.worker and call.has_room then return false end
+  if call.load == 0 and not record.prefer then return false end
+  return any_peer(function(peer)
+    return peer.has_room and can_continue(record, peer.fingerprint)
+      and (peer.name == record.prefer or peer.pending < call.load)
+  end)
+end
+
+local function take(entry, id, record)
+  create_group()
+  redis.call('XCLAIM', jobs, GROUP, call.worker, 0, entry, 'FORCE', 'JUSTID')
+  redis.call('ZREM', waiting, entry)
+  redis.call('HSET', record_key(id), 'owner', call.worker, 'lease', call.lease)
+  redis.call('HDEL', record_key(id), 'prefer')
+  if call.alone then redis.call('HSET', record_key(id), 'alone', 1) end
+  if record.conversation then
+    redis.call('HSET', affinity, record.conversation, call.worker)
+    redis.call('PEXPIRE', affinity, AFFINITY_MS)
+  end
+  local chunks = {}
+  for i, logged in ipairs(redis.call('XRANGE', log_key(id), '-', '+')) do chunks[i] = logged[2][2] end
+  return {'job', id, redis.call('HGET', record_key(id), 'request'), chunks}
+end
+
+-- A worker without its key would have the job taken from it at once, with a strike.
+if redis.call('EXISTS', worker_key(call.worker)) == 0 then return {'none'} end
+
+local answer = 'none'
+-- A full worker still takes jobs that were handed over: their clients are in the middle of a reply.
+local candidates = redis.call('ZRANGE', waiting, '-inf', call.has_room and '+inf' or HANDED_OVER, 'BYSCORE',
+                              'LIMIT', 0, LOOK_AHEAD)
+for _, entry in ipairs(candidates) do
+  local id, record = resolve(entry)
+  if not id then
+    remove_entry(entry)
+    answer = 'later'
+  elseif tonumber(record.v) > VERSION then
+    -- Written by a newer gateway, so it is left for a newer worker.
+  elseif not log_is_whole(id, record) then
+    discard(id, record) -- Its reader will restore it.
+  elseif not can_continue(record, call.fingerprint) then
+    if not any_peer(function(peer) return can_continue(record, peer.fingerprint) end) then
+      fail(id, record, 'model_changed', 'The worker that began this reply is gone, and the model has changed since.')
+    end
+  elseif tonumber(record.strikes) >= STRIKES_BEFORE_TRIAL then
+    return call.alone and take(entry, id, record) or {'suspect'}
+  elseif call.alone or is_better_placed_elsewhere(entry, record) then
+    answer = 'later'
+  else
+    return take(entry, id, record)
+  end
+end
+return {answer}

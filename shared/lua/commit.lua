@@ -1,0 +1,32 @@
+-- Appends and publishes one chunk for each job of a worker's batch. `call.chunks[i]` describes the text in ARGV[2 + i].
+-- Returns the ids of the jobs that are no longer this worker's: ended, cancelled or taken over.
+local function commit(chunk, id, lease, seq, checksum, has_output, outcome)
+  local key = record_key(id)
+  local stored_lease, stored_seq, entry = unpack(redis.call('HMGET', key, 'lease', 'seq', 'entry'))
+  if stored_lease ~= lease then return false end
+  if tonumber(stored_seq) == seq then return true end -- A repeat, after the reply was lost.
+  if tonumber(stored_seq) ~= seq - 1 then -- Redis has lost writes; the job goes on from what it still has.
+    enqueue(id, entry, HANDED_OVER)
+    return false
+  end
+  append(id, seq, chunk)
+  if has_output then
+    redis.call('HSET', key, 'seq', seq, 'checksum', checksum, 'strikes', 0, 'fingerprint', call.fingerprint)
+  else
+    redis.call('HSET', key, 'seq', seq)
+  end
+  publish(id, seq, chunk)
+  if outcome == '' then return true end
+  finish(id, outcome)
+  local worker = worker_key(call.worker)
+  if redis.call('EXISTS', worker) == 1 then redis.call('HINCRBY', worker, 'served', 1) end
+  return false
+end
+
+local forget = {}
+for i, fields in ipairs(call.chunks) do
+  -- Lua has no rollback, so one damaged job must not stop the others halfway.
+  local succeeded, still_ours = pcall(commit, ARGV[2 + i], unpack(fields))
+  if not (succeeded and still_ours) then forget[#forget + 1] = fields[1] end
+end
+return forget

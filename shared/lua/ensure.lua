@@ -1,0 +1,102 @@
+-- The gateway's one call: submit, renew, catch up and repair. `call.seq` and `call.checksum` are what its reader has.
+-- ARGV[3], if given, is the request, and the rest are all of the reader's chunks; it sends them when told 'behind'.
+-- `call.max_queue` marks a new request, and `call.probe` a call that only asks whether the log agrees.
+-- Returns {status, the stored request if asked for, chunks after call.seq}.
+local PAGE_CHUNKS, PAGE_BYTES = 128, 1048576
+local id, request = call.job, ARGV[3]
+local key = record_key(id)
+
+local function checksum_of(chunk) return cjson.decode(chunk).checksum end
+
+local function submit()
+  create_group()
+  redis.call('HSET', key, 'v', VERSION, 'request', request, 'seq', 0, 'checksum', 0, 'strikes', 0)
+  for _, name in ipairs({'digest', 'keep_ms', 'conversation'}) do
+    if call[name] then redis.call('HSET', key, name, call[name]) end
+  end
+  redis.call('PEXPIRE', key, call.ttl_ms)
+  local holder = call.previous_turn and redis.call('HGET', affinity, call.previous_turn)
+  if holder then
+    -- Only one successor is steered, or a burst that shares its history would pile on one worker.
+    redis.call('HDEL', affinity, call.previous_turn)
+    redis.call('HSET', key, 'prefer', holder)
+  end
+  enqueue(id, nil, now_ms())
+end
+
+-- The reader is the authority on what the client saw, so the log is extended to match it.
+local function restore(record)
+  if record.seq > 0 and checksum_of(ARGV[3 + record.seq]) ~= record.checksum then return false end
+  for seq = record.seq + 1, call.seq do append(id, seq, ARGV[3 + seq]) end
+  redis.call('HSET', key, 'seq', call.seq, 'checksum', call.checksum)
+  if call.fingerprint then redis.call('HSET', key, 'fingerprint', call.fingerprint) end
+  enqueue(id, record.entry, HANDED_OVER)
+  return true
+end
+
+local function log_agrees(record)
+  if call.seq == record.seq then return call.checksum == record.checksum end
+  if call.seq == 0 then return true end
+  local entry = '0-' .. call.seq
+  return checksum_of(redis.call('XRANGE', log_key(id), entry, entry)[1][2][2]) == call.checksum
+end
+
+local function is_queued(record)
+  if not record.entry or not job_of(record.entry) then return false end
+  if not record.owner then return redis.call('ZSCORE', waiting, record.entry) end
+  return redis.pcall('XPENDING', jobs, GROUP, record.entry, record.entry, 1)[1]
+end
+
+local record = read_record(id)
+if record and call.digest and record.digest ~= call.digest then return {'mismatch'} end
+-- A request that is sent again after it timed out in the queue, with nothing generated, gets another try.
+local is_retry = record and call.max_queue and not record.fingerprint
+  and (record.ended == 'no_worker' or record.ended == 'queue_timeout')
+if record and (is_retry or not log_is_whole(id, record)) then
+  discard(id, record)
+  record = nil
+end
+
+if not record or record.seq < call.seq then
+  if record and record.ended then return {'conflict'} end
+  if not request then return {'behind'} end
+  if not record then
+    if call.max_queue then
+      drop_lapsed()
+      if redis.call('ZCARD', waiting) >= call.max_queue then return {'full'} end
+    end
+    redis.call('DEL', log_key(id))
+    submit()
+    if call.seq == 0 then return {'waiting'} end
+  end
+  if not restore(read_record(id)) then return {'conflict'} end
+  record = read_record(id)
+end
+
+-- A reader that had seen the end would not be asking, so an end at its own position is another chain's.
+if not log_agrees(record) or (record.ended and record.seq == call.seq and not call.probe) then return {'conflict'} end
+
+if not record.ended and not is_queued(record) then
+  create_group()
+  enqueue(id, record.entry, record.seq > 0 and HANDED_OVER or now_ms())
+  record.owner = nil
+end
+if call.ttl_ms then
+  redis.call('PEXPIRE', key, call.ttl_ms, 'GT')
+  redis.call('PEXPIRE', log_key(id), call.ttl_ms, 'GT')
+end
+
+local status = 'waiting'
+if record.ended then
+  status = 'ended'
+elseif record.owner and redis.call('EXISTS', worker_key(record.owner)) == 1 then
+  status = 'running'
+end
+local chunks, bytes = {}, 0
+if not call.probe then
+  for _, entry in ipairs(redis.call('XRANGE', log_key(id), '0-' .. call.seq + 1, '+', 'COUNT', PAGE_CHUNKS)) do
+    if bytes > PAGE_BYTES then break end
+    chunks[#chunks + 1], bytes = entry[2][2], bytes + #entry[2][2]
+  end
+end
+return {status, call.want_request and redis.call('HGET', key, 'request') or '', chunks}

@@ -1,0 +1,137 @@
+-- Stands before every script. KEYS[1] is a model's stream, ARGV[1] the command that publishes on this topology and
+-- ARGV[2] the call's options as JSON. Requests and chunks pass through as text, since cjson would change them.
+local VERSION, GROUP = 1, 'workers'
+local LARGEST_MESSAGE, DEAD_LETTERS = 65536, 1000
+local HANDED_OVER = 0 -- The score of a waiting job that has been started before: ahead of all others.
+
+local jobs, publish_command, call = KEYS[1], ARGV[1], cjson.decode(ARGV[2])
+local prefix = string.sub(jobs, 1, -#'jobs' - 1)
+local waiting, card, dead, affinity = prefix .. 'waiting', prefix .. 'card', prefix .. 'dead', prefix .. 'affinity'
+local function record_key(id) return prefix .. 'job:' .. id end
+local function log_key(id) return prefix .. 'log:' .. id end
+local function worker_key(id) return prefix .. 'worker:' .. id end
+
+local function now_ms()
+  local time = redis.call('TIME')
+  return time[1] * 1000 + time[2] / 1000
+end
+
+local function as_table(pairs_list)
+  local result = {}
+  for i = 1, #pairs_list, 2 do result[pairs_list[i]] = pairs_list[i + 1] end
+  return result
+end
+
+-- A record without its bulky request, or nil.
+local function read_record(id)
+  local names = {'seq', 'checksum', 'v', 'entry', 'owner', 'lease', 'strikes', 'alone', 'fingerprint', 'ended',
+                 'digest', 'prefer', 'conversation'}
+  local values = redis.call('HMGET', record_key(id), unpack(names))
+  if not values[1] then return nil end
+  local record = {}
+  for i, name in ipairs(names) do record[name] = values[i] or nil end
+  record.seq, record.checksum = tonumber(record.seq), tonumber(record.checksum)
+  return record
+end
+
+local function log_is_whole(id, record) return redis.call('XLEN', log_key(id)) == record.seq end
+
+-- Every worker is a consumer: {name, pending}.
+local function consumers()
+  local reply, result = redis.pcall('XINFO', 'CONSUMERS', jobs, GROUP), {}
+  if not reply.err then
+    for i, fields in ipairs(reply) do result[i] = as_table(fields) end
+  end
+  return result
+end
+
+-- The ready workers other than the caller: {name, pending, has_room, fingerprint}.
+local function ready_peers()
+  local peers = {}
+  for _, peer in ipairs(consumers()) do
+    local fields = redis.call('HMGET', worker_key(peer.name), 'state', 'capacity', 'fingerprint')
+    if peer.name ~= call.worker and fields[1] == 'ready' then
+      peer.has_room, peer.fingerprint = peer.pending < tonumber(fields[2]), fields[3]
+      peers[#peers + 1] = peer
+    end
+  end
+  return peers
+end
+
+local function create_group() redis.pcall('XGROUP', 'CREATE', jobs, GROUP, '0', 'MKSTREAM') end
+
+local function job_of(entry)
+  local found = redis.call('XRANGE', jobs, entry, entry)[1]
+  return found and as_table(found[2]).job
+end
+
+-- The job that a stream entry stands for, with its record, or nil if the entry is not that job's one valid entry.
+local function resolve(entry)
+  local id = job_of(entry)
+  local record = id and read_record(id)
+  if record and record.entry == entry then return id, record end
+end
+
+local function remove_entry(entry)
+  if not entry then return end
+  redis.call('XACK', jobs, GROUP, entry)
+  redis.call('XDEL', jobs, entry)
+  redis.call('ZREM', waiting, entry)
+end
+
+local function void_lease(id) redis.call('HDEL', record_key(id), 'owner', 'lease', 'alone', 'entry') end
+
+-- Gives a job a new entry in place of any old one. The XADD also wakes the workers that are blocked on the stream.
+local function enqueue(id, old_entry, score)
+  remove_entry(old_entry)
+  void_lease(id)
+  local entry = redis.call('XADD', jobs, '*', 'v', VERSION, 'job', id)
+  redis.call('HSET', record_key(id), 'entry', entry)
+  redis.call('ZADD', waiting, score, entry)
+end
+
+local function discard(id, record)
+  remove_entry(record and record.entry)
+  redis.call('DEL', record_key(id), log_key(id))
+end
+
+local function append(id, seq, chunk)
+  redis.call('XADD', log_key(id), '0-' .. seq, 'chunk', chunk)
+  if tonumber(seq) == 1 then redis.call('PEXPIRE', log_key(id), math.max(redis.call('PTTL', record_key(id)), 1)) end
+end
+
+-- Pub/sub is only the fast path, so its failure (an ACL without channels, say) fails nothing.
+local function publish(id, seq, chunk)
+  redis.pcall(publish_command, prefix .. 'chunks:' .. id, #chunk > LARGEST_MESSAGE and seq or chunk)
+end
+
+local function finish(id, outcome)
+  local entry, keep = unpack(redis.call('HMGET', record_key(id), 'entry', 'keep_ms'))
+  remove_entry(entry)
+  void_lease(id)
+  redis.call('HSET', record_key(id), 'ended', outcome)
+  if keep then
+    redis.call('PEXPIRE', record_key(id), keep)
+    redis.call('PEXPIRE', log_key(id), keep)
+  end
+end
+
+-- Ends a job with an error chunk. A chunk without choices leaves the checksum as it was.
+local function fail(id, record, code, message)
+  local seq = record.seq + 1
+  local chunk = string.format('{"seq":%d,"checksum":%.0f,"error":%s,"done":true}', seq, record.checksum,
+                              cjson.encode({code = code, message = message}))
+  append(id, seq, chunk)
+  redis.call('HSET', record_key(id), 'seq', seq)
+  publish(id, seq, chunk)
+  finish(id, code)
+end
+
+-- Removes the jobs at the head of the queue whose readers are gone.
+local function drop_lapsed()
+  for _ = 1, 256 do
+    local entry = redis.call('ZRANGE', waiting, 0, 0)[1]
+    if not entry or resolve(entry) then return end
+    remove_entry(entry)
+  end
+end

@@ -1,0 +1,34 @@
+import pytest
+from hypothesis import HealthCheck, settings
+
+from bench.harness.checkpoints import write_tiny
+from bench.harness.stack import Stack
+from worker.checkpoint import locate
+
+settings.register_profile(
+    "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    return write_tiny(tmp_path_factory.mktemp("models") / "tiny")
+
+
+@pytest.fixture(scope="session")
+def smol():
+    return locate("HuggingFaceTB/SmolLM2-135M-Instruct", print)
+
+
+@pytest.fixture(scope="session")
+def gpt2():
+    return locate("distilbert/distilgpt2", print)
+
+
+@pytest.fixture
+def stack(tmp_path):
+    with Stack(tmp_path) as stack:
+        yield stack
+    for log in sorted(tmp_path.glob("*.log")):
+        print(f"--- {log.name}\n{log.read_text()}")  # pytest shows this only for a test that failed.

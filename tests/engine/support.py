@@ -1,0 +1,54 @@
+import random
+
+import torch
+from transformers import AutoModelForCausalLM
+
+from shared.settings import WorkerSettings
+from worker.engine.loader import load_engine
+from worker.engine.protocol import Request
+
+
+def engine_for(folder, **settings):
+    values = {"device": "cpu", "dtype": "float32", "max_step_tokens": 48, "kv_cache_tokens": 1024} | settings
+    return load_engine(folder, WorkerSettings(**values), list(range(40, 60)), lambda _: None)
+
+
+def run(engine, requests, length):
+    """Every output of each request, until it has `length` tokens."""
+    outputs = {request.id: [] for request in requests}
+    running = set(outputs)
+    for request in requests:
+        engine.add(request)
+    while running:
+        for output in engine.step():
+            outputs[output.id].append(output)
+            if len(tokens_of(outputs[output.id])) >= length:
+                engine.abort(output.id)
+                running.remove(output.id)
+    assert engine.pages_used == 0
+    return list(outputs.values())
+
+
+def tokens_of(outputs):
+    return [token for output in outputs for token in output.tokens]
+
+
+def generate(engine, prompts, length, **options):
+    requests = [Request(number, prompt, **options) for number, prompt in enumerate(prompts)]
+    return [tokens_of(outputs)[:length] for outputs in run(engine, requests, length)]
+
+
+def reference_model(folder):
+    return AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32).eval()
+
+
+def reference_tokens(model, prompt, length, **options):
+    ids = torch.tensor([prompt])
+    model.generation_config.eos_token_id = None
+    result = model.generate(ids, attention_mask=torch.ones_like(ids), max_new_tokens=length, do_sample=False, **options)
+    return result[0, len(prompt) :].tolist()
+
+
+def random_prompts(*lengths, seed=0):
+    generator = random.Random(seed)
+    return [[generator.randrange(3, 250) for _ in range(length)] for length in lengths]

@@ -1,0 +1,90 @@
+"""Attention over KV pages: the interface, and the back end in plain torch that the others are checked against."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Protocol
+
+import torch
+from torch.nn.functional import scaled_dot_product_attention
+
+from worker.engine.batch import Batch
+
+# (layer, query, key, value) -> result, each [token, head, dim]. It stores the keys and values as it goes.
+LayerAttention = Callable[[int, torch.Tensor, torch.Tensor, torch.Tensor], torch.Tensor]
+
+
+@dataclass(frozen=True)
+class AttentionShape:
+    heads: int
+    kv_heads: int
+    dim: int
+    scale: float
+    window: int | None
+
+    @property
+    def values_per_token(self) -> int:
+        return 2 * self.kv_heads * self.dim
+
+
+class AttentionBackend(Protocol):
+    page_size: int
+
+    def allocate(self, num_pages: int) -> None: ...
+
+    def prepare(self, batch: Batch) -> LayerAttention:
+        """Do once what every layer of this step would otherwise repeat."""
+
+
+class TorchPages:
+    """For each layer, keys and values as [2, page, offset, kv head, dim]."""
+
+    page_size = 16
+
+    def __init__(self, shapes: list[AttentionShape], device: torch.device, dtype: torch.dtype) -> None:
+        self.shapes, self.device, self.dtype = shapes, device, dtype
+        self.pools: list[torch.Tensor] = []
+
+    def allocate(self, num_pages: int) -> None:
+        self.pools = []
+        # The extra page takes the writes of the tokens that pad a CUDA graph's batch.
+        sizes = [(2, num_pages + 1, self.page_size, shape.kv_heads, shape.dim) for shape in self.shapes]
+        self.pools = [torch.empty(size, device=self.device, dtype=self.dtype) for size in sizes]
+
+    def write(self, layer: int, slots: torch.Tensor, key: torch.Tensor, value: torch.Tensor) -> None:
+        keys, values = self.pools[layer].flatten(1, 2)
+        keys.index_copy_(0, slots, key.to(self.dtype))
+        values.index_copy_(0, slots, value.to(self.dtype))
+
+
+class SdpaAttention(TorchPages):
+    """Gathers each sequence's pages and calls SDPA on them. It runs on any device, in any type."""
+
+    def prepare(self, batch: Batch) -> LayerAttention:
+        slots = torch.from_numpy(batch.slots).to(self.device, torch.int64)
+        table = torch.from_numpy(batch.page_table).to(self.device)
+        starts = batch.span_starts.tolist()
+        spans = list(zip(starts, starts[1:], batch.lengths.tolist(), table, strict=False))
+        masks = {
+            window: [self._mask(end - start, length, window) for start, end, length, _ in spans]
+            for window in {shape.window for shape in self.shapes}
+        }
+
+        def attend(layer: int, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor) -> torch.Tensor:
+            self.write(layer, slots, key, value)
+            shape, results = self.shapes[layer], []
+            for (start, end, length, pages), mask in zip(spans, masks[shape.window], strict=True):
+                gathered = self.pools[layer].index_select(1, pages[: -(-length // self.page_size)])
+                keys, values = gathered.flatten(1, 2)[:, None, :length].transpose(2, 3)  # [1, kv head, token, dim]
+                queries = query[None, start:end].transpose(1, 2)
+                result = scaled_dot_product_attention(queries, keys, values, mask, scale=shape.scale, enable_gqa=True)
+                results.append(result[0].transpose(0, 1))
+            return torch.cat(results)
+
+        return attend
+
+    def _mask(self, num_queries: int, length: int, window: int | None) -> torch.Tensor | None:
+        if num_queries == 1 and length <= (window or length):
+            return None
+        positions = torch.arange(length, device=self.device)
+        distance = positions[-num_queries:, None] - positions
+        return (distance >= 0) & (distance < (window or length))

@@ -1,0 +1,56 @@
+"""Compiles the kernels for this processor, once, into the user's cache."""
+
+import hashlib
+import os
+import shlex
+import shutil
+import subprocess
+import tempfile
+from pathlib import Path
+
+from shared.errors import brief
+from shared.settings import cache_dir
+from worker.engine.protocol import UnsupportedError
+
+_SOURCES = Path(__file__).parent / "csrc"
+_FLAGS = ["-O3", "-std=c++17", "-shared", "-fPIC", "-fopenmp", "-ffp-contract=fast", "-fno-strict-aliasing"]
+
+
+def build(*, bfloat16: bool, simd: str) -> Path:
+    """The path of the library. Its name covers the processor's features, so machines can share a cache."""
+    compiler = _find_compiler()
+    target = "-march=native"
+    features = _run([*compiler, target, "-dM", "-E", "-x", "c++", os.devnull])
+    if simd == "avx2" and "__AVX512F__" in features:
+        target = "-march=x86-64-v3"
+    flags = [*_FLAGS, target, f"-DSTORE_BF16={int(bfloat16)}"]
+    sources = [source.read_text(encoding="utf-8") for source in sorted(_SOURCES.iterdir())]
+    digest = hashlib.sha256(repr((sorted(features.splitlines()), flags, sources)).encode()).hexdigest()
+    library = cache_dir() / "kernels" / f"{digest[:24]}.so"
+    try:
+        if not library.exists():
+            library.parent.mkdir(parents=True, exist_ok=True)
+            # Workers may start together, so the library appears under its name only when it is whole.
+            with tempfile.TemporaryDirectory(dir=library.parent) as folder:
+                built = Path(folder) / library.name
+                _run([*compiler, *flags, str(_SOURCES / "kernels.cpp"), "-o", str(built)])
+                built.replace(library)
+    except OSError as error:
+        raise UnsupportedError(f"the kernels cannot be saved ({brief(error)})") from error
+    return library
+
+
+def _find_compiler() -> list[str]:
+    chosen = shlex.split(os.environ.get("CXX", ""))
+    for command in [chosen] if chosen else [["g++"], ["clang++"], ["c++"]]:
+        if shutil.which(command[0]):
+            return command
+    raise UnsupportedError("there is no C++ compiler (install g++, or set CXX)")
+
+
+def _run(command: list[str]) -> str:
+    result = subprocess.run(command, capture_output=True, text=True, errors="replace", check=False)
+    if result.returncode:
+        cause = next((line for line in result.stderr.splitlines() if "error" in line), f"exit {result.returncode}")
+        raise UnsupportedError(f"the C++ compiler failed ({cause.strip()[-200:]})")
+    return result.stdout

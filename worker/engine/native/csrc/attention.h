@@ -1,0 +1,170 @@
+// Causal attention that reads KV pages in place. Keys lie as [dim / DEPTH][token][DEPTH] and values as
+// [token / DEPTH][dim][DEPTH]: each is then a packed matrix, and both products use the inner loop of simd.h.
+#pragma once
+#include "team.h"
+
+constexpr int PAGE = 16;
+
+// One step's tokens, as batch.py packs them. A span is a run of tokens from one sequence.
+struct Batch {
+  const int32_t* positions;    // [token]
+  const int32_t* slots;        // [token]: page * PAGE + offset
+  const int32_t* span_starts;  // [span + 1]
+  const int32_t* page_table;   // [span][table_width]
+  int64_t num_tokens, num_spans, table_width;
+};
+
+struct Attention {
+  Stored* pages;  // [page][kv head][key, value][PAGE * dim]
+  int64_t heads, kv_heads, dim, window;  // A window of 0 sees everything.
+  float scale;
+
+  int64_t width() const { return (heads + 2 * kv_heads) * dim; }
+  Stored* keys(int64_t page, int64_t head) const { return pages + (page * kv_heads + head) * 2 * PAGE * dim; }
+  Stored* values(int64_t page, int64_t head) const { return keys(page, head) + PAGE * dim; }
+  int64_t first_visible(int64_t position) const { return window ? std::max<int64_t>(position + 1 - window, 0) : 0; }
+};
+
+// Writes one token's keys and values, from its row of [queries | keys | values].
+inline void cache_token(const Attention& layer, const Batch& batch, int64_t token, const float* row) {
+  const int64_t slot = batch.slots[token], page = slot / PAGE, offset = slot % PAGE;
+  // A value shares its lane with the next token's. If that has not come yet, what another request left there must
+  // go: its weight will be 0, but 0 x NaN is NaN.
+  const bool is_unpaired = DEPTH == 2 && offset % 2 == 0
+                           && (token + 1 == batch.num_tokens || batch.slots[token + 1] != slot + 1);
+  for (int64_t head = 0; head < layer.kv_heads; head++) {
+    const float* key = row + (layer.heads + head) * layer.dim;
+    const float* value = key + layer.kv_heads * layer.dim;
+    Stored* keys = layer.keys(page, head) + offset * DEPTH;
+    Stored* values = layer.values(page, head) + offset / DEPTH * layer.dim * DEPTH + offset % DEPTH;
+    for (int64_t d = 0; d < layer.dim; d += LANES) {
+      Stored k[LANES], v[LANES];
+      store_as(k, load(key + d)), store_as(v, load(value + d));
+      for (int i = 0; i < LANES; i += DEPTH) std::memcpy(keys + (d + i) * PAGE, k + i, 4);
+      for (int i = 0; i < LANES; i++) values[(d + i) * DEPTH] = v[i];
+      for (int i = 0; i < LANES && is_unpaired; i++) values[(d + i) * DEPTH + 1] = 0;
+    }
+  }
+}
+
+// Up to MAX_ROWS queries of one span that share a KV head. They are numbered token * group + head within the group.
+struct QueryTile {
+  int32_t span, kv_head, first, count;
+};
+
+// What attention needs in every layer of a step: its tiles, and working memory for each thread.
+class AttentionPlan {
+ public:
+  // `wanted`, if given, lists in order the only tokens whose results will be read.
+  void prepare(const Batch& batch, const Attention& layer, int threads, const int32_t* wanted = nullptr,
+               int64_t num_wanted = 0) {
+    const int group = layer.heads / layer.kv_heads;
+    tiles.clear();
+    for (int span = 0; span < batch.num_spans; span++) {
+      int begin = batch.span_starts[span];
+      const int end = batch.span_starts[span + 1];
+      if (wanted) {
+        const int32_t* first = std::lower_bound(wanted, wanted + num_wanted, begin);
+        begin = first == wanted + num_wanted ? end : std::min(*first, end);
+      }
+      for (int head = 0; head < layer.kv_heads; head++)
+        for (int first = begin * group; first < end * group; first += MAX_ROWS)
+          tiles.push_back({span, head, first, std::min(MAX_ROWS, end * group - first)});
+    }
+    // The odd multiple of 64 keeps the rows from sharing cache sets.
+    stride = (blocks_of(64, batch.table_width * PAGE + PANEL) | 1) * 64;
+    scores = score_memory.reserve(threads * MAX_ROWS * stride);
+    operands = operand_memory.reserve(threads * MAX_ROWS * (stride + layer.dim));
+  }
+
+  std::vector<QueryTile> tiles;
+  int64_t stride;
+  float* scores;
+  Operand* operands;
+
+ private:
+  Buffer<float> score_memory;
+  Buffer<Operand> operand_memory;
+};
+
+// Turns the scores in [begin, end) into unnormalised weights, 0 outside [first, last], and returns their sum.
+inline float softmax(float* scores, Operand* weights, int64_t begin, int64_t end, int64_t first, int64_t last,
+                     float scale) {
+  std::fill(scores + begin, scores + first, -INFINITY);
+  std::fill(scores + last + 1, scores + end, -INFINITY);
+  Floats largest = splat(-INFINITY), total{};
+  for (int64_t at = begin; at < end; at += LANES) largest = maximum(largest, load(scores + at));
+  const float peak = max_of(largest);
+  for (int64_t at = begin; at < end; at += LANES) {
+    const Floats weight = exp_of((load(scores + at) - peak) * scale);
+    total += weight;
+    store_as(weights + at, weight);
+  }
+  return sum_of(total);
+}
+
+template <int ROWS>
+void attend_tile(const Attention& layer, const Batch& batch, const AttentionPlan& plan, const QueryTile& tile,
+                 int thread, const float* qkv, Operand* out) {
+  const int64_t group = layer.heads / layer.kv_heads, dim = layer.dim, stride = plan.stride;
+  const int32_t* pages = batch.page_table + tile.span * batch.table_width;
+  float* scores = plan.scores + thread * MAX_ROWS * stride;
+  Operand* weights = plan.operands + thread * MAX_ROWS * (stride + dim);
+  Operand* queries = weights + MAX_ROWS * stride;
+
+  int64_t token[ROWS], column[ROWS];
+  for (int row = 0; row < ROWS; row++) {
+    token[row] = (tile.first + row) / group;
+    column[row] = (tile.kv_head * group + (tile.first + row) % group) * dim;
+    for (int64_t d = 0; d < dim; d += LANES)
+      store_as(queries + row * dim + d, load(qkv + token[row] * layer.width() + column[row] + d));
+  }
+  const int64_t begin = layer.first_visible(batch.positions[token[0]]) / PAGE * PAGE;
+  const int64_t last = batch.positions[token[ROWS - 1]], end = (last / LANES + 1) * LANES;
+  const auto page_at = [&](int64_t position) { return pages[std::min(position, last) / PAGE]; };
+  const auto keys_at = [&](int64_t position) { return layer.keys(page_at(position), tile.kv_head); };
+  const auto values_at = [&](int64_t position) { return layer.values(page_at(position), tile.kv_head); };
+
+  for (int64_t at = begin; at < end; at += PANEL) {
+    Floats sums[ROWS][2] = {};
+    const char* next = reinterpret_cast<const char*>(keys_at(at + PANEL));
+    const char* after = reinterpret_cast<const char*>(keys_at(at + PANEL + LANES));
+    accumulate(sums, queries, dim, keys_at(at) + at % PAGE * DEPTH, keys_at(at + LANES) + (at + LANES) % PAGE * DEPTH,
+               PAGE * DEPTH, dim / DEPTH, {next, after, PAGE * 4});
+    for (int row = 0; row < ROWS; row++) {
+      store(scores + row * stride + at, sums[row][0]);
+      store(scores + row * stride + at + LANES, sums[row][1]);
+    }
+  }
+
+  float totals[ROWS];
+  for (int row = 0; row < ROWS; row++) {
+    const int64_t position = batch.positions[token[row]];
+    totals[row] = softmax(scores + row * stride, weights + row * stride, begin, end, layer.first_visible(position),
+                          position, layer.scale);
+  }
+
+  for (int64_t d = 0; d < dim; d += PANEL) {
+    const int64_t right = std::min<int64_t>(d + LANES, dim - LANES);
+    Floats sums[ROWS][2] = {};
+    for (int64_t at = begin; at <= last; at += PAGE) {
+      const char* next = reinterpret_cast<const char*>(values_at(at + 2 * PAGE) + d * DEPTH);
+      accumulate(sums, weights + at, stride, values_at(at) + d * DEPTH, values_at(at) + right * DEPTH, dim * DEPTH,
+                 blocks_of(DEPTH, std::min<int64_t>(PAGE, last + 1 - at)), {next, next + 64, dim * 4});
+    }
+    for (int row = 0; row < ROWS; row++) {
+      Operand* result = out + token[row] * layer.heads * dim + column[row];
+      store_as(result + d, sums[row][0] * (1 / totals[row]));
+      store_as(result + right, sums[row][1] * (1 / totals[row]));
+    }
+  }
+}
+
+// out[token][head][dim], from rows of [queries | keys | values] whose keys and values are already in their pages.
+inline void attend(Team& team, const Attention& layer, const Batch& batch, const AttentionPlan& plan,
+                   const float* qkv, Operand* out) {
+  for (size_t task; (task = team.take_task()) < plan.tiles.size();) {
+    const QueryTile& tile = plan.tiles[task];
+    with_rows(tile.count, [&](auto rows) { attend_tile<rows()>(layer, batch, plan, tile, team.rank, qkv, out); });
+  }
+}

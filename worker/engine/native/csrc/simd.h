@@ -1,0 +1,176 @@
+// Vectors as wide as the processor has, and the one inner loop that every product goes through.
+//
+// Each output is summed in the same order however many rows are computed together. A token's logits therefore do
+// not depend on its batch, on how its prompt was split, or on whether it was a speculative guess.
+#pragma once
+#include <algorithm>
+#include <cmath>
+#include <cstdint>
+#include <cstring>
+#include <type_traits>
+#if defined(__x86_64__)
+#include <immintrin.h>
+#endif
+
+#define INLINE inline __attribute__((always_inline))
+
+// MAX_ROWS x 2 sums, two vectors of weights and a broadcast operand must fit in the vector registers.
+#if defined(__AVX512F__)
+constexpr int LANES = 16, MAX_ROWS = 8;
+#elif defined(__AVX__)
+constexpr int LANES = 8, MAX_ROWS = 6;
+#else
+constexpr int LANES = 4, MAX_ROWS = 6;
+#endif
+constexpr int PANEL = 2 * LANES;
+
+using Floats = float __attribute__((vector_size(4 * LANES)));
+using Ints = int32_t __attribute__((vector_size(4 * LANES)));
+using Bits = uint32_t __attribute__((vector_size(4 * LANES)));
+using Halves = uint16_t __attribute__((vector_size(2 * LANES)));
+using Bytes = int8_t __attribute__((vector_size(LANES)));
+using bfloat16 = uint16_t;
+
+// Weights and KV pages hold `Stored` values; a 32-bit lane packs DEPTH of them that are next to each other in a sum.
+// Activations are multiplied as `Operand`s: float, unless the processor multiplies bfloat16 itself.
+#define DOT_BF16 (STORE_BF16 && __AVX512BF16__)
+using Stored = std::conditional_t<STORE_BF16, bfloat16, float>;
+constexpr int DEPTH = 4 / sizeof(Stored);
+#if DOT_BF16
+using Operand = bfloat16;
+#else
+using Operand = float;
+#endif
+constexpr int PASSES = DEPTH * sizeof(Operand) / 4;  // Multiplications that it takes to use up a lane.
+
+template <class Vector = Floats>
+INLINE Vector load(const void* from) {
+  Vector value;
+  std::memcpy(&value, from, sizeof value);
+  return value;
+}
+
+template <class Vector>
+INLINE void store(void* to, Vector value) { std::memcpy(to, &value, sizeof value); }
+
+INLINE Floats splat(float value) { return value - Floats{}; }
+INLINE Floats maximum(Floats a, Floats b) { return a > b ? a : b; }
+INLINE Bits round_to_upper_half(Floats value) { return (Bits)value + 0x7fff + (((Bits)value >> 16) & 1); }
+
+INLINE void store_as(float* to, Floats value) { store(to, value); }
+INLINE void store_as(bfloat16* to, Floats value) {
+#if defined(__AVX512BF16__)
+  store(to, _mm512_cvtneps_pbh(value));
+#else
+  store(to, __builtin_convertvector(round_to_upper_half(value) >> 16, Halves));
+#endif
+}
+
+INLINE float to_float(float value) { return value; }
+INLINE float to_float(int8_t value) { return value; }
+INLINE float to_float(bfloat16 value) {
+  uint32_t bits = uint32_t(value) << 16;
+  return load<float>(&bits);
+}
+
+INLINE Ints lane_numbers() {
+  Ints numbers{};
+  for (int lane = 0; lane < LANES; lane++) numbers[lane] = lane;
+  return numbers;
+}
+
+template <int SPAN = LANES / 2, class Combine>
+INLINE float reduce(Floats value, Combine combine) {
+  if constexpr (SPAN == 0) {
+    return value[0];
+  } else {
+    Floats partners{};
+    for (int lane = 0; lane < LANES; lane++) partners[lane] = value[lane ^ SPAN];
+    return reduce<SPAN / 2>(combine(value, partners), combine);
+  }
+}
+INLINE float sum_of(Floats value) { return reduce(value, [](Floats a, Floats b) { return a + b; }); }
+INLINE float max_of(Floats value) { return reduce(value, maximum); }
+
+// e^x to float precision: 2^n times a Taylor series in what is left. Exactly 0 below -87, so that masks add nothing.
+INLINE Floats exp_of(Floats x) {
+  const float SHIFT = 12582912.f;  // Adding 1.5 * 2^23 rounds to an integer, which lands in the low bits.
+  Floats capped = x > 88.f ? splat(88.f) : x;
+  Floats shifted = capped * 1.44269504f + SHIFT, n = shifted - SHIFT;
+  Floats r = capped - n * 0.693359375f + n * 2.12194440e-4f;
+  Floats series = splat(1.f / 720);
+  for (float term : {1.f / 120, 1.f / 24, 1.f / 6, 0.5f, 1.f, 1.f}) series = series * r + term;
+  return x < -87.f ? Floats{} : (Floats)((Bits)series + ((Bits)shifted << 23));
+}
+
+// ln x for positive, normal x: the exponent, plus an atanh series in the mantissa.
+INLINE Floats log_of(Floats x) {
+  Ints exponent = ((Ints)x - 0x3f3504f3) >> 23;  // Leaves the mantissa between sqrt(1/2) and sqrt(2).
+  Floats mantissa = (Floats)((Bits)x - ((Bits)exponent << 23));
+  Floats s = (mantissa - 1.f) / (mantissa + 1.f), series = splat(2.f / 9);
+  for (float term : {2.f / 7, 2.f / 5, 2.f / 3, 2.f}) series = series * (s * s) + term;
+  return __builtin_convertvector(exponent, Floats) * 0.693147181f + series * s;
+}
+
+INLINE Floats widen(const int8_t* from) {
+#if defined(__AVX512F__)
+  return _mm512_cvtepi32_ps(_mm512_cvtepi8_epi32(load<__m128i>(from)));
+#elif defined(__AVX2__)
+  return _mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(_mm_loadl_epi64((const __m128i*)from)));
+#else
+  return __builtin_convertvector(load<Bytes>(from), Floats);
+#endif
+}
+
+// One vector of weights, ready to multiply. Stored values lie as [lane][DEPTH] and int8 ones as [DEPTH][lane].
+INLINE Bits unpack(const Stored* from, int pass) {
+  Bits lanes = load<Bits>(from);
+  return PASSES == 1 ? lanes : pass == 0 ? lanes << 16 : lanes & 0xffff0000;
+}
+INLINE Bits unpack(const int8_t* from, int pass) {
+  if (PASSES == DEPTH) return (Bits)widen(from + pass * LANES);
+  return (Bits)widen(from) >> 16 | (Bits)widen(from + LANES);  // Any int8 is exact in bfloat16.
+}
+
+INLINE Floats multiply_add(Floats sums, Bits weights, const Operand* x) {
+#if DOT_BF16
+  return _mm512_dpbf16_ps(sums, (__m512bh)weights, (__m512bh)_mm512_set1_epi32(load<int32_t>(x)));
+#else
+  return sums + (Floats)weights * *x;
+#endif
+}
+
+// Memory to ask for while the inner loop runs: two cache lines, each `stride` bytes further on at every step.
+struct Prefetch {
+  const char *first, *second;
+  int64_t stride;
+};
+
+// sums[row][0..1] += x[row] . the two vectors of columns at `left` and `right`, over `steps` x DEPTH values.
+template <int ROWS, class Weight>
+INLINE void accumulate(Floats (&sums)[ROWS][2], const Operand* x, int64_t x_stride, const Weight* left,
+                       const Weight* right, int64_t weight_stride, int steps, Prefetch next) {
+  for (int step = 0; step < steps; step++) {
+    __builtin_prefetch(next.first + step * next.stride, 0, 2);
+    if (sizeof(Weight) * DEPTH * PANEL > 64) __builtin_prefetch(next.second + step * next.stride, 0, 2);
+#pragma GCC unroll 2
+    for (int pass = 0; pass < PASSES; pass++) {
+      Bits a = unpack(left, pass), b = unpack(right, pass);
+#pragma GCC unroll 16
+      for (int row = 0; row < ROWS; row++) {
+        sums[row][0] = multiply_add(sums[row][0], a, x + row * x_stride + pass);
+        sums[row][1] = multiply_add(sums[row][1], b, x + row * x_stride + pass);
+      }
+    }
+    x += DEPTH, left += weight_stride, right += weight_stride;
+  }
+}
+
+// Calls `body` with `rows` as a compile-time constant.
+template <int ROWS = MAX_ROWS, class Body>
+INLINE void with_rows(int rows, Body body) {
+  if (rows == ROWS) return body(std::integral_constant<int, ROWS>{});
+  if constexpr (ROWS > 1) with_rows<ROWS - 1>(rows, body);
+}
+
+constexpr int64_t blocks_of(int64_t size, int64_t count) { return (count + size - 1) / size; }

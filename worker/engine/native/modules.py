@@ -1,0 +1,51 @@
+"""Puts prepacked weights inside a stock transformers model, for the architectures that fused.py does not know."""
+
+import torch
+from torch import nn
+from transformers import PreTrainedModel
+from transformers.pytorch_utils import Conv1D
+
+from worker.engine.native.library import Kernels
+from worker.engine.native.packing import PackedMatrix, Packer
+
+
+class PackedLinear(nn.Module):
+    def __init__(self, kernels: Kernels, matrix: PackedMatrix) -> None:
+        super().__init__()
+        self.kernels, self.matrix = kernels, matrix
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        kernels, struct = self.kernels, self.matrix.struct
+        out = torch.empty(*x.shape[:-1], struct.outputs)
+        rows = x.to(kernels.operand).contiguous()
+        kernels.run("run_linear", struct, rows, x.numel() // struct.depth, out, kernels.threads)
+        return out[..., : self.matrix.outputs].to(x.dtype).contiguous()
+
+
+class TiedEmbedding(nn.Module):
+    """Reads embeddings out of the packed output layer, so that tied weights stay one copy."""
+
+    def __init__(self, head: PackedLinear) -> None:
+        super().__init__()
+        self.kernels, self.matrix = head.kernels, head.matrix
+
+    def forward(self, ids: torch.Tensor) -> torch.Tensor:
+        out = torch.empty(*ids.shape, self.matrix.struct.depth)
+        self.kernels.run("run_embedding", self.matrix.struct, ids.long().contiguous(), ids.numel(), out)
+        return out.to(self.kernels.dtype)
+
+
+def pack_modules(model: PreTrainedModel, packer: Packer) -> None:
+    embedding = model.get_input_embeddings()
+    is_tied = type(embedding) is nn.Embedding and embedding.weight is model.get_output_embeddings().weight
+    for name in [name for name, module in model.named_modules() if type(module) in (nn.Linear, Conv1D)]:
+        module = model.get_submodule(name)
+        assert isinstance(module, nn.Linear | Conv1D)
+        weight = module.weight.T if isinstance(module, Conv1D) else module.weight
+        if weight.shape[1] % 2 == 0 and weight.dtype == packer.kernels.dtype:
+            model.set_submodule(name, PackedLinear(packer.kernels, packer.pack(weight, module.bias)))
+    if is_tied and isinstance(head := model.get_output_embeddings(), PackedLinear):
+        model.set_input_embeddings(TiedEmbedding(head))
+    # What is left may still point into the checkpoint's file, and would keep all of it mapped.
+    for tensor in (*model.parameters(), *model.buffers()):
+        tensor.data = tensor.data.clone()

@@ -1,0 +1,78 @@
+"""What the rest of a worker knows of an engine."""
+
+from collections.abc import Hashable
+from dataclasses import dataclass, field
+from typing import Protocol
+
+from shared.jobs import Sampling
+
+
+class UnsupportedError(Exception):
+    """One way of running a model does not apply here. The message is a clause that says why."""
+
+
+@dataclass(frozen=True)
+class Request:
+    """One sequence to continue. It runs until it is aborted: the caller decides when a reply has ended."""
+
+    id: Hashable
+    prompt: list[int]
+    # What was generated before, here or on another worker.
+    output: list[int] = field(default_factory=list)
+    sampling: Sampling = Sampling(temperature=0)
+    # With a token's number, this alone decides its random draw.
+    seed: tuple[int, int] = (0, 0)
+    # How many alternatives to score beside each token. None scores nothing.
+    logprobs: int | None = None
+    score_prompt: bool = False
+
+
+@dataclass(frozen=True)
+class Score:
+    logprob: float
+    top: list[tuple[int, float]]
+
+
+@dataclass
+class Output:
+    id: Hashable
+    tokens: list[int]
+    scores: list[Score] = field(default_factory=list)
+    # For each prompt token but the first, with the request's first output.
+    prompt_scores: list[Score] = field(default_factory=list)
+    cached_tokens: int = 0
+
+
+@dataclass(frozen=True)
+class EngineInfo:
+    name: str
+    device: str
+    dtype: str
+    context_length: int
+    vocab_size: int
+    kv_pages: int
+
+
+class Engine(Protocol):
+    """`add`, `abort` and `step` are called from one thread; the properties may be read from any."""
+
+    info: EngineInfo
+
+    def add(self, request: Request) -> None: ...
+
+    def abort(self, request_id: Hashable) -> None:
+        """Forget a request, if it is still known."""
+
+    def step(self) -> list[Output]:
+        """Advance. If this raises, the caller aborts every request and adds again those that it still wants."""
+
+    @property
+    def progress(self) -> int:
+        """Changes whenever a step gets further, so that a long step can be told from a hung one."""
+
+    @property
+    def pages_used(self) -> int: ...
+
+    @property
+    def is_starved(self) -> bool:
+        """Some request is waiting for memory, so taking on more would not help."""

@@ -1,0 +1,47 @@
+"""A request inside the engine."""
+
+from array import array
+from dataclasses import dataclass
+
+from worker.engine.lookup import PromptLookup
+from worker.engine.protocol import Request, Score
+
+
+class Sequence:
+    def __init__(self, request: Request) -> None:
+        self.request = request
+        self.tokens = request.prompt + request.output
+        self.pages = array("i")
+        # Tokens whose keys and values are in `pages`.
+        self.num_computed = 0
+        self.num_shared_pages = 0
+        # Prompt tokens that were found in the cache when it first ran.
+        self.num_cached: int | None = None
+        self.page_digests: list[bytes] = []
+        self.prompt_scores: list[Score] = []
+        self.is_scoring_prompt = request.score_prompt
+        self.lookup = PromptLookup()
+
+    @property
+    def first_wanted(self) -> int:
+        """The first position whose logits are still needed. Nothing from here on can come from the cache."""
+        return len(self.prompt_scores) if self.is_scoring_prompt else len(self.tokens) - 1
+
+
+@dataclass(frozen=True)
+class Span:
+    """The part of a sequence that one step computes: `tokens[start:end]`, then any guesses at what follows."""
+
+    sequence: Sequence
+    start: int
+    end: int
+    guesses: list[int]
+
+    @property
+    def ids(self) -> list[int]:
+        return self.sequence.tokens[self.start : self.end] + self.guesses
+
+    @property
+    def wanted(self) -> range:
+        """The positions whose logits are needed."""
+        return range(max(self.start, self.sequence.first_wanted), self.end + len(self.guesses))

@@ -1,0 +1,78 @@
+"""How long a context, and how many KV pages, a worker can afford."""
+
+import logging
+from typing import Any
+
+import torch
+
+from shared.errors import FatalError
+from shared.settings import WorkerSettings
+from worker.engine import drawing
+from worker.engine.batch import Batch, PagedModel
+from worker.engine.hardware import available_memory
+from worker.engine.protocol import Request
+from worker.engine.scheduler import MAX_SCORED_TOKENS
+from worker.engine.sequence import Sequence, Span
+
+logger = logging.getLogger(__name__)
+
+_SHORTEST_USEFUL_CONTEXT = 256
+
+
+def context_limit(config: Any, max_model_len: int | None) -> int:
+    limit: int | None = getattr(config, "max_position_embeddings", None)
+    rope = getattr(config, "rope_parameters", None) or {}
+    if rope.get("rope_type") == "longrope":
+        # Beyond this its frequencies follow the batch's longest sequence, so one request would change another.
+        limit = rope.get("original_max_position_embeddings") or config.original_max_position_embeddings
+    if limit and max_model_len and max_model_len > limit:
+        raise FatalError(f"--max-model-len is {max_model_len}, but the model's context is {limit} tokens.")
+    if length := max_model_len or limit:
+        return length
+    raise FatalError("The model's config gives no context length; set --max-model-len.")
+
+
+def step_budget(settings: WorkerSettings, device: torch.device) -> int:
+    # A CPU is at full speed well before 256 tokens; more would only hold up the streams that share the step.
+    return settings.max_step_tokens or (4096 if device.type == "cuda" else 256)
+
+
+def size_pool(
+    model: PagedModel, settings: WorkerSettings, device: torch.device, token_bytes: int, context_length: int
+) -> tuple[int, int]:
+    """The number of pages, and the context length, cut down if one sequence would not fit."""
+    page_size = model.page_size
+    if settings.kv_cache_tokens:
+        num_pages = -(-settings.kv_cache_tokens // page_size)
+    elif device.type == "cuda":
+        num_pages = _spare_gpu_memory(model, settings, device, context_length) // (token_bytes * page_size)
+    else:
+        affordable = int(available_memory() * settings.cpu_memory_utilization) // (token_bytes * page_size)
+        num_pages = min(affordable, settings.max_batch * -(-context_length // page_size))
+    capacity = max(num_pages, 0) * page_size
+    if capacity < context_length:
+        sizes = f"{capacity} tokens ({capacity * token_bytes / 2**20:.0f} MiB)"
+        if settings.max_model_len or (capacity < _SHORTEST_USEFUL_CONTEXT and not settings.kv_cache_tokens):
+            raise FatalError(f"The KV cache has room for {sizes}, less than one context of {context_length}.")
+        logger.warning("The KV cache has room for %s, so that is the context, not %d.", sizes, context_length)
+    return num_pages, min(capacity, context_length)
+
+
+def _spare_gpu_memory(model: PagedModel, settings: WorkerSettings, device: torch.device, context_length: int) -> int:
+    """What is left of the allowed share once the largest possible step has run."""
+    length = min(step_budget(settings, device), context_length)
+    pages = -(-length // model.page_size)
+    count = -(-step_budget(settings, device) // length)
+    model.allocate(pages * count)
+    spans = []
+    for index in range(count):
+        sequence = Sequence(Request(index, [0] * length))
+        sequence.pages.extend(range(index * pages, (index + 1) * pages))
+        spans.append(Span(sequence, 0, length, []))
+    logits = model.forward(Batch.of(spans, model.page_size))[:1].repeat(settings.max_batch + MAX_SCORED_TOKENS, 1)
+    logprobs = logits.log_softmax(dim=-1)
+    drawing.draw(logprobs, [drawing.Draw(temperature=1, top_p=0.5)] * settings.max_batch)
+    # The allocator keeps what the step used, so that memory is not counted as free here.
+    torch.cuda.synchronize(device)
+    free, total = torch.cuda.mem_get_info(device)
+    return int(min(free, total * settings.gpu_memory_utilization - torch.cuda.memory_reserved(device)))

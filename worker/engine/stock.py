@@ -1,0 +1,96 @@
+"""Runs a stock transformers model class on packed batches, with our attention in place of its own."""
+
+from collections.abc import Callable
+from itertools import count
+from typing import Any
+
+import torch
+from transformers import AttentionInterface, PreTrainedModel
+
+from worker.engine.attention import AttentionBackend, AttentionShape, LayerAttention
+from worker.engine.batch import Batch
+from worker.engine.protocol import UnsupportedError
+
+_NAME = "baton"
+
+
+def _attention(
+    module: Any, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, *_: Any, **options: Any
+) -> tuple[torch.Tensor, None]:
+    """What each layer of the model calls. `step` is ours: transformers passes unknown arguments down to here."""
+    query, key, value = (states[0].transpose(0, 1) for states in (query, key, value))
+    return options["step"](module, query, key, value, options)[None], None
+
+
+AttentionInterface.register(_NAME, _attention)
+
+
+def _call(
+    model: PreTrainedModel, ids: torch.Tensor, positions: torch.Tensor, wanted: torch.Tensor, step: Callable[..., Any]
+) -> torch.Tensor:
+    output = model(input_ids=ids[None], position_ids=positions[None], use_cache=False, logits_to_keep=wanted, step=step)
+    logits: torch.Tensor = output.logits[0]
+    return logits.float()
+
+
+def install_attention(model: PreTrainedModel) -> list[AttentionShape]:
+    """Switch the model to our attention, and see from a trial token what each layer asks of it."""
+    config = model.config.get_text_config()
+    if unknown := set(getattr(config, "layer_types", None) or ()) - {"full_attention", "sliding_attention"}:
+        raise UnsupportedError(f"it has {' and '.join(sorted(unknown))} layers")
+    if not model.is_backend_compatible():
+        raise UnsupportedError("its class does not use transformers' attention interface")
+    shapes = []
+
+    def observe(module: Any, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, options: Any) -> torch.Tensor:
+        for option, feature in {"softcap": "soft-capping", "s_aux": "sinks", "position_bias": "a bias"}.items():
+            if options.get(option) is not None:
+                raise UnsupportedError(f"its attention has {feature}")
+        if not getattr(module, "is_causal", True):
+            raise UnsupportedError("its attention is not causal")
+        if key.shape != value.shape:
+            raise UnsupportedError("its keys and values differ in size")
+        _, heads, dim = query.shape
+        scale, window = options.get("scaling") or dim**-0.5, options.get("sliding_window")
+        shapes.append(AttentionShape(heads, key.shape[1], dim, scale, window))
+        return torch.zeros_like(query)
+
+    model.set_attn_implementation(_NAME)
+    zero = torch.zeros(1, dtype=torch.int64, device=model.device)
+    _call(model, zero, zero, zero, observe)
+    if len(shapes) < config.num_hidden_layers:
+        raise UnsupportedError("some of its layers are not attention")
+    if (window := getattr(config, "sliding_window", None)) and not any(shape.window for shape in shapes):
+        # Some classes put their window only in the mask, which we do not build.
+        types = getattr(config, "layer_types", None) or ["sliding_attention"]
+        if "sliding_attention" in types and window < config.max_position_embeddings:
+            raise UnsupportedError("its sliding window is applied by a mask")
+    return shapes
+
+
+class StockModel:
+    def __init__(self, model: PreTrainedModel, attention: AttentionBackend) -> None:
+        self.page_size = attention.page_size
+        self.progress = 0
+        self._model = model
+        self._device = model.device
+        self._attention = attention
+
+    def allocate(self, num_pages: int) -> None:
+        self._attention.allocate(num_pages)
+
+    def forward(self, batch: Batch) -> torch.Tensor:
+        arrays = (batch.ids, batch.positions, batch.wanted)
+        ids, positions, wanted = (torch.from_numpy(array).to(self._device, torch.int64) for array in arrays)
+        return self.run(ids, positions, wanted, self._attention.prepare(batch))
+
+    def run(
+        self, ids: torch.Tensor, positions: torch.Tensor, wanted: torch.Tensor, attend: LayerAttention
+    ) -> torch.Tensor:
+        layers = count()
+
+        def step(_module: Any, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, _: Any) -> torch.Tensor:
+            self.progress += 1
+            return attend(next(layers), query, key, value)
+
+        return _call(self._model, ids, positions, wanted, step)

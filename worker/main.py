@@ -1,0 +1,144 @@
+"""A worker's life: it announces itself, loads, serves, and then drains or fails."""
+
+import asyncio
+import gc
+import logging
+import signal
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future
+from contextlib import suppress
+from queue import SimpleQueue
+from typing import Any, TypeVar
+
+from shared.errors import FatalError, brief
+from shared.link import Link, RedisUnavailableError, RedisUnsuitableError
+from shared.settings import WorkerSettings
+from shared.waiting import cancel
+from worker import watchdog
+from worker.model import Loader, Model
+from worker.queue.claimer import Claimer
+from worker.queue.holdings import Holdings
+from worker.queue.outbox import Outbox
+from worker.queue.presence import Presence
+from worker.runner import Runner, prove
+
+logger = logging.getLogger(__name__)
+
+T = TypeVar("T")
+
+
+class Worker:
+    def __init__(self, name: str, load: Loader, settings: WorkerSettings) -> None:
+        self._load = load
+        self._settings = settings
+        self._link = Link(settings.redis_url)
+        self._holdings = Holdings()
+        self._presence = Presence(self._link, name, self._holdings, settings)
+        self._engine_thread = _EngineThread()
+        self._tasks: list[asyncio.Future[Any]] = []
+        self._is_interrupted = False
+        self.has_served = False
+
+    async def run(self) -> None:
+        """Returns once drained; raises FatalError otherwise. The engine's thread cannot be joined, so exit after."""
+        loop = asyncio.get_running_loop()
+        loop.add_signal_handler(signal.SIGTERM, self._presence.asked_to_drain.set)
+        loop.add_signal_handler(signal.SIGINT, self._interrupt)
+        beating = self._spawn(self._presence.keep_beating())
+        asked_to_drain = asyncio.ensure_future(self._presence.asked_to_drain.wait())
+        try:
+            loading = self._engine_thread.run(self._load_and_prove)
+            await self._until(loading, asked_to_drain)
+            if loading.done():
+                await self._serve(loading.result(), asked_to_drain)
+        except (watchdog.HangError, RedisUnsuitableError):
+            raise  # The key is left to lapse, as if the process had been killed.
+        except Exception as error:
+            logger.debug("The worker failed.", exc_info=True)
+            fatal = error if isinstance(error, FatalError) else FatalError(f"The worker failed: {brief(error)}.")
+            await cancel(beating)
+            with suppress(RedisUnavailableError):
+                await self._presence.fail(str(fatal))
+            raise fatal from None
+        await cancel(beating)
+        with suppress(RedisUnavailableError):
+            await self._presence.leave()
+        logger.info("Stopped.")
+
+    def _load_and_prove(self) -> Model:
+        try:
+            model = self._load(self._presence.report_progress)
+        except FatalError:
+            raise
+        except Exception as error:
+            raise FatalError(f"The model cannot be loaded: {brief(error)}.") from error
+        prove(model.engine)
+        # A full collection over all that torch imported would pause every stream for a tenth of a second.
+        gc.freeze()
+        return model
+
+    async def _serve(self, model: Model, asked_to_drain: asyncio.Future[Any]) -> None:
+        outbox = Outbox(self._presence, self._holdings, model.fingerprint, self._settings.flush_interval)
+        runner = Runner(model.engine, outbox.post)
+        self._holdings.on_drop = runner.stop
+        self._tasks.append(self._engine_thread.run(runner.run))
+        self._spawn(outbox.keep_flushing())
+        self._spawn(watchdog.watch(runner, self._settings.hang_timeout))
+        self._presence.become_ready(model)
+        self.has_served = True
+        claimer = Claimer(self._presence, self._holdings, outbox, runner, model, self._settings.max_batch)
+        self._spawn(claimer.keep_claiming())
+        self._spawn(claimer.keep_watching())
+        await self._until(asked_to_drain)
+
+        self._presence.become_draining()
+        await self._until(asyncio.ensure_future(self._drain(outbox)))
+
+    async def _drain(self, outbox: Outbox) -> None:
+        """Work on until a peer can take over, or the jobs are done, or time is up. Leaving hands over the rest."""
+        with suppress(TimeoutError):
+            async with asyncio.timeout(self._settings.drain_timeout):
+                while self._holdings and not (self._presence.has_successor or self._is_interrupted):  # noqa: ASYNC110
+                    await asyncio.sleep(0.01)
+        with suppress(RedisUnavailableError):
+            await outbox.flush()
+
+    def _interrupt(self) -> None:
+        self._is_interrupted = True
+        self._presence.asked_to_drain.set()
+
+    def _spawn(self, coroutine: Any) -> asyncio.Task[None]:
+        task = asyncio.create_task(coroutine)
+        self._tasks.append(task)
+        return task
+
+    async def _until(self, *events: asyncio.Future[Any]) -> None:
+        """Wait for one of `events`. A background task that dies first takes the worker with it."""
+        while not any(event.done() for event in events):
+            running = [task for task in self._tasks if not task.done()]
+            await asyncio.wait([*events, *running], return_when=asyncio.FIRST_COMPLETED)
+            for task in self._tasks:
+                if task.done():
+                    task.result()
+
+
+class _EngineThread:
+    """One daemon thread for loading and stepping alike, as torch keeps its device and its threads per thread."""
+
+    def __init__(self) -> None:
+        self._calls: SimpleQueue[tuple[Callable[[], Any], Future[Any]]] = SimpleQueue()
+        threading.Thread(target=self._work, name="engine", daemon=True).start()
+
+    def run(self, function: Callable[[], T]) -> asyncio.Future[T]:
+        result: Future[T] = Future()
+        self._calls.put((function, result))
+        return asyncio.wrap_future(result)
+
+    def _work(self) -> None:
+        while True:
+            function, result = self._calls.get()
+            try:
+                result.set_result(function())
+            except BaseException as error:
+                result.set_exception(error if isinstance(error, Exception) else RuntimeError(repr(error)))

@@ -1,0 +1,141 @@
+"""Takes jobs from the queue, new or half done, and starts them."""
+
+import asyncio
+import logging
+import secrets
+from concurrent.futures import ThreadPoolExecutor
+
+import msgspec
+
+from shared import scripts
+from shared.chunks import Acceptance, decode_chunk, merge
+from shared.errors import Code, Failure, RequestError, brief
+from shared.jobs import Job
+from shared.keys import ModelKeys
+from shared.link import TIMEOUT, RedisUnavailableError
+from shared.waiting import back_off, wait_for_event
+from worker.model import Model
+from worker.queue.holdings import Claim, Holdings
+from worker.queue.outbox import Outbox
+from worker.queue.presence import Presence
+from worker.runner import Runner
+from worker.text.generation import Generation
+
+logger = logging.getLogger(__name__)
+
+_ASK_AGAIN_AFTER = 0.01
+# Reading a larger job would hold up beats and commits, so it moves to a thread.
+_INLINE_BYTES = 2048
+
+
+class Claimer:
+    def __init__(
+        self, presence: Presence, holdings: Holdings, outbox: Outbox, runner: Runner, model: Model, max_batch: int
+    ) -> None:
+        self._presence = presence
+        self._holdings = holdings
+        self._outbox = outbox
+        self._runner = runner
+        self._model = model
+        self._max_batch = max_batch
+        self._readers = ThreadPoolExecutor(4, "tokenise")
+        self._admissions: set[asyncio.Task[None]] = set()
+
+    async def keep_watching(self) -> None:
+        """Block on the stream without taking from it. If a wake-up is missed, the next beat makes up for it."""
+        stream, last_seen = ModelKeys(self._presence.model_name).jobs, b"$"
+        pauses = back_off()
+        while True:
+            try:
+                found = await self._presence.link.call(
+                    "XREAD", "BLOCK", int(TIMEOUT * 500), "STREAMS", stream, last_seen
+                )
+            except RedisUnavailableError:
+                await asyncio.sleep(next(pauses))
+                continue
+            pauses = back_off()
+            if found:
+                last_seen = found[0][1][-1][0]
+                self._holdings.wake.set()
+
+    async def keep_claiming(self) -> None:
+        wake = self._holdings.wake
+        while self._presence.state == "ready":
+            wake.clear()
+            try:
+                answer, _ = await self._claim(alone=False)
+                if answer == "suspect":
+                    await self._try_suspect()
+            except RedisUnavailableError:
+                answer = "none"
+            if answer == "none":
+                await wake.wait()
+            elif answer == "later":
+                await wait_for_event(wake, _ASK_AGAIN_AFTER)
+
+    async def _try_suspect(self) -> None:
+        """Run a job that was in two dying workers with nothing beside it, so that a third death is its own."""
+        await asyncio.gather(*self._admissions)
+        await asyncio.wrap_future(self._runner.suspend())
+        try:
+            _, claim = await self._claim(alone=True)
+            if claim:
+                logger.warning("Job %s has outlived two workers, so it runs alone until its next token.", claim.job_id)
+                await claim.settled.wait()
+        finally:
+            self._runner.resume()
+
+    async def _claim(self, *, alone: bool) -> tuple[str, Claim | None]:
+        holdings, lease = self._holdings, secrets.token_hex(8)
+        num_sequences = sum(claim.num_choices for claim in holdings)
+        async with holdings.lock:
+            if self._presence.state != "ready":
+                return "none", None
+            answer, *found = await scripts.claim(
+                self._presence.link,
+                self._presence.model_name,
+                worker=self._presence.id,
+                lease=lease,
+                fingerprint=self._model.fingerprint,
+                load=len(holdings),
+                has_room=num_sequences < self._max_batch and not self._model.engine.is_starved,
+                alone=alone,
+            )
+            if not found:
+                return answer.decode(), None
+            job_id, request, log = found
+            claim = Claim(job_id.decode(), lease)
+            holdings.add(claim)
+        admission = asyncio.create_task(self._admit(claim, request, log))
+        self._admissions.add(admission)
+        admission.add_done_callback(self._admissions.discard)
+        await asyncio.sleep(0)  # Lets it count its choices before the next claim.
+        return "job", claim
+
+    async def _admit(self, claim: Claim, request: bytes, log: list[bytes]) -> None:
+        """The job's next chunk will accept it, or say why not."""
+        try:
+            if log:
+                claim.head = decode_chunk(log[-1]).head
+                logger.info("Job %s: taking over after chunk %d.", claim.job_id, claim.head.seq)
+            job = msgspec.json.decode(request, type=Job)
+            claim.num_choices = job.num_choices
+            if log or len(request) > _INLINE_BYTES:
+                generation = await asyncio.wrap_future(self._readers.submit(self._prepare, job, log))
+            else:
+                generation = self._prepare(job, log)
+        except RequestError as error:
+            claim.error, claim.is_done = error.failure, True
+        except Exception as error:
+            logger.warning("Job %s cannot be read: %s.", claim.job_id, brief(error))
+            claim.error, claim.is_done = Failure(Code.INTERNAL, f"The job cannot be read: {brief(error)}."), True
+        else:
+            if claim in self._holdings:
+                claim.generation = generation
+                claim.accepted = Acceptance(self._presence.id, self._model.fingerprint, generation.prompt_tokens)
+                self._runner.start(generation)
+        self._outbox.hurry()
+
+    def _prepare(self, job: Job, log: list[bytes]) -> Generation:
+        committed = merge(delta for chunk in log for delta in decode_chunk(chunk).choices)
+        return Generation(job, committed, self._model.text, self._model.engine.info)

@@ -1,0 +1,20 @@
+"""Everything about a model's text: its tokeniser, its chat template, how its replies end, and its defaults."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from shared.jobs import Sampling
+from worker.text.vocabulary import Vocabulary
+
+# (messages, the time that the template takes for now) -> prompt
+ChatTemplate = Callable[[list[dict[str, Any]], int], str]
+
+
+@dataclass(frozen=True)
+class TextProfile:
+    vocabulary: Vocabulary
+    chat_template: ChatTemplate | None
+    eos_ids: frozenset[int]
+    bos_id: int | None = None
+    default_sampling: Sampling = Sampling()

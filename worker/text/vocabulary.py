@@ -1,0 +1,47 @@
+"""A tokeniser, as far as serving needs one."""
+
+import json
+import re
+
+from tokenizers import Tokenizer
+
+_BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
+
+
+def _byte_level_alphabet() -> dict[str, int]:
+    """Byte-level BPE writes a printable byte as itself, and numbers the others from U+0100."""
+    printable = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
+    others = [byte for byte in range(256) if byte not in printable]
+    return {chr(byte): byte for byte in printable} | {chr(0x100 + n): byte for n, byte in enumerate(others)}
+
+
+class Vocabulary:
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        # Some tokeniser files ask for these, and a prompt is never cut in silence.
+        tokenizer.no_truncation()
+        tokenizer.no_padding()
+        self._tokenizer = tokenizer
+        self._added = tokenizer.get_added_tokens_decoder()
+        self.special_ids = frozenset(token for token, added in self._added.items() if added.special)
+        self.longest_token = max(map(len, tokenizer.get_vocab()))
+        decoder = json.loads(tokenizer.decoder.__getstate__()) if tokenizer.decoder else {}
+        is_byte_level = any(step.get("type") == "ByteLevel" for step in [decoder, *decoder.get("decoders", ())])
+        self._alphabet = _byte_level_alphabet() if is_byte_level else {}
+
+    def encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
+        # Unlike `encode`, the batch call releases the GIL.
+        return list(self._tokenizer.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids)
+
+    def decode(self, ids: list[int]) -> str:
+        return str(self._tokenizer.decode(ids, skip_special_tokens=False))
+
+    def piece(self, token: int) -> bytes:
+        """A token's own bytes, which may be only part of a character."""
+        name: str = self._tokenizer.id_to_token(token) or ""
+        if token in self._added:
+            return name.encode()
+        if self._alphabet:
+            return bytes(self._alphabet.get(letter, ord("?")) for letter in name)
+        if byte := _BYTE_TOKEN.fullmatch(name):
+            return bytes.fromhex(byte[1])
+        return name.replace("▁", " ").encode()
