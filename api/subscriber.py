@@ -9,6 +9,7 @@ import math
 from typing import Any, Protocol
 
 from redis.asyncio import Connection
+from redis.exceptions import ResponseError
 
 from shared.link import TIMEOUT, Link, RedisUnavailableError
 from shared.waiting import cancel
@@ -68,7 +69,7 @@ class _Line:
             self._confirmed[channel] = asyncio.get_running_loop().create_future()
             self._send(f"{self._prefix}SUBSCRIBE", channel)
         self._listeners[channel].add(listener)
-        return await asyncio.shield(self._confirmed[channel])
+        return await asyncio.shield(self._confirmed[channel]) and channel in self._listeners
 
     def remove(self, channel: bytes, listener: Listener) -> None:
         if listener in (listeners := self._listeners.get(channel, set())):
@@ -78,9 +79,11 @@ class _Line:
                 self._send(f"{self._prefix}UNSUBSCRIBE", channel)
 
     def _forget(self, channel: bytes) -> None:
-        if not (confirmed := self._confirmed.pop(channel)).done():
+        confirmed, listeners = self._confirmed.pop(channel), self._listeners.pop(channel)
+        if not confirmed.done():
             confirmed.set_result(False)
-        for listener in self._listeners.pop(channel):
+            return
+        for listener in listeners:
             listener.on_unsubscribed()
 
     def _send(self, *command: Any) -> None:
@@ -88,23 +91,31 @@ class _Line:
         self._has_commands.set()
 
     async def _run(self) -> None:
+        tasks: list[asyncio.Task[None]] = []
         try:
             await self._connection.connect()
-            async with asyncio.TaskGroup() as group:
-                for work in (self._read(), self._write(), self._check_health()):
-                    group.create_task(work)
+            tasks = [asyncio.create_task(work) for work in (self._read(), self._write(), self._check_health())]
+            ended, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+            ended.pop().result()
         except Exception:
             logger.debug("The pub/sub connection ended.", exc_info=True)
         finally:
             self._is_broken = True
             for channel in list(self._listeners):
                 self._forget(channel)
+            await cancel(*tasks)
             await self._connection.disconnect(nowait=True)
         await asyncio.sleep(0.1)  # Until this task ends no new connection is tried, however many listeners ask.
 
     async def _read(self) -> None:
         while True:
-            reply = await self._connection.read_response(timeout=math.inf)
+            try:
+                reply = await self._connection.read_response(timeout=math.inf)
+            except ResponseError:
+                # A full server refuses new subscriptions but keeps the old. Replies come in order, so it is the oldest.
+                if refused := next((name for name, wait in self._confirmed.items() if not wait.done()), None):
+                    self._forget(refused)
+                continue
             self._has_heard = True
             kind = reply[0]
             if kind in (b"message", b"smessage"):

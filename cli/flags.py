@@ -1,6 +1,8 @@
 """Command-line flags, made from the fields of a settings class."""
 
 import argparse
+import codecs
+from pathlib import Path
 from typing import Any, Literal, TypeVar, get_args, get_origin
 
 from pydantic import ValidationError
@@ -10,6 +12,8 @@ from shared.errors import FatalError
 from shared.settings import Settings
 
 S = TypeVar("S", bound=Settings)
+
+_DOTENV = Path(".env")
 
 
 def flag_of(name: str) -> str:
@@ -35,7 +39,7 @@ def read_settings(settings: type[S], arguments: argparse.Namespace) -> S:
     """A flag beats the environment, which beats .env."""
     given = {name: value for name, value in vars(arguments).items() if name in settings.model_fields}
     try:
-        return settings(**given)
+        return settings(_env_file=_DOTENV, _env_file_encoding=_encoding_of(_DOTENV), **given)
     except ValidationError as error:
         first = error.errors()[0]
         name = str(first["loc"][0])
@@ -47,6 +51,18 @@ def read_settings(settings: type[S], arguments: argparse.Namespace) -> S:
 def as_environment(settings: Settings) -> dict[str, str]:
     """For a child process. Unlike flags, this keeps a Redis password out of `ps`."""
     return {variable_of(name): str(value) for name, value in settings.model_dump(exclude_none=True).items()}
+
+
+def _encoding_of(file: Path) -> str:
+    """Windows tools save a byte order mark, UTF-16, or a code page in which only comments will differ from ASCII."""
+    try:
+        content = file.read_bytes() if file.is_file() else b""
+        content.decode()
+    except OSError as error:
+        raise FatalError(f"{file} cannot be read: {error.strerror}.") from None
+    except UnicodeDecodeError:
+        return "utf-16" if content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "latin-1"
+    return "utf-8-sig"
 
 
 def _placeholder(name: str, field: FieldInfo) -> str:

@@ -6,8 +6,6 @@ import msgspec
 
 from shared.errors import Code, RequestError
 
-FORMAT_VERSION = 1
-
 
 class Sampling(msgspec.Struct, frozen=True, omit_defaults=True):
     """How tokens are chosen. None leaves a value to the model's generation defaults."""

@@ -160,7 +160,7 @@ class Link:
         message = f"Redis at {self._url.label} is unavailable ({brief(error)})"
         if not self._lost and not is_stale:
             self._lost = True
-            self._log(logging.WARNING, f"{message}. Retrying until it is back.")
+            self._log(logging.WARNING, f"{message}. Retrying.")
         return RedisUnavailableError(message)
 
     def _log(self, level: int, message: str) -> None:

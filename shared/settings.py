@@ -21,8 +21,6 @@ def cache_dir() -> Path:
 class Settings(BaseSettings):
     model_config = SettingsConfigDict(
         env_prefix="BATON_",
-        env_file=".env",
-        env_file_encoding="utf-8-sig",
         env_ignore_empty=True,
         extra="ignore",  # One .env serves every command, and other programs too.
         allow_inf_nan=False,

@@ -32,3 +32,6 @@ async def cancel(*tasks: asyncio.Task[None]) -> None:
         for task in running:
             task.cancel()
         _, running = await asyncio.wait(running, timeout=0.1)
+    for task in tasks:
+        if not task.cancelled():
+            task.exception()  # Whatever it died of no longer matters, and asyncio would log it.

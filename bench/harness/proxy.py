@@ -1,4 +1,4 @@
-"""A TCP proxy on loopback that loses replies, or stops passing anything at all."""
+"""A TCP proxy on loopback that loses replies, refuses connections or lets them go silent."""
 
 import socket
 import threading
@@ -13,8 +13,11 @@ class LossyProxy:
         self._listener = socket.create_server((LOOPBACK, 0))
         self.port = self._listener.getsockname()[1]
         self.url = f"redis://{LOOPBACK}:{self.port}"
-        self.is_blocked = False
-        self.num_dropped = 0
+        self.is_refusing = False
+        self.num_refused = self.num_dropped = 0
+        # Bytes to replace in replies, and what with.
+        self.rewrite = (b"", b"")
+        self._silenced: set[socket.socket] = set()
         self._marker: bytes | None = None
         self._doomed: set[socket.socket] = set()
         self._sockets: set[socket.socket] = set()
@@ -28,6 +31,10 @@ class LossyProxy:
         for connection in list(self._sockets):
             _shut(connection)
 
+    def silence_connections(self) -> None:
+        """Those that are open now stay open and pass nothing, as when a host vanishes."""
+        self._silenced |= self._sockets
+
     def close(self) -> None:
         _shut(self._listener)
         self._listener.close()
@@ -38,8 +45,11 @@ class LossyProxy:
             while True:
                 client, _ = self._listener.accept()
                 try:
+                    if self.is_refusing:
+                        raise ConnectionRefusedError
                     server = socket.create_connection(self._target)
                 except OSError:
+                    self.num_refused += 1
                     client.close()
                     continue
                 for source, sink in ((client, server), (server, client)):
@@ -56,8 +66,8 @@ class LossyProxy:
                 elif source in self._doomed and not data.startswith(b"-NOSCRIPT"):
                     self.num_dropped += 1
                     break
-                if not self.is_blocked:
-                    sink.sendall(data)
+                if source not in self._silenced:
+                    sink.sendall(data.replace(*self.rewrite))
         _shut(sink)
         self._sockets.discard(source)
         self._doomed.discard(source)

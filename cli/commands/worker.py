@@ -1,6 +1,7 @@
 """`baton worker`"""
 
 import argparse
+import logging
 import os
 import sys
 from functools import partial
@@ -28,7 +29,8 @@ def serve(name: str, load: Loader, settings: WorkerSettings) -> None:
         try:
             await worker.run()
         except FatalError as error:
-            print(f"baton worker: {error}", file=sys.stderr, flush=True)
+            logging.disable()  # Loading may still be going on, and this must be the last word.
+            sys.stderr.write(f"baton worker: {error}\n")
             status = 1 if worker.has_served else EXIT_HOPELESS
         # The engine's thread may be deep in a step, or hung: an orderly shutdown would wait for it or crash under it.
         os._exit(status)

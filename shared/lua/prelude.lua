@@ -58,7 +58,14 @@ local function ready_peers()
   return peers
 end
 
-local function create_group() redis.pcall('XGROUP', 'CREATE', jobs, GROUP, '0', 'MKSTREAM') end
+local function create_group()
+  if redis.call('EXISTS', jobs) == 1 then
+    for _, group in ipairs(redis.call('XINFO', 'GROUPS', jobs)) do
+      if group[2] == GROUP then return end
+    end
+  end
+  redis.call('XGROUP', 'CREATE', jobs, GROUP, '0', 'MKSTREAM')
+end
 
 local function job_of(entry)
   local found = redis.call('XRANGE', jobs, entry, entry)[1]

@@ -16,7 +16,7 @@ GIB = 2**30
 
 def test_without_a_compiler_it_runs_eagerly_and_says_so_once(tiny, monkeypatch, caplog):
     monkeypatch.setenv("CXX", "no-such-compiler")
-    assert engine_for(tiny).info.name == "eager"
+    assert engine_for(tiny, max_model_len=512).info.name == "eager"
     assert [record.message.count("no C++ compiler") for record in caplog.records] == [1]
     with pytest.raises(FatalError, match="--quantize needs the compiled CPU kernels"):
         engine_for(tiny, quantize="int8")

@@ -76,7 +76,7 @@ def test_greedy_output_of_real_models_equals_transformers(name, path, request, m
         "def fibonacci(n):",
         "The capital of France is",
     ]
-    engine = engine_for(folder, kv_cache_tokens=80, **PATHS[path])
+    engine = engine_for(folder, kv_cache_tokens=64, **PATHS[path])
     assert engine.info.name == path
     check_parity(engine, reference_model(folder), AutoTokenizer.from_pretrained(folder)(texts).input_ids, monkeypatch)
 

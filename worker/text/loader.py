@@ -14,6 +14,14 @@ from worker.text.profile import ChatTemplate, TextProfile
 from worker.text.vocabulary import Vocabulary
 
 _DEFAULTS = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
+# A template's date must be the job's, or a worker that takes over after midnight would render another prompt.
+# Templates are given only plain data, so their clock function is replaced by a macro that reads a table.
+_DATE_DIRECTIVES = [f"%{flag}{letter}" for letter in "aAbBcdDeFHIjmMpSTxXyYzZ" for flag in ("", "-")]
+_FIXED_CLOCK = (
+    "{% macro strftime_now(format) %}{% set now = namespace(text=format) %}"
+    "{% for directive, value in job_clock.items() %}{% set now.text = now.text.replace(directive, value) %}{% endfor %}"
+    "{{ now.text }}{% endmacro %}{{ '' }}"
+)
 
 
 def load_profile(folder: Path) -> TextProfile:
@@ -48,14 +56,19 @@ def _read_json(path: Path) -> dict[str, Any]:
 def _chat_template(tokenizer: Any) -> ChatTemplate:
     source = tokenizer.get_chat_template()
     knows_developer = "'developer'" in source or '"developer"' in source
+    reads_clock = "strftime_now" in source
+    # A model can ask that control tokens in messages be read as plain text. That takes transformers' own tokenising.
+    tokenize = bool(tokenizer.sanitize_control_tokens)
 
-    def render(messages: list[dict[str, Any]], now: int) -> str:
+    def render(messages: list[dict[str, Any]], now: int) -> str | list[int]:
         if not knows_developer:
             messages = [turn | {"role": "system"} if turn["role"] == "developer" else turn for turn in messages]
-        # The date is the job's, so that a worker that takes over after midnight renders the same prompt.
-        today = datetime.fromtimestamp(now, UTC).strftime
-        return str(
-            tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=True, strftime_now=today)
-        )
+        options: dict[str, Any] = {"chat_template": source, "tokenize": tokenize, "return_dict": False}
+        if reads_clock:
+            moment = datetime.fromtimestamp(now, UTC)
+            clock = {directive: moment.strftime(directive) for directive in _DATE_DIRECTIVES}
+            options |= {"chat_template": _FIXED_CLOCK + source, "job_clock": clock}
+        prompt: str | list[int] = tokenizer.apply_chat_template(messages, add_generation_prompt=True, **options)
+        return prompt
 
     return render

@@ -7,8 +7,8 @@ from typing import Any
 from shared.jobs import Sampling
 from worker.text.vocabulary import Vocabulary
 
-# (messages, the time that the template takes for now) -> prompt
-ChatTemplate = Callable[[list[dict[str, Any]], int], str]
+# (messages, the time that the template takes for now) -> the prompt, as text or as ids
+ChatTemplate = Callable[[list[dict[str, Any]], int], str | list[int]]
 
 
 @dataclass(frozen=True)

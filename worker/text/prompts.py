@@ -38,7 +38,7 @@ def read_prompts(job: Job, profile: TextProfile, context_length: int) -> list[li
     return [to_ids(prompt) for prompt in ([_render_chat(job, profile)] if job.messages else job.prompts)]
 
 
-def _render_chat(job: Job, profile: TextProfile) -> str:
+def _render_chat(job: Job, profile: TextProfile) -> str | list[int]:
     if profile.chat_template is None:
         message = f"{job.model} has no chat template; send it a prompt at /v1/completions."
         raise RequestError(Code.INVALID_REQUEST, message, "messages")

@@ -1,0 +1,37 @@
+import asyncio
+
+from api import streaming
+from api.dialects.completions import CompletionReply
+from shared.chunks import Chunk, Delta
+from shared.errors import Failure
+from shared.jobs import Job
+
+JOB = Job(model="m", dialect="completions", created=0, seed=0)
+
+
+async def test_a_stream_that_waits_starts_with_keep_alives_and_gets_its_error_in_band(monkeypatch):
+    monkeypatch.setattr(streaming, "KEEP_ALIVE", 0.01)
+    sent, has_pinged = [], asyncio.Event()
+
+    async def send(message):
+        sent.append(message.get("status") or message["body"])
+        if len(sent) == 2:
+            has_pinged.set()
+
+    class Waiting:
+        async def read(self):
+            await has_pinged.wait()
+            return [Chunk(1, 0, error=Failure("no_worker", "None came."), done=True)]
+
+    reply = CompletionReply("id", JOB, None)
+    await streaming.EventStream(send, {}, reply, False, None).run(Waiting())
+    assert sent[:2] == [200, b": keep-alive\n\n"]
+    assert sent[-1].startswith(b'data: {"error":{"message":"None came."')
+    assert sent[-1].endswith(b"data: [DONE]\n\n")
+
+
+def test_no_character_in_a_reply_can_break_an_event_into_lines():
+    [event] = CompletionReply("id", JOB, None).events(
+        Chunk(1, 0, choices=[Delta(0, text="a\n\r\x85\u2028\u2029\x1cb")])
+    )
+    assert len(event.decode().strip().splitlines()) == 1
