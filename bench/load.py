@@ -112,8 +112,8 @@ def main() -> None:
     for clients in arguments.clients:
         result = uvloop.run(measure(url, fields, Load(clients), time.time_ns()))
         print(
-            f"{clients:3} clients: {result.tokens_per_second:6.1f} tokens/s, first token {result.first_token_ms:.0f} ms, "
-            f"p99 between tokens {result.p99_gap_ms:.0f} ms"
+            f"{clients:3} clients: {result.tokens_per_second:6.1f} tokens/s, "
+            f"first token {result.first_token_ms:.0f} ms, p99 between tokens {result.p99_gap_ms:.0f} ms"
         )
 
 

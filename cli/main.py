@@ -44,6 +44,7 @@ def build_parser() -> argparse.ArgumentParser:
     commands["chat"].add_argument("model", metavar="MODEL", nargs="?", help="Needed only if several are served.")
     commands["drain"].add_argument("worker", metavar="WORKER", help="Its id, as `baton status` shows it.")
     commands["status"].add_argument("--json", action="store_true", help="Print what /v1/fleet returns.")
+    commands["status"].add_argument("--check", action="store_true", help="Fail unless this host has a ready worker.")
     for name, (settings, _) in COMMANDS.items():
         add_flags(commands[name], settings)
     return parser

@@ -1,11 +1,12 @@
-"""Checkpoints with random weights."""
+"""Checkpoints with random weights. `python -m bench.harness.checkpoints FOLDER` writes the large one."""
 
+import sys
 from pathlib import Path
 from typing import Any
 
 import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
-from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, PreTrainedTokenizerFast
 
 END_OF_TURN = 257
 _TEMPLATE = (
@@ -50,3 +51,17 @@ def write_tiny(folder: Path, model_type: str = "llama", seed: int = 0, **changes
     model.save_pretrained(folder)
     byte_tokenizer().save_pretrained(folder)
     return folder
+
+
+def write_large(folder: Path) -> Path:
+    """A Llama of 1.46B parameters with the layers of Qwen2.5-1.5B and the vocabulary size of SmolLM2."""
+    sizes = {"hidden_size": 1536, "intermediate_size": 8960, "num_hidden_layers": 28, "vocab_size": 49152}
+    heads = {"num_attention_heads": 12, "num_key_value_heads": 2}
+    config = AutoConfig.for_model("llama", max_position_embeddings=8192, **sizes, **heads)
+    torch.manual_seed(0)
+    AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(folder)
+    return folder
+
+
+if __name__ == "__main__":
+    AutoTokenizer.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct").save_pretrained(write_large(Path(sys.argv[1])))

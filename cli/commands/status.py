@@ -1,12 +1,14 @@
 """`baton status`"""
 
 import argparse
+import socket
 
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
 from cli.connection import with_link
+from shared.errors import FatalError
 from shared.fleet import Fleet, WorkerStatus, survey
 from shared.settings import RedisSettings
 
@@ -19,6 +21,9 @@ def run(settings: RedisSettings, arguments: argparse.Namespace) -> None:
         print(fleet.model_dump_json(indent=2))
     else:
         _show(fleet)
+    hosts = {worker.host for model in fleet.models for worker in model.workers if worker.state == "ready"}
+    if arguments.check and socket.gethostname() not in hosts:
+        raise FatalError("This host has no ready worker.")
 
 
 def _show(fleet: Fleet) -> None:

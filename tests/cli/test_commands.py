@@ -50,7 +50,7 @@ def test_up_serves_from_any_folder_restarts_each_child_and_leaves_nothing_after_
     expected = outcome(post(up, story()).json())
     assert outcome(post(up, story(model="second")).json()) != expected
 
-    fleet = json.loads(baton("status", "--json", "--redis-url", up.redis_url, cwd=stack.folder).stdout)
+    fleet = json.loads(baton("status", "--json", "--check", "--redis-url", up.redis_url, cwd=stack.folder).stdout)
     assert fleet.keys() == http.get(f"{up.url}/v1/fleet").json().keys()
     assert [(model["id"], model["workers"][0]["served"]) for model in fleet["models"]] == [("second", 1), ("tiny", 2)]
     [gateway] = [child for child in up.children if child.cmdline()[-1] == "api"]
@@ -160,13 +160,14 @@ def test_mistakes_get_a_sentence_and_no_traceback(stack):
             (["worker", "m", "--dtype=int3"], "--dtype is 'int3', but input should be 'auto'"),
             (["worker", "my model"], "cannot be a model's name"),
             (["status", f"--redis-url=redis://{nowhere}"], f"Redis at {nowhere} is unavailable"),
+            (["status", "--check", f"--redis-url={stack.redis_url}"], "This host has no ready worker"),
             (["drain", "nobody", f"--redis-url={stack.redis_url}"], "There is no worker 'nobody'"),
             (["chat", f"--url=http://{nowhere}"], "Cannot talk to a gateway"),
         ]:
             process = stack.baton(*arguments)
             assert process.wait() == 1
-            [line] = process.log.splitlines()
-            assert cause in line
+            assert cause in process.log.splitlines()[-1]
+            assert "Traceback" not in process.log
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])

@@ -134,7 +134,7 @@ class World:
                 self.workers[self.name()] = {}
         elif kind == "snapshot":
             dump = {"NEVER_DECODE": []}
-            self.snapshot = {key: self.redis.execute_command("DUMP", key, **dump) for key in self.redis.keys()}
+            self.snapshot = {key: self.redis.execute_command("DUMP", key, **dump) for key in self.redis.keys("*")}
         else:
             self.redis.flushall()
             for key, value in self.snapshot.items() if kind == "roll back" else ():

@@ -1,0 +1,29 @@
+PYTHON ?= python3
+BIN := .venv/bin
+# Arguments for `baton up` or for pytest, as in: make run ARGS="--workers 2"
+ARGS ?=
+
+.PHONY: run test lint setup
+
+run: .venv/installed-all
+	@exec $(BIN)/baton up $(ARGS)
+
+test: .venv/installed-dev
+	$(BIN)/pytest $(ARGS)
+
+lint: .venv/installed-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+setup: .venv/installed-dev
+
+.venv/installed-%: pyproject.toml constraints.txt | $(BIN)/pip
+	@echo "Installing Baton into .venv. The first time takes a few minutes, most of it for torch."
+	$(BIN)/pip install --constraint constraints.txt --editable '.[$*]'
+	@touch $@
+
+$(BIN)/pip:
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Baton needs Python 3.11 or newer: make PYTHON=python3.11")'
+	$(PYTHON) -m venv .venv

@@ -1,0 +1,44 @@
+"""`python -m bench.chaos`"""
+
+import argparse
+import asyncio
+import shutil
+import sys
+import tempfile
+from collections import Counter
+from pathlib import Path
+
+from bench.chaos.faults import FAULTS
+from bench.chaos.run import run_chaos
+from bench.load import percentile
+from bench.report import print_hardware, print_table
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description="Streams under faults, each compared with its undisturbed twin.")
+    parser.add_argument("--seed", type=int, default=0, help="decides the requests, the faults and their victims")
+    parser.add_argument("--streams", type=int, default=2000, help="at least this many")
+    parser.add_argument("--faults", type=int, default=7 * len(FAULTS))
+    arguments = parser.parse_args()
+    print_hardware()
+    folder = Path(tempfile.mkdtemp(prefix="baton-chaos-"))
+    verdict = asyncio.run(
+        run_chaos(folder, seed=arguments.seed, min_streams=arguments.streams, num_faults=arguments.faults)
+    )
+
+    strikes, pauses = Counter(name for name, *_ in verdict.strikes), verdict.pauses()
+    rows = (
+        [name, str(strikes[name]), str(len(pauses[name])), *(f"{percentile(pauses[name], p):.2f}" for p in (0.5, 0.99))]
+        for name in FAULTS
+    )
+    print_table(["Fault", "Times", "Streams hit", "Pause p50, s", "Pause p99, s"], rows)
+    refusals = sum(client.refusals for client in verdict.clients)
+    print(f"\n{len(verdict.clients)} streams, {strikes.total()} faults, {refusals} requests refused with 503 and retried.")
+    if verdict.problems:
+        sys.exit("\n".join([*verdict.problems, f"{len(verdict.problems)} problems. The logs are in {folder}."]))
+    print("Every reply was whole and equal to its twin. No job, slot, page or key was left.")
+    shutil.rmtree(folder)
+
+
+if __name__ == "__main__":
+    main()

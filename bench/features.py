@@ -1,0 +1,182 @@
+"""What single features are worth, each against its absence in the same run: `python -m bench.features MODEL`."""
+
+import argparse
+import math
+import pydoc_data.topics
+import random
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import httpx
+import torch
+
+from bench import contenders
+from bench.contenders import NAME, Contender
+from bench.harness.processes import wait_until
+from bench.harness.stack import Stack
+from bench.load import random_prompt
+from bench.report import print_hardware, print_table, ratio, summary
+from worker.checkpoint import locate
+from worker.engine.native.library import reserve
+
+_PASSAGE = (
+    "The ferry leaves the north pier at seven each morning and reaches the island fifty minutes later. In winter the "
+    "crossing is often cancelled, because the wind drives the water over the landing stage. The islanders keep a "
+    "month of flour, coal and lamp oil in the old customs house, and the teacher doubles as the nurse. When the "
+    "boat does come, everyone walks down to meet it, wether or not they expect a parcel, and the captain reads out "
+    "the news from the mainland while the crates are swung ashore."
+)
+_PLAIN_SCRIPT = """
+import sys
+from transformers import AutoModelForCausalLM, AutoTokenizer
+inputs = AutoTokenizer.from_pretrained(sys.argv[1])("Hello", return_tensors="pt")
+AutoModelForCausalLM.from_pretrained(sys.argv[1]).generate(**inputs, max_new_tokens=1)
+print(flush=True)
+"""
+
+
+def ask(server: Contender, route: str, **body: Any) -> Any:
+    response = httpx.post(f"{server.url}/v1/{route}", json={"model": NAME, "temperature": 0} | body, timeout=600)
+    return response.raise_for_status().json()
+
+
+def in_turns(servers: dict[str, Contender], rounds: int, measure: Callable[[Contender], float]) -> dict[str, list[float]]:
+    results: dict[str, list[float]] = {name: [] for name in servers}
+    for server in servers.values():
+        with server.turn():
+            pass
+    for _ in range(rounds):
+        for name, server in servers.items():
+            with server.turn():
+                results[name].append(measure(server))
+    return results
+
+
+def print_against_first(figure: str, results: dict[str, list[float]]) -> None:
+    first = next(iter(results.values()))
+    print_table(["", figure, "Ratio"], ([name, summary(values), ratio(values, first)] for name, values in results.items()))
+
+
+def chat_cache(stack: Stack, folder: Path, rounds: int) -> None:
+    """Four 8-turn chats at once on two workers. A turn can reuse the whole of the turn before it."""
+    server = contenders.baton(stack, folder, workers=2)
+    wait_until(lambda: server.process.log.count("Serving") == 2 and server.answers(), timeout=300)
+
+    def chat(seed: int) -> tuple[int, int]:
+        generator, messages = random.Random(seed), []
+        cached = reusable = previous = 0
+        for turn in range(8):
+            messages.append({"role": "user", "content": f"Write a story with these words: {random_prompt(generator, 30)}"})
+            reply = ask(server, "chat/completions", messages=messages, max_tokens=48)
+            messages.append(reply["choices"][0]["message"])
+            cached += reply["usage"]["prompt_tokens_details"]["cached_tokens"] if turn else 0
+            reusable, previous = reusable + previous, reply["usage"]["total_tokens"]
+        return cached, reusable
+
+    shares = []
+    with ThreadPoolExecutor(4) as pool:
+        for number in range(rounds):
+            cached, reusable = zip(*pool.map(chat, range(4 * number, 4 * number + 4)), strict=True)
+            shares.append(100 * sum(cached) / sum(reusable))
+    served = [worker["served"] for worker in httpx.get(f"{server.url}/v1/fleet").json()["models"][0]["workers"]]
+    print_table(["Reusable prompt tokens that came from cache, %", "Requests by worker"], [[summary(shares), str(served)]])
+
+
+def rewriting(stack: Stack, folder: Path, rounds: int) -> None:
+    texts = set()
+
+    def tokens_per_second(server: Contender) -> float:
+        # The number makes each prompt new to the cache, and is the same for both servers in a round.
+        number = next(numbers) // 2
+        prompt = f"Exercise {number}.\n\nDraft:\n{_PASSAGE}\n\nThe same draft with its spelling corrected:\nThe ferry"
+        started = time.perf_counter()
+        reply = ask(server, "completions", prompt=prompt, max_tokens=100, ignore_eos=True)
+        texts.add((number, reply["choices"][0]["text"]))
+        return 100 / (time.perf_counter() - started)
+
+    numbers = iter(range(2 * rounds))
+    servers = {"plain": contenders.baton(stack, folder, speculate=False), "speculating": contenders.baton(stack, folder)}
+    print_against_first("Rewriting, tokens/s", in_turns(servers, rounds, tokens_per_second))
+    if len(texts) != rounds:
+        raise AssertionError("speculation changed a reply")
+
+
+def perplexity(stack: Stack, folder: Path, _: int) -> None:
+    """On the language reference that comes with Python, about 8,000 tokens of it."""
+    passages = [text[:2400] for _, text in sorted(pydoc_data.topics.topics.items()) if len(text) >= 2400][:14]
+
+    def measure(server: Contender) -> float:
+        reply = ask(server, "completions", prompt=passages, max_tokens=0, echo=True, logprobs=0)
+        logprobs = [value for choice in reply["choices"] for value in choice["logprobs"]["token_logprobs"][1:]]
+        return math.exp(-sum(logprobs) / len(logprobs))
+
+    servers = {"bfloat16": contenders.baton(stack, folder), "int8": contenders.baton(stack, folder, quantize="int8")}
+    results = in_turns(servers, 1, measure)
+    rows = ([name, f"{value:.3f}", f"{value / results['bfloat16'][0] - 1:+.2%}"] for name, [value] in results.items())
+    print_table(["", "Perplexity", "Change"], rows)
+
+
+def start_up(stack: Stack, folder: Path, rounds: int) -> None:
+    def plain() -> float:
+        started, command = time.perf_counter(), [sys.executable, "-c", _PLAIN_SCRIPT, str(folder)]
+        with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as script:
+            if not (script.stdout and script.stdout.readline()):
+                raise RuntimeError("the plain script failed")
+            return time.perf_counter() - started
+
+    def baton() -> float:
+        started, server = time.perf_counter(), contenders.baton(stack, folder)
+        server.process.wait_for_log("Listening")
+        wait_until(server.answers, timeout=300)
+        elapsed = time.perf_counter() - started
+        server.process.kill()
+        return elapsed
+
+    _, *timings = [(plain(), baton()) for _ in range(rounds + 1)]  # The first round only warms the caches.
+    results = {"a transformers script": [one for one, _ in timings], "baton up": [one for _, one in timings]}
+    print_against_first("Start to first token, s", results)
+
+
+def bandwidth(stack: Stack, folder: Path, rounds: int) -> None:
+    """Decoding one sequence reads every weight once, so it can go no faster than a plain sum over that much memory."""
+    memory = reserve(sum(file.stat().st_size for file in folder.glob("*.safetensors")) // 4 * 4).view(torch.float32)
+    memory.fill_(1)
+    server = contenders.baton(stack, folder, speculate=False)
+    results: dict[str, list[float]] = {"reading the weights": [], "Baton, through HTTP": []}
+    for _ in range(rounds):
+        with server.turn():
+            started = time.perf_counter()
+            body = {"prompt": "Hello", "max_tokens": 128, "ignore_eos": True, "stream": True}
+            httpx.post(f"{server.url}/v1/completions", json={"model": NAME, "temperature": 0} | body, timeout=600)
+            results["Baton, through HTTP"].append(128 / (time.perf_counter() - started))
+        started = time.perf_counter()
+        for _ in range(128):
+            memory.sum()
+        results["reading the weights"].append(128 / (time.perf_counter() - started))
+    print_against_first("Times a second", results)
+
+
+FEATURES = {run.__name__.replace("_", "-"): run for run in (chat_cache, rewriting, perplexity, start_up, bandwidth)}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("model", help="a hub id or a folder")
+    parser.add_argument("--only", nargs="+", default=list(FEATURES), choices=FEATURES)
+    parser.add_argument("--rounds", type=int, default=3)
+    arguments = parser.parse_args()
+    print_hardware()
+    model = locate(arguments.model, lambda _: None).absolute()
+    for name in arguments.only:
+        with tempfile.TemporaryDirectory() as folder, Stack(Path(folder)) as stack:
+            FEATURES[name](stack, model, arguments.rounds)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,173 @@
+"""The gateway and the queue, with a worker whose model costs nothing: `python -m bench.gateway`."""
+
+import argparse
+import asyncio
+import json
+import resource
+import statistics
+import sys
+import tempfile
+import time
+from collections import defaultdict
+from pathlib import Path
+from typing import Any
+
+import aiohttp
+import uvloop
+
+from bench.harness.checkpoints import write_tiny
+from bench.harness.processes import Process
+from bench.harness.stack import MODEL, Gateway, Stack
+from bench.harness.workers import Quirks
+from bench.load import session
+from bench.report import print_hardware, print_table, ratio, summary
+from cli.embedded_redis import LOOPBACK, free_port
+
+MEGABYTE = 10**6
+Figures = dict[str, list[float]]
+
+
+def body(tokens: int, *, stream: bool = True) -> dict[str, Any]:
+    return {"model": MODEL, "messages": [{"role": "user", "content": "Hello"}], "max_tokens": tokens, "stream": stream}
+
+
+async def count_events(http: aiohttp.ClientSession, server: Gateway, request: dict[str, Any]) -> int:
+    async with http.post(f"{server.url}/v1/chat/completions", json=request, raise_for_status=True) as response:
+        content = await response.read()
+    if b'"error"' in content:
+        raise RuntimeError(content[-300:])
+    return content.count(b"data: {")
+
+
+class Bench:
+    def __init__(self, stack: Stack, arguments: argparse.Namespace) -> None:
+        self.stack, self.rounds, self.litellm = stack, arguments.rounds, arguments.litellm
+        self.redis = stack.redis()
+        self.model = write_tiny(stack.folder / MODEL)
+
+    def worker(self, step_seconds: float, **settings: Any) -> Process:
+        return self.stack.worker(self.model, Quirks(step_seconds, is_free=True), worker_ttl=10, **settings)
+
+    def bare(self) -> Gateway:
+        port = free_port()
+        process = self.stack.run([sys.executable, str(Path(__file__).with_name("bare.py")), str(port)])
+        process.wait_for_log("running on")
+        return Gateway(process, port)
+
+    def proxy(self, upstream: Gateway) -> Gateway:
+        route = {"model": f"openai/{MODEL}", "api_base": f"{upstream.url}/v1", "api_key": "none"}
+        config, port = self.stack.folder / "litellm.yaml", free_port()
+        config.write_text(json.dumps({"model_list": [{"model_name": MODEL, "litellm_params": route}]}))
+        command = [self.litellm, "--config", str(config), "--host", LOOPBACK, "--port", str(port)]
+        process = self.stack.run(command, {"LITELLM_LOCAL_MODEL_COST_MAP": "True", "LITELLM_TELEMETRY": "False"})
+        process.wait_for_log("running on")
+        return Gateway(process, port)
+
+    async def latency(self) -> None:
+        """A one-token request on an open connection, less the time that the bare server takes for it."""
+        self.worker(0)
+        bare = self.bare()
+        servers = {"Baton": self.stack.gateway(forked=False)} | ({"LiteLLM": self.proxy(bare)} if self.litellm else {})
+
+        async def median_ms(server: Gateway, stream: bool) -> float:
+            times = []
+            for _ in range(300):
+                started = time.perf_counter()
+                await count_events(http, server, body(1, stream=stream))
+                times.append(time.perf_counter() - started)
+            return statistics.median(times) * 1000
+
+        async with aiohttp.ClientSession() as http:
+            for stream in (False, True):
+                added: Figures = defaultdict(list)
+                for _ in range(self.rounds):
+                    direct = await median_ms(bare, stream)
+                    for name, server in servers.items():
+                        added[name].append(await median_ms(server, stream) - direct)
+                rows = ([name, summary(values), ratio(added["Baton"], values)] for name, values in added.items())
+                print_table(["Streamed" if stream else "Unstreamed", "Latency added, ms", "Baton / this"], rows)
+
+    async def relaying(self) -> None:
+        """Client, worker and Redis need the cores too, so events are counted against the server's own CPU time."""
+        self.worker(0.004, max_batch=64, flush_interval=0)
+        servers = {"Baton": self.stack.gateway(forked=False), "bare FastAPI": self.bare()}
+        by_cpu: Figures = defaultdict(list)
+        redis_cost = []
+        async with session() as http:
+            for _ in range(self.rounds):
+                for name, server in servers.items():
+                    cpu, redis_cpu, published = server.process.cpu_seconds, self.redis.process.cpu_seconds, self._published
+                    events = sum(await asyncio.gather(*(count_events(http, server, body(1000)) for _ in range(64))))
+                    by_cpu[name].append(events / (server.process.cpu_seconds - cpu))
+                    if name == "Baton":
+                        redis_cost.append((self.redis.process.cpu_seconds - redis_cpu) / (self._published - published) * 1e6)
+        rows = ([name, summary(values), ratio(by_cpu["Baton"], values)] for name, values in by_cpu.items())
+        print_table(["", "Events sent per CPU second", "Baton / this"], rows)
+        print_table(["Redis CPU per chunk, µs"], [[summary(redis_cost)]])
+
+    async def open_streams(self) -> None:
+        """Each gets 64 tokens, five a second."""
+        self.worker(0.2, max_batch=2000)
+        rows = []
+        for count in (200, 2000):
+            gateway = self.stack.gateway(forked=False, max_queue=count)
+            idle, cpu, peak, most_open = gateway.process.resident_bytes, gateway.process.cpu_seconds, 0, 0
+            async with session() as http:
+                streams = asyncio.gather(*(count_events(http, gateway, body(64)) for _ in range(count)))
+                while not streams.done():
+                    await asyncio.wait([streams], timeout=0.5)
+                    peak, most_open = max(peak, gateway.process.resident_bytes), max(most_open, self._unfinished)
+                await streams
+            each = [f"{(peak - idle) / count / 1000:.0f}", f"{(gateway.process.cpu_seconds - cpu) / count * 1000:.1f}"]
+            rows.append([str(most_open), f"{idle / MEGABYTE:.0f}", f"{peak / MEGABYTE:.0f}", *each])
+        print_table(["Open streams", "Idle, MB", "Peak, MB", "kB each", "Gateway CPU each, ms"], rows)
+
+    async def waiting_jobs(self) -> None:
+        """They queue with no worker, and then one comes."""
+        rows, worker = [], self.worker(0)
+        for count in (1000, 10000):
+            worker.kill()
+            gateway = self.stack.gateway(forked=False, max_queue=count)
+            idle, started = gateway.process.resident_bytes, time.perf_counter()
+            async with session() as http:
+                replies = []
+                for _ in range(count // 500):  # Half a thousand at a time stays within the listen backlog.
+                    request = body(1, stream=False)
+                    replies += [asyncio.create_task(count_events(http, gateway, request)) for _ in range(500)]
+                    while self._unfinished < len(replies):  # noqa: ASYNC110
+                        await asyncio.sleep(0.005)
+                queueing, memory = time.perf_counter() - started, gateway.process.resident_bytes - idle
+                worker = await asyncio.to_thread(self.worker, 0.001)
+                started = time.perf_counter()
+                await asyncio.gather(*replies)
+            each = (queueing * 1000, (time.perf_counter() - started) * 1000, memory / 1000)
+            rows.append([str(count), *(f"{value / count:.2f}" for value in each)])
+        print_table(["Waiting jobs", "To queue each, ms", "To serve each, ms", "Gateway memory each, kB"], rows)
+
+    @property
+    def _unfinished(self) -> int:
+        return int(self.redis.client.xlen(f"baton:{{{MODEL}}}:jobs"))
+
+    @property
+    def _published(self) -> int:
+        return int(self.redis.client.info("commandstats").get("cmdstat_publish", {"calls": 0})["calls"])
+
+
+PARTS = ["latency", "relaying", "open_streams", "waiting_jobs"]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", nargs="+", default=PARTS, choices=PARTS)
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--litellm", help="the full path of the litellm program, with its proxy extra")
+    arguments = parser.parse_args()
+    resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
+    print_hardware()
+    for part in arguments.only:
+        with tempfile.TemporaryDirectory() as folder, Stack(Path(folder)) as stack:
+            uvloop.run(getattr(Bench(stack, arguments), part)())
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,33 @@
+"""How figures are printed: a median, with the spread of the rounds around it."""
+
+import platform
+import re
+import statistics
+from collections.abc import Iterable
+from pathlib import Path
+
+from worker.engine.hardware import available_cores
+
+
+def summary(values: list[float]) -> str:
+    middle = statistics.median(values)
+    digits = 0 if middle >= 100 else 1 if middle >= 10 else 2
+    return f"{middle:.{digits}f} ({min(values):.{digits}f} to {max(values):.{digits}f})"
+
+
+def ratio(ours: list[float], theirs: list[float]) -> str:
+    return f"{statistics.median(ours) / statistics.median(theirs):.2f}x"
+
+
+def print_table(header: list[str], rows: Iterable[list[str]]) -> None:
+    print()
+    for row in [header, ["---"] * len(header), *rows]:
+        print(f"| {' | '.join(row)} |", flush=True)
+
+
+def print_hardware() -> None:
+    info = Path("/proc/cpuinfo")
+    text = info.read_text() if info.exists() else ""
+    name = found[1] if (found := re.search(r"model name\s*: (.*)", text)) else platform.processor()
+    features = [feature for feature in ("avx2", "avx512f", "avx512_bf16", "amx_bf16") if f" {feature}" in text]
+    print(f"{available_cores()} cores of {name} ({', '.join(features)})", flush=True)
