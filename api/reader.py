@@ -51,7 +51,9 @@ class Reader:
         self._id = job_id
         self._transcript = Transcript()
         self._failure: Failure | None = None
-        self._readable = asyncio.Event()
+        self._loop = asyncio.get_running_loop()
+        # A bare future, because an Event would cost a good part of the work of relaying a chunk.
+        self._readable: asyncio.Future[None] = self._loop.create_future()
         self._needs_sync = asyncio.Event()
         self._is_subscribed = False
         self._alive_at = time.monotonic()
@@ -78,15 +80,15 @@ class Reader:
         while not transcript.unread:
             if self._failure:
                 return [Chunk(0, 0, error=self._failure, done=True)]
-            self._readable.clear()
-            await self._readable.wait()
+            self._readable = self._loop.create_future()
+            await self._readable
         if transcript.is_full:
             self._needs_sync.set()
         return transcript.take_unread()
 
     def give_up(self, failure: Failure) -> None:
         self._failure = failure
-        self._readable.set()
+        self._wake_client()
 
     async def close(self) -> None:
         """Stop following. A job that nobody can come back for is cancelled; if that fails, it lapses."""
@@ -117,8 +119,12 @@ class Reader:
 
     def _add(self, text: bytes) -> bool:
         self._alive_at = time.monotonic()
-        self._readable.set()
+        self._wake_client()
         return self._transcript.add(text)
+
+    def _wake_client(self) -> None:
+        if not self._readable.done():
+            self._readable.set_result(None)
 
     async def _submit(self, hints: dict[str, str | None]) -> tuple[str, bytes, list[bytes]]:
         options = {"max_queue": self._settings.max_queue, "want_request": bool(self._terms.digest), **hints}

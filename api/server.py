@@ -55,5 +55,6 @@ async def serve(settings: GatewaySettings) -> None:
     signal.signal(signal.SIGTERM, lambda *_: None)
     server = _Server(relay)
     gc.freeze()
+    gc.set_threshold(20_000)  # At the default, thousands of open requests are walked over and over.
     logger.info("Listening on %s port %d.", settings.host, listener.getsockname()[1])
     await server.serve([listener])

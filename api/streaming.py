@@ -59,9 +59,9 @@ class EventStream:
                 if last.error and not self._has_started and not any(chunk.choices for chunk in chunks):
                     raise RequestError.of(last.error)
                 events = self._numbered(chunks) if self._is_resumable else self._merged(chunks)
+                await self._write(events + self._reply.end(last.error) if last.done else events, is_last=last.done)
                 if last.done:
-                    return await self._write(events + self._reply.end(last.error), is_last=True)
-                await self._write(events)
+                    return
         except Exception as error:
             if not self._has_started:
                 raise

@@ -22,13 +22,13 @@ from worker.checkpoint import locate
 BASELINE = "Baton"
 LOADS = {
     "16": Load(clients=16, requests_each=2),
-    "1": Load(clients=1, requests_each=5),
+    "1": Load(clients=1, requests_each=4),
     "16-sampled": Load(clients=16, requests_each=2, temperature=0.8, top_p=0.9),
-    "1-sampled": Load(clients=1, requests_each=5, temperature=0.8, top_p=0.9),
+    "1-sampled": Load(clients=1, requests_each=4, temperature=0.8, top_p=0.9),
     "16-once": Load(clients=16, requests_each=1),
     "1-twice": Load(clients=1, requests_each=2),
-    "2000": Load(clients=1, requests_each=2, prompt_tokens=2000, new_tokens=1),
-    "4000": Load(clients=2, requests_each=1, prompt_tokens=4000, new_tokens=128),
+    "2000": Load(clients=1, requests_each=1, prompt_tokens=2000, new_tokens=1),
+    "4000": Load(clients=2, requests_each=1, prompt_tokens=4000),
 }
 # Speculation is off unless named: greedy replies to random words repeat themselves, which would flatter it.
 VARIANTS: dict[str, dict[str, object]] = {

@@ -56,7 +56,9 @@ def compare(folder: Path, batches: list[int], rounds: int) -> None:
         return batch * NEW_TOKENS / (time.perf_counter() - started)
 
     for batch in batches:
-        _, *pairs = [(speed(run_baton, engine, batch), speed(run_transformers, plain, batch)) for _ in range(rounds + 1)]
+        _, *pairs = [
+            (speed(run_baton, engine, batch), speed(run_transformers, plain, batch)) for _ in range(rounds + 1)
+        ]
         ours, theirs = (list(values) for values in zip(*pairs, strict=True))
         rows.append([str(batch), summary(ours), summary(theirs), ratio(ours, theirs)])
     print_table(["Sequences", "Baton, tokens/s", "generate, tokens/s", "Ratio"], rows)

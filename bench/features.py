@@ -46,7 +46,9 @@ def ask(server: Contender, route: str, **body: Any) -> Any:
     return response.raise_for_status().json()
 
 
-def in_turns(servers: dict[str, Contender], rounds: int, measure: Callable[[Contender], float]) -> dict[str, list[float]]:
+def in_turns(
+    servers: dict[str, Contender], rounds: int, measure: Callable[[Contender], float]
+) -> dict[str, list[float]]:
     results: dict[str, list[float]] = {name: [] for name in servers}
     for server in servers.values():
         with server.turn():
@@ -60,7 +62,9 @@ def in_turns(servers: dict[str, Contender], rounds: int, measure: Callable[[Cont
 
 def print_against_first(figure: str, results: dict[str, list[float]]) -> None:
     first = next(iter(results.values()))
-    print_table(["", figure, "Ratio"], ([name, summary(values), ratio(values, first)] for name, values in results.items()))
+    print_table(
+        ["", figure, "Ratio"], ([name, summary(values), ratio(values, first)] for name, values in results.items())
+    )
 
 
 def chat_cache(stack: Stack, folder: Path, rounds: int) -> None:
@@ -72,7 +76,9 @@ def chat_cache(stack: Stack, folder: Path, rounds: int) -> None:
         generator, messages = random.Random(seed), []
         cached = reusable = previous = 0
         for turn in range(8):
-            messages.append({"role": "user", "content": f"Write a story with these words: {random_prompt(generator, 30)}"})
+            messages.append(
+                {"role": "user", "content": f"Write a story with these words: {random_prompt(generator, 30)}"}
+            )
             reply = ask(server, "chat/completions", messages=messages, max_tokens=48)
             messages.append(reply["choices"][0]["message"])
             cached += reply["usage"]["prompt_tokens_details"]["cached_tokens"] if turn else 0
@@ -85,11 +91,13 @@ def chat_cache(stack: Stack, folder: Path, rounds: int) -> None:
             cached, reusable = zip(*pool.map(chat, range(4 * number, 4 * number + 4)), strict=True)
             shares.append(100 * sum(cached) / sum(reusable))
     served = [worker["served"] for worker in httpx.get(f"{server.url}/v1/fleet").json()["models"][0]["workers"]]
-    print_table(["Reusable prompt tokens that came from cache, %", "Requests by worker"], [[summary(shares), str(served)]])
+    print_table(
+        ["Reusable prompt tokens that came from cache, %", "Requests by worker"], [[summary(shares), str(served)]]
+    )
 
 
 def rewriting(stack: Stack, folder: Path, rounds: int) -> None:
-    texts = set()
+    texts: set[tuple[int, str]] = set()
 
     def tokens_per_second(server: Contender) -> float:
         # The number makes each prompt new to the cache, and is the same for both servers in a round.
@@ -101,7 +109,10 @@ def rewriting(stack: Stack, folder: Path, rounds: int) -> None:
         return 100 / (time.perf_counter() - started)
 
     numbers = iter(range(2 * rounds))
-    servers = {"plain": contenders.baton(stack, folder, speculate=False), "speculating": contenders.baton(stack, folder)}
+    servers = {
+        "plain": contenders.baton(stack, folder, speculate=False),
+        "speculating": contenders.baton(stack, folder),
+    }
     print_against_first("Rewriting, tokens/s", in_turns(servers, rounds, tokens_per_second))
     if len(texts) != rounds:
         raise AssertionError("speculation changed a reply")

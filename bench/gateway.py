@@ -4,11 +4,14 @@ import argparse
 import asyncio
 import json
 import resource
+import secrets
+import signal
 import statistics
 import sys
 import tempfile
 import time
 from collections import defaultdict
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +27,7 @@ from bench.report import print_hardware, print_table, ratio, summary
 from cli.embedded_redis import LOOPBACK, free_port
 
 MEGABYTE = 10**6
+_KEY = f"sk-{secrets.token_hex(32)}"  # LiteLLM does not start without one.
 Figures = dict[str, list[float]]
 
 
@@ -37,6 +41,12 @@ async def count_events(http: aiohttp.ClientSession, server: Gateway, request: di
     if b'"error"' in content:
         raise RuntimeError(content[-300:])
     return content.count(b"data: {")
+
+
+async def until(condition: Callable[[], bool]) -> None:
+    async with asyncio.timeout(300):
+        while not condition():  # noqa: ASYNC110
+            await asyncio.sleep(0.005)
 
 
 class Bench:
@@ -59,7 +69,8 @@ class Bench:
         config, port = self.stack.folder / "litellm.yaml", free_port()
         config.write_text(json.dumps({"model_list": [{"model_name": MODEL, "litellm_params": route}]}))
         command = [self.litellm, "--config", str(config), "--host", LOOPBACK, "--port", str(port)]
-        process = self.stack.run(command, {"LITELLM_LOCAL_MODEL_COST_MAP": "True", "LITELLM_TELEMETRY": "False"})
+        offline = {"LITELLM_LOCAL_MODEL_COST_MAP": "True", "LITELLM_TELEMETRY": "False"}
+        process = self.stack.run(command, offline | {"LITELLM_MASTER_KEY": _KEY})
         process.wait_for_log("running on")
         return Gateway(process, port)
 
@@ -77,7 +88,7 @@ class Bench:
                 times.append(time.perf_counter() - started)
             return statistics.median(times) * 1000
 
-        async with aiohttp.ClientSession() as http:
+        async with aiohttp.ClientSession(headers={"Authorization": f"Bearer {_KEY}"}) as http:
             for stream in (False, True):
                 added: Figures = defaultdict(list)
                 for _ in range(self.rounds):
@@ -88,21 +99,35 @@ class Bench:
                 print_table(["Streamed" if stream else "Unstreamed", "Latency added, ms", "Baton / this"], rows)
 
     async def relaying(self) -> None:
-        """Client, worker and Redis need the cores too, so events are counted against the server's own CPU time."""
+        """64 streams of 1,000 chunks, counted against the server's own CPU time: the others need the cores too."""
         self.worker(0.004, max_batch=64, flush_interval=0)
-        servers = {"Baton": self.stack.gateway(forked=False), "bare FastAPI": self.bare()}
-        by_cpu: Figures = defaultdict(list)
+        gateway, bare = self.stack.gateway(forked=False, job_ttl=60), self.bare()
+        rates: Figures = defaultdict(list)
         redis_cost = []
+
+        async def run(server: Gateway, *, is_held_back: bool = False) -> tuple[int, float]:
+            cpu = server.process.cpu_seconds
+            streams = asyncio.gather(*(count_events(http, server, body(1000)) for _ in range(64)))
+            if is_held_back:  # One worker cannot keep a gateway busy, so its chunks are left to pile up first.
+                await until(lambda: self._unfinished == 64)
+                server.process.signal(signal.SIGSTOP)
+                await until(lambda: self._unfinished == 0)
+                server.process.signal(signal.SIGCONT)
+            return sum(await streams), server.process.cpu_seconds - cpu
+
         async with session() as http:
             for _ in range(self.rounds):
-                for name, server in servers.items():
-                    cpu, redis_cpu, published = server.process.cpu_seconds, self.redis.process.cpu_seconds, self._published
-                    events = sum(await asyncio.gather(*(count_events(http, server, body(1000)) for _ in range(64))))
-                    by_cpu[name].append(events / (server.process.cpu_seconds - cpu))
-                    if name == "Baton":
-                        redis_cost.append((self.redis.process.cpu_seconds - redis_cpu) / (self._published - published) * 1e6)
-        rows = ([name, summary(values), ratio(by_cpu["Baton"], values)] for name, values in by_cpu.items())
-        print_table(["", "Events sent per CPU second", "Baton / this"], rows)
+                events, cpu = await run(bare)
+                rates["bare FastAPI"].append(events / cpu)
+                redis_cpu, published = self.redis.process.cpu_seconds, self._published
+                events, cpu = await run(gateway)
+                rates["Baton, keeping up: one write for each chunk"].append(events / cpu)
+                redis_cost.append((self.redis.process.cpu_seconds - redis_cpu) / (self._published - published) * 1e6)
+                published = self._published
+                _, cpu = await run(gateway, is_held_back=True)
+                rates["Baton, saturated: chunks share writes"].append((self._published - published) / cpu)
+        rows = ([name, summary(values), ratio(values, rates["bare FastAPI"])] for name, values in rates.items())
+        print_table(["", "Chunks per CPU second", "Ratio"], rows)
         print_table(["Redis CPU per chunk, µs"], [[summary(redis_cost)]])
 
     async def open_streams(self) -> None:
@@ -134,8 +159,7 @@ class Bench:
                 for _ in range(count // 500):  # Half a thousand at a time stays within the listen backlog.
                     request = body(1, stream=False)
                     replies += [asyncio.create_task(count_events(http, gateway, request)) for _ in range(500)]
-                    while self._unfinished < len(replies):  # noqa: ASYNC110
-                        await asyncio.sleep(0.005)
+                    await until(lambda: self._unfinished >= len(replies))  # noqa: B023
                 queueing, memory = time.perf_counter() - started, gateway.process.resident_bytes - idle
                 worker = await asyncio.to_thread(self.worker, 0.001)
                 started = time.perf_counter()

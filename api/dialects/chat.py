@@ -129,29 +129,31 @@ class ChatReply(OpenAIReply):
         }
 
     def streamed_choices(self, delta: Delta) -> list[ChatChunkChoice]:
-        def choice(
-            message: AssistantMessage, logprobs: ChatLogprobs | None = None, reason: FinishReason | None = None
-        ) -> ChatChunkChoice:
-            return {"index": delta.index, "delta": message, "logprobs": logprobs, "finish_reason": reason}
-
         choices = []
         if delta.index not in self._started:
             self._started.add(delta.index)
-            choices.append(choice({"role": "assistant", "content": ""}))
+            choices.append(_piece(delta.index, {"role": "assistant", "content": ""}))
         if delta.text or delta.scores:
-            choices.append(choice({"content": delta.text}, _logprobs(delta)))
+            choices.append(_piece(delta.index, {"content": delta.text}, _logprobs(delta)))
         if delta.finish_reason:
-            choices.append(choice({}, reason=delta.finish_reason))
+            choices.append(_piece(delta.index, {}, reason=delta.finish_reason))
         return choices
 
 
-def _logprobs(delta: Delta) -> ChatLogprobs | None:
-    def entry(candidate: Candidate) -> TopLogprob:
-        return {"token": token_name(candidate), "logprob": candidate.logprob, "bytes": list(candidate.piece)}
+def _piece(
+    index: int, message: AssistantMessage, logprobs: ChatLogprobs | None = None, reason: FinishReason | None = None
+) -> ChatChunkChoice:
+    return {"index": index, "delta": message, "logprobs": logprobs, "finish_reason": reason}
 
+
+def _logprobs(delta: Delta) -> ChatLogprobs | None:
     if not delta.scores:
         return None
-    return {"content": [{**entry(score.token), "top_logprobs": list(map(entry, score.top))} for score in delta.scores]}
+    return {"content": [{**_entry(one.token), "top_logprobs": list(map(_entry, one.top))} for one in delta.scores]}
+
+
+def _entry(candidate: Candidate) -> TopLogprob:
+    return {"token": token_name(candidate), "logprob": candidate.logprob, "bytes": list(candidate.piece)}
 
 
 DIALECT = Dialect("chat", "/v1/chat/completions", ChatRequest, ChatReply, ChatCompletion, ChatCompletionChunk)

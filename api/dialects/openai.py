@@ -126,6 +126,10 @@ class OpenAIReply(Reply):
         )
         self._includes_usage = bool(request and request.stream_options.include_usage)
         self._tally = Tally(job)
+        # All that surrounds the choice is the same in every event, so it is encoded once.
+        empty = {**self._envelope, "choices": [], **({"usage": None} if self._includes_usage else {})}
+        before, _, after = _event(empty).rpartition(b"[]")
+        self._before, self._after = before + b"[", b"]" + after
 
     @abstractmethod
     def whole_choice(self, delta: Delta) -> object: ...
@@ -140,12 +144,10 @@ class OpenAIReply(Reply):
 
     def events(self, chunk: Chunk) -> list[bytes]:
         self._tally.count(chunk)
-        no_usage = {"usage": None} if self._includes_usage else {}
-        events = [
-            _event({**self._envelope, "choices": [choice], **no_usage})
-            for delta in chunk.choices
-            for choice in self.streamed_choices(delta)
-        ]
+        events = []
+        for delta in chunk.choices:
+            for choice in self.streamed_choices(delta):
+                events.append(self._before + _one_line(choice) + self._after)
         if self._includes_usage and chunk.done and not chunk.error:
             events.append(_event({**self._envelope, "choices": [], "usage": _usage(self._tally)}))
         return events
@@ -163,12 +165,16 @@ def token_name(candidate: Candidate) -> str:
 
 
 def _event(payload: object) -> bytes:
+    return b"data: %b\n\n" % _one_line(payload)
+
+
+def _one_line(payload: object) -> bytes:
     data = encode(payload)
     if not data.isascii():
         # Legal in JSON and in SSE, but clients that use str.splitlines would break the event at them.
         for separator in "\x85\u2028\u2029":
             data = data.replace(separator.encode(), b"\\u%04x" % ord(separator))
-    return b"data: %b\n\n" % data
+    return data
 
 
 def _usage(tally: Tally) -> Usage:

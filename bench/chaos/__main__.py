@@ -33,7 +33,9 @@ def main() -> None:
     )
     print_table(["Fault", "Times", "Streams hit", "Pause p50, s", "Pause p99, s"], rows)
     refusals = sum(client.refusals for client in verdict.clients)
-    print(f"\n{len(verdict.clients)} streams, {strikes.total()} faults, {refusals} requests refused with 503 and retried.")
+    print(
+        f"\n{len(verdict.clients)} streams, {strikes.total()} faults, {refusals} requests refused with 503 and retried."
+    )
     if verdict.problems:
         sys.exit("\n".join([*verdict.problems, f"{len(verdict.problems)} problems. The logs are in {folder}."]))
     print("Every reply was whole and equal to its twin. No job, slot, page or key was left.")

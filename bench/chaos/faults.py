@@ -1,4 +1,4 @@
-"""A small fleet and the faults that befall it. Each fault returns the clients that it hit, once the fleet is whole."""
+"""A small fleet and the faults that befall it. Each fault returns the clients that it hit."""
 
 import asyncio
 import random
@@ -11,7 +11,7 @@ import httpx
 
 from bench.chaos.clients import Client
 from bench.harness.processes import Process, wait_until
-from bench.harness.stack import MODEL, Stack
+from bench.harness.stack import MODEL, Gateway, Stack
 from bench.harness.workers import Quirks
 from shared.keys import ModelKeys
 
@@ -30,19 +30,22 @@ class Fleet:
         self.redis = stack.redis()
         self._proxy = stack.proxy(self.redis.port)
         # Clients without a key use the first gateway. The second is the one that gets killed.
-        self.gateways = [stack.gateway(redis_url=self._proxy.url, job_ttl=3, resume_grace=3, result_ttl=3) for _ in "12"]
+        self.gateways = [self._start_gateway(), self._start_gateway()]
         self._workers: list[Process] = []
         self.heal()
 
     def heal(self) -> None:
+        """Returns once every worker is ready, and every open stream has got further or ended."""
         self._replace_dead_workers()
         for worker in self._workers:
             self.stack.wait_until_ready(worker)
+        since, clients = time.monotonic() + 0.1, list(self.open_clients)
+        wait_until(lambda: all(one not in self.open_clients or one.times[-1:] > [since] for one in clients))
 
     def kill_worker(self) -> list[Client]:
         worker, hit = self._pick_worker()
         worker.kill()
-        return self._recovered(hit)
+        return hit
 
     def terminate_worker(self) -> list[Client]:
         worker, hit = self._pick_worker()
@@ -68,7 +71,7 @@ class Fleet:
         worker, hit = self._pick_worker()
         worker.signal(signal.SIGUSR1)
         worker.wait()
-        return self._recovered(hit)
+        return hit
 
     def failing_step(self) -> list[Client]:
         hit = self._streaming()
@@ -78,14 +81,13 @@ class Fleet:
     def poison_job(self) -> list[Client]:
         hit = self._streaming()
         self._expect("!crash@0", "job_killed_workers")
-        return self._recovered(hit)
+        return hit
 
     def kill_gateway(self) -> list[Client]:
         doomed = self.gateways[1]
         hit = [client for client in self._streaming() if client.url == doomed.url]
         doomed.process.kill()
-        settings = {"port": doomed.port, "job_ttl": 3, "resume_grace": 3, "result_ttl": 3}
-        self.gateways[1] = self.stack.gateway(redis_url=self._proxy.url, **settings)
+        self.gateways[1] = self._start_gateway(doomed.port)
         return hit
 
     def drop_connections(self) -> list[Client]:
@@ -133,6 +135,9 @@ class Fleet:
         self.redis.client.config_set("maxmemory", 0)
         return hit
 
+    def _start_gateway(self, port: int = 0) -> Gateway:
+        return self.stack.gateway(redis_url=self._proxy.url, port=port, job_ttl=3, resume_grace=3, result_ttl=3)
+
     def _replace_dead_workers(self) -> None:
         self._workers = [worker for worker in self._workers if worker.poll() is None]
         settings = {"redis_url": self._proxy.url, "worker_ttl": WORKER_TTL, "hang_timeout": HANG_TIMEOUT}
@@ -147,7 +152,9 @@ class Fleet:
 
     def _held_by(self, worker_id: str) -> set[str]:
         client = self.redis.client
-        entries = [held["message_id"] for held in client.xpending_range(_KEYS.jobs, "workers", "-", "+", 999, worker_id)]
+        entries = [
+            held["message_id"] for held in client.xpending_range(_KEYS.jobs, "workers", "-", "+", 999, worker_id)
+        ]
         return {fields["job"] for entry in entries for _, fields in client.xrange(_KEYS.jobs, entry, entry)}
 
     def _pick_worker(self) -> tuple[Process, list[Client]]:
@@ -159,13 +166,6 @@ class Fleet:
             return [client for client in self._streaming() if client.job_id in held]
 
         return worker, wait_until(its_clients)
-
-    def _recovered(self, clients: list[Client]) -> list[Client]:
-        """Waits until each has ended or got further. Three deaths with no token between would condemn a good job."""
-        self._replace_dead_workers()
-        since = time.monotonic() + 0.1
-        wait_until(lambda: all(client not in self.open_clients or client.times[-1] > since for client in clients))
-        return clients
 
     def _outage(self, stop: Callable[[], None]) -> list[Client]:
         hit = self._streaming()

@@ -31,7 +31,7 @@ class Verdict:
     problems: list[str] = field(default_factory=list)
 
     def pauses(self) -> dict[str, list[float]]:
-        pauses = defaultdict(list)
+        pauses: dict[str, list[float]] = defaultdict(list)
         for name, start, end, hit in self.strikes:
             pauses[name] += [pause for client in hit if (pause := client.longest_pause(start, end)) is not None]
         return pauses
@@ -69,8 +69,8 @@ async def _disturbed(
             start = time.monotonic()
             hit = FAULTS[name](fleet)
             fleet.heal()
-            time.sleep(_CALM_BETWEEN_FAULTS)
             verdict.strikes.append((name, start, time.monotonic(), hit))
+            time.sleep(_CALM_BETWEEN_FAULTS)
 
     async def keep_streaming() -> None:
         while not striking.done() or (len(verdict.clients) < min_streams and not striking.exception()):

@@ -7,8 +7,10 @@ from typing import Any
 import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, PreTrainedTokenizerFast
+from transformers.utils import logging
 
-END_OF_TURN = 257
+logging.disable_progress_bar()
+
 _TEMPLATE = (
     "{% for message in messages %}<|start|>{{ message.role }}\n{{ message.content }}<|end|>\n{% endfor %}"
     "{% if add_generation_prompt %}<|start|>assistant\n{% endif %}"
@@ -25,7 +27,7 @@ _TINY = {
     # Large weights make each token depend on its whole context, so that a wrong page or position shows.
     "initializer_range": 0.2,
     "bos_token_id": 256,
-    "eos_token_id": END_OF_TURN,
+    "eos_token_id": 257,
     "pad_token_id": None,
 }
 

@@ -1,6 +1,7 @@
 """A fleet on loopback, put together one process at a time."""
 
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from dataclasses import dataclass
 from itertools import count
@@ -81,7 +82,8 @@ class Stack(ExitStack):
 
     def status(self, name: str = MODEL) -> ModelStatus:
         try:
-            status = with_link(self.redis_url, lambda link: survey_model(link, name))
+            with ThreadPoolExecutor(1) as thread:  # The caller's may be running an event loop of its own.
+                status = thread.submit(with_link, self.redis_url, lambda link: survey_model(link, name)).result()
         except UnreachableError:
             status = None
         return status or ModelStatus(id=name, waiting=0, running=0, workers=[])

@@ -126,15 +126,14 @@ void attend_tile(const Attention& layer, const Batch& batch, const AttentionPlan
   const auto values_at = [&](int64_t position) { return layer.values(page_at(position), tile.kv_head); };
 
   for (int64_t at = begin; at < end; at += PANEL) {
-    Floats sums[ROWS][2] = {};
+    Tile<ROWS> sums;
     const char* next = reinterpret_cast<const char*>(keys_at(at + PANEL));
     const char* after = reinterpret_cast<const char*>(keys_at(at + PANEL + LANES));
-    accumulate(sums, queries, dim, keys_at(at) + at % PAGE * DEPTH, keys_at(at + LANES) + (at + LANES) % PAGE * DEPTH,
-               PAGE * DEPTH, dim / DEPTH, {next, after, PAGE * 4});
-    for (int row = 0; row < ROWS; row++) {
-      store(scores + row * stride + at, sums[row][0]);
-      store(scores + row * stride + at + LANES, sums[row][1]);
-    }
+    sums.accumulate(queries, dim, keys_at(at) + at % PAGE * DEPTH, keys_at(at + LANES) + (at + LANES) % PAGE * DEPTH,
+                    PAGE * DEPTH, dim / DEPTH, {next, after, PAGE * 4});
+    sums.each_row([&](int row, Floats left, Floats right) {
+      store(scores + row * stride + at, left), store(scores + row * stride + at + LANES, right);
+    });
   }
 
   float totals[ROWS];
@@ -145,26 +144,25 @@ void attend_tile(const Attention& layer, const Batch& batch, const AttentionPlan
   }
 
   for (int64_t d = 0; d < dim; d += PANEL) {
-    const int64_t right = std::min<int64_t>(d + LANES, dim - LANES);
-    Floats sums[ROWS][2] = {};
+    const int64_t other = std::min<int64_t>(d + LANES, dim - LANES);
+    Tile<ROWS> sums;
     for (int64_t at = begin; at <= last; at += PAGE) {
       const char* next = reinterpret_cast<const char*>(values_at(at + 2 * PAGE) + d * DEPTH);
-      accumulate(sums, weights + at, stride, values_at(at) + d * DEPTH, values_at(at) + right * DEPTH, dim * DEPTH,
-                 blocks_of(DEPTH, std::min<int64_t>(PAGE, last + 1 - at)), {next, next + 64, dim * 4});
+      sums.accumulate(weights + at, stride, values_at(at) + d * DEPTH, values_at(at) + other * DEPTH, dim * DEPTH,
+                      blocks_of(DEPTH, std::min<int64_t>(PAGE, last + 1 - at)), {next, next + 64, dim * 4});
     }
-    for (int row = 0; row < ROWS; row++) {
+    sums.each_row([&](int row, Floats left, Floats right) {
       Operand* result = out + token[row] * layer.heads * dim + column[row];
-      store_as(result + d, sums[row][0] * (1 / totals[row]));
-      store_as(result + right, sums[row][1] * (1 / totals[row]));
-    }
+      store_as(result + d, left * (1 / totals[row])), store_as(result + other, right * (1 / totals[row]));
+    });
   }
 }
 
 // out[token][head][dim], from rows of [queries | keys | values] whose keys and values are already in their pages.
 inline void attend(Team& team, const Attention& layer, const Batch& batch, const AttentionPlan& plan,
                    const float* qkv, Operand* out) {
-  for (size_t task; (task = team.take_task()) < plan.tiles.size();) {
+  team.distribute(plan.tiles.size(), [&](int64_t task) {
     const QueryTile& tile = plan.tiles[task];
     with_rows(tile.count, [&](auto rows) { attend_tile<rows()>(layer, batch, plan, tile, team.rank, qkv, out); });
-  }
+  });
 }

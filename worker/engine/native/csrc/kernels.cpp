@@ -29,8 +29,7 @@ bool run_decoder(Decoder* model, const Batch* batch, const int32_t* ids, const i
 }
 
 bool run_linear(const Matrix* matrix, const Operand* x, int64_t rows, float* out, int64_t threads) {
-  run_team(threads, [&](Team& team) { multiply_into(team, *matrix, x, rows, out); });
-  return true;
+  return guarded([&] { run_team(threads, [&](Team& team) { multiply_into(team, *matrix, x, rows, out); }); });
 }
 
 bool run_embedding(const Matrix* matrix, const int64_t* ids, int64_t count, float* out) {
@@ -60,8 +59,9 @@ bool run_draws(const float* logits, int64_t rows, int64_t stride, int64_t vocabu
     const int64_t size = padded_vocabulary(vocabulary);
     float* weights = memory.reserve(threads * size);
     run_team(rows > 1 ? threads : 1, [&](Team& team) {
-      for (int64_t row; (row = team.take_task()) < rows;)
+      team.distribute(rows, [&](int64_t row) {
         tokens[row] = draw_token(logits + row * stride, vocabulary, draws[row], weights + team.rank * size);
+      });
     });
   });
 }

@@ -10,29 +10,27 @@ struct Matrix {
   int64_t outputs, depth;  // `outputs` is padded to whole panels.
 };
 
-constexpr int PREFETCH_DISTANCE = 4096;
-
 template <class Weight>
 __attribute__((noinline)) void multiply_tile(Floats (*result)[2], int rows, const Operand* x, int64_t depth,
                                              const Weight* panel, Prefetch next) {
   with_rows(rows, [&](auto count) {
-    Floats sums[count()][2] = {};
-    accumulate(sums, x, depth, panel, panel + LANES * DEPTH, PANEL * DEPTH, depth / DEPTH, next);
-    for (int row = 0; row < count; row++) result[row][0] = sums[row][0], result[row][1] = sums[row][1];
+    Tile<count()> sums;
+    sums.accumulate(x, depth, panel, panel + LANES * DEPTH, PANEL * DEPTH, depth / DEPTH, next);
+    sums.each_row([&](int row, Floats left, Floats right) { result[row][0] = left, result[row][1] = right; });
   });
 }
 
 template <class Weight, class Write>
-void multiply_as(const Team& team, const Matrix& matrix, const Operand* x, int64_t rows, Write write) {
+void multiply_as(Team& team, const Matrix& matrix, const Operand* x, int64_t rows, Write write) {
   const int64_t tiles = blocks_of(MAX_ROWS, rows), panel_size = PANEL * matrix.depth;
   const int64_t panel_bytes = panel_size * sizeof(Weight), step_bytes = PANEL * DEPTH * sizeof(Weight);
-  const Range mine = team.share(matrix.outputs / PANEL * tiles);
-  for (int64_t item = mine.begin; item < mine.end; item++) {
+  team.distribute(matrix.outputs / PANEL * tiles, [&](int64_t item) {
     const int64_t column = item / tiles * PANEL, tile = item % tiles;
     const int64_t first = rows * tile / tiles, count = rows * (tile + 1) / tiles - first;
     const Weight* panel = static_cast<const Weight*>(matrix.weights) + item / tiles * panel_size;
     // Each tile fetches its part of the next panel, so that memory and arithmetic are both busy all the time.
-    const int64_t ahead = tiles == 1 ? PREFETCH_DISTANCE : panel_bytes + panel_bytes * tile / tiles;
+    // A lone tile reads without a pause, and the processor's own prefetching does that better.
+    const int64_t ahead = tiles == 1 ? 0 : panel_bytes + panel_bytes * tile / tiles;
     const char* next = reinterpret_cast<const char*>(panel) + ahead;
     Floats sums[MAX_ROWS][2];
     multiply_tile(sums, count, x + first * matrix.depth, matrix.depth, panel,
@@ -44,17 +42,17 @@ void multiply_as(const Team& team, const Matrix& matrix, const Operand* x, int64
       }
       write(first + row, column, sums[row][0], sums[row][1]);
     }
-  }
+  });
 }
 
 // Calls write(row, first column, left vector, right vector) for this thread's share of x . matrix^T.
 template <class Write>
-void multiply(const Team& team, const Matrix& matrix, const Operand* x, int64_t rows, Write write) {
+void multiply(Team& team, const Matrix& matrix, const Operand* x, int64_t rows, Write write) {
   if (matrix.scales) return multiply_as<int8_t>(team, matrix, x, rows, write);
   multiply_as<Stored>(team, matrix, x, rows, write);
 }
 
-inline void multiply_into(const Team& team, const Matrix& matrix, const Operand* x, int64_t rows, float* out) {
+inline void multiply_into(Team& team, const Matrix& matrix, const Operand* x, int64_t rows, float* out) {
   multiply(team, matrix, x, rows, [&](int64_t row, int64_t column, Floats left, Floats right) {
     store(out + row * matrix.outputs + column, left);
     store(out + row * matrix.outputs + column + LANES, right);

@@ -146,25 +146,56 @@ struct Prefetch {
   int64_t stride;
 };
 
-// sums[row][0..1] += x[row] . the two vectors of columns at `left` and `right`, over `steps` x DEPTH values.
-template <int ROWS, class Weight>
-INLINE void accumulate(Floats (&sums)[ROWS][2], const Operand* x, int64_t x_stride, const Weight* left,
-                       const Weight* right, int64_t weight_stride, int steps, Prefetch next) {
-  for (int step = 0; step < steps; step++) {
-    __builtin_prefetch(next.first + step * next.stride, 0, 2);
-    if (sizeof(Weight) * DEPTH * PANEL > 64) __builtin_prefetch(next.second + step * next.stride, 0, 2);
-#pragma GCC unroll 2
-    for (int pass = 0; pass < PASSES; pass++) {
-      Bits a = unpack(left, pass), b = unpack(right, pass);
-#pragma GCC unroll 16
-      for (int row = 0; row < ROWS; row++) {
-        sums[row][0] = multiply_add(sums[row][0], a, x + row * x_stride + pass);
-        sums[row][1] = multiply_add(sums[row][1], b, x + row * x_stride + pass);
-      }
-    }
-    x += DEPTH, left += weight_stride, right += weight_stride;
-  }
+// Makes the compiler hold a value in a register at this point. Left alone, GCC loads the weights again for each row
+// and reorders the products until it runs out of registers.
+template <class Vector>
+INLINE void pin(Vector& value) {
+#if defined(__x86_64__)
+  asm volatile("" : "+v"(value));
+#endif
 }
+
+// Running sums for ROWS rows and two vectors of columns.
+template <int ROWS>
+struct Tile {
+  Floats left[ROWS], right[ROWS];
+
+  INLINE Tile() {
+#pragma GCC unroll 16
+    for (int row = 0; row < ROWS; row++) left[row] = right[row] = Floats{};
+  }
+
+  // Adds x[row] . the columns at `a` and `b`, over `steps` x DEPTH values.
+  template <class Weight>
+  INLINE void accumulate(const Operand* x, int64_t x_stride, const Weight* a, const Weight* b, int64_t weight_stride,
+                         int steps, Prefetch next) {
+    for (int step = 0; step < steps; step++) {
+      asm("" : "+r"(x));  // One moving pointer, and not one for each row.
+      __builtin_prefetch(next.first + step * next.stride, 0, 2);
+      if (sizeof(Weight) * DEPTH * PANEL > 64) __builtin_prefetch(next.second + step * next.stride, 0, 2);
+#pragma GCC unroll 2
+      for (int pass = 0; pass < PASSES; pass++) {
+        Bits first = unpack(a, pass), second = unpack(b, pass);
+        pin(first), pin(second);
+#pragma GCC unroll 16
+        for (int row = 0; row < ROWS; row++) {
+          Floats one = multiply_add(left[row], first, x + row * x_stride + pass);
+          Floats two = multiply_add(right[row], second, x + row * x_stride + pass);
+          pin(one), pin(two);
+          left[row] = one, right[row] = two;
+        }
+      }
+      x += DEPTH, a += weight_stride, b += weight_stride;
+    }
+  }
+
+  // Calls write(row, left vector, right vector) for each row.
+  template <class Write>
+  INLINE void each_row(Write write) const {
+#pragma GCC unroll 16
+    for (int row = 0; row < ROWS; row++) write(row, left[row], right[row]);
+  }
+};
 
 // Calls `body` with `rows` as a compile-time constant.
 template <int ROWS = MAX_ROWS, class Body>

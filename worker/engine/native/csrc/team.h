@@ -14,27 +14,39 @@ struct Range {
 
 class Team {
  public:
+  struct alignas(64) Counter : std::atomic<int> {
+    Counter() : std::atomic<int>(0) {}
+  };
   struct Shared {
-    alignas(64) std::atomic<int> arrived{0};
-    alignas(64) std::atomic<int> round{0};
-    alignas(64) std::atomic<int> next_task{0};
+    explicit Shared(int threads) : taken(2 * threads) {}
+    Counter arrived, round;
+    std::vector<Counter> taken;  // [round % 2][thread]: how much of that thread's share has been started
   };
 
   explicit Team(Shared& shared) : rank(omp_get_thread_num()), size(omp_get_num_threads()), shared(shared) {}
 
-  Range share(int64_t count) const { return {count * rank / size, count * (rank + 1) / size}; }
+  Range share(int64_t count) const { return share_of(rank, count); }
 
-  // For work of uneven size. Counts from 0 after each barrier.
-  int take_task() { return shared.next_task.fetch_add(1, std::memory_order_relaxed); }
+  // Calls body(i) once for each i below `count`; at most once between two barriers. A thread works through its own
+  // share in order, and then helps its neighbours, whose tasks may be larger or whose cores may be busy.
+  template <class Body>
+  INLINE void distribute(int64_t count, Body body) {
+    for (int turn = 0; turn < std::min(size, 4); turn++) {
+      const int owner = (rank + turn) % size;
+      const Range range = share_of(owner, count);
+      for (int64_t task; (task = range.begin + taken(owner)++) < range.end;) body(task);
+    }
+  }
 
   // OpenMP's own barrier spins for milliseconds, which starves a gateway or a second worker on the same cores.
   void barrier() {
-    int round = shared.round.load();
-    if (shared.arrived.fetch_add(1) == size - 1) {
-      shared.arrived = 0, shared.next_task = 0, shared.round = round + 1;
+    round++;
+    taken(rank).store(0, std::memory_order_relaxed);
+    if (shared.arrived++ == size - 1) {
+      shared.arrived.store(0, std::memory_order_relaxed), shared.round.store(round);
       return;
     }
-    for (int spins = 0; shared.round.load() == round; spins++) {
+    for (int spins = 0; shared.round.load() != round; spins++) {
       if (spins > 500) sched_yield();
 #if defined(__x86_64__)
       _mm_pause();
@@ -45,12 +57,16 @@ class Team {
   const int rank, size;
 
  private:
+  Range share_of(int thread, int64_t count) const { return {count * thread / size, count * (thread + 1) / size}; }
+  Counter& taken(int thread) { return shared.taken[round % 2 * size + thread]; }
+
   Shared& shared;
+  int round = 0;
 };
 
 template <class Body>
 void run_team(int threads, Body body) {
-  Team::Shared shared;
+  Team::Shared shared(threads);
 #pragma omp parallel num_threads(threads)
   {
     Team team(shared);
