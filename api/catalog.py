@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+from collections.abc import Callable
 from contextlib import suppress
 
 from shared import scripts
@@ -36,7 +37,7 @@ class Catalog:
             self._refreshing.add_done_callback(lambda task: task.cancelled() or task.exception())
         await asyncio.shield(self._refreshing)
 
-    async def check(self, job: Job) -> None:
+    async def check(self, job: Job, while_waiting: Callable[[], None]) -> None:
         """Refuse what no worker need see. While no model is known at all, wait: the first worker may be on its way."""
         deadline = time.monotonic() + self._queue_timeout
         while job.model not in self.cards:
@@ -49,6 +50,7 @@ class Catalog:
                 message = f"No worker for {job.model}, or any other model, appeared in {self._queue_timeout:g} s."
                 raise RequestError(Code.NO_WORKER, message)
             await asyncio.sleep(0.2)
+            while_waiting()
         if vocab_size := self.cards[job.model].get("vocab_size"):
             job.check_token_ids(int(vocab_size))
             return

@@ -26,6 +26,8 @@ from shared.waiting import back_off, cancel, wait_for_event
 logger = logging.getLogger(__name__)
 
 _POLL_WITHOUT_PUBSUB = 0.2
+# A worker that is loading extends the queue timeout, but one that never finishes must not do so for ever.
+_LONGEST_LOAD = 3600
 
 
 @dataclass(frozen=True)
@@ -57,12 +59,19 @@ class Reader:
         self._needs_sync = asyncio.Event()
         self._is_subscribed = False
         self._alive_at = time.monotonic()
+        self._waited_for_loading = 0.0
         self._keeper: asyncio.Task[None] | None = None
 
     async def open(self, **hints: str | None) -> None:
         """Submit the job, or attach to it if it is there already."""
         self._is_subscribed = await self._subscriber.subscribe(self._channel, self)
-        status, stored, chunks = await self._submit(hints)
+        try:
+            status, stored, chunks = await self._submit(hints)
+        except RedisFullError:
+            # A full Redis refuses new work, but a client may still come back for a job that it has accepted.
+            status, stored, chunks = await self._ensure(scripts.ensure, want_request=True)
+            if status == "behind":
+                raise
         if status == "full":
             message = f"The queue of {self.job.model} is full: {self._settings.max_queue} requests are waiting."
             raise RequestError(Code.QUEUE_FULL, message)
@@ -209,7 +218,8 @@ class Reader:
     async def _time_out(self) -> None:
         model, waited = self.job.model, f"{self._settings.queue_timeout:g} s"
         status = await survey_model(self._link, model)
-        if status and status.count("loading"):
+        if status and status.count("loading") and self._waited_for_loading < _LONGEST_LOAD:
+            self._waited_for_loading += time.monotonic() - self._alive_at
             self._alive_at = time.monotonic()
             return
         if status and status.count("ready"):

@@ -29,6 +29,7 @@ class Relay:
         self._subscriber = Subscriber(self.link)
         self._readers: set[Reader] = set()
         self._chores: set[asyncio.Task[None]] = set()
+        self._is_ending = False
 
     def terms(self, *, digest: str | None, is_async: bool) -> Terms:
         settings = self.settings
@@ -41,9 +42,10 @@ class Relay:
 
     async def open(self, job_id: str, job: Job, terms: Terms) -> Reader:
         """The caller must `release` the reader."""
-        await self.catalog.check(job)
+        await self.catalog.check(job, self._refuse_if_ending)
         if terms.digest and await self.find(job_id) not in (None, job.model):
             raise key_reused()
+        self._refuse_if_ending()
         reader = Reader(self.link, self._subscriber, self.settings, job_id, job, terms)
         self._readers.add(reader)
         try:
@@ -87,6 +89,7 @@ class Relay:
         return next((model for model, exists in zip(models, found, strict=True) if exists), None)
 
     def end_replies(self) -> None:
+        self._is_ending = True
         for reader in self._readers:
             reader.give_up(_SHUTTING_DOWN)
 
@@ -103,6 +106,10 @@ class Relay:
             await cancel(*self._chores)
             await self._subscriber.close()
             await self.link.close()
+
+    def _refuse_if_ending(self) -> None:
+        if self._is_ending:
+            raise RequestError.of(_SHUTTING_DOWN)
 
     def _in_background(self, work: Coroutine[Any, Any, None]) -> None:
         task = asyncio.create_task(work)

@@ -7,6 +7,7 @@ import signal
 import subprocess
 import sys
 import time
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from shared.errors import FatalError
@@ -16,7 +17,7 @@ logger = logging.getLogger(__name__)
 # A child that dies this many times in a row, each within STABLE_AFTER seconds of starting, is in a crash loop.
 MAX_QUICK_DEATHS = 5
 STABLE_AFTER = 60.0
-# The exit status of a child whose failure no restart will mend, such as a model that cannot load.
+# The exit status of a child that could not start. If it never has, a restart will not help.
 EXIT_HOPELESS = 78
 _FIRST_PAUSE = 0.25
 _SET_PARENT_DEATH_SIGNAL = 1
@@ -31,6 +32,9 @@ class Child:
     stop_timeout: float = 5
     # Where to look if it will not run.
     hint: str = ""
+    # Its value changes when something else has been found to blame for the child's recent deaths.
+    alibi: Callable[[], object] = lambda: None
+    last_alibi: object = None
     process: subprocess.Popen[bytes] | None = None
     started_at: float = 0
     restart_at: float = 0
@@ -94,8 +98,10 @@ class Supervisor:
 
     def _plan_restart(self, child: Child, status: int, now: float) -> None:
         how = f"signal {_signal_name(-status)}" if status < 0 else f"exit code {status}"
-        if status == EXIT_HOPELESS:
+        if status == EXIT_HOPELESS and not child.restart_at:
             raise FatalError(f"The {child.name} cannot start ({how}), for the reason above.")
+        if (alibi := child.alibi()) not in (None, child.last_alibi):
+            child.last_alibi, child.quick_deaths = alibi, 0
         is_quick_death = status != 0 and now - child.started_at < STABLE_AFTER
         child.quick_deaths = child.quick_deaths + 1 if is_quick_death else 0
         if child.quick_deaths >= MAX_QUICK_DEATHS:

@@ -23,6 +23,10 @@ class ModelKeys:
     def card(self) -> str:
         return self._key("card")
 
+    @property
+    def dead(self) -> str:
+        return self._key("dead")
+
     def job(self, job_id: str) -> str:
         return self._key(f"job:{job_id}")
 

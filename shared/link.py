@@ -72,6 +72,9 @@ class Link:
         sent_at = time.monotonic()
         try:
             async with self._slots:
+                # In an outage each call holds its slot until it times out, and those behind it need not find out too.
+                if self._lost and time.monotonic() - sent_at > TIMEOUT / 2:
+                    raise exceptions.TimeoutError("it does not answer")
                 reply = await self._client.execute_command(*command)
         except exceptions.NoScriptError:
             raise

@@ -31,7 +31,9 @@ class RedisSettings(Settings):
     redis_url: str = Field(
         "redis://127.0.0.1:6379", description="A Redis or Valkey server, a Sentinel group or a Cluster."
     )
-    log_level: Literal["debug", "info", "warning", "error"] = Field("info", description="The least that is logged.")
+    log_level: Literal["debug", "info", "warning", "error"] = Field(
+        "info", description="debug, info, warning or error."
+    )
 
 
 class GatewaySettings(RedisSettings):
@@ -56,9 +58,10 @@ class WorkerSettings(RedisSettings):
     name: str | None = Field(None, description="The name to serve under, in place of the hub id or the folder's name.")
     device: str = Field("auto", description="auto, cpu, cuda or cuda:N. auto takes a GPU where there is one.")
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = Field(
-        "auto", description="The type of weights and KV cache. auto takes what the device is fast in."
+        "auto",
+        description="float32, bfloat16 or float16, for weights and KV cache. auto takes what the device is fast in.",
     )
-    quantize: Literal["int8"] | None = Field(None, description="Store linear weights in 8 bits (compiled CPU path).")
+    quantize: Literal["int8"] | None = Field(None, description="int8 stores weights in 8 bits, on the CPU kernels.")
     threads: int | None = Field(None, ge=1, description="CPU threads. By default, one for each core within reach.")
     max_batch: int = Field(32, ge=1, description="Sequences that a worker takes on at once.")
     max_model_len: int | None = Field(None, ge=2, description="A context length below the model's own.")

@@ -7,7 +7,6 @@ from shared.settings import WorkerSettings
 from worker.model import Model, Report
 
 _SAMPLE = "The quick brown fox jumps over the lazy dog, and then it runs back to the quiet forest."
-_SAMPLE_TOKENS = 20
 
 
 def load_model(source: str, settings: WorkerSettings, report: Report) -> Model:
@@ -30,5 +29,5 @@ def load_model(source: str, settings: WorkerSettings, report: Report) -> Model:
         if settings.log_level != "debug":
             transformers_logging.set_verbosity_error()
         text = load_profile(folder)
-        sample = text.vocabulary.encode(_SAMPLE, add_special_tokens=True)[:_SAMPLE_TOKENS]
+        sample = text.vocabulary.encode(_SAMPLE, add_special_tokens=True)
         return Model(load_engine(folder, settings, sample, report), text, fingerprint.result())

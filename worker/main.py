@@ -84,7 +84,7 @@ class Worker:
         self._holdings.on_drop = runner.stop
         self._tasks.append(self._engine_thread.run(runner.run))
         self._spawn(outbox.keep_flushing())
-        self._spawn(watchdog.watch(runner, self._settings.hang_timeout))
+        self._spawn(watchdog.watch(runner, self._settings.hang_timeout, self._settings.threads))
         self._presence.become_ready(model)
         self.has_served = True
         claimer = Claimer(self._presence, self._holdings, outbox, runner, model, self._settings.max_batch)

@@ -80,6 +80,7 @@ class Runner:
 
     def run(self) -> None:
         """Never returns; raises FatalError if the engine can no longer generate."""
+        self._is_idle = False
         while True:
             while not self._orders.empty():
                 self._orders.get()()
@@ -127,7 +128,7 @@ class Runner:
             return self._fail(generation, brief(error))
         if delta.finish_reason:
             self._engine.abort(choice)
-        if is_last := bool(delta.finish_reason) and generation.is_done:
+        if is_last := bool(delta.finish_reason) and not generation.num_unfinished:
             self._remove(generation)
         return Update(generation, delta, is_first=is_first, is_last=is_last)
 

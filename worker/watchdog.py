@@ -13,12 +13,12 @@ class HangError(FatalError):
     pass
 
 
-async def watch(runner: Runner, hang_timeout: float) -> None:
+async def watch(runner: Runner, hang_timeout: float, threads: int | None) -> None:
     """Raises HangError once a step has gone `hang_timeout` seconds without getting further."""
     # Code that spins while holding the GIL would stop this loop too. A timer on CPU time, which the loop keeps
     # resetting, then prints the stacks and ends the process.
     faulthandler.register(signal.SIGVTALRM, chain=True)
-    cpu_allowance = max(hang_timeout, 5) * ((os.cpu_count() or 1) + 1)
+    cpu_allowance = max(hang_timeout, 2) * ((threads or os.cpu_count() or 1) + 1)
     tick = min(hang_timeout / 4, 0.25)
     seen, stalled = runner.activity, 0.0
     while stalled < hang_timeout:

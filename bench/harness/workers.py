@@ -27,8 +27,8 @@ class Quirks:
 
 
 class FaultyEngine:
-    """A prompt that begins with `!raise@3` makes the step raise once its reply has 3 tokens; likewise `!oom` and
-    `!crash`. SIGUSR1 hangs the next step for ever, and after SIGUSR2 every step raises."""
+    """A prompt that begins with `!raise@3` makes the step raise once its reply has 3 tokens; likewise `!oom`,
+    `!crash` and `!spin`. SIGUSR1 hangs the next step for ever, and after SIGUSR2 every step raises."""
 
     def __init__(self, engine: Engine, vocabulary: Vocabulary, step_seconds: float, signals: set[int]) -> None:
         self.info = engine.info
@@ -39,7 +39,7 @@ class FaultyEngine:
         return getattr(self._engine, name)
 
     def add(self, request: Request) -> None:
-        if fault := re.match(r"!(raise|oom|crash)@(\d+)", self._vocabulary.decode(request.prompt[:12])):
+        if fault := re.match(r"!(raise|oom|crash|spin)@(\d+)", self._vocabulary.decode(request.prompt[:12])):
             self._faults[request.id] = (fault[1], int(fault[2]) - len(request.output))
         self._engine.add(request)
 
@@ -62,6 +62,8 @@ class FaultyEngine:
                 if remaining < len(output.tokens):
                     if kind == "crash":
                         os.kill(os.getpid(), signal.SIGKILL)
+                    if kind == "spin":  # Without ever releasing the GIL.
+                        sum(range(10**15))
                     raise MemoryError("out of memory") if kind == "oom" else RuntimeError("a kernel failed")
         return outputs
 

@@ -8,6 +8,7 @@ import socket
 import sys
 import time
 from collections.abc import Callable
+from functools import partial
 
 from api.listening import listen
 from cli.connection import UnreachableError, with_link
@@ -76,15 +77,22 @@ def _share_machine(settings: UpSettings, num_workers: int) -> None:
 
 def _start_fleet(supervisor: Supervisor, settings: UpSettings, sources: dict[str, str]) -> None:
     environment = as_environment(settings)
-    # The gateway stops first and ends its replies, so the workers need not wait for theirs: SIGINT, not SIGTERM.
-    supervisor.start(
-        *(
-            Child(f"worker for {name}", [*_BATON, "worker", "--", source], environment, signal.SIGINT)
-            for name, source in sources.items()
-            for _ in range(settings.workers)
-        )
-    )
+
+    def worker(name: str, source: str) -> Child:
+        alibi = partial(_last_dead_job, settings.redis_url, name)
+        # The gateway stops first and ends its replies, so a worker need not wait for its own: SIGINT, not SIGTERM.
+        return Child(f"worker for {name}", [*_BATON, "worker", "--", source], environment, signal.SIGINT, alibi=alibi)
+
+    supervisor.start(*(worker(name, source) for name, source in sources.items() for _ in range(settings.workers)))
     supervisor.start(Child("gateway", [*_BATON, "api"], environment, stop_timeout=settings.shutdown_grace + 3))
+
+
+def _last_dead_job(url: str, model: str) -> object:
+    """A job that kills workers does so three times. Two such jobs are no crash loop, and must not end the fleet."""
+    try:
+        return with_link(url, lambda link: link.call("XREVRANGE", ModelKeys(model).dead, "+", "-", "COUNT", 1)) or None
+    except UnreachableError:
+        return None
 
 
 def _answers(url: str) -> bool:

@@ -44,8 +44,8 @@ local function take(entry, id, record)
   return {'job', id, redis.call('HGET', record_key(id), 'request'), chunks}
 end
 
--- A worker without its key would have the job taken from it at once, with a strike.
-if redis.call('EXISTS', worker_key(call.worker)) == 0 then return {'none'} end
+-- A worker without its key would lose the job at once, with a strike, and one that has failed would never run it.
+if redis.call('HGET', worker_key(call.worker), 'state') ~= 'ready' then return {'none'} end
 
 local answer = 'none'
 -- A full worker still takes jobs that were handed over: their clients are in the middle of a reply.

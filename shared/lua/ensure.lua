@@ -6,6 +6,7 @@ local PAGE_CHUNKS, PAGE_BYTES = 128, 1048576
 local id, request = call.job, ARGV[3]
 local key = record_key(id)
 
+local function logged_chunk(seq) return redis.call('XRANGE', log_key(id), '0-' .. seq, '0-' .. seq)[1][2][2] end
 local function checksum_of(chunk) return cjson.decode(chunk).checksum end
 
 local function submit()
@@ -37,8 +38,7 @@ end
 local function log_agrees(record)
   if call.seq == record.seq then return call.checksum == record.checksum end
   if call.seq == 0 then return true end
-  local entry = '0-' .. call.seq
-  return checksum_of(redis.call('XRANGE', log_key(id), entry, entry)[1][2][2]) == call.checksum
+  return checksum_of(logged_chunk(call.seq)) == call.checksum
 end
 
 local function is_queued(record)
@@ -93,10 +93,9 @@ elseif record.owner and redis.call('EXISTS', worker_key(record.owner)) == 1 then
   status = 'running'
 end
 local chunks, bytes = {}, 0
-if not call.probe then
-  for _, entry in ipairs(redis.call('XRANGE', log_key(id), '0-' .. call.seq + 1, '+', 'COUNT', PAGE_CHUNKS)) do
-    if bytes > PAGE_BYTES then break end
-    chunks[#chunks + 1], bytes = entry[2][2], bytes + #entry[2][2]
-  end
+for seq = call.seq + 1, call.probe and 0 or math.min(record.seq, call.seq + PAGE_CHUNKS) do
+  if bytes > PAGE_BYTES then break end
+  chunks[#chunks + 1] = logged_chunk(seq)
+  bytes = bytes + #chunks[#chunks]
 end
 return {status, call.want_request and redis.call('HGET', key, 'request') or '', chunks}

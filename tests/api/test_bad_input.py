@@ -19,6 +19,7 @@ REFUSED = [
     (TEXT | {"n": 128, "prompt": ["a"] * 3}, "n", "256"),
     (TEXT | {"seed": 2**64}, "seed", "less than"),
     (TEXT | {"logprobs": 21}, "logprobs", "20"),
+    (CHAT | {"n": 128, "max_tokens": None, "logprobs": True, "top_logprobs": 20}, "logprobs", "limit of 4000000"),
     (TEXT | {"stop": ["a", 5]}, "stop[1]", "valid string"),
     (TEXT | {"stop": ["a"] * 65}, "stop", "64"),
     (TEXT | {"stop": "a" * 1025}, "stop[0]", "1024"),

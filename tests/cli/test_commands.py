@@ -102,6 +102,15 @@ def test_a_crash_loop_is_backed_off_and_then_given_up_by_name(monkeypatch, caplo
     assert re.findall(r"in (\S+) s", caplog.text) == ["0.01", "0.02", "0.04", "0.08"]
 
 
+def test_deaths_that_jobs_are_to_blame_for_are_no_crash_loop(monkeypatch, caplog):
+    monkeypatch.setattr(signal, "signal", lambda *_: None)
+    monkeypatch.setattr("cli.supervisor._FIRST_PAUSE", 0.001)
+    supervisor = Supervisor()
+    supervisor.start(Child("child", ["false"], alibi=lambda: len(caplog.records) // 3))
+    wait_until(lambda: supervisor.tend() or len(caplog.records) > 2 * MAX_QUICK_DEATHS)
+    assert set(re.findall(r"in (\S+) s", caplog.text)) == {"0.001", "0.002", "0.004"}
+
+
 def truncate(file):
     file.write_bytes(file.read_bytes()[:5000])
 

@@ -46,17 +46,25 @@ def documented_varlen(*arguments, **options):
     return torch.cat(results)
 
 
-@pytest.mark.parametrize("path", ["graphs", "flash"])
-def test_page_tables_and_graph_padding_give_transformers_output(windowed, monkeypatch, path):
+@pytest.fixture
+def on_a_cpu(monkeypatch):
     monkeypatch.setattr(cuda, "varlen_attn", documented_varlen)
     monkeypatch.setattr(cuda, "cuda_capture", lambda: lambda step: step)
     monkeypatch.setattr(loader, "paths_for", lambda _, settings, __, length: paths._cuda_paths(settings, length))
+
+
+@pytest.mark.parametrize("path", ["graphs", "flash"])
+def test_page_tables_and_graph_padding_give_transformers_output(windowed, on_a_cpu, path):
     engine = engine_for(windowed, compile=path == "graphs", kv_cache_tokens=1536)
     assert engine.info.name == path
     prompts, model = random_prompts(300, 250, 1, 17, 5), reference_model(windowed)
     expected = [reference_tokens(model, prompt, 12) for prompt in prompts]
     assert generate(engine, prompts, 12) == expected
     assert generate(engine, prompts[:3], 12) == expected[:3]
+
+
+def test_a_context_of_less_than_a_page_keeps_its_graphs(windowed, on_a_cpu):
+    assert engine_for(windowed, max_model_len=100).info.name == "graphs"
 
 
 @gpu

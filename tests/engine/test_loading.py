@@ -78,7 +78,7 @@ def test_the_pool_is_a_share_of_free_memory_and_a_context_that_does_not_fit_is_c
 
 
 def test_a_context_beyond_the_models_own_is_refused(tiny):
-    with pytest.raises(FatalError, match="4096, but the model's context is 2048"):
+    with pytest.raises(FatalError, match="4096, but Baton can run this model to 2048"):
         engine_for(tiny, max_model_len=4096)
 
 

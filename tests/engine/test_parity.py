@@ -148,3 +148,16 @@ def test_speculation_saves_steps_and_changes_nothing(smol, sampling):
     )
     assert tokens_of(speculative)[:48] == tokens_of(plain)
     assert len(speculative) < len(plain) * 0.75
+
+
+def test_eager_attention_in_pieces_equals_transformers(tiny, monkeypatch):
+    monkeypatch.setattr("worker.engine.attention._MAX_SCORES", 500)
+    [prompt] = random_prompts(90)
+    assert generate(engine_for(tiny, compile=False), [prompt], 8) == [
+        reference_tokens(reference_model(tiny), prompt, 8)
+    ]
+
+
+def test_large_logits_are_not_rounded_to_bfloat16(gpt2):
+    [[output]] = run(engine_for(gpt2, dtype="bfloat16"), [Request(0, [464, 3139, 286, 4881, 318], logprobs=20)], 1)
+    assert len({logprob for _, logprob in output.scores[0].top}) == 20

@@ -134,3 +134,20 @@ def test_deleting_a_job_cancels_it_and_tells_its_reader(fleet):
     assert http.get(f"{gateway.url}/v1/jobs/{later}").json()["status"] == "cancelled"
     wait_until(lambda: not fleet.stack.status().workers[0].kv_pages_used, timeout=2)
     assert fleet.redis.client.xlen("baton:{tiny}:jobs") == 0
+
+
+def test_a_stopping_gateway_answers_a_request_that_waits_for_the_first_model(fleet):
+    gateway = fleet.gateway(shutdown_grace=0.1)
+    stream = Stream(gateway, story())
+    # The gateway reads the models once a second, and five times a second more for each request that waits.
+    wait_until(lambda: fleet.redis.client.info("commandstats").get("cmdstat_smembers", {"calls": 0})["calls"] > 3)
+    gateway.process.signal(signal.SIGTERM)
+    assert stream.error["code"] == "shutting_down"
+
+
+def test_a_stream_can_be_resumed_while_redis_is_full(fleet):
+    gateway, _ = fleet.gateway(), fleet.worker()
+    before = Stream(gateway, story(), KEY, leave_after=3).finished()
+    fleet.redis.client.config_set("maxmemory", 1)
+    rest = Stream(gateway, story(), KEY | {"Last-Event-ID": before.ids[-1]}).finished()
+    assert joined(before.events + rest.events) == fleet.undisturbed(story())

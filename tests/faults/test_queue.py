@@ -153,3 +153,10 @@ def test_a_chunk_too_large_to_publish_arrives_whole(fleet):
     reply = post(gateway, story("x" * 1500, 0, echo=True, logprobs=10)).json()
     assert len(reply["choices"][0]["logprobs"]["tokens"]) == 1500
     assert wait_until(lambda: (message := listener.get_message()) and message["data"] == "2")
+
+
+def test_a_choice_that_has_ended_frees_its_slot(fleet):
+    gateway, _ = fleet.gateway(), fleet.worker(max_batch=2)
+    long = Stream(gateway, story(["x" * 2046, "y"], 900)).started()
+    assert post(gateway, story(tokens=1)).status_code == 200
+    assert not long.is_complete

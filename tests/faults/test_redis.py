@@ -1,10 +1,12 @@
 """Redis restarts, forgets, drops replies or fills up, and streams pause and go on."""
 
+import asyncio
 import signal
 
 import pytest
 
 from bench.harness.processes import wait_until
+from shared.link import Link, RedisUnavailableError
 from tests.client import Stream, http, post, story
 from tests.faults.conftest import KINDS
 from tests.faults.test_workers import start
@@ -152,3 +154,15 @@ def test_gateway_and_worker_may_start_before_redis(fleet):
     worker.wait_for_log("Serving")
     fleet.redis.start()
     fleet.assert_whole([Stream(gateway, story(tokens=5))], [story(tokens=5)])
+
+
+async def test_calls_that_queue_behind_a_frozen_redis_fail_together(stack, monkeypatch):
+    monkeypatch.setattr("shared.link.TIMEOUT", 0.2)
+    server = stack.redis()
+    link = Link(server.url)
+    await link.connect()
+    server.process.signal(signal.SIGSTOP)
+    async with asyncio.timeout(3):  # One timeout after another would take over 12 s.
+        results = await asyncio.gather(*(link.call("PING") for _ in range(2000)), return_exceptions=True)
+    assert {type(result) for result in results} == {RedisUnavailableError}
+    await link.close()

@@ -133,6 +133,13 @@ def test_a_hung_engine_loses_its_key_and_its_jobs_and_exits(fleet):
     assert fleet.stack.status_of(hung) is None
 
 
+def test_a_hang_that_stops_every_thread_still_ends_the_process(fleet):
+    gateway, worker = fleet.gateway(), fleet.worker(hang_timeout=1)
+    Stream(gateway, story("!spin@0"))
+    assert worker.wait() == -signal.SIGVTALRM
+    assert "in step" in worker.log
+
+
 def test_a_long_load_and_a_long_prefill_are_no_hang_and_no_timeout(stack, smol):
     stack.redis()
     gateway = stack.gateway(queue_timeout=0.8)

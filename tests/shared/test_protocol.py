@@ -222,3 +222,14 @@ async def test_a_job_in_a_newer_format_is_left_for_a_newer_worker(stack):
     await world.claim("a")
     await world.link.close()
     assert (world.workers["a"], server.client.zcard(f"{PREFIX}waiting")) == ({}, 1)
+
+
+async def test_a_claim_that_arrives_after_its_worker_has_failed_takes_nothing(stack):
+    server = stack.redis()
+    world = World(Link(server.url), server.client, 0)
+    await world.submit()
+    await world.beat("a")
+    server.client.hset(f"{PREFIX}worker:a", "state", "failed")
+    await world.claim("a")
+    await world.link.close()
+    assert (world.workers["a"], server.client.zcard(f"{PREFIX}waiting")) == ({}, 1)

@@ -165,3 +165,10 @@ def test_a_model_that_asks_for_it_has_control_tokens_in_messages_read_as_text(ed
         read_prompts(job, edited(tokenizer_config={"sanitize_control_tokens": on}), 512)[0] for on in (False, True)
     ]
     assert [prompt.count(2) for prompt in prompts] == [3, 2]
+
+
+def test_tool_arguments_that_are_not_sound_json_reach_the_template_as_text(edited):
+    profile = edited(tokenizer_config={"chat_template": "{{ messages[0].tool_calls[0].function.arguments }}"})
+    for arguments, rendered in [('{"a": 1}', "{'a': 1}"), ('"\\ud800"', '"\\ud800"'), ("{", "{")]:
+        messages = [{"role": "assistant", "content": "", "tool_calls": [{"function": {"arguments": arguments}}]}]
+        assert profile.vocabulary.decode(read_prompts(job_with(messages=messages), profile, 512)[0]) == rendered

@@ -12,6 +12,9 @@ from worker.engine.batch import Batch
 # (layer, query, key, value) -> result, each [token, head, dim]. It stores the keys and values as it goes.
 LayerAttention = Callable[[int, torch.Tensor, torch.Tensor, torch.Tensor], torch.Tensor]
 
+# SDPA may hold queries x keys scores for each head at once, so a long span goes in pieces.
+_MAX_SCORES = 2**22
+
 
 @dataclass(frozen=True)
 class AttentionShape:
@@ -62,8 +65,12 @@ class SdpaAttention(TorchPages):
     def prepare(self, batch: Batch) -> LayerAttention:
         slots = torch.from_numpy(batch.slots).to(self.device, torch.int64)
         table = torch.from_numpy(batch.page_table).to(self.device)
-        starts = batch.span_starts.tolist()
-        spans = list(zip(starts, starts[1:], batch.lengths.tolist(), table, strict=False))
+        starts, spans = batch.span_starts.tolist(), []
+        for first, last, total, pages in zip(starts, starts[1:], batch.lengths.tolist(), table, strict=False):
+            size = max(_MAX_SCORES // total, 1)
+            for start in range(first, last, size):
+                end = min(start + size, last)
+                spans.append((start, end, total - (last - end), pages))
         masks = {
             window: [self._mask(end - start, length, window) for start, end, length, _ in spans]
             for window in {shape.window for shape in self.shapes}

@@ -55,6 +55,13 @@ def cuda_capture() -> Capture:
 
     def capture(run: Callable[[], torch.Tensor]) -> Callable[[], torch.Tensor]:
         run()  # Libraries set themselves up on first use, which a capture does not allow.
+        # Nor does it allow a wait for the device (dynamic RoPE has one), and a capture that fails leaves CUDA in no
+        # state for the next path. So a rehearsal raises first.
+        torch.cuda.set_sync_debug_mode("error")
+        try:
+            run()
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
         torch.cuda.synchronize()
         graph = torch.cuda.CUDAGraph()
         with torch.cuda.graph(graph, pool=pool):

@@ -40,7 +40,7 @@ def load_engine(
     context_length = context_limit(config, settings.max_model_len)
 
     report("packing and checking weights")
-    check = SelfCheck(model, sample)
+    check = SelfCheck(model, sample, context_length)
     paths = paths_for(model, settings, kernels, context_length)
     for path in paths:
         try:

@@ -1,5 +1,8 @@
 """Checks a way of running a model against transformers' own forward pass, on a short input."""
 
+from collections.abc import Iterable
+from itertools import cycle, islice
+
 import torch
 from transformers import PreTrainedModel
 
@@ -7,25 +10,27 @@ from worker.engine.batch import Batch, PagedModel
 from worker.engine.protocol import Request, UnsupportedError
 from worker.engine.sequence import Sequence, Span
 
-PAGES = 4
-
 
 class SelfCheck:
-    def __init__(self, model: PreTrainedModel, tokens: list[int]) -> None:
-        """Call this while the model is still as transformers loaded it. `tokens` are 6 to 32 ids of ordinary text."""
-        self._tokens = tokens
+    def __init__(self, model: PreTrainedModel, sample: list[int], context_length: int) -> None:
+        """Call this while the model is still as transformers loaded it. `sample` is a few ids of ordinary text."""
+        # Enough to cross a page, and on a GPU to be too large a step for a graph.
+        length = max(min(300 if model.device.type == "cuda" else 20, context_length), 6)
+        self._tokens = tokens = list(islice(cycle(sample), length))
         self._expected = model(input_ids=torch.tensor([tokens], device=model.device), use_cache=False).logits[0].float()
         # Rounding alone moves 16-bit logits by a few percent, while a wrong layout or mask leaves nothing of them.
         self._tolerance = 0.002 if model.dtype == torch.float32 else 0.2
 
     def verify(self, model: PagedModel, *, is_quantized: bool) -> None:
         """Run the input twice over in one batch, split at different places, and then go on from the cache."""
-        model.allocate(PAGES)
         length = len(self._tokens)
-        first, second = self._sequence(range(2)), self._sequence(range(3, 1, -1))
+        pages = -(-length // model.page_size)
+        model.allocate(2 * pages)
+        first, second = self._sequence(range(pages)), self._sequence(reversed(range(pages, 2 * pages)))
         steps = [
-            [Span(first, 0, 3, []), Span(second, 0, length - 1, [])],
-            [Span(first, 3, length, []), Span(second, length - 1, length, [])],
+            [Span(first, 0, 3, []), Span(second, 0, length - 2, [])],
+            [Span(first, 3, length - 1, []), Span(second, length - 2, length - 1, [])],
+            [Span(first, length - 1, length, []), Span(second, length - 1, length, [])],
         ]
         logits = torch.cat([model.forward(Batch.of(spans, model.page_size)) for spans in steps])
         expected = self._expected[[position for spans in steps for span in spans for position in span.wanted]]
@@ -34,7 +39,7 @@ class SelfCheck:
         if not error <= (0.3 if is_quantized else self._tolerance):
             raise UnsupportedError(f"its logits differ from transformers' own by {error:.1%}")
 
-    def _sequence(self, pages: range) -> Sequence:
+    def _sequence(self, pages: Iterable[int]) -> Sequence:
         sequence = Sequence(Request(None, self._tokens, score_prompt=True))
-        sequence.pages.extend(pages[: -(-len(self._tokens) // 16)])
+        sequence.pages.extend(pages)
         return sequence

@@ -87,7 +87,7 @@ class Claimer:
 
     async def _claim(self, *, alone: bool) -> tuple[str, Claim | None]:
         holdings, lease = self._holdings, secrets.token_hex(8)
-        num_sequences = sum(claim.num_choices for claim in holdings)
+        num_sequences = sum(claim.num_slots for claim in holdings)
         async with holdings.lock:
             if self._presence.state != "ready":
                 return "none", None

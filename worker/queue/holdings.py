@@ -28,6 +28,10 @@ class Claim:
     settled: asyncio.Event = field(default_factory=asyncio.Event)
 
     @property
+    def num_slots(self) -> int:
+        return self.generation.num_unfinished if self.generation else self.num_choices
+
+    @property
     def has_news(self) -> bool:
         return bool(self.unconfirmed or self.accepted or self.deltas or self.is_done)
 

@@ -86,6 +86,8 @@ class Outbox:
             if claim := claims.get(update.generation):
                 if update.delta:
                     claim.deltas.append(update.delta)
+                    if update.delta.finish_reason and not update.is_last:
+                        self._holdings.wake.set()  # One choice's slot is free.
                 if update.error:
                     logger.warning("Job %s: %s", claim.job_id, update.error.message)
                 claim.error, claim.is_done = update.error, update.is_last

@@ -62,12 +62,10 @@ class Presence:
         """Hand back every job, with a strike, and leave the cause on show."""
         self.state, self._progress, self._ttl = "failed", "", _FAILURE_SHOWN_FOR
         self._fields["error"] = cause
-        self._drop_everything()
         await self._beat()
 
     async def leave(self) -> None:
         """Hand back every job, without a strike, and remove the key."""
-        self._drop_everything()
         await self._beat(leaving=True)
 
     async def keep_beating(self) -> None:
@@ -87,10 +85,6 @@ class Presence:
         self.state = state
         self._changed.set()
 
-    def _drop_everything(self) -> None:
-        for claim in self._holdings:
-            self._holdings.drop(claim)
-
     async def _beat(self, *, leaving: bool = False) -> None:
         fields = self._fields | {"state": self.state, "progress": self._progress}
         card = None
@@ -102,6 +96,9 @@ class Presence:
                 "chat": int(model.text.chat_template is not None),
             }
         async with self._holdings.lock:
+            if leaving or self.state == "failed":  # Under the lock, so that a claim in flight is handed back too.
+                for claim in self._holdings:
+                    self._holdings.drop(claim)
             claims = {claim.job_id: claim for claim in self._holdings}
             lost, num_waiting, is_asked_to_drain, has_successor = await scripts.beat(
                 self.link,

@@ -18,7 +18,7 @@ class Choice:
         self._vocabulary = profile.vocabulary
         self._eos_ids = frozenset() if job.ignore_eos else profile.eos_ids
         room = context_length - len(prompt)
-        self._limit = room if job.max_tokens is None else min(job.max_tokens, room)
+        self.limit = room if job.max_tokens is None else min(job.max_tokens, room)
         self._detokenizer = Detokenizer(profile.vocabulary, () if job.messages else prompt)
         self._stops = StopFilter(job.stop)
         self._offset = 0
@@ -37,7 +37,7 @@ class Choice:
             delta.cached_tokens = output.cached_tokens
             if self._job.echo:
                 self._echo(delta, output.prompt_scores)
-        if self._limit == 0:
+        if self.limit == 0:
             self.finish_reason = "length"
         for position, token in enumerate(output.tokens):
             if self.finish_reason:
@@ -52,7 +52,7 @@ class Choice:
     def _push(self, token: int) -> str:
         self.ids.append(token)
         is_eos = token in self._eos_ids
-        is_last = is_eos or len(self.ids) >= self._limit
+        is_last = is_eos or len(self.ids) >= self.limit
         text = "" if is_eos else self._detokenizer.push(token)
         if is_last:
             text += self._detokenizer.flush()

@@ -10,6 +10,9 @@ from worker.text.choice import Choice
 from worker.text.profile import TextProfile
 from worker.text.prompts import read_prompts
 
+# Gateway and Redis each hold a whole reply, and this many log-probabilities take over 100 MB.
+MAX_LOGPROBS = 4_000_000
+
 
 class Generation:
     def __init__(self, job: Job, committed: list[Delta], profile: TextProfile, engine: EngineInfo) -> None:
@@ -21,6 +24,10 @@ class Generation:
             Choice(index, job, prompts[index // job.n], profile, engine.context_length)
             for index in range(job.num_choices)
         ]
+        num_scored = sum(choice.limit + len(choice.prompt) * job.echo for choice in self.choices)
+        if job.logprobs is not None and (asked_for := num_scored * (job.logprobs + 1)) > MAX_LOGPROBS:
+            message = f"The reply could hold {asked_for} log-probabilities, over the limit of {MAX_LOGPROBS}."
+            raise RequestError(Code.INVALID_REQUEST, f"{message} Lower logprobs, n or max_tokens.", "logprobs")
         for delta in committed:
             choice = self.choices[delta.index]
             if not delta.finish_reason and len(choice.prompt) + len(delta.ids) >= engine.context_length:
@@ -34,8 +41,8 @@ class Generation:
         self._sampling = msgspec.structs.replace(profile.default_sampling, **asked)
 
     @property
-    def is_done(self) -> bool:
-        return all(choice.finish_reason for choice in self.choices)
+    def num_unfinished(self) -> int:
+        return sum(not choice.finish_reason for choice in self.choices)
 
     def requests(self) -> list[Request]:
         job = self._job

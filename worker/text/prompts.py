@@ -1,8 +1,9 @@
 """Turns a job's messages or prompts into token ids, or says why they cannot be run."""
 
-import json
 from contextlib import suppress
 from typing import Any
+
+import msgspec
 
 from shared.errors import Code, RequestError, brief
 from shared.jobs import Job
@@ -54,7 +55,7 @@ def _for_template(message: dict[str, Any]) -> dict[str, Any]:
     calls = []
     for call in message.get("tool_calls", ()):
         function = dict(call["function"])
-        with suppress(ValueError):
-            function["arguments"] = json.loads(function["arguments"])
+        with suppress(msgspec.DecodeError, RecursionError):
+            function["arguments"] = msgspec.json.decode(function["arguments"])
         calls.append(call | {"function": function})
     return message | {"tool_calls": calls} if calls else message

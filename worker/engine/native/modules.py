@@ -10,16 +10,16 @@ from worker.engine.native.packing import PackedMatrix, Packer
 
 
 class PackedLinear(nn.Module):
-    def __init__(self, kernels: Kernels, matrix: PackedMatrix) -> None:
+    def __init__(self, kernels: Kernels, matrix: PackedMatrix, out_dtype: torch.dtype) -> None:
         super().__init__()
-        self.kernels, self.matrix = kernels, matrix
+        self.kernels, self.matrix, self._out_dtype = kernels, matrix, out_dtype
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         kernels, struct = self.kernels, self.matrix.struct
         out = torch.empty(*x.shape[:-1], struct.outputs)
         rows = x.to(kernels.operand).contiguous()
         kernels.run("run_linear", struct, rows, x.numel() // struct.depth, out, kernels.threads)
-        return out[..., : self.matrix.outputs].to(x.dtype).contiguous()
+        return out[..., : self.matrix.outputs].to(self._out_dtype).contiguous()
 
 
 class TiedEmbedding(nn.Module):
@@ -43,7 +43,9 @@ def pack_modules(model: PreTrainedModel, packer: Packer) -> None:
         assert isinstance(module, nn.Linear | Conv1D)
         weight = module.weight.T if isinstance(module, Conv1D) else module.weight
         if weight.shape[1] % 2 == 0 and weight.dtype == packer.kernels.dtype:
-            model.set_submodule(name, PackedLinear(packer.kernels, packer.pack(weight, module.bias)))
+            # GPT-2's logits lie near -100, where bfloat16 has steps of a half.
+            out_dtype = torch.float32 if module is model.get_output_embeddings() else weight.dtype
+            model.set_submodule(name, PackedLinear(packer.kernels, packer.pack(weight, module.bias), out_dtype))
     if is_tied and isinstance(head := model.get_output_embeddings(), PackedLinear):
         model.set_input_embeddings(TiedEmbedding(head))
     # What is left may still point into the checkpoint's file, and would keep all of it mapped.
