@@ -1,6 +1,6 @@
 """The engine alone against transformers' `generate`, on a GPU if there is one: `python -m bench.engine`.
 
-It needs no Redis and no download, so it runs wherever torch and transformers do.
+On a GPU it needs only torch and transformers: no Redis, and no download.
 """
 
 import argparse
@@ -15,8 +15,8 @@ from transformers import AutoModelForCausalLM
 
 from bench.harness.checkpoints import write_large
 from bench.report import print_hardware, print_table, ratio, summary
-from shared.settings import WorkerSettings
 from worker.engine.loader import load_engine
+from worker.engine.options import EngineOptions
 from worker.engine.protocol import Engine, Request
 
 PROMPT_TOKENS, NEW_TOKENS = 130, 64
@@ -42,7 +42,7 @@ def run_transformers(model: Any, prompts: list[list[int]]) -> None:
 
 
 def compare(folder: Path, batches: list[int], rounds: int) -> None:
-    settings = WorkerSettings(speculate=False, max_batch=max(batches), max_model_len=1024, gpu_memory_utilization=0.5)
+    settings = EngineOptions(speculate=False, max_batch=max(batches), max_model_len=1024, gpu_memory_utilization=0.5)
     engine = load_engine(folder, settings, list(range(40, 60)), lambda _: None)
     plain: Any = AutoModelForCausalLM.from_pretrained(folder, dtype=getattr(torch, engine.info.dtype))
     plain.to(engine.info.device)

@@ -1,12 +1,11 @@
 """How figures are printed: a median, with the spread of the rounds around it."""
 
+import os
 import platform
 import re
 import statistics
 from collections.abc import Iterable
 from pathlib import Path
-
-from worker.engine.hardware import available_cores
 
 
 def summary(values: list[float]) -> str:
@@ -30,4 +29,4 @@ def print_hardware() -> None:
     text = info.read_text() if info.exists() else ""
     name = found[1] if (found := re.search(r"model name\s*: (.*)", text)) else platform.processor()
     features = [feature for feature in ("avx2", "avx512f", "avx512_bf16", "amx_bf16") if f" {feature}" in text]
-    print(f"{available_cores()} cores of {name} ({', '.join(features)})", flush=True)
+    print(f"{os.cpu_count()} cores of {name} ({', '.join(features)})", flush=True)

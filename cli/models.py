@@ -6,6 +6,9 @@ from pathlib import Path
 from shared.errors import FatalError
 from shared.keys import MODEL_NAME
 
+_WORKER_PACKAGES = ["torch", "transformers", "psutil"]
+_PACKAGES = {"worker": _WORKER_PACKAGES, "all": [*_WORKER_PACKAGES, "filelock"]}
+
 
 def served_name(source: str, name: str | None) -> str:
     """A model is served under the given name, else its hub id, else its folder's name."""
@@ -17,6 +20,6 @@ def served_name(source: str, name: str | None) -> str:
     return name
 
 
-def require_worker_packages() -> None:
-    if missing := [package for package in ("torch", "transformers", "psutil") if not find_spec(package)]:
-        raise FatalError(f"A worker needs {missing[0]}; install Baton with its extra: pip install '.[worker]'.")
+def require_packages(extra: str) -> None:
+    if missing := [package for package in _PACKAGES[extra] if not find_spec(package)]:
+        raise FatalError(f"This needs {missing[0]}; install it with: pip install '.[{extra}]'.")

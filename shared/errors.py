@@ -1,8 +1,7 @@
 """The two kinds of error that people see: one ends a request, the other a process."""
 
+from dataclasses import dataclass
 from enum import StrEnum
-
-import msgspec
 
 
 class Code(StrEnum):
@@ -29,7 +28,8 @@ class Code(StrEnum):
     SHUTTING_DOWN = "shutting_down"
 
 
-class Failure(msgspec.Struct, frozen=True, omit_defaults=True):
+@dataclass(frozen=True)
+class Failure:
     """A request's error as it travels in a chunk. `code` is text, so that a newer worker may send a new one."""
 
     code: str

@@ -2,8 +2,11 @@
 
 import os
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import fields
 
-from shared.settings import WorkerSettings
+from shared.settings import WorkerSettings, cache_dir
+from worker.engine.hardware import available_cores
+from worker.engine.options import EngineOptions
 from worker.model import Model, Report
 
 _SAMPLE = "The quick brown fox jumps over the lazy dog, and then it runs back to the quiet forest."
@@ -30,4 +33,10 @@ def load_model(source: str, settings: WorkerSettings, report: Report) -> Model:
             transformers_logging.set_verbosity_error()
         text = load_profile(folder)
         sample = text.vocabulary.encode(_SAMPLE, add_special_tokens=True)
-        return Model(load_engine(folder, settings, sample, report), text, fingerprint.result())
+        return Model(load_engine(folder, _engine_options(settings), sample, report), text, fingerprint.result())
+
+
+def _engine_options(settings: WorkerSettings) -> EngineOptions:
+    values = settings.model_dump(include={field.name for field in fields(EngineOptions)})
+    values["threads"] = settings.threads or available_cores()
+    return EngineOptions(**values, cache_dir=cache_dir())

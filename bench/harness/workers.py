@@ -9,7 +9,7 @@ from collections.abc import Hashable
 from pathlib import Path
 from typing import Any
 
-from cli.commands.worker import serve
+from cli.serving import serve
 from shared import logs
 from shared.settings import WorkerSettings
 from worker.engine.protocol import Engine, EngineInfo, Output, Request

@@ -13,7 +13,7 @@ from functools import partial
 from api.listening import listen
 from cli.connection import UnreachableError, with_link
 from cli.flags import as_environment
-from cli.models import require_worker_packages, served_name
+from cli.models import require_packages, served_name
 from cli.supervisor import Child, Supervisor
 from shared import scripts
 from shared.errors import FatalError
@@ -27,7 +27,7 @@ _BATON = [sys.executable, "-P", "-m", "cli"]
 
 
 def run(settings: UpSettings, arguments: argparse.Namespace) -> None:
-    require_worker_packages()
+    require_packages("all")
     from cli.embedded_redis import EmbeddedRedis  # It needs the packages just checked for.
 
     sources = arguments.models or [DEFAULT_MODEL]

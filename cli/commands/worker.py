@@ -1,38 +1,15 @@
 """`baton worker`"""
 
 import argparse
-import logging
-import os
-import sys
 from functools import partial
-from typing import NoReturn
 
-import uvloop
-
-from cli.models import require_worker_packages, served_name
-from cli.supervisor import EXIT_HOPELESS
-from shared.errors import FatalError
+from cli.models import require_packages, served_name
 from shared.settings import WorkerSettings
-from worker.load import load_model
-from worker.main import Worker
-from worker.model import Loader
 
 
 def run(settings: WorkerSettings, arguments: argparse.Namespace) -> None:
-    require_worker_packages()
+    require_packages("worker")
+    from cli.serving import serve  # These need the packages just checked for.
+    from worker.load import load_model
+
     serve(served_name(arguments.model, settings.name), partial(load_model, arguments.model, settings), settings)
-
-
-def serve(name: str, load: Loader, settings: WorkerSettings) -> None:
-    async def live() -> NoReturn:
-        worker, status = Worker(name, load, settings), 0
-        try:
-            await worker.run()
-        except FatalError as error:
-            logging.disable()  # Loading may still be going on, and this must be the last word.
-            sys.stderr.write(f"baton worker: {error}\n")
-            status = 1 if worker.has_served else EXIT_HOPELESS
-        # The engine's thread may be deep in a step, or hung: an orderly shutdown would wait for it or crash under it.
-        os._exit(status)
-
-    uvloop.run(live())

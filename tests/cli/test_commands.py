@@ -194,3 +194,20 @@ def test_a_flag_beats_the_environment_which_beats_a_dotenv_however_it_was_saved(
 def test_the_command_and_the_gateway_start_without_torch():
     code = "import sys, cli.main, cli.commands.api, cli.commands.status; sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
+
+
+def run_without(packages, code):
+    blocked = f"import sys; sys.modules.update(dict.fromkeys({packages!r}))"
+    return subprocess.run([sys.executable, "-c", f"{blocked}; {code}"], capture_output=True, text=True)
+
+
+@pytest.mark.parametrize(("command", "extra"), [("worker", "worker"), ("up", "all")])
+def test_a_gateway_only_install_names_the_extra_that_a_command_needs(command, extra):
+    code = f"sys.argv[1:] = ['{command}', 'm']; import cli.__main__"
+    result = run_without(["torch", "transformers", "tokenizers", "numpy", "psutil", "filelock"], code)
+    assert result.stderr == f"baton {command}: This needs torch; install it with: pip install '.[{extra}]'.\n"
+
+
+def test_the_gpu_tests_and_benchmark_need_none_of_the_servers_packages():
+    packages = ["msgspec", "pydantic_settings", "platformdirs", "psutil", "redis", "fastapi", "uvloop", "hypothesis"]
+    assert run_without(packages, "import bench.engine, tests.engine.test_cuda").stderr == ""

@@ -3,14 +3,14 @@ import random
 import torch
 from transformers import AutoModelForCausalLM
 
-from shared.settings import WorkerSettings
 from worker.engine.loader import load_engine
+from worker.engine.options import EngineOptions
 from worker.engine.protocol import Request
 
 
 def engine_for(folder, **settings):
     values = {"device": "cpu", "dtype": "float32", "max_step_tokens": 48, "kv_cache_tokens": 1024} | settings
-    return load_engine(folder, WorkerSettings(**values), list(range(40, 60)), lambda _: None)
+    return load_engine(folder, EngineOptions(**values), list(range(40, 60)), lambda _: None)
 
 
 def run(engine, requests, length):

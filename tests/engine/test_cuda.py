@@ -6,10 +6,9 @@ import pytest
 import torch
 
 from bench.harness.checkpoints import write_tiny
-from shared.jobs import Sampling
 from tests.engine.support import engine_for, generate, random_prompts, reference_model, reference_tokens, run, tokens_of
 from worker.engine import cuda, drawing, loader, paths
-from worker.engine.protocol import Request
+from worker.engine.protocol import Request, Sampling
 
 gpu = pytest.mark.gpu
 SIGNATURE = inspect.signature(cuda.varlen_attn)

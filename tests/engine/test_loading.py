@@ -7,7 +7,7 @@ from safetensors.torch import load_file, save_file
 from bench.harness.checkpoints import write_tiny
 from shared.errors import FatalError
 from tests.engine.support import engine_for, generate, random_prompts, reference_model, reference_tokens
-from worker.engine import hardware, sizing
+from worker.engine import hardware
 from worker.engine.native import fused
 from worker.engine.protocol import Request
 
@@ -69,7 +69,7 @@ def test_the_nans_of_one_request_never_reach_the_next_user_of_its_pages(tmp_path
 
 def test_the_pool_is_a_share_of_free_memory_and_a_context_that_does_not_fit_is_cut_aloud(tiny, monkeypatch, caplog):
     token_bytes = 2 * 2 * 2 * 16 * 4
-    monkeypatch.setattr(sizing, "available_memory", lambda: 1024 * token_bytes)
+    monkeypatch.setattr(hardware, "available_memory", lambda: 1024 * token_bytes)
     info = engine_for(tiny, kv_cache_tokens=None, cpu_memory_utilization=0.5).info
     assert (info.kv_pages, info.context_length) == (32, 512)
     assert "room for 512 tokens" in caplog.text

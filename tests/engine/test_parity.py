@@ -5,7 +5,6 @@ import torch
 from transformers import AutoTokenizer
 
 from bench.harness.checkpoints import write_tiny
-from shared.jobs import Sampling
 from tests.engine.support import (
     engine_for,
     generate,
@@ -16,7 +15,7 @@ from tests.engine.support import (
     tokens_of,
 )
 from worker.engine import paths
-from worker.engine.protocol import Request
+from worker.engine.protocol import Request, Sampling
 from worker.engine.scheduler import Scheduler
 
 LENGTH = 24

@@ -5,12 +5,12 @@ import pytest
 import torch
 from transformers import MinPLogitsWarper, TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
-from shared.jobs import Sampling
 from tests.engine.support import engine_for, generate, random_prompts, run, tokens_of
 from worker.engine import drawing
 from worker.engine.drawing import NO_TOKEN, Draw
 from worker.engine.native.library import Kernels
-from worker.engine.protocol import Request
+from worker.engine.options import EngineOptions
+from worker.engine.protocol import Request, Sampling
 
 SAMPLINGS = [
     Sampling(),
@@ -24,7 +24,7 @@ SAMPLINGS = [
 
 @pytest.fixture(scope="module", params=["torch", "auto", "avx2"])
 def draw(request):
-    return drawing.draw if request.param == "torch" else Kernels(torch.float32, request.param).draw
+    return drawing.draw if request.param == "torch" else Kernels(torch.float32, EngineOptions(simd=request.param)).draw
 
 
 @pytest.mark.parametrize("sampling", SAMPLINGS)

@@ -16,7 +16,7 @@ LOG = [
     b'{"seq":1,"checksum":0,"accepted":{"worker":"w","fingerprint":"f","prompt_tokens":2}}',
     b'{"seq":2,"checksum":4122249249,"choices":[{"index":0,"ids":[5],"text":"\xc3\xa9","scores":[{"token":["w6k=",-0.5],'
     b'"top":[],"offset":1}],"finish_reason":"stop","cached_tokens":16}]}',
-    b'{"seq":3,"checksum":4122249249,"error":{"code":"cancelled","message":"No."},"done":true}',
+    b'{"seq":3,"checksum":4122249249,"error":{"code":"cancelled","message":"No.","param":null},"done":true}',
 ]
 
 

@@ -143,7 +143,7 @@ def test_every_source_of_end_tokens_counts(edited, listed, expected):
 def test_the_models_generation_defaults_apply_unless_the_request_says_otherwise(edited):
     profile = edited(generation_config={"do_sample": True, "temperature": 0.3, "top_k": 7})
     [request] = Generation(job_with(messages=HELLO, sampling=Sampling(top_k=0)), [], profile, INFO).requests()
-    assert request.sampling == Sampling(temperature=0.3, top_k=0)
+    assert (request.sampling.temperature, request.sampling.top_k, request.sampling.top_p) == (0.3, 0, 1)
 
 
 def test_a_templates_date_is_the_jobs_and_its_refusal_is_the_clients_error(edited):

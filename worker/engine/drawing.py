@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 import torch
 
-from shared.jobs import Sampling
+from worker.engine.protocol import Sampling
 
 NO_TOKEN = -1
 _COLDEST = 1e-5
@@ -29,13 +29,11 @@ class Draw(NamedTuple):
 
     @classmethod
     def of(cls, sampling: Sampling, seed: tuple[int, int], token_number: int) -> "Draw":
-        temperature = 1.0 if sampling.temperature is None else sampling.temperature
-        top_p = 1.0 if sampling.top_p is None else sampling.top_p
-        if temperature < _COLDEST or top_p < _COLDEST or sampling.top_k == 1:
+        if sampling.temperature < _COLDEST or sampling.top_p < _COLDEST or sampling.top_k == 1:
             return cls()
         digest = hashlib.blake2b(repr((seed, token_number)).encode(), digest_size=8).digest()
-        top_k = min(max(sampling.top_k or 0, 0), 2**30)
-        return cls(temperature, top_p, sampling.min_p or 0.0, top_k, struct.unpack("<II", digest))
+        top_k = min(max(sampling.top_k, 0), 2**30)
+        return cls(sampling.temperature, sampling.top_p, sampling.min_p, top_k, struct.unpack("<II", digest))
 
 
 def draw(logits: torch.Tensor, draws: Sequence[Draw]) -> torch.Tensor:

@@ -10,9 +10,8 @@ from contextlib import suppress
 import torch
 
 from shared.errors import FatalError, brief
-from shared.settings import WorkerSettings
 from worker.engine.batching import BatchingEngine
-from worker.engine.hardware import available_cores
+from worker.engine.options import EngineOptions
 from worker.engine.pages import PagePool
 from worker.engine.paths import choose_device, choose_numerics, paths_for
 from worker.engine.protocol import EngineInfo, UnsupportedError
@@ -27,21 +26,21 @@ logger = logging.getLogger(__name__)
 
 @torch.inference_mode()
 def load_engine(
-    folder: pathlib.Path, settings: WorkerSettings, sample: list[int], report: Callable[[str], None]
+    folder: pathlib.Path, options: EngineOptions, sample: list[int], report: Callable[[str], None]
 ) -> BatchingEngine:
     """Call this on the thread that will run the engine. `sample` is a few ids of ordinary text, for the self-check."""
-    torch.set_num_threads(settings.threads or available_cores())
-    device = choose_device(settings)
+    torch.set_num_threads(options.threads or torch.get_num_threads())
+    device = choose_device(options)
     report("preparing kernels")
-    dtype, kernels = choose_numerics(settings, device)
+    dtype, kernels = choose_numerics(options, device)
     report("reading weights")
     model = read_model(folder, device, dtype)
     config = model.config.get_text_config()
-    context_length = context_limit(config, settings.max_model_len)
+    context_length = context_limit(config, options.max_model_len)
 
     report("packing and checking weights")
     check = SelfCheck(model, sample, context_length)
-    paths = paths_for(model, settings, kernels, context_length)
+    paths = paths_for(model, options, kernels, context_length)
     for path in paths:
         try:
             shapes = install_attention(model)
@@ -49,7 +48,7 @@ def load_engine(
             raise FatalError(f"Baton cannot run this {config.model_type} model, because {error}.") from None
         try:
             paged = path.build(model, shapes)
-            check.verify(paged, is_quantized=bool(settings.quantize))
+            check.verify(paged, is_quantized=bool(options.quantize))
             break
         except Exception as error:
             if path is paths[-1]:
@@ -62,16 +61,16 @@ def load_engine(
     _release_memory()
 
     token_bytes = sum(shape.values_per_token for shape in shapes) * dtype.itemsize
-    num_pages, context_length = size_pool(paged, settings, device, token_bytes, context_length)
+    num_pages, context_length = size_pool(paged, options, device, token_bytes, context_length)
     paged.allocate(num_pages)
     scheduler = Scheduler(
         PagePool(num_pages),
         page_size=paged.page_size,
-        budget=step_budget(settings, device),
+        budget=step_budget(options, device),
         context_length=context_length,
-        spare_rows=path.spare_rows if settings.speculate else 0,
+        spare_rows=path.spare_rows if options.speculate else 0,
     )
-    numerics = str(dtype).removeprefix("torch.") + (f"/{settings.quantize}" if settings.quantize else "")
+    numerics = str(dtype).removeprefix("torch.") + (f"/{options.quantize}" if options.quantize else "")
     info = EngineInfo(path.name, str(device), numerics, context_length, config.vocab_size, num_pages)
     return BatchingEngine(info, paged, scheduler, path.draw)
 

@@ -8,7 +8,6 @@ import torch
 from transformers import PreTrainedModel
 
 from shared.errors import FatalError
-from shared.settings import WorkerSettings
 from worker.engine import drawing
 from worker.engine.attention import AttentionShape, SdpaAttention
 from worker.engine.batch import PagedModel
@@ -17,6 +16,7 @@ from worker.engine.native.fused import FusedModel, can_fuse
 from worker.engine.native.library import Kernels
 from worker.engine.native.modules import pack_modules
 from worker.engine.native.packing import Packer
+from worker.engine.options import EngineOptions
 from worker.engine.protocol import UnsupportedError
 from worker.engine.sampler import DrawFunction
 from worker.engine.stock import StockModel
@@ -36,26 +36,26 @@ class Path:
     spare_rows: int = 0
 
 
-def choose_device(settings: WorkerSettings) -> torch.device:
-    if settings.device == "cpu" or (settings.device == "auto" and not torch.cuda.is_available()):
+def choose_device(options: EngineOptions) -> torch.device:
+    if options.device == "cpu" or (options.device == "auto" and not torch.cuda.is_available()):
         return torch.device("cpu")
-    index = int(settings.device.partition(":")[2] or 0)
+    index = int(options.device.partition(":")[2] or 0)
     if index >= torch.cuda.device_count():
-        raise FatalError(f"--device is {settings.device}, but torch sees {torch.cuda.device_count()} GPUs.")
+        raise FatalError(f"--device is {options.device}, but torch sees {torch.cuda.device_count()} GPUs.")
     torch.cuda.set_device(index)
     return torch.device("cuda", index)
 
 
-def choose_numerics(settings: WorkerSettings, device: torch.device) -> tuple[torch.dtype, Kernels | None]:
+def choose_numerics(options: EngineOptions, device: torch.device) -> tuple[torch.dtype, Kernels | None]:
     """The type to run in, and the compiled kernels for it if they can be had."""
-    asked: torch.dtype | None = None if settings.dtype == "auto" else getattr(torch, settings.dtype)
+    asked: torch.dtype | None = None if options.dtype == "auto" else getattr(torch, options.dtype)
     if device.type == "cuda":
         has_bfloat16 = torch.cuda.is_bf16_supported(including_emulation=False)
         return asked or (torch.bfloat16 if has_bfloat16 else torch.float16), None
-    if settings.compile:
+    if options.compile:
         try:
             # The kernels widen bfloat16 as they read it, so it wins even where the processor cannot multiply it.
-            kernels = Kernels(asked or torch.bfloat16, settings.simd)
+            kernels = Kernels(asked or torch.bfloat16, options)
             return kernels.dtype, kernels
         except UnsupportedError as error:
             logger.warning("Running eagerly, which is several times slower, because %s.", error)
@@ -64,15 +64,15 @@ def choose_numerics(settings: WorkerSettings, device: torch.device) -> tuple[tor
 
 
 def paths_for(
-    model: PreTrainedModel, settings: WorkerSettings, kernels: Kernels | None, context_length: int
+    model: PreTrainedModel, options: EngineOptions, kernels: Kernels | None, context_length: int
 ) -> list[Path]:
-    fast = _cpu_paths(model, settings, kernels) if kernels else []
-    if settings.quantize:
+    fast = _cpu_paths(model, options, kernels) if kernels else []
+    if options.quantize:
         if not fast:
             raise FatalError("--quantize needs the compiled CPU kernels, which are not in use here.")
         return fast
     if model.device.type == "cuda" and model.dtype != torch.float32:
-        fast = _cuda_paths(settings, context_length)
+        fast = _cuda_paths(options, context_length)
     return [*fast, Path("eager", _eager)]
 
 
@@ -80,28 +80,28 @@ def _eager(model: PreTrainedModel, shapes: Shapes) -> PagedModel:
     return StockModel(model, SdpaAttention(shapes, model.device, model.dtype))
 
 
-def _cpu_paths(model: PreTrainedModel, settings: WorkerSettings, kernels: Kernels) -> list[Path]:
+def _cpu_paths(model: PreTrainedModel, options: EngineOptions, kernels: Kernels) -> list[Path]:
     def fused(model: PreTrainedModel, shapes: Shapes) -> PagedModel:
-        return FusedModel(model, NativeAttention(kernels, shapes), Packer(kernels, int8=bool(settings.quantize)))
+        return FusedModel(model, NativeAttention(kernels, shapes), Packer(kernels, int8=bool(options.quantize)))
 
     def packed(model: PreTrainedModel, shapes: Shapes) -> PagedModel:
         attention = NativeAttention(kernels, shapes)
-        pack_modules(model, Packer(kernels, int8=bool(settings.quantize)))
+        pack_modules(model, Packer(kernels, int8=bool(options.quantize)))
         return StockModel(model, attention)
 
     builders = [fused, packed] if can_fuse(model.config) else [packed]
     return [Path(build.__name__, build, kernels.draw, spare_rows=kernels.lanes) for build in builders]
 
 
-def _cuda_paths(settings: WorkerSettings, context_length: int) -> list[Path]:
+def _cuda_paths(options: EngineOptions, context_length: int) -> list[Path]:
     from worker.engine.cuda import GraphedModel, VarlenAttention, cuda_capture  # Slow to import, and a CPU needs none.
 
     def graphs(model: PreTrainedModel, shapes: Shapes) -> PagedModel:
         attention = VarlenAttention(shapes, model.device, model.dtype)
-        largest = max(settings.max_batch, 32)
+        largest = max(options.max_batch, 32)
         return GraphedModel(model, attention, cuda_capture, max_tokens=largest, context_length=context_length)
 
     def flash(model: PreTrainedModel, shapes: Shapes) -> PagedModel:
         return StockModel(model, VarlenAttention(shapes, model.device, model.dtype))
 
-    return [Path(build.__name__, build, spare_rows=32) for build in ([graphs, flash] if settings.compile else [flash])]
+    return [Path(build.__name__, build, spare_rows=32) for build in ([graphs, flash] if options.compile else [flash])]

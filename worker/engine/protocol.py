@@ -4,11 +4,23 @@ from collections.abc import Hashable
 from dataclasses import dataclass, field
 from typing import Protocol
 
-from shared.jobs import Sampling
-
 
 class UnsupportedError(Exception):
     """One way of running a model does not apply here. The message is a clause that says why."""
+
+
+@dataclass(frozen=True)
+class Sampling:
+    """A job's sampling with the model's defaults filled in. The values here have no effect."""
+
+    temperature: float = 1.0
+    top_p: float = 1.0
+    top_k: int = 0
+    min_p: float = 0.0
+    repetition_penalty: float = 1.0
+    frequency_penalty: float = 0.0
+    presence_penalty: float = 0.0
+    logit_bias: dict[int, float] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -19,7 +31,7 @@ class Request:
     prompt: list[int]
     # What was generated before, here or on another worker.
     output: list[int] = field(default_factory=list)
-    sampling: Sampling = Sampling(temperature=0)
+    sampling: Sampling = field(default_factory=lambda: Sampling(temperature=0))
     # With a token's number, this alone decides its random draw.
     seed: tuple[int, int] = (0, 0)
     # How many alternatives to score beside each token. None scores nothing.

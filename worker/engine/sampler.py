@@ -6,9 +6,8 @@ from typing import NamedTuple
 
 import torch
 
-from shared.jobs import Sampling
 from worker.engine.drawing import NO_TOKEN, Draw
-from worker.engine.protocol import Score
+from worker.engine.protocol import Sampling, Score
 from worker.engine.sequence import Span
 
 DrawFunction = Callable[[torch.Tensor, Sequence[Draw]], torch.Tensor]
@@ -54,8 +53,8 @@ def sample(logits: torch.Tensor, spans: list[Span], draw: DrawFunction) -> list[
 
 def _adjust(logits: torch.Tensor, sampling: Sampling, span: Span, position: int) -> None:
     """Apply penalties and bias to one row. Repetition counts the prompt too; frequency and presence do not."""
-    repetition = sampling.repetition_penalty or 1.0
-    frequency, presence = sampling.frequency_penalty or 0.0, sampling.presence_penalty or 0.0
+    repetition = sampling.repetition_penalty
+    frequency, presence = sampling.frequency_penalty, sampling.presence_penalty
     changes = dict(sampling.logit_bias)
     if repetition != 1 or frequency or presence:
         history = (span.sequence.tokens + span.guesses)[: position + 1]

@@ -6,10 +6,9 @@ from typing import Any
 import torch
 
 from shared.errors import FatalError
-from shared.settings import WorkerSettings
 from worker.engine import drawing
 from worker.engine.batch import Batch, PagedModel
-from worker.engine.hardware import available_memory
+from worker.engine.options import EngineOptions
 from worker.engine.protocol import Request
 from worker.engine.scheduler import MAX_SCORED_TOKENS
 from worker.engine.sequence import Sequence, Span
@@ -35,47 +34,49 @@ def context_limit(config: Any, max_model_len: int | None) -> int:
     raise FatalError("The model's config gives no context length; set --max-model-len.")
 
 
-def step_budget(settings: WorkerSettings, device: torch.device) -> int:
+def step_budget(options: EngineOptions, device: torch.device) -> int:
     # A CPU is at full speed well before 256 tokens; more would only hold up the streams that share the step.
-    return settings.max_step_tokens or (4096 if device.type == "cuda" else 256)
+    return options.max_step_tokens or (4096 if device.type == "cuda" else 256)
 
 
 def size_pool(
-    model: PagedModel, settings: WorkerSettings, device: torch.device, token_bytes: int, context_length: int
+    model: PagedModel, options: EngineOptions, device: torch.device, token_bytes: int, context_length: int
 ) -> tuple[int, int]:
     """The number of pages, and the context length, cut down if one sequence would not fit."""
     page_size = model.page_size
-    if settings.kv_cache_tokens:
-        num_pages = -(-settings.kv_cache_tokens // page_size)
+    if options.kv_cache_tokens:
+        num_pages = -(-options.kv_cache_tokens // page_size)
     elif device.type == "cuda":
-        num_pages = _spare_gpu_memory(model, settings, device, context_length) // (token_bytes * page_size)
+        num_pages = _spare_gpu_memory(model, options, device, context_length) // (token_bytes * page_size)
     else:
-        affordable = int(available_memory() * settings.cpu_memory_utilization) // (token_bytes * page_size)
-        num_pages = min(affordable, settings.max_batch * -(-context_length // page_size))
+        from worker.engine.hardware import available_memory  # It needs psutil, which a GPU can do without.
+
+        affordable = int(available_memory() * options.cpu_memory_utilization) // (token_bytes * page_size)
+        num_pages = min(affordable, options.max_batch * -(-context_length // page_size))
     capacity = max(num_pages, 0) * page_size
     if capacity < context_length:
         sizes = f"{capacity} tokens ({capacity * token_bytes / 2**20:.0f} MiB)"
-        if settings.max_model_len or (capacity < _SHORTEST_USEFUL_CONTEXT and not settings.kv_cache_tokens):
+        if options.max_model_len or (capacity < _SHORTEST_USEFUL_CONTEXT and not options.kv_cache_tokens):
             raise FatalError(f"The KV cache has room for {sizes}, less than one context of {context_length}.")
         logger.warning("The KV cache has room for %s, so that is the context, not %d.", sizes, context_length)
     return num_pages, min(capacity, context_length)
 
 
-def _spare_gpu_memory(model: PagedModel, settings: WorkerSettings, device: torch.device, context_length: int) -> int:
+def _spare_gpu_memory(model: PagedModel, options: EngineOptions, device: torch.device, context_length: int) -> int:
     """What is left of the allowed share once the largest possible step has run."""
-    length = min(step_budget(settings, device), context_length)
+    length = min(step_budget(options, device), context_length)
     pages = -(-length // model.page_size)
-    count = -(-step_budget(settings, device) // length)
+    count = -(-step_budget(options, device) // length)
     model.allocate(pages * count)
     spans = []
     for index in range(count):
         sequence = Sequence(Request(index, [0] * length))
         sequence.pages.extend(range(index * pages, (index + 1) * pages))
         spans.append(Span(sequence, 0, length, []))
-    logits = model.forward(Batch.of(spans, model.page_size))[:1].repeat(settings.max_batch + MAX_SCORED_TOKENS, 1)
+    logits = model.forward(Batch.of(spans, model.page_size))[:1].repeat(options.max_batch + MAX_SCORED_TOKENS, 1)
     logprobs = logits.log_softmax(dim=-1)
-    drawing.draw(logprobs, [drawing.Draw(temperature=1, top_p=0.5)] * settings.max_batch)
+    drawing.draw(logprobs, [drawing.Draw(temperature=1, top_p=0.5)] * options.max_batch)
     # The allocator keeps what the step used, so that memory is not counted as free here.
     torch.cuda.synchronize(device)
     free, total = torch.cuda.mem_get_info(device)
-    return int(min(free, total * settings.gpu_memory_utilization - torch.cuda.memory_reserved(device)))
+    return int(min(free, total * options.gpu_memory_utilization - torch.cuda.memory_reserved(device)))

@@ -1,5 +1,7 @@
 """A job on a worker: its choices, and the engine requests that continue them from wherever they are."""
 
+import dataclasses
+
 import msgspec
 
 from shared.chunks import Delta
@@ -38,7 +40,7 @@ class Generation:
             choice.replay(delta)
         self._job = job
         asked = {name: value for name, value in msgspec.structs.asdict(job.sampling).items() if value is not None}
-        self._sampling = msgspec.structs.replace(profile.default_sampling, **asked)
+        self._sampling = dataclasses.replace(profile.default_sampling, **asked)
 
     @property
     def num_unfinished(self) -> int:

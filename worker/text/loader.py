@@ -9,7 +9,7 @@ import msgspec
 from transformers import AutoTokenizer
 
 from shared.errors import FatalError
-from shared.jobs import Sampling
+from worker.engine.protocol import Sampling
 from worker.text.profile import ChatTemplate, TextProfile
 from worker.text.vocabulary import Vocabulary
 
@@ -34,7 +34,7 @@ def load_profile(folder: Path) -> TextProfile:
         raise FatalError("The checkpoint has no tokeniser; it needs a tokenizer.json.")
     config, generation = _read_json(folder / "config.json"), _read_json(folder / "generation_config.json")
 
-    defaults = {name: generation.get(name) for name in _DEFAULTS}
+    defaults = {name: generation[name] for name in _DEFAULTS if generation.get(name) is not None}
     if generation.get("do_sample") is False:
         defaults["temperature"] = 0
     # Publishers put the end of a turn in any one of these.

@@ -1,10 +1,10 @@
 """Everything about a model's text: its tokeniser, its chat template, how its replies end, and its defaults."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
-from shared.jobs import Sampling
+from worker.engine.protocol import Sampling
 from worker.text.vocabulary import Vocabulary
 
 # (messages, the time that the template takes for now) -> the prompt, as text or as ids
@@ -17,4 +17,4 @@ class TextProfile:
     chat_template: ChatTemplate | None
     eos_ids: frozenset[int]
     bos_id: int | None = None
-    default_sampling: Sampling = Sampling()
+    default_sampling: Sampling = field(default_factory=Sampling)

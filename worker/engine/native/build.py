@@ -9,24 +9,24 @@ import tempfile
 from pathlib import Path
 
 from shared.errors import brief
-from shared.settings import cache_dir
+from worker.engine.options import EngineOptions
 from worker.engine.protocol import UnsupportedError
 
 _SOURCES = Path(__file__).parent / "csrc"
 _FLAGS = ["-O3", "-std=c++17", "-shared", "-fPIC", "-fopenmp", "-ffp-contract=fast", "-fno-strict-aliasing"]
 
 
-def build(*, bfloat16: bool, simd: str) -> Path:
+def build(options: EngineOptions, *, bfloat16: bool) -> Path:
     """The path of the library. Its name covers the processor's features, so machines can share a cache."""
     compiler = _find_compiler()
     target = "-march=native"
     features = _run([*compiler, target, "-dM", "-E", "-x", "c++", os.devnull])
-    if simd == "avx2" and "__AVX512F__" in features:
+    if options.simd == "avx2" and "__AVX512F__" in features:
         target = "-march=x86-64-v3"
     flags = [*_FLAGS, target, f"-DSTORE_BF16={int(bfloat16)}"]
     sources = [source.read_text(encoding="utf-8") for source in sorted(_SOURCES.iterdir())]
     digest = hashlib.sha256(repr((sorted(features.splitlines()), flags, sources)).encode()).hexdigest()
-    library = cache_dir() / "kernels" / f"{digest[:24]}.so"
+    library = options.cache_dir / "kernels" / f"{digest[:24]}.so"
     try:
         if not library.exists():
             library.parent.mkdir(parents=True, exist_ok=True)

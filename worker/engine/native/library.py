@@ -12,6 +12,7 @@ import torch
 from worker.engine.batch import Batch
 from worker.engine.drawing import Draw
 from worker.engine.native.build import build
+from worker.engine.options import EngineOptions
 from worker.engine.protocol import UnsupportedError
 
 PAGE_SIZE = 16
@@ -69,11 +70,11 @@ class CDraw(Structure):
 
 
 class Kernels:
-    def __init__(self, dtype: torch.dtype, simd: str) -> None:
+    def __init__(self, dtype: torch.dtype, options: EngineOptions) -> None:
         if dtype not in (torch.float32, torch.bfloat16):
             raise UnsupportedError("the CPU kernels take float32 and bfloat16 only")
         try:
-            self._library = ctypes.CDLL(str(build(bfloat16=dtype == torch.bfloat16, simd=simd)))
+            self._library = ctypes.CDLL(str(build(options, bfloat16=dtype == torch.bfloat16)))
         except OSError as error:
             raise UnsupportedError(f"the compiled kernels do not load ({error})") from error
         self.dtype = dtype

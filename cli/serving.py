@@ -1,0 +1,29 @@
+"""Runs a worker as this process, and gives its end an exit status."""
+
+import logging
+import os
+import sys
+from typing import NoReturn
+
+import uvloop
+
+from cli.supervisor import EXIT_HOPELESS
+from shared.errors import FatalError
+from shared.settings import WorkerSettings
+from worker.main import Worker
+from worker.model import Loader
+
+
+def serve(name: str, load: Loader, settings: WorkerSettings) -> None:
+    async def live() -> NoReturn:
+        worker, status = Worker(name, load, settings), 0
+        try:
+            await worker.run()
+        except FatalError as error:
+            logging.disable()  # Loading may still be going on, and this must be the last word.
+            sys.stderr.write(f"baton worker: {error}\n")
+            status = 1 if worker.has_served else EXIT_HOPELESS
+        # The engine's thread may be deep in a step, or hung: an orderly shutdown would wait for it or crash under it.
+        os._exit(status)
+
+    uvloop.run(live())
