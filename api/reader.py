@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import math
 import secrets
 import time
 from contextlib import suppress
@@ -137,9 +138,9 @@ class Reader:
 
     async def _submit(self, hints: dict[str, str | None]) -> tuple[str, bytes, list[bytes]]:
         options = {"max_queue": self._settings.max_queue, "want_request": bool(self._terms.digest), **hints}
-        deadline = time.monotonic() + TIMEOUT + 0.5
-        # It may be only the reply that was lost, and submitting twice is safe.
-        for pause in (0.02, 0.2):
+        # It may be only the reply that was lost, or this process that was held up, and submitting twice is safe.
+        # A third try is made only if the first two failed quickly.
+        for pause, deadline in ((0.02, math.inf), (0.2, time.monotonic() + TIMEOUT)):
             try:
                 return await self._ensure(scripts.submit, encode(self.job), **options)
             except RedisUnavailableError as error:

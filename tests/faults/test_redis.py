@@ -2,11 +2,12 @@
 
 import asyncio
 import signal
+import time
 
 import pytest
 
 from bench.harness.processes import wait_until
-from shared.link import Link, RedisUnavailableError
+from shared.link import TIMEOUT, Link, RedisUnavailableError
 from tests.client import Stream, http, post, story
 from tests.faults.conftest import KINDS
 from tests.faults.test_workers import start
@@ -166,3 +167,16 @@ async def test_calls_that_queue_behind_a_frozen_redis_fail_together(stack, monke
         results = await asyncio.gather(*(link.call("PING") for _ in range(2000)), return_exceptions=True)
     assert {type(result) for result in results} == {RedisUnavailableError}
     await link.close()
+
+
+def test_a_gateway_that_is_paused_while_it_submits_does_not_blame_redis(fleet):
+    gateway, _ = fleet.gateway(), fleet.worker(worker_ttl=30)
+    fleet.assert_whole([Stream(gateway, story(tokens=1))], [story(tokens=1)])
+    fleet.assert_clean()
+    fleet.redis.client.client_pause(1000, all=False)
+    stream = Stream(gateway, story(tokens=5))
+    wait_until(fleet.redis.client.pubsub_channels)
+    gateway.process.signal(signal.SIGSTOP)
+    time.sleep(TIMEOUT + 1)  # The pause itself is the fault.
+    gateway.process.signal(signal.SIGCONT)
+    fleet.assert_whole([stream], [story(tokens=5)])
