@@ -10,6 +10,7 @@ from typing import Any
 
 import httpx
 import psutil
+import torch
 
 from bench.harness.processes import Process, wait_until
 from bench.harness.stack import Stack
@@ -19,6 +20,9 @@ from worker.engine.hardware import available_cores
 NAME = "model"
 _CONTEXT = 5120
 _SLOTS = 16
+_HTTP = httpx.Client(timeout=600, limits=httpx.Limits(max_keepalive_connections=0))
+# The peers that run on torch are many times slower in bfloat16 where the processor cannot multiply it.
+_DTYPE = "bfloat16" if torch.cpu._is_avx512_bf16_supported() else "float32"
 
 
 @dataclass(frozen=True)
@@ -41,7 +45,7 @@ class Contender:
             raise RuntimeError(f"the server ended:\n{self.process.log[-3000:]}")
         body = self.fields | {"prompt": "Hello", "max_tokens": 2, "temperature": 0}
         with suppress(httpx.TransportError):
-            return httpx.post(f"{self.url}/v1/completions", json=body, timeout=600).is_success
+            return _HTTP.post(f"{self.url}/v1/completions", json=body).is_success
         return False
 
     def _signal(self, number: signal.Signals) -> None:
@@ -75,13 +79,13 @@ def vllm(stack: Stack, program: Path, folder: Path) -> Contender:
         "VLLM_CPU_NUM_OF_RESERVED_CPU": "0",
         "VLLM_CPU_OMP_THREADS_BIND": f"0-{available_cores() - 1}",
     }
-    options = f"--host {LOOPBACK} --port {port} --served-model-name {NAME} --dtype bfloat16 --max-model-len {_CONTEXT}"
+    options = f"--host {LOOPBACK} --port {port} --served-model-name {NAME} --dtype {_DTYPE} --max-model-len {_CONTEXT}"
     return _contender(stack.run([str(program), "serve", str(folder), *options.split()], environment), port)
 
 
 def transformers_serve(stack: Stack, program: Path, folder: Path) -> Contender:
     port = free_port()
-    options = f"--host {LOOPBACK} --port {port} --continuous-batching --device cpu --dtype bfloat16"
+    options = f"--host {LOOPBACK} --port {port} --continuous-batching --device cpu --dtype {_DTYPE}"
     # Left to itself it takes nearly all the machine's memory, which the other servers need too.
     process = stack.run([str(program), "serve", str(folder), *options.split(), "--cb-max-memory-percent", "0.2"])
     fields = {"model": str(folder), "generation_config": json.dumps({"eos_token_id": -1})}
