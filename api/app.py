@@ -32,7 +32,7 @@ class _App(FastAPI):
         """The dialects read and stream their own bodies, so FastAPI has to be told of those schemas."""
         document = super().openapi()
         for dialect in DIALECTS.values():
-            for shape in (dialect.request, dialect.event_schema):
+            for shape in filter(None, (dialect.request, dialect.event_schema)):
                 schema = TypeAdapter(shape).json_schema(ref_template=_REFERENCE)
                 document["components"]["schemas"] |= schema.pop("$defs", {}) | {shape.__name__: schema}
         return document
@@ -63,7 +63,7 @@ def _add_dialect(app: FastAPI, relay: Relay, dialect: Dialect) -> None:
         tags=["Generation"],
         response_model=dialect.reply_schema,
         responses={
-            200: content("text/event-stream", dialect.event_schema),
+            200: content("text/event-stream", dialect.event_schema) if dialect.event_schema else {},
             202: {"model": JobStatus},
             "4XX": {"model": ErrorBody},
             "5XX": {"model": ErrorBody},

@@ -48,8 +48,21 @@ def validate(schema: type[Body], parsed: dict[str, Any]) -> Body:
         return schema.model_validate(parsed)
     except ValidationError as error:
         first = error.errors(include_input=False, include_url=False)[0]
-        # A union's branches are tagged <like this>, and are no part of the field's name.
-        steps = [step for step in first["loc"] if not str(step).startswith(("<", "["))]
-        field = "".join(f"[{step}]" if isinstance(step, int) else f".{step[:64]}" for step in steps).lstrip(".")
+        field = _field_name(first["loc"], parsed)
         problem = first["msg"].removeprefix("Value error, ").rstrip(".")
         raise RequestError(Code.INVALID_REQUEST, f"{field}: {problem}.", field) from None
+
+
+def _field_name(location: tuple[int | str, ...], value: Any) -> str:
+    """pydantic puts the tag of a union's branch among the steps, though it is no part of the field's name."""
+    name = ""
+    for step in location:
+        if isinstance(step, int):
+            name += f"[{step}]"
+            value = value[step] if isinstance(value, list) else None
+        elif isinstance(value, dict) and value.get("type") == step:
+            value = value | {"type": None}
+        elif not step.startswith(("<", "[")):
+            name += f".{step[:64]}"
+            value = value.get(step) if isinstance(value, dict) else None
+    return name.lstrip(".")

@@ -5,6 +5,8 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 
+import msgspec
+
 from shared import scripts
 from shared.errors import Code, RequestError
 from shared.fleet import model_names, survey_model
@@ -37,26 +39,36 @@ class Catalog:
             self._refreshing.add_done_callback(lambda task: task.cancelled() or task.exception())
         await asyncio.shield(self._refreshing)
 
-    async def check(self, job: Job, while_waiting: Callable[[], None]) -> None:
-        """Refuse what no worker need see. While no model is known at all, wait: the first worker may be on its way."""
-        deadline = time.monotonic() + self._queue_timeout
-        while job.model not in self.cards:
-            await self.refresh()
-            if job.model in self.cards:
-                break
-            if self.cards or not MODEL_NAME.fullmatch(job.model):
-                raise self.not_found(job.model)
-            if time.monotonic() > deadline:
-                message = f"No worker for {job.model}, or any other model, appeared in {self._queue_timeout:g} s."
-                raise RequestError(Code.NO_WORKER, message)
-            await asyncio.sleep(0.2)
-            while_waiting()
-        if vocab_size := self.cards[job.model].get("vocab_size"):
-            job.check_token_ids(int(vocab_size))
-            return
+    async def route(self, job: Job, while_waiting: Callable[[], None]) -> Job:
+        """The job, addressed to the queue that serves its model. What no worker need see is refused here."""
+        await self._wait_for(job.model, while_waiting)
+        card = self.cards[job.model]
+        if base := card.get("base"):
+            job = msgspec.structs.replace(job, model=base, alias=job.model, adapter=card.get("adapter") or None)
+        if vocab_size := card.get("vocab_size"):
+            job.check(
+                task=card.get("task", "generate"), has_vision=card.get("vision") == "1", vocab_size=int(vocab_size)
+            )
+            return job
         status = await survey_model(self._link, job.model)
         if status and status.workers and status.count("failed") == len(status.workers):
             raise RequestError(Code.NO_WORKER, f"{job.model} failed to load. {status.workers[-1].error}")
+        return job
+
+    async def _wait_for(self, model: str, while_waiting: Callable[[], None]) -> None:
+        """While no model is known at all, the first worker may be on its way."""
+        deadline = time.monotonic() + self._queue_timeout
+        while model not in self.cards:
+            await self.refresh()
+            if model in self.cards:
+                break
+            if self.cards or not MODEL_NAME.fullmatch(model):
+                raise self.not_found(model)
+            if time.monotonic() > deadline:
+                message = f"No worker for {model}, or any other model, appeared in {self._queue_timeout:g} s."
+                raise RequestError(Code.NO_WORKER, message)
+            await asyncio.sleep(0.2)
+            while_waiting()
 
     def not_found(self, model: str) -> RequestError:
         served = ", ".join(self.cards) or "none"

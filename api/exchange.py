@@ -5,12 +5,14 @@ import hashlib
 import json
 from typing import Any
 
+import msgspec
 from starlette.datastructures import Headers
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from api.dialects.base import Dialect, GenerationRequest, Result
+from api.dialects.base import Dialect, GenerationRequest, Result, StreamedReply
 from api.errors import error_response, failure_of, json_response
+from api.images import read_images
 from api.jobs import describe_job
 from api.reader import Reader, new_job_id
 from api.relay import Relay
@@ -71,10 +73,13 @@ class Exchange(Response):
 
     async def _serve(self, send: Send) -> Response | None:
         """The response to send, or None if it has been streamed."""
-        relay = self._relay
+        relay, job = self._relay, self._job
+        if urls := self._request.image_urls():
+            job = msgspec.structs.replace(job, images=await read_images(urls, relay.settings))
+        job = await relay.route(job)
         if self._resume_after:
-            await relay.confirm(self._id, self._job.model, self._terms, self._resume_after.head)
-        reader = await relay.open(self._id, self._job, self._terms)
+            await relay.confirm(self._id, job.model, self._terms, self._resume_after.head)
+        reader = await relay.open(self._id, job, self._terms)
         if self._is_async:
             relay.follow_unread(reader)
             headers = {"location": f"/v1/jobs/{self._id}", "preference-applied": "respond-async"}
@@ -83,6 +88,7 @@ class Exchange(Response):
             if not self._request.stream:
                 return await self._whole(reader)
             reply = self._dialect.reply(self._id, reader.job, self._request)
+            assert isinstance(reply, StreamedReply)
             is_resumable = bool(self._terms.digest)
             await EventStream(send, self._reply_headers, reply, is_resumable, self._resume_after).run(reader)
             return None

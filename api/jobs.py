@@ -36,7 +36,7 @@ def describe_job(job_id: str, job: Job, status: Status) -> JobStatus:
         "id": job_id,
         "object": "job",
         "url": f"/v1/jobs/{job_id}",
-        "model": job.model,
+        "model": job.name,
         "created": job.created,
         "status": status,
         "result": None,

@@ -151,9 +151,8 @@ class Reader:
 
     async def _ensure(self, script: scripts.Script, *texts: bytes, **options: Any) -> tuple[str, bytes, list[bytes]]:
         terms, (seq, checksum) = self._terms, self._transcript.head
-        status, *rest = await script(
-            self._link, self.job.model, *texts, job=self._id, seq=seq, checksum=checksum, **vars(terms), **options
-        )
+        options |= {"job": self._id, "seq": seq, "checksum": checksum, "adapter": self.job.adapter, **vars(terms)}
+        status, *rest = await script(self._link, self.job.model, *texts, **options)
         stored, chunks = rest or (b"", [])
         return status.decode(), stored, chunks
 

@@ -40,9 +40,11 @@ class Relay:
             return Terms(int((settings.resume_grace + settings.job_ttl / 3) * 1000), keep_ms, digest)
         return Terms(int(settings.job_ttl * 1000))
 
+    async def route(self, job: Job) -> Job:
+        return await self.catalog.route(job, self._refuse_if_ending)
+
     async def open(self, job_id: str, job: Job, terms: Terms) -> Reader:
-        """The caller must `release` the reader."""
-        await self.catalog.check(job, self._refuse_if_ending)
+        """Submit a job that has been routed. The caller must `release` the reader."""
         if terms.digest and await self.find(job_id) not in (None, job.model):
             raise key_reused()
         self._refuse_if_ending()

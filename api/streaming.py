@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from starlette.types import Send
 
-from api.dialects.base import Reply
+from api.dialects.base import StreamedReply
 from api.errors import failure_of
 from api.reader import Reader
 from api.relay import cannot_resume
@@ -35,7 +35,12 @@ class EventId(NamedTuple):
 
 class EventStream:
     def __init__(
-        self, send: Send, headers: dict[str, str], reply: Reply, is_resumable: bool, resume_after: EventId | None
+        self,
+        send: Send,
+        headers: dict[str, str],
+        reply: StreamedReply,
+        is_resumable: bool,
+        resume_after: EventId | None,
     ) -> None:
         self._send = send
         self._headers = headers | {

@@ -15,6 +15,7 @@ from transformers import AutoModelForCausalLM
 
 from bench.harness.checkpoints import write_large
 from bench.report import print_hardware, print_table, ratio, summary
+from worker.engine.files import Checkpoint
 from worker.engine.loader import load_engine
 from worker.engine.options import EngineOptions
 from worker.engine.protocol import Engine, Request
@@ -43,7 +44,7 @@ def run_transformers(model: Any, prompts: list[list[int]]) -> None:
 
 def compare(folder: Path, batches: list[int], rounds: int) -> None:
     settings = EngineOptions(speculate=False, max_batch=max(batches), max_model_len=1024, gpu_memory_utilization=0.5)
-    engine = load_engine(folder, settings, list(range(40, 60)), lambda _: None)
+    engine = load_engine(Checkpoint.of(folder), settings, list(range(40, 60)), lambda _: None)
     plain: Any = AutoModelForCausalLM.from_pretrained(folder, dtype=getattr(torch, engine.info.dtype))
     plain.to(engine.info.device)
     print(engine.info, torch.cuda.get_device_name() if torch.cuda.is_available() else "")

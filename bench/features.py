@@ -118,19 +118,12 @@ def rewriting(stack: Stack, folder: Path, rounds: int) -> None:
         raise AssertionError("speculation changed a reply")
 
 
-def perplexity(stack: Stack, folder: Path, _: int) -> None:
+def measure_perplexity(server: Contender) -> float:
     """On the language reference that comes with Python, about 8,000 tokens of it."""
     passages = [text[:2400] for _, text in sorted(pydoc_data.topics.topics.items()) if len(text) >= 2400][:14]
-
-    def measure(server: Contender) -> float:
-        reply = ask(server, "completions", prompt=passages, max_tokens=0, echo=True, logprobs=0)
-        logprobs = [value for choice in reply["choices"] for value in choice["logprobs"]["token_logprobs"][1:]]
-        return math.exp(-sum(logprobs) / len(logprobs))
-
-    servers = {"bfloat16": contenders.baton(stack, folder), "int8": contenders.baton(stack, folder, quantize="int8")}
-    results = in_turns(servers, 1, measure)
-    rows = ([name, f"{value:.3f}", f"{value / results['bfloat16'][0] - 1:+.2%}"] for name, [value] in results.items())
-    print_table(["", "Perplexity", "Change"], rows)
+    reply = ask(server, "completions", prompt=passages, max_tokens=0, echo=True, logprobs=0)
+    logprobs = [value for choice in reply["choices"] for value in choice["logprobs"]["token_logprobs"][1:]]
+    return math.exp(-sum(logprobs) / len(logprobs))
 
 
 def start_up(stack: Stack, folder: Path, rounds: int) -> None:
@@ -173,7 +166,7 @@ def bandwidth(stack: Stack, folder: Path, rounds: int) -> None:
     print_against_first("Times a second", results)
 
 
-FEATURES = {run.__name__.replace("_", "-"): run for run in (chat_cache, rewriting, perplexity, start_up, bandwidth)}
+FEATURES = {run.__name__.replace("_", "-"): run for run in (chat_cache, rewriting, start_up, bandwidth)}
 
 
 def main() -> None:

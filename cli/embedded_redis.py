@@ -7,7 +7,7 @@ from pathlib import Path
 import platformdirs
 from filelock import FileLock, Timeout
 
-from cli.conda import find_or_fetch
+from shared.conda import find_or_fetch
 from shared.errors import FatalError, brief
 
 LOOPBACK = "127.0.0.1"

@@ -1,7 +1,6 @@
 """Command-line flags, made from the fields of a settings class."""
 
 import argparse
-import codecs
 from pathlib import Path
 from typing import Any, Literal, TypeVar, get_args, get_origin
 
@@ -10,6 +9,7 @@ from pydantic.fields import FieldInfo
 
 from shared.errors import FatalError
 from shared.settings import Settings
+from shared.text_files import encoding_of
 
 S = TypeVar("S", bound=Settings)
 
@@ -26,20 +26,22 @@ def variable_of(name: str) -> str:
 
 def add_flags(parser: argparse.ArgumentParser, settings: type[Settings]) -> None:
     for name, field in settings.model_fields.items():
-        default = "" if field.default is None else f" [{field.default}]"
+        default = "" if field.default in (None, []) else f" [{field.default}]"
         options: dict[str, Any] = {"default": argparse.SUPPRESS, "help": f"{field.description}{default}"}
         if field.annotation is bool:
             options["action"] = argparse.BooleanOptionalAction
         else:
             options["metavar"] = _placeholder(name, field)
+            options["action"] = "append" if get_origin(field.annotation) is list else "store"
         parser.add_argument(flag_of(name), **options)
 
 
 def read_settings(settings: type[S], arguments: argparse.Namespace) -> S:
     """A flag beats the environment, which beats .env."""
     given = {name: value for name, value in vars(arguments).items() if name in settings.model_fields}
+    encoding = encoding_of(_DOTENV) if _DOTENV.is_file() else None
     try:
-        return settings(_env_file=_DOTENV, _env_file_encoding=_encoding_of(_DOTENV), **given)
+        return settings(_env_file=_DOTENV, _env_file_encoding=encoding, **given)
     except ValidationError as error:
         first = error.errors()[0]
         name = str(first["loc"][0])
@@ -50,19 +52,8 @@ def read_settings(settings: type[S], arguments: argparse.Namespace) -> S:
 
 def as_environment(settings: Settings) -> dict[str, str]:
     """For a child process. Unlike flags, this keeps a Redis password out of `ps`."""
-    return {variable_of(name): str(value) for name, value in settings.model_dump(exclude_none=True).items()}
-
-
-def _encoding_of(file: Path) -> str:
-    """Windows tools save a byte order mark, UTF-16, or a code page in which only comments will differ from ASCII."""
-    try:
-        content = file.read_bytes() if file.is_file() else b""
-        content.decode()
-    except OSError as error:
-        raise FatalError(f"{file} cannot be read: {error.strerror}.") from None
-    except UnicodeDecodeError:
-        return "utf-16" if content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "latin-1"
-    return "utf-8-sig"
+    values = settings.model_dump(exclude_none=True).items()
+    return {variable_of(name): ",".join(value) if isinstance(value, list) else str(value) for name, value in values}
 
 
 def _placeholder(name: str, field: FieldInfo) -> str:

@@ -12,6 +12,7 @@ from shared.settings import (
     DEFAULT_MODEL,
     ChatSettings,
     GatewaySettings,
+    PullSettings,
     RedisSettings,
     Settings,
     UpSettings,
@@ -26,6 +27,7 @@ COMMANDS: dict[str, tuple[type[Settings], str]] = {
     "status": (RedisSettings, "Show each model's queue and workers."),
     "chat": (ChatSettings, "Talk to a model in the terminal."),
     "drain": (RedisSettings, "Ask a worker to hand over its jobs and stop."),
+    "pull": (PullSettings, "Download a model, so that a worker can start without the hub."),
 }
 
 
@@ -38,9 +40,10 @@ def build_parser() -> argparse.ArgumentParser:
         name: subparsers.add_parser(name, help=summary, description=summary, epilog=epilog, allow_abbrev=False)
         for name, (_, summary) in COMMANDS.items()
     }
-    source = "A hub id or a folder."
+    source = "A hub id, a folder or a GGUF file."
     commands["up"].add_argument("models", metavar="MODEL", nargs="*", help=f"{source} [{DEFAULT_MODEL}]")
     commands["worker"].add_argument("model", metavar="MODEL", help=source)
+    commands["pull"].add_argument("model", metavar="MODEL", help="A hub id.")
     commands["chat"].add_argument("model", metavar="MODEL", nargs="?", help="Needed only if several are served.")
     commands["drain"].add_argument("worker", metavar="WORKER", help="Its id, as `baton status` shows it.")
     commands["status"].add_argument("--json", action="store_true", help="Print what /v1/fleet returns.")

@@ -6,12 +6,12 @@ from pathlib import Path
 from shared.errors import FatalError
 from shared.keys import MODEL_NAME
 
-_WORKER_PACKAGES = ["torch", "transformers", "psutil"]
+_WORKER_PACKAGES = ["torch", "transformers", "psutil", "PIL"]
 _PACKAGES = {"worker": _WORKER_PACKAGES, "all": [*_WORKER_PACKAGES, "filelock"]}
 
 
 def served_name(source: str, name: str | None) -> str:
-    """A model is served under the given name, else its hub id, else its folder's name."""
+    """A model is served under the given name, else its hub id, else its file's or folder's name."""
     path = Path(source).expanduser()
     is_local = path.exists() or source.startswith((".", "/", "~"))
     name = name or (path.absolute().name if is_local else source)

@@ -13,7 +13,7 @@ the current folder, in that order of precedence. A setting that is true or false
 `baton up` takes the settings of the gateway and of the worker as well as its own, and passes them on. Unless told
 otherwise it divides the cores and the share of memory among its workers.
 
-Baton also reads `CXX` (the C++ compiler), `XDG_CACHE_HOME` (compiled kernels and the fetched Redis go in `baton/`
+Baton also reads `CXX` (the C++ compiler), `XDG_CACHE_HOME` (compiled kernels and fetched programs go in `baton/`
 there) and the hub's own `HF_TOKEN`, `HF_HOME` and `HF_HUB_OFFLINE`.
 """
 _SECTIONS: dict[str, type[Settings]] = {
@@ -31,7 +31,7 @@ def settings_page() -> str:
         lines += [f"## {title}\n", "| Flag | Default | Meaning |", "| --- | --- | --- |"]
         for name, field in settings.model_fields.items():
             if name not in listed:
-                default = "" if field.default is None else f"`{field.default}`"
+                default = "" if field.default in (None, []) else f"`{field.default}`"
                 lines.append(f"| `{flag_of(name)}` | {default} | {field.description} |")
         listed.update(settings.model_fields)
         lines.append("")

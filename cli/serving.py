@@ -23,6 +23,7 @@ def serve(name: str, load: Loader, settings: WorkerSettings) -> None:
             logging.disable()  # Loading may still be going on, and this must be the last word.
             sys.stderr.write(f"baton worker: {error}\n")
             status = 1 if worker.has_served else EXIT_HOPELESS
+        worker.close()
         # The engine's thread may be deep in a step, or hung: an orderly shutdown would wait for it or crash under it.
         os._exit(status)
 

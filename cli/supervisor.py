@@ -1,15 +1,14 @@
 """Keeps child processes running, and leaves none behind."""
 
-import ctypes
 import logging
 import os
 import signal
 import subprocess
-import sys
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
+from shared.children import describe_exit, dying_with_parent
 from shared.errors import FatalError
 
 logger = logging.getLogger(__name__)
@@ -20,7 +19,6 @@ STABLE_AFTER = 60.0
 # The exit status of a child that could not start. If it never has, a restart will not help.
 EXIT_HOPELESS = 78
 _FIRST_PAUSE = 0.25
-_SET_PARENT_DEATH_SIGNAL = 1
 
 
 @dataclass
@@ -48,7 +46,7 @@ class Child:
             env=os.environ | self.environment,
             stdin=subprocess.DEVNULL,
             start_new_session=True,
-            preexec_fn=_die_with_parent if sys.platform == "linux" else None,
+            preexec_fn=dying_with_parent(signal.SIGTERM),
         )
 
 
@@ -97,7 +95,7 @@ class Supervisor:
                 process.wait()
 
     def _plan_restart(self, child: Child, status: int, now: float) -> None:
-        how = f"signal {_signal_name(-status)}" if status < 0 else f"exit code {status}"
+        how = describe_exit(status)
         if status == EXIT_HOPELESS and not child.restart_at:
             raise FatalError(f"The {child.name} cannot start ({how}), for the reason above.")
         if (alibi := child.alibi()) not in (None, child.last_alibi):
@@ -112,12 +110,3 @@ class Supervisor:
 
     def _on_signal(self, *_: object) -> None:
         self.stop_requests += 1
-
-
-def _signal_name(number: int) -> str:
-    return signal.Signals(number).name if number in set(signal.Signals) else str(number)
-
-
-def _die_with_parent() -> None:
-    """Even a supervisor that gets SIGKILL leaves no child behind."""
-    ctypes.CDLL(None).prctl(_SET_PARENT_DEATH_SIGNAL, signal.SIGTERM)

@@ -33,6 +33,8 @@ class Delta(msgspec.Struct, omit_defaults=True):
     scores: list[TokenScore] = []
     finish_reason: FinishReason | None = None
     cached_tokens: int = 0
+    # An embedding, or a reranker's one score, as little-endian float32.
+    vector: bytes = b""
 
 
 class Acceptance(msgspec.Struct):
@@ -91,4 +93,5 @@ def _join(deltas: list[Delta]) -> Delta:
         scores=[score for delta in deltas for score in delta.scores],
         finish_reason=deltas[-1].finish_reason,
         cached_tokens=deltas[0].cached_tokens,
+        vector=deltas[-1].vector,
     )

@@ -22,9 +22,11 @@ class WorkerStatus(BaseModel):
     capacity: int = Field(0, description="Its `--max-batch`.")
     progress: str | None = Field(None, description="What it is doing, while it loads.")
     error: str | None = Field(None, description="Why it failed.")
-    engine: str | None = None
+    engine: str | None = Field(None, description="batching, stock, pooling or external.")
+    path: str | None = Field(None, description="How the engine runs this model, such as fused or llama.cpp.")
     device: str | None = None
     dtype: str | None = None
+    adapters: str | None = Field(None, description="The names of its LoRA adapters, with spaces between.")
     fingerprint: str | None = Field(None, description="A hash of its weights, tokeniser and template.")
     kv_pages: int = 0
     kv_pages_used: int = Field(0, description="Pages that running jobs hold.")
@@ -50,7 +52,7 @@ async def model_names(link: Link) -> list[str]:
 
 
 async def survey_model(link: Link, model: str) -> ModelStatus | None:
-    """None if nothing is left of the model but its name."""
+    """None if nothing is left of the model but its name, or that name is served from another model's queue."""
     has_card, unfinished, found = await scripts.survey(link, model)
     workers = [
         WorkerStatus.model_validate(

@@ -1,10 +1,14 @@
 """The one job type that every dialect translates into. With the ids generated so far, it is all that a worker needs."""
 
-from typing import Any
+from typing import Any, Literal
 
 import msgspec
 
 from shared.errors import Code, RequestError
+
+Task = Literal["generate", "embed", "rerank"]
+
+_ROUTES = {"generate": "/v1/chat/completions or /v1/completions", "embed": "/v1/embeddings", "rerank": "/v1/rerank"}
 
 
 class Sampling(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -23,12 +27,21 @@ class Sampling(msgspec.Struct, frozen=True, omit_defaults=True):
 class Job(msgspec.Struct, frozen=True, omit_defaults=True, kw_only=True):
     """A chat (`messages`) or a list of `prompts`. Choice `p * n + k` is the k-th reply to prompt `p`."""
 
+    # Whose queue it is in. `alias` is the name that the client used, if that was another.
     model: str
+    alias: str | None = None
+    adapter: str | None = None
+    task: Task = "generate"
     dialect: str
+    # What the dialect needs to know in order to render the reply. Workers do not read it.
+    rendering: dict[str, Any] = {}
     created: int
     seed: int
     messages: list[dict[str, Any]] = []
     prompts: list[str | list[int]] = []
+    # Image files, one for each `{"type": "image"}` part of the messages, or for each placeholder in the prompt.
+    images: list[bytes] = []
+    max_tiles: int | None = None
     n: int = 1
     max_tokens: int | None = None
     sampling: Sampling = Sampling()
@@ -37,13 +50,27 @@ class Job(msgspec.Struct, frozen=True, omit_defaults=True, kw_only=True):
     echo: bool = False
     # How many alternatives to report beside each token's own log-probability. None reports nothing.
     logprobs: int | None = None
+    # To embed and to rerank, the texts are in `prompts`.
+    query: str | None = None
+    dimensions: int | None = None
+    truncate: bool = False
+
+    @property
+    def name(self) -> str:
+        return self.alias or self.model
 
     @property
     def num_choices(self) -> int:
         return self.n * (len(self.prompts) or 1)
 
-    def check_token_ids(self, vocab_size: int) -> None:
-        """An id outside the vocabulary would read outside the weights. Gateway and worker both check."""
+    def check(self, *, task: str, has_vision: bool, vocab_size: int) -> None:
+        """Refuse what the model cannot do. Gateway and worker both check, as a card may be older than the worker."""
+        if task != self.task:
+            message = f"{self.name} is not served for this; send it requests at {_ROUTES.get(task, 'another route')}."
+            raise RequestError(Code.INVALID_REQUEST, message, "model")
+        if self.images and not has_vision:
+            raise RequestError(Code.INVALID_REQUEST, f"{self.name} is a text model, and takes no images.", "messages")
+        # An id outside the vocabulary would read outside the weights.
         id_lists = [("prompt", prompt) for prompt in self.prompts if isinstance(prompt, list)]
         for field, ids in [*id_lists, ("logit_bias", list(self.sampling.logit_bias))]:
             if ids and (min(ids) < 0 or max(ids) >= vocab_size):

@@ -2,11 +2,11 @@
 
 import re
 from pathlib import Path
-from typing import Literal
+from typing import Annotated, Literal
 
 import platformdirs
-from pydantic import Field, field_validator
-from pydantic_settings import BaseSettings, SettingsConfigDict
+from pydantic import BeforeValidator, ByteSize, Field, field_validator
+from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
 
 from shared.keys import MODEL_NAME
 
@@ -16,6 +16,15 @@ DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 def cache_dir() -> Path:
     """Where fetched programs and compiled kernels are kept."""
     return platformdirs.user_cache_path("baton")
+
+
+def _split(given: str | list[object]) -> list[str]:
+    parts = (part.strip() for one in ([given] if isinstance(given, str) else given) for part in str(one).split(","))
+    return [part for part in parts if part]
+
+
+# Given with commas between, or as a flag that is repeated.
+Words = Annotated[list[str], NoDecode, BeforeValidator(_split)]
 
 
 class Settings(BaseSettings):
@@ -43,7 +52,11 @@ class GatewaySettings(RedisSettings):
     queue_timeout: float = Field(
         300, gt=0, description="Seconds that a job may go without a worker, or without Redis, before it fails."
     )
-    max_body_bytes: int = Field(8 * 2**20, ge=1, description="The largest request body.")
+    max_body_bytes: int = Field(32 * 2**20, ge=1, description="The largest request body.")
+    max_image_bytes: int = Field(20 * 2**20, ge=1, description="The most that a request's image files may add up to.")
+    image_hosts: Words = Field(
+        [], description="Hosts that image URLs may point to, as HOST, HOST:PORT or *.DOMAIN. By default, none."
+    )
     job_ttl: float = Field(15, ge=0.5, description="Seconds after a gateway's death at which its jobs lapse.")
     resume_grace: float = Field(
         60, gt=0, description="Seconds that a job with an Idempotency-Key runs on after its client has left."
@@ -54,14 +67,38 @@ class GatewaySettings(RedisSettings):
     shutdown_grace: float = Field(5, ge=0, description="Seconds that a stopping gateway gives its open replies.")
 
 
-class WorkerSettings(RedisSettings):
+class PullSettings(Settings):
+    revision: str | None = Field(None, description="A branch, tag or commit of the model on the hub.")
+    trust_remote_code: bool = Field(False, description="Fetch and run Python code that comes with the checkpoint.")
+
+
+class WorkerSettings(RedisSettings, PullSettings):
     name: str | None = Field(None, description="The name to serve under, in place of the hub id or the folder's name.")
+    task: Literal["auto", "generate", "embed", "rerank"] = Field(
+        "auto", description="generate, embed or rerank. auto goes by the checkpoint."
+    )
+    chat_template: str | None = Field(None, description="A Jinja template, or its file, in place of the model's own.")
+    lora: Words = Field([], description="A LoRA adapter to serve beside the model, as NAME=PATH. It may be repeated.")
+    engine: Literal["auto", "batching", "stock"] = Field(
+        "auto", description="batching or stock, for a transformers checkpoint. auto takes batching where it can."
+    )
+    engine_url: str | None = Field(None, description="A vLLM or SGLang server that runs the model for this worker.")
+    engine_api_key: str | None = Field(None, description="That server's API key.")
+    vision: bool = Field(True, description="Take images, if the model can. Without, only its language model runs.")
+    max_image_pixels: int = Field(64_000_000, ge=1, description="The most pixels that an image may have.")
+    max_image_tiles: int = Field(16, ge=1, description="The most tiles that an image is cut into, beside its overview.")
     device: str = Field("auto", description="auto, cpu, cuda or cuda:N. auto takes a GPU where there is one.")
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = Field(
         "auto",
         description="float32, bfloat16 or float16, for weights and KV cache. auto takes what the device is fast in.",
     )
-    quantize: Literal["int8"] | None = Field(None, description="int8 stores weights in 8 bits, on the CPU kernels.")
+    quantize: Literal["int8", "int4"] | None = Field(None, description="int8 or int4, for the linear layers' weights.")
+    gpus: Words = Field([], description="The GPUs that the worker may see, by number.")
+    num_gpus: int | None = Field(
+        None, ge=1, description="GPUs to split the layers across. By default 1, or all --gpus."
+    )
+    max_gpu_memory: ByteSize | None = Field(None, description="The most weights to put on each GPU, such as 15GiB.")
+    cpu_offloading: bool = Field(False, description="Keep the layers that fit on no GPU in main memory.")
     threads: int | None = Field(None, ge=1, description="CPU threads. By default, one for each core within reach.")
     max_batch: int = Field(32, ge=1, description="Sequences that a worker takes on at once.")
     max_model_len: int | None = Field(None, ge=2, description="A context length below the model's own.")
@@ -91,6 +128,26 @@ class WorkerSettings(RedisSettings):
         if name is not None and not MODEL_NAME.fullmatch(name):
             raise ValueError(f"a name must match {MODEL_NAME.pattern}")
         return name
+
+    @property
+    def adapters(self) -> dict[str, str]:
+        return {name: path for name, _, path in (entry.partition("=") for entry in self.lora)}
+
+    @field_validator("lora")
+    @classmethod
+    def _are_adapters(cls, entries: list[str]) -> list[str]:
+        if not all(re.fullmatch(f"{MODEL_NAME.pattern}=.+", entry) for entry in entries):
+            raise ValueError(f"each must be NAME=PATH, with a name that matches {MODEL_NAME.pattern}")
+        if len({entry.partition("=")[0] for entry in entries}) < len(entries):
+            raise ValueError("each adapter needs a name of its own")
+        return entries
+
+    @field_validator("engine_url")
+    @classmethod
+    def _is_a_url(cls, url: str | None) -> str | None:
+        if url is not None and not re.fullmatch(r"https?://[^\s/]+\S*", url):
+            raise ValueError("it must look like http://HOST:PORT")
+        return url and url.rstrip("/").removesuffix("/v1")
 
     @field_validator("device")
     @classmethod

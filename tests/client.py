@@ -16,9 +16,13 @@ def story(prompt="Once", tokens=60, **fields):
     return {"model": "tiny", "prompt": prompt, "max_tokens": tokens, "seed": 1, "ignore_eos": True} | fields
 
 
+def route_of(body):
+    routes = {"messages": "chat/completions", "input": "embeddings", "query": "rerank"}
+    return next((route for field, route in routes.items() if field in body), "completions")
+
+
 def post(gateway, body, headers=None):
-    route = "chat/completions" if "messages" in body else "completions"
-    return http.post(f"{gateway.url}/v1/{route}", json=body, headers=headers)
+    return http.post(f"{gateway.url}/v1/{route_of(body)}", json=body, headers=headers)
 
 
 def text_of(choice):
@@ -39,7 +43,7 @@ class Stream:
         self.response = self.refusal = None
         self.is_complete = False
         self._leave_after = leave_after
-        route = "chat/completions" if "messages" in body else "completions"
+        route = route_of(body)
         body = {"stream": True, "stream_options": {"include_usage": True}} | body
         self._thread = threading.Thread(
             target=self._read, args=(f"{gateway.url}/v1/{route}", body, headers), daemon=True

@@ -16,6 +16,7 @@ from shared.link import Link, RedisUnavailableError, RedisUnsuitableError
 from shared.settings import WorkerSettings
 from shared.waiting import cancel
 from worker import watchdog
+from worker.engine.protocol import Engine, Request
 from worker.model import Loader, Model
 from worker.queue.claimer import Claimer
 from worker.queue.holdings import Holdings
@@ -38,7 +39,12 @@ class Worker:
         self._engine_thread = _EngineThread()
         self._tasks: list[asyncio.Future[Any]] = []
         self._is_interrupted = False
+        self._engine: Engine | None = None
         self.has_served = False
+
+    def close(self) -> None:
+        if self._engine:
+            self._engine.close()
 
     async def run(self) -> None:
         """Returns once drained; raises FatalError otherwise. The engine's thread cannot be joined, so exit after."""
@@ -73,7 +79,11 @@ class Worker:
             raise
         except Exception as error:
             raise FatalError(f"The model cannot be loaded: {brief(error)}.") from error
+        self._engine = model.engine
         prove(model.engine)
+        if images := model.text.images:
+            ids, prepared = images.sample(model.text.chat_template)
+            prove(model.engine, Request("proof", ids, images=prepared))
         # A full collection over all that torch imported would pause every stream for a tenth of a second.
         gc.freeze()
         return model
@@ -84,10 +94,11 @@ class Worker:
         self._holdings.on_drop = runner.stop
         self._tasks.append(self._engine_thread.run(runner.run))
         self._spawn(outbox.keep_flushing())
-        self._spawn(watchdog.watch(runner, self._settings.hang_timeout, self._settings.threads))
-        self._presence.become_ready(model)
+        self._spawn(watchdog.watch(runner, model.engine, self._settings.hang_timeout, self._settings.threads))
+        capacity = min(self._settings.max_batch, model.engine.info.capacity or self._settings.max_batch)
+        self._presence.become_ready(model, capacity)
         self.has_served = True
-        claimer = Claimer(self._presence, self._holdings, outbox, runner, model, self._settings.max_batch)
+        claimer = Claimer(self._presence, self._holdings, outbox, runner, model, capacity)
         self._spawn(claimer.keep_claiming())
         self._spawn(claimer.keep_watching())
         await self._until(asked_to_drain)

@@ -13,6 +13,20 @@ class Model:
     text: TextProfile
     # Equal on two workers only if one can continue the other's replies.
     fingerprint: str
+    # The names of its LoRA adapters.
+    adapters: tuple[str, ...] = ()
+
+    @property
+    def card(self) -> dict[str, str | int]:
+        """What gateways need to know of it."""
+        info = self.engine.info
+        return {
+            "task": info.task,
+            "context_length": info.context_length,
+            "vocab_size": info.vocab_size,
+            "chat": int(info.task == "generate" and self.text.chat_template is not None),
+            "vision": int(self.text.images is not None),
+        }
 
 
 # Tells the fleet what loading is doing now.

@@ -11,6 +11,7 @@ from shared.errors import Code, Failure, FatalError, brief
 from worker.engine.protocol import Engine, Output, Request
 from worker.text.choice import Choice
 from worker.text.generation import Generation
+from worker.text.pooled import PooledText
 
 logger = logging.getLogger(__name__)
 
@@ -24,13 +25,15 @@ class Update:
     is_last: bool = False
 
 
-def prove(engine: Engine) -> None:
+def prove(engine: Engine, request: Request | None = None) -> None:
     """Generate one token. A worker that cannot must never look healthy."""
+    request = request or Request("proof", [0])
     try:
-        engine.add(Request("proof", [0]))
+        engine.add(request)
         while not engine.step():
-            pass
-        engine.abort("proof")
+            if engine.fault:
+                raise RuntimeError(engine.fault)
+        engine.abort(request.id)
     except Exception as error:
         raise FatalError(f"The model cannot generate: {brief(error)}.") from error
 
@@ -44,7 +47,7 @@ class Runner:
         self._orders: SimpleQueue[Callable[[], object]] = SimpleQueue()
         self._generations: list[Generation] = []
         self._in_engine: set[Generation] = set()
-        self._owners: dict[Hashable, tuple[Generation, Choice]] = {}
+        self._owners: dict[Hashable, tuple[Generation, Choice | PooledText]] = {}
         # Set aside while a job that may have killed workers runs alone.
         self._suspended: set[Generation] = set()
         # Part of a step that raised. Each runs alone until it has made a token.
@@ -112,7 +115,7 @@ class Runner:
             logger.debug("A step raised.", exc_info=True)
             cause = brief(error)
         else:
-            self._steps += 1
+            self._steps += bool(outputs)
             self._deliver([self._advance(output) for output in outputs if output.id in self._owners])
             return
         # Outside the handler, whose traceback holds the failed step's tensors.

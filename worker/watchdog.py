@@ -6,6 +6,7 @@ import os
 import signal
 
 from shared.errors import FatalError
+from worker.engine.protocol import Engine
 from worker.runner import Runner
 
 
@@ -13,8 +14,9 @@ class HangError(FatalError):
     pass
 
 
-async def watch(runner: Runner, hang_timeout: float, threads: int | None) -> None:
-    """Raises HangError once a step has gone `hang_timeout` seconds without getting further."""
+async def watch(runner: Runner, engine: Engine, hang_timeout: float, threads: int | None) -> None:
+    """Raises HangError once a step has gone `hang_timeout` seconds without getting further, and FatalError
+    if the engine says that it is broken."""
     # Code that spins while holding the GIL would stop this loop too. A timer on CPU time, which the loop keeps
     # resetting, then prints the stacks and ends the process.
     faulthandler.register(signal.SIGVTALRM, chain=True)
@@ -24,6 +26,8 @@ async def watch(runner: Runner, hang_timeout: float, threads: int | None) -> Non
     while stalled < hang_timeout:
         signal.setitimer(signal.ITIMER_VIRTUAL, cpu_allowance)
         await asyncio.sleep(tick)
+        if fault := engine.fault:
+            raise FatalError(f"The model cannot generate: {fault}.")
         # Ticks are counted, not the clock, so a process that was paused does not wake to find itself hung.
         activity = runner.activity
         seen, stalled = activity, stalled + tick if activity is not None and activity == seen else 0.0

@@ -1,7 +1,6 @@
 """What a dialect consists of."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -29,6 +28,17 @@ class GenerationRequest(Schema, ABC):
 
     @abstractmethod
     def to_job(self, dialect: str) -> Job: ...
+
+    def image_urls(self) -> list[tuple[str, str]]:
+        """The job's images in order, each as the field that it came in and its URL."""
+        return []
+
+
+def as_content(parts: list[str | None]) -> str | list[dict[str, str]]:
+    """A message's content as a job holds it. None stands for an image."""
+    if None not in parts:
+        return "\n".join(map(str, parts))
+    return [{"type": "image"} if part is None else {"type": "text", "text": part} for part in parts]
 
 
 class Tally:
@@ -68,10 +78,18 @@ class Result:
 
 
 class Reply(ABC):
-    """Renders one job, either whole or as a stream."""
+    """Renders one job."""
+
+    def __init__(self, job_id: str, job: Job, request: Any) -> None:
+        """`request` is given only if the reply is to be streamed."""
+        self.job_id, self.job = job_id, job
 
     @abstractmethod
     def whole(self, result: Result) -> object: ...
+
+
+class StreamedReply(Reply):
+    """Renders one job, either whole or as a stream."""
 
     @abstractmethod
     def events(self, chunk: Chunk) -> list[bytes]:
@@ -88,7 +106,6 @@ class Dialect:
     name: str
     path: str
     request: type[GenerationRequest]
-    # (job id, job, the request if the reply is to be streamed)
-    reply: Callable[[str, Job, Any], Reply]
+    reply: type[Reply]
     reply_schema: type
-    event_schema: type
+    event_schema: type | None = None

@@ -1,11 +1,11 @@
 """OpenAI's `/v1/chat/completions`."""
 
-from typing import Any, Literal, NotRequired
+from typing import Annotated, Any, Literal, NotRequired
 
 from pydantic import Field, field_validator
 from typing_extensions import TypedDict
 
-from api.dialects.base import Dialect, Schema
+from api.dialects.base import Dialect, Schema, as_content
 from api.dialects.openai import MAX_LOGPROBS, Count, Envelope, OpenAIReply, OpenAIRequest, Usage, token_name
 from shared.chunks import Candidate, Delta, FinishReason
 from shared.errors import Code, RequestError
@@ -15,6 +15,24 @@ from shared.jobs import Job
 class TextPart(Schema):
     type: Literal["text"]
     text: str
+
+
+class ImageUrl(Schema):
+    url: str = Field(description="A data URL, or an http(s) one on a host that the operator has allowed.")
+    detail: str = Field("auto", description="If every image of a request says low, none is cut into tiles.")
+
+
+class ImagePart(Schema):
+    type: Literal["image_url"]
+    image_url: ImageUrl
+
+    @field_validator("image_url", mode="before", json_schema_input_type=ImageUrl | str)
+    @classmethod
+    def _as_object(cls, image: object) -> object:
+        return {"url": image} if isinstance(image, str) else image
+
+
+Part = Annotated[TextPart | ImagePart, Field(discriminator="type")]
 
 
 class CalledFunction(Schema):
@@ -30,22 +48,21 @@ class ToolCall(Schema):
 
 class Message(Schema):
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: list[TextPart] = Field([], max_length=1024, fail_fast=True)
+    content: list[Part] = Field([], max_length=1024, fail_fast=True)
     name: str | None = None
     tool_calls: list[ToolCall] | None = Field(None, max_length=1024)
     tool_call_id: str | None = None
 
-    @field_validator("content", mode="before", json_schema_input_type=str | list[TextPart] | None)
+    @field_validator("content", mode="before", json_schema_input_type=str | list[Part] | None)
     @classmethod
     def _as_parts(cls, content: object) -> object:
         if not isinstance(content, str | list):
-            raise ValueError("Input should be a string or a list of text parts")
+            raise ValueError("Input should be a string or a list of parts")
         return [TextPart(type="text", text=content)] if isinstance(content, str) else content
 
     def for_template(self) -> dict[str, Any]:
-        return self.model_dump(exclude_none=True, exclude={"content"}) | {
-            "content": "\n".join(part.text for part in self.content)
-        }
+        content = as_content([part.text if isinstance(part, TextPart) else None for part in self.content])
+        return self.model_dump(exclude_none=True, exclude={"content"}) | {"content": content}
 
 
 class ChatRequest(OpenAIRequest):
@@ -67,7 +84,19 @@ class ChatRequest(OpenAIRequest):
             messages=[message.for_template() for message in self.messages],
             max_tokens=self.max_completion_tokens or self.max_tokens,
             logprobs=self.top_logprobs if self.logprobs else None,
+            max_tiles=1 if {image.detail for image in self._images().values()} == {"low"} else None,
         )
+
+    def image_urls(self) -> list[tuple[str, str]]:
+        return [(field, image.url) for field, image in self._images().items()]
+
+    def _images(self) -> dict[str, ImageUrl]:
+        return {
+            f"messages[{turn}].content[{index}].image_url": part.image_url
+            for turn, message in enumerate(self.messages)
+            for index, part in enumerate(message.content)
+            if isinstance(part, ImagePart)
+        }
 
 
 class TopLogprob(TypedDict):

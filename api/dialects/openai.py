@@ -9,7 +9,7 @@ from typing import Annotated, Any, ClassVar
 from pydantic import BeforeValidator, Field, field_validator, model_validator
 from typing_extensions import TypedDict
 
-from api.dialects.base import GenerationRequest, Reply, Result, Schema, Tally
+from api.dialects.base import GenerationRequest, Result, Schema, StreamedReply, Tally
 from api.errors import error_body
 from shared.chunks import Candidate, Chunk, Delta, encode
 from shared.errors import Code, Failure, RequestError
@@ -114,15 +114,15 @@ class Envelope(TypedDict):
     model: str
 
 
-class OpenAIReply(Reply):
+class OpenAIReply(StreamedReply):
     id_prefix: ClassVar[str]
     whole_object: ClassVar[str]
     event_object: ClassVar[str]
 
     def __init__(self, job_id: str, job: Job, request: OpenAIRequest | None) -> None:
-        self.job = job
+        super().__init__(job_id, job, request)
         self._envelope = Envelope(
-            id=f"{self.id_prefix}-{job_id}", object=self.event_object, created=job.created, model=job.model
+            id=f"{self.id_prefix}-{job_id}", object=self.event_object, created=job.created, model=job.name
         )
         self._includes_usage = bool(request and request.stream_options.include_usage)
         self._tally = Tally(job)

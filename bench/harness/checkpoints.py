@@ -43,14 +43,22 @@ def byte_tokenizer() -> Any:
     )
 
 
+def tiny_config(model_type: str = "llama", **changes: Any) -> Any:
+    return AutoConfig.for_model(model_type, **(_TINY | changes))
+
+
+@torch.no_grad()
+def stirred(model: Any) -> Any:
+    """Norms and biases start as constants, which would hide a mix-up among them."""
+    for parameter in model.parameters():
+        if parameter.ndim == 1 or not parameter.any():
+            parameter += 0.2 * torch.randn_like(parameter)
+    return model.eval()
+
+
 def write_tiny(folder: Path, model_type: str = "llama", seed: int = 0, **changes: Any) -> Path:
     torch.manual_seed(seed)
-    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(model_type, **(_TINY | changes)))
-    with torch.no_grad():
-        for parameter in model.parameters():
-            if parameter.ndim == 1:  # Norms and biases start as constants, which would hide a mix-up among them.
-                parameter += 0.2 * torch.randn_like(parameter)
-    model.save_pretrained(folder)
+    stirred(AutoModelForCausalLM.from_config(tiny_config(model_type, **changes))).save_pretrained(folder)
     byte_tokenizer().save_pretrained(folder)
     return folder
 

@@ -8,6 +8,7 @@ for module in (
     "transformers.models.llama.modeling_llama",
     "worker.checkpoint",
     "worker.engine.loader",
+    "worker.layouts",
     "worker.text.loader",
 ):
     import_module(module)

@@ -10,8 +10,8 @@ from redis.backoff import NoBackoff
 from redis.retry import Retry
 
 from bench.harness.processes import Process, wait_until
-from cli.conda import find_or_fetch
 from cli.embedded_redis import LOOPBACK, free_port
+from shared.conda import find_or_fetch
 
 
 class RedisServer:

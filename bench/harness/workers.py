@@ -68,11 +68,10 @@ class FaultyEngine:
         return outputs
 
 
-class FreeEngine:
+class FreeEngine(Engine):
     """Repeats each prompt's last token, so that what is measured is everything but the model."""
 
-    progress = pages_used = 0
-    is_starved = False
+    progress = 0
 
     def __init__(self, info: EngineInfo) -> None:
         self.info = dataclasses.replace(info, name="free")

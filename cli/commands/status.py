@@ -12,6 +12,7 @@ from shared.errors import FatalError
 from shared.fleet import Fleet, WorkerStatus, survey
 from shared.settings import RedisSettings
 
+_COLUMNS = ("worker", "state", "pid", "running", "served", "engine", "device", "type", "")
 _COLOURS = {"ready": "green", "loading": "yellow", "draining": "yellow", "failed": "red"}
 
 
@@ -36,13 +37,15 @@ def _show(fleet: Fleet) -> None:
         summary = f": {model.waiting} waiting, {model.running} running" + ("" if model.workers else ", no workers")
         console.print(Text.assemble((model.id, "bold"), summary))
         if model.workers:
-            table = Table("worker", "state", "pid", "running", "served", "", box=None, header_style="dim")
+            table = Table(*_COLUMNS, box=None, header_style="dim")
             table.columns[0].no_wrap = True
             for worker in model.workers:
                 numbers = map(str, (worker.pid, worker.running, worker.served))
-                table.add_row(worker.id, Text(worker.state, _COLOURS[worker.state]), *numbers, _detail(worker))
+                table.add_row(worker.id, Text(worker.state, _COLOURS[worker.state]), *numbers, *_details(worker))
             console.print(table)
 
 
-def _detail(worker: WorkerStatus) -> str:
-    return worker.error or worker.progress or f"{worker.dtype} on {worker.device}, {worker.engine} path"
+def _details(worker: WorkerStatus) -> list[str | None]:
+    engine = worker.engine and f"{worker.engine}/{worker.path}"
+    adapters = worker.adapters and f"adapters: {worker.adapters}"
+    return [engine, worker.device, worker.dtype, worker.error or worker.progress or adapters]

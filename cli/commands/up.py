@@ -12,7 +12,7 @@ from functools import partial
 
 from api.listening import listen
 from cli.connection import UnreachableError, with_link
-from cli.flags import as_environment
+from cli.flags import as_environment, flag_of
 from cli.models import require_packages, served_name
 from cli.supervisor import Child, Supervisor
 from shared import scripts
@@ -24,6 +24,13 @@ from shared.settings import DEFAULT_MODEL, UpSettings
 
 # -P keeps the current folder off the path, where a user's own api.py or worker/ would shadow ours.
 _BATON = [sys.executable, "-P", "-m", "cli"]
+_OF_ONE_MODEL = ("lora", "revision", "engine_url")
+_EXAMPLES: dict[str, tuple[str, dict[str, object]]] = {
+    "chat": ("chat/completions", {"messages": [{"role": "user", "content": "Hello"}], "max_tokens": 64}),
+    "generate": ("completions", {"prompt": "Once upon a time", "max_tokens": 64}),
+    "embed": ("embeddings", {"input": "Hello"}),
+    "rerank": ("rerank", {"query": "What is a baton?", "documents": ["A fish.", "A stick passed in a relay."]}),
+}
 
 
 def run(settings: UpSettings, arguments: argparse.Namespace) -> None:
@@ -34,6 +41,8 @@ def run(settings: UpSettings, arguments: argparse.Namespace) -> None:
     names = [served_name(source, settings.name) for source in sources]
     if len(set(names)) < len(names):
         raise FatalError(f"Two models would share the name {max(names, key=names.count)}; use --workers for copies.")
+    if len(sources) > 1 and (own := [name for name in _OF_ONE_MODEL if getattr(settings, name)]):
+        raise FatalError(f"{flag_of(own[0])} belongs to one model, and {len(sources)} were given.")
     with listen(settings.host, settings.port) as listener:  # Fails now, not after a download, if the port is taken.
         settings.port = listener.getsockname()[1]
     redis = None if "redis_url" in settings.model_fields_set else EmbeddedRedis(settings.data_dir, settings.redis_port)
@@ -127,10 +136,8 @@ def _welcome(settings: UpSettings, model: str, redis_client: str, *, is_embedded
     host = _reachable(settings.host)
     url = f"http://[{host}]:{settings.port}" if ":" in host else f"http://{host}:{settings.port}"
     card = scripts.as_dict(with_link(settings.redis_url, lambda link: scripts.card(link, model)))
-    route, question = "completions", dict[str, object](prompt="Once upon a time")
-    if card.get("chat") == "1":
-        route, question = "chat/completions", {"messages": [{"role": "user", "content": "Hello"}]}
-    body = shlex.quote(json.dumps({"model": model, **question, "max_tokens": 64}))
+    route, question = _EXAMPLES["chat" if card.get("chat") == "1" else card.get("task", "generate")]
+    body = shlex.quote(json.dumps({"model": model, **question}))
     lines = [
         f"\nBaton is ready at {url}/v1 (its reference is at {url}/docs). Ctrl-C stops it.\n",
         "Ask it something:",

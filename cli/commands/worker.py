@@ -4,6 +4,7 @@ import argparse
 from functools import partial
 
 from cli.models import require_packages, served_name
+from shared.errors import FatalError
 from shared.settings import WorkerSettings
 
 
@@ -12,4 +13,7 @@ def run(settings: WorkerSettings, arguments: argparse.Namespace) -> None:
     from cli.serving import serve  # These need the packages just checked for.
     from worker.load import load_model
 
-    serve(served_name(arguments.model, settings.name), partial(load_model, arguments.model, settings), settings)
+    name = served_name(arguments.model, settings.name)
+    if name in settings.adapters:
+        raise FatalError(f"An adapter cannot have the name of its model, {name}.")
+    serve(name, partial(load_model, arguments.model, settings), settings)

@@ -15,7 +15,18 @@ local function any_peer(test)
   return false
 end
 
-local function can_continue(record, fingerprint) return not record.fingerprint or record.fingerprint == fingerprint end
+local function can_run(record, worker)
+  if record.fingerprint then return record.fingerprint == worker.fingerprint end
+  return not record.adapter or string.find(' ' .. (worker.adapters or '') .. ' ', ' ' .. record.adapter .. ' ', 1, true)
+end
+
+local function give_up(id, record)
+  if record.fingerprint then
+    fail(id, record, 'model_changed', 'The worker that began this reply is gone, and the model has changed since.')
+  else
+    fail(id, record, 'no_worker', 'No worker that is running has the adapter ' .. record.adapter .. '.')
+  end
+end
 
 -- The worker that holds the conversation's prefix is best placed; failing that, one with fewer jobs.
 local function is_better_placed_elsewhere(entry, record)
@@ -23,7 +34,7 @@ local function is_better_placed_elsewhere(entry, record)
   if record.prefer == call.worker and call.has_room then return false end
   if call.load == 0 and not record.prefer then return false end
   return any_peer(function(peer)
-    return peer.has_room and can_continue(record, peer.fingerprint)
+    return peer.has_room and can_run(record, peer)
       and (peer.name == record.prefer or peer.pending < call.load)
   end)
 end
@@ -60,10 +71,8 @@ for _, entry in ipairs(candidates) do
     -- Written by a newer gateway, so it is left for a newer worker.
   elseif not log_is_whole(id, record) then
     discard(id, record) -- Its reader will restore it.
-  elseif not can_continue(record, call.fingerprint) then
-    if not any_peer(function(peer) return can_continue(record, peer.fingerprint) end) then
-      fail(id, record, 'model_changed', 'The worker that began this reply is gone, and the model has changed since.')
-    end
+  elseif not can_run(record, call) then
+    if not any_peer(function(peer) return can_run(record, peer) end) then give_up(id, record) end
   elseif tonumber(record.strikes) >= STRIKES_BEFORE_TRIAL then
     return call.alone and take(entry, id, record) or {'suspect'}
   elseif call.alone or is_better_placed_elsewhere(entry, record) then

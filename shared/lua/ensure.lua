@@ -12,7 +12,7 @@ local function checksum_of(chunk) return cjson.decode(chunk).checksum end
 local function submit()
   create_group()
   redis.call('HSET', key, 'v', VERSION, 'request', request, 'seq', 0, 'checksum', 0, 'strikes', 0)
-  for _, name in ipairs({'digest', 'keep_ms', 'conversation'}) do
+  for _, name in ipairs({'digest', 'keep_ms', 'conversation', 'adapter'}) do
     if call[name] then redis.call('HSET', key, name, call[name]) end
   end
   redis.call('PEXPIRE', key, call.ttl_ms)

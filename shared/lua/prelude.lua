@@ -25,7 +25,7 @@ end
 -- A record without its bulky request, or nil.
 local function read_record(id)
   local names = {'seq', 'checksum', 'v', 'entry', 'owner', 'lease', 'strikes', 'alone', 'fingerprint', 'ended',
-                 'digest', 'prefer', 'conversation'}
+                 'digest', 'prefer', 'conversation', 'adapter'}
   local values = redis.call('HMGET', record_key(id), unpack(names))
   if not values[1] then return nil end
   local record = {}
@@ -45,13 +45,13 @@ local function consumers()
   return result
 end
 
--- The ready workers other than the caller: {name, pending, has_room, fingerprint}.
+-- The ready workers other than the caller: {name, pending, has_room, fingerprint, adapters}.
 local function ready_peers()
   local peers = {}
   for _, peer in ipairs(consumers()) do
-    local fields = redis.call('HMGET', worker_key(peer.name), 'state', 'capacity', 'fingerprint')
+    local fields = redis.call('HMGET', worker_key(peer.name), 'state', 'capacity', 'fingerprint', 'adapters')
     if peer.name ~= call.worker and fields[1] == 'ready' then
-      peer.has_room, peer.fingerprint = peer.pending < tonumber(fields[2]), fields[3]
+      peer.has_room, peer.fingerprint, peer.adapters = peer.pending < tonumber(fields[2]), fields[3], fields[4]
       peers[#peers + 1] = peer
     end
   end

@@ -3,6 +3,7 @@ import random
 import torch
 from transformers import AutoModelForCausalLM
 
+from worker.engine.files import Checkpoint
 from worker.engine.loader import load_engine
 from worker.engine.options import EngineOptions
 from worker.engine.protocol import Request
@@ -10,7 +11,7 @@ from worker.engine.protocol import Request
 
 def engine_for(folder, **settings):
     values = {"device": "cpu", "dtype": "float32", "max_step_tokens": 48, "kv_cache_tokens": 1024} | settings
-    return load_engine(folder, EngineOptions(**values), list(range(40, 60)), lambda _: None)
+    return load_engine(Checkpoint.of(folder), EngineOptions(**values), list(range(40, 60)), lambda _: None)
 
 
 def run(engine, requests, length):
@@ -39,7 +40,7 @@ def generate(engine, prompts, length, **options):
 
 
 def reference_model(folder):
-    return AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32).eval()
+    return AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager").eval()
 
 
 def reference_tokens(model, prompt, length, **options):

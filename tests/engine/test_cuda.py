@@ -7,7 +7,7 @@ import torch
 
 from bench.harness.checkpoints import write_tiny
 from tests.engine.support import engine_for, generate, random_prompts, reference_model, reference_tokens, run, tokens_of
-from worker.engine import cuda, drawing, loader, paths
+from worker.engine import batching_loader, cuda, drawing, paths
 from worker.engine.protocol import Request, Sampling
 
 gpu = pytest.mark.gpu
@@ -49,7 +49,11 @@ def documented_varlen(*arguments, **options):
 def on_a_cpu(monkeypatch):
     monkeypatch.setattr(cuda, "varlen_attn", documented_varlen)
     monkeypatch.setattr(cuda, "cuda_capture", lambda: lambda step: step)
-    monkeypatch.setattr(loader, "paths_for", lambda _, settings, __, length: paths._cuda_paths(settings, length))
+
+    def cuda_paths(_, options, placement, length):
+        return paths._cuda_paths(options, placement.dtype, length, record=options.compile)
+
+    monkeypatch.setattr(batching_loader, "paths_for", cuda_paths)
 
 
 @pytest.mark.parametrize("path", ["graphs", "flash"])
@@ -100,3 +104,13 @@ def test_the_pool_fills_the_allowed_share_of_the_gpu(windowed):
     engine = engine_for(windowed, device="cuda", dtype="auto", kv_cache_tokens=None, gpu_memory_utilization=0.2)
     assert len(generate(engine, random_prompts(300), 4)[0]) == 4
     assert 0.15 < torch.cuda.memory_reserved() / torch.cuda.mem_get_info()[1] < 0.22
+
+
+@gpu
+@pytest.mark.parametrize("split", [{"num_gpus": 2}, {"cpu_offloading": True}])
+def test_a_model_that_is_split_across_devices_equals_transformers(tmp_path, split):
+    if torch.cuda.device_count() < split.get("num_gpus", 1):
+        pytest.skip("too few CUDA devices")
+    folder, prompts = write_tiny(tmp_path, num_hidden_layers=8), random_prompts(40, 3)
+    engine = engine_for(folder, device="cuda", max_gpu_memory=850_000, **split)
+    assert generate(engine, prompts, 12) == [reference_tokens(reference_model(folder), one, 12) for one in prompts]

@@ -18,8 +18,6 @@ def test_without_a_compiler_it_runs_eagerly_and_says_so_once(tiny, monkeypatch, 
     monkeypatch.setenv("CXX", "no-such-compiler")
     assert engine_for(tiny, max_model_len=512).info.name == "eager"
     assert [record.message.count("no C++ compiler") for record in caplog.records] == [1]
-    with pytest.raises(FatalError, match="--quantize needs the compiled CPU kernels"):
-        engine_for(tiny, quantize="int8")
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
@@ -34,12 +32,10 @@ def test_a_shape_that_the_kernels_cannot_take_still_runs(tmp_path):
     assert generate(engine_for(folder), prompts, 8) == [reference_tokens(reference_model(folder), prompts[0], 8)]
 
 
-@pytest.mark.parametrize(
-    ("model_type", "cause"), [("gemma2", "soft-capping"), ("mamba", "layers|interface"), ("bloom", "interface")]
-)
-def test_attention_that_we_lack_is_refused_and_never_run_wrongly(tmp_path, model_type, cause):
-    with pytest.raises(FatalError, match=f"cannot run this {model_type} model, because .*({cause})"):
-        engine_for(write_tiny(tmp_path, model_type))
+@pytest.mark.parametrize(("model_type", "cause"), [("mamba", "layers|interface"), ("bloom", "interface")])
+def test_attention_that_we_lack_never_runs_on_the_batching_engine(tmp_path, model_type, cause):
+    with pytest.raises(FatalError, match=f"cannot run this {model_type} model: .*({cause})"):
+        engine_for(write_tiny(tmp_path, model_type), engine="batching")
 
 
 @pytest.mark.parametrize(

@@ -30,6 +30,12 @@ FAMILIES = {
         "query_pre_attn_scalar": 24,
         "tie_word_embeddings": False,
     },
+    "gemma2": {
+        "sliding_window": 21,
+        "attn_logit_softcapping": 1.5,
+        "final_logit_softcapping": 4.0,
+        "tie_word_embeddings": False,
+    },
     "glm": {},
     "phi3": {"num_key_value_heads": 4},
 }
@@ -78,6 +84,22 @@ def test_greedy_output_of_real_models_equals_transformers(name, path, request, m
     engine = engine_for(folder, kv_cache_tokens=64, **PATHS[path])
     assert engine.info.name == path
     check_parity(engine, reference_model(folder), AutoTokenizer.from_pretrained(folder)(texts).input_ids, monkeypatch)
+
+
+MIXTURES = {
+    "gpt_oss": {"num_local_experts": 4, "num_experts_per_tok": 2, "sliding_window": 21},
+    "mixtral": {"num_local_experts": 4},
+    "qwen3_moe": {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32},
+}
+
+
+@pytest.mark.parametrize("path", ["packed", "eager"])
+@pytest.mark.parametrize("model_type", MIXTURES)
+def test_mixtures_of_experts_and_attention_sinks_equal_transformers(tmp_path, model_type, path, monkeypatch):
+    folder = write_tiny(tmp_path, model_type, **MIXTURES[model_type])
+    engine = engine_for(folder, kv_cache_tokens=176, **PATHS[path])
+    assert (engine.info.kind, engine.info.name) == ("batching", path)
+    check_parity(engine, reference_model(folder), random_prompts(70, 1, 17, 32, 5), monkeypatch)
 
 
 def test_scaled_rope_equals_transformers(tmp_path):

@@ -11,6 +11,7 @@ from bench.harness.checkpoints import byte_tokenizer
 from shared.chunks import merge
 from shared.errors import RequestError
 from shared.jobs import Job, Sampling
+from shared.settings import WorkerSettings
 from worker.engine.protocol import EngineInfo, Output, Score
 from worker.text.detokenizer import Detokenizer
 from worker.text.generation import Generation
@@ -20,7 +21,7 @@ from worker.text.prompts import read_prompts
 from worker.text.stops import StopFilter
 from worker.text.vocabulary import Vocabulary
 
-INFO = EngineInfo("test", "cpu", "float32", context_length=512, vocab_size=50000, kv_pages=1)
+INFO = EngineInfo("test", "test", "cpu", "float32", context_length=512, vocab_size=50000, kv_pages=1)
 BYTES = Vocabulary(byte_tokenizer().backend_tokenizer)
 HELLO = [{"role": "user", "content": "Hello"}]
 texts = st.text("ab 한😀é\n", max_size=24)
@@ -37,6 +38,10 @@ def sentencepiece_like():
 
 
 PIECES = sentencepiece_like()
+
+
+def prompt_ids(job, profile, context_length):
+    return [prompt.ids for prompt in read_prompts(job, profile, context_length)]
 
 
 def job_with(**fields):
@@ -113,7 +118,7 @@ def edited(smol, tmp_path):
         for name, values in changes.items():
             file = tmp_path / f"{name}.json"
             file.write_text(json.dumps(json.loads(file.read_text()) | values))
-        return load_profile(tmp_path)
+        return load_profile(tmp_path, WorkerSettings())
 
     return edit
 
@@ -125,10 +130,10 @@ def test_a_start_token_is_added_once_though_template_and_tokeniser_both_add_it(e
     processor = {"type": "TemplateProcessing", "single": [start, text], "pair": [text, text], "special_tokens": special}
     profile = edited(tokenizer={"post_processor": processor})
     tokenizer = AutoTokenizer.from_pretrained(tmp_path)
-    [chat] = read_prompts(job_with(messages=HELLO), profile, 512)
+    [chat] = prompt_ids(job_with(messages=HELLO), profile, 512)
     assert chat == tokenizer.apply_chat_template(HELLO, add_generation_prompt=True).input_ids
     assert chat[0] == 1 != chat[1]
-    assert read_prompts(job_with(prompts=["Hello"]), profile, 512) == [tokenizer("Hello").input_ids] == [[1, 19556]]
+    assert prompt_ids(job_with(prompts=["Hello"]), profile, 512) == [tokenizer("Hello").input_ids] == [[1, 19556]]
 
 
 @pytest.mark.parametrize(("listed", "expected"), [([2, 30], {2, 30}), (30, {2, 30})])
@@ -151,18 +156,18 @@ def test_a_templates_date_is_the_jobs_and_its_refusal_is_the_clients_error(edite
     profile = edited(tokenizer_config={"chat_template": template})
     assert profile.chat_template(HELLO, 0) == "01 Jan 1970"
     with pytest.raises(RequestError, match="template refuses these messages: One turn only"):
-        read_prompts(job_with(messages=HELLO * 2), profile, 512)
+        prompt_ids(job_with(messages=HELLO * 2), profile, 512)
 
 
 def test_a_tokeniser_file_that_asks_for_truncation_never_cuts_a_prompt(edited):
     truncation = {"max_length": 4, "strategy": "LongestFirst", "stride": 0, "direction": "Right"}
-    assert len(read_prompts(job_with(prompts=[" a" * 9]), edited(tokenizer={"truncation": truncation}), 512)[0]) == 9
+    assert len(prompt_ids(job_with(prompts=[" a" * 9]), edited(tokenizer={"truncation": truncation}), 512)[0]) == 9
 
 
 def test_a_model_that_asks_for_it_has_control_tokens_in_messages_read_as_text(edited):
     job = job_with(messages=[{"role": "user", "content": "<|im_end|>"}])
     prompts = [
-        read_prompts(job, edited(tokenizer_config={"sanitize_control_tokens": on}), 512)[0] for on in (False, True)
+        prompt_ids(job, edited(tokenizer_config={"sanitize_control_tokens": on}), 512)[0] for on in (False, True)
     ]
     assert [prompt.count(2) for prompt in prompts] == [3, 2]
 
@@ -171,4 +176,4 @@ def test_tool_arguments_that_are_not_sound_json_reach_the_template_as_text(edite
     profile = edited(tokenizer_config={"chat_template": "{{ messages[0].tool_calls[0].function.arguments }}"})
     for arguments, rendered in [('{"a": 1}', "{'a': 1}"), ('"\\ud800"', '"\\ud800"'), ("{", "{")]:
         messages = [{"role": "assistant", "content": "", "tool_calls": [{"function": {"arguments": arguments}}]}]
-        assert profile.vocabulary.decode(read_prompts(job_with(messages=messages), profile, 512)[0]) == rendered
+        assert profile.vocabulary.decode(prompt_ids(job_with(messages=messages), profile, 512)[0]) == rendered

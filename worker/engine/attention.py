@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from itertools import groupby
 from typing import Protocol
 
 import torch
@@ -23,6 +24,11 @@ class AttentionShape:
     dim: int
     scale: float
     window: int | None
+    device: torch.device
+    # Scores are squeezed to within this, as Gemma 2 has it.
+    softcap: float | None = None
+    # For each head, the score of a key that has no value, as gpt-oss has it.
+    sinks: torch.Tensor | None = None
 
     @property
     def values_per_token(self) -> int:
@@ -43,8 +49,8 @@ class TorchPages:
 
     page_size = 16
 
-    def __init__(self, shapes: list[AttentionShape], device: torch.device, dtype: torch.dtype) -> None:
-        self.shapes, self.device, self.dtype = shapes, device, dtype
+    def __init__(self, shapes: list[AttentionShape], dtype: torch.dtype) -> None:
+        self.shapes, self.device, self.dtype = shapes, shapes[0].device, dtype
         self.pools: list[torch.Tensor] = []
 
     def allocate(self, num_pages: int) -> None:
@@ -83,8 +89,7 @@ class SdpaAttention(TorchPages):
                 gathered = self.pools[layer].index_select(1, pages[: -(-length // self.page_size)])
                 keys, values = gathered.flatten(1, 2)[:, None, :length].transpose(2, 3)  # [1, kv head, token, dim]
                 queries = query[None, start:end].transpose(1, 2)
-                result = scaled_dot_product_attention(queries, keys, values, mask, scale=shape.scale, enable_gqa=True)
-                results.append(result[0].transpose(0, 1))
+                results.append(_attention(queries, keys, values, mask, shape)[0].transpose(0, 1))
             return torch.cat(results)
 
         return attend
@@ -95,3 +100,46 @@ class SdpaAttention(TorchPages):
         positions = torch.arange(length, device=self.device)
         distance = positions[-num_queries:, None] - positions
         return (distance >= 0) & (distance < (window or length))
+
+
+def _attention(
+    queries: torch.Tensor, keys: torch.Tensor, values: torch.Tensor, mask: torch.Tensor | None, shape: AttentionShape
+) -> torch.Tensor:
+    if shape.softcap is None and shape.sinks is None:
+        return scaled_dot_product_attention(queries, keys, values, mask, scale=shape.scale, enable_gqa=True)
+    grouped = queries.unflatten(1, (shape.kv_heads, -1))
+    scores = (grouped @ keys[:, :, None].mT).flatten(1, 2).float() * shape.scale  # [1, head, query, key]
+    if shape.softcap:
+        scores = (scores / shape.softcap).tanh() * shape.softcap
+    if mask is not None:
+        scores = scores.masked_fill(~mask, -torch.inf)
+    total = scores.logsumexp(dim=-1, keepdim=True)
+    if shape.sinks is not None:
+        total = total.logaddexp(shape.sinks[:, None, None])
+    weights = (scores - total).exp().to(values.dtype)
+    return torch.flatten(weights.unflatten(1, (shape.kv_heads, -1)) @ values[:, :, None], 1, 2)
+
+
+class SplitAttention:
+    """For a model whose layers lie on several devices: each device has a back end, with the pages of its own layers."""
+
+    def __init__(
+        self, shapes: list[AttentionShape], new_backend: Callable[[list[AttentionShape]], AttentionBackend]
+    ) -> None:
+        runs = [list(run) for _, run in groupby(shapes, key=lambda shape: shape.device)]
+        self._backends = [new_backend(run) for run in runs]
+        self._places = [(backend, layer) for backend, run in enumerate(runs) for layer in range(len(run))]
+        self.page_size = self._backends[0].page_size
+
+    def allocate(self, num_pages: int) -> None:
+        for backend in self._backends:
+            backend.allocate(num_pages)
+
+    def prepare(self, batch: Batch) -> LayerAttention:
+        prepared = [backend.prepare(batch) for backend in self._backends]
+
+        def attend(layer: int, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor) -> torch.Tensor:
+            backend, its_layer = self._places[layer]
+            return prepared[backend](its_layer, query, key, value)
+
+        return attend

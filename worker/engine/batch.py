@@ -20,6 +20,8 @@ class Batch:
     span_starts: Ints  # [span + 1]
     page_table: Ints  # [span, page], padded with 0
     wanted: Ints  # The tokens whose logits are needed, in order.
+    # Rows that stand in for tokens' own embeddings, as an image's do. The id of such a token is -1 - its row.
+    embeddings: torch.Tensor | None = None
 
     @classmethod
     def of(cls, spans: list[Span], page_size: int) -> "Batch":

@@ -6,23 +6,35 @@ from itertools import islice
 import torch
 
 from worker.engine.batch import Batch, PagedModel
-from worker.engine.protocol import EngineInfo, Output, Request
-from worker.engine.sampler import DrawFunction, Pick, sample
+from worker.engine.lora import Adapters
+from worker.engine.protocol import Engine, EngineInfo, Output, Request
+from worker.engine.sampler import DrawFunction, advance, sample
 from worker.engine.scheduler import Scheduler
 from worker.engine.sequence import Sequence, Span
+from worker.engine.vision import VisionTower
 
 
-class BatchingEngine:
-    def __init__(self, info: EngineInfo, model: PagedModel, scheduler: Scheduler, draw: DrawFunction) -> None:
+class BatchingEngine(Engine):
+    def __init__(
+        self,
+        info: EngineInfo,
+        model: PagedModel,
+        scheduler: Scheduler,
+        draw: DrawFunction,
+        adapters: Adapters | None = None,
+        vision: VisionTower | None = None,
+    ) -> None:
         self.info = info
         self._model = model
         self._scheduler = scheduler
         self._draw = draw
+        self._adapters = adapters or Adapters(None, {})
+        self._vision = vision
         self._sequences: dict[Hashable, Sequence] = {}
 
     @property
     def progress(self) -> int:
-        return self._model.progress
+        return self._model.progress + (self._vision.progress.count if self._vision else 0)
 
     @property
     def pages_used(self) -> int:
@@ -33,7 +45,7 @@ class BatchingEngine:
         return self._scheduler.is_starved
 
     def add(self, request: Request) -> None:
-        self._sequences[request.id] = Sequence(request)
+        self._sequences[request.id] = Sequence(request, self._vision.tiles_of(request) if self._vision else None)
         self._scheduler.add(self._sequences[request.id])
 
     def abort(self, request_id: Hashable) -> None:
@@ -46,36 +58,18 @@ class BatchingEngine:
             spans = self._scheduler.schedule()
             if not spans:
                 return []
-            logits = self._model.forward(Batch.of(spans, self._model.page_size))
+            logits = self._model.forward(self._prepare(spans))
             picks = iter(sample(logits, spans, self._draw) if len(logits) else ())
         except Exception:
             # Pages were offered for sharing before they were written.
             self._scheduler.pool.forget_cached()
             raise
-        outputs = [_advance(span, list(islice(picks, len(span.wanted)))) for span in spans]
+        outputs = [advance(span, list(islice(picks, len(span.wanted)))) for span in spans]
         return [output for output in outputs if output.tokens]
 
-
-def _advance(span: Span, picks: list[Pick]) -> Output:
-    sequence = span.sequence
-    output = Output(sequence.request.id, [], cached_tokens=sequence.num_cached or 0)
-    sequence.num_computed = span.end
-    if sequence.is_scoring_prompt:
-        num_in_prompt = min(len(picks), len(sequence.tokens) - 1 - span.wanted.start)
-        sequence.prompt_scores += [pick.score for pick in picks[:num_in_prompt] if pick.score]
-        picks = picks[num_in_prompt:]
-        if picks:
-            sequence.is_scoring_prompt = False
-            output.prompt_scores = sequence.prompt_scores
-
-    # The pick after a guess counts only if that guess is what was drawn, so guessing never changes the output.
-    accepted = 0
-    while accepted < len(span.guesses) and picks[accepted].token == span.guesses[accepted]:
-        accepted += 1
-    if span.guesses:
-        sequence.lookup.learn(len(span.guesses), accepted)
-    output.tokens = [pick.token for pick in picks[: accepted + 1]]
-    output.scores = [pick.score for pick in picks[: accepted + 1] if pick.score]
-    sequence.tokens += output.tokens
-    sequence.num_computed += accepted
-    return output
+    def _prepare(self, spans: list[Span]) -> Batch:
+        batch = Batch.of(spans, self._model.page_size)
+        if self._vision:
+            batch = self._vision.embed(batch, spans, self._adapters)
+        self._adapters.use_for_rows([span.sequence.request.adapter for span in spans], batch.span_starts)
+        return batch

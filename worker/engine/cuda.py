@@ -7,9 +7,10 @@ import torch
 from torch.nn.attention.varlen import varlen_attn
 from transformers import PreTrainedModel
 
-from worker.engine.attention import LayerAttention, TorchPages
+from worker.engine.attention import AttentionShape, LayerAttention, TorchPages
 from worker.engine.batch import Batch
-from worker.engine.stock import StockModel
+from worker.engine.bridge import BridgedModel
+from worker.engine.protocol import UnsupportedError
 
 # Records a function, and returns one that replays it and gives the same output tensor each time.
 Capture = Callable[[Callable[[], torch.Tensor]], Callable[[], torch.Tensor]]
@@ -17,6 +18,11 @@ Capture = Callable[[Callable[[], torch.Tensor]], Callable[[], torch.Tensor]]
 
 class VarlenAttention(TorchPages):
     page_size = 256  # Flash attention takes no smaller page.
+
+    def __init__(self, shapes: list[AttentionShape], dtype: torch.dtype) -> None:
+        if any(shape.softcap or shape.sinks is not None for shape in shapes):
+            raise UnsupportedError("flash attention has no soft-capping and no sinks")
+        super().__init__(shapes, dtype)
 
     def prepare(self, batch: Batch) -> LayerAttention:
         arrays = (batch.slots, batch.span_starts, batch.lengths, batch.page_table)
@@ -76,7 +82,7 @@ def cuda_capture() -> Capture:
     return capture
 
 
-class GraphedModel(StockModel):
+class GraphedModel(BridgedModel):
     """Replays a graph for any small step. Each token is a sequence of its own there, so only their number matters."""
 
     def __init__(
@@ -110,7 +116,7 @@ class GraphedModel(StockModel):
     def forward(self, batch: Batch) -> torch.Tensor:
         count = len(batch.ids)
         size = next((size for size in self._sizes if size >= count), None)
-        if size is None:
+        if size is None or batch.embeddings is not None:
             return super().forward(batch)
         rows = np.tile(self._padding, (size, 1))
         rows[:count, :3] = np.stack([batch.ids, batch.positions, batch.slots], axis=1)

@@ -1,82 +1,85 @@
-"""Builds an engine for a checkpoint, on the fastest path that gives transformers' own answers."""
+"""Chooses the engine for a transformers checkpoint, and builds it."""
 
-import ctypes
-import gc
+import dataclasses
 import logging
-import pathlib
-from collections.abc import Callable
-from contextlib import suppress
+from typing import Any
 
 import torch
+import transformers
 
-from shared.errors import FatalError, brief
-from worker.engine.batching import BatchingEngine
+from shared.errors import FatalError
+from worker.engine.batching_loader import load_batching
+from worker.engine.files import Checkpoint, read_json
+from worker.engine.lora import Adapters
 from worker.engine.options import EngineOptions
-from worker.engine.pages import PagePool
-from worker.engine.paths import choose_device, choose_numerics, paths_for
-from worker.engine.protocol import EngineInfo, UnsupportedError
-from worker.engine.scheduler import Scheduler
-from worker.engine.selfcheck import SelfCheck
-from worker.engine.sizing import context_limit, size_pool, step_budget
-from worker.engine.stock import install_attention
-from worker.engine.weights import read_model
+from worker.engine.placement import place, release_memory
+from worker.engine.pooling_loader import load_pooling
+from worker.engine.protocol import Engine, EngineInfo, UnsupportedError
+from worker.engine.sizing import context_limit
+from worker.engine.stock import StockEngine
+from worker.engine.weights import Report, Weights, is_multimodal, read_config
 
 logger = logging.getLogger(__name__)
 
 
 @torch.inference_mode()
-def load_engine(
-    folder: pathlib.Path, options: EngineOptions, sample: list[int], report: Callable[[str], None]
-) -> BatchingEngine:
-    """Call this on the thread that will run the engine. `sample` is a few ids of ordinary text, for the self-check."""
+def load_engine(checkpoint: Checkpoint, options: EngineOptions, sample: list[int], report: Report) -> Engine:
+    """Call this on the thread that will run the engine. `sample` is a few ids of ordinary text, for self-checks."""
     torch.set_num_threads(options.threads or torch.get_num_threads())
-    device = choose_device(options)
-    report("preparing kernels")
-    dtype, kernels = choose_numerics(options, device)
-    report("reading weights")
-    model = read_model(folder, device, dtype)
-    config = model.config.get_text_config()
-    context_length = context_limit(config, options.max_model_len)
-
-    report("packing and checking weights")
-    check = SelfCheck(model, sample, context_length)
-    paths = paths_for(model, options, kernels, context_length)
-    for path in paths:
+    config = read_config(checkpoint, trust_remote_code=options.trust_remote_code)
+    task = _task_of(checkpoint, config) if options.task == "auto" else options.task
+    weights = Weights(checkpoint, _auto_class(config, task), options, report)
+    if task != "generate":
+        return load_pooling(checkpoint, weights, task, options, sample)
+    context_length = context_limit(config.get_text_config(), options.max_model_len)
+    if options.engine != "stock":
+        report("preparing kernels")
         try:
-            shapes = install_attention(model)
+            return load_batching(weights, place(config, options, wants_kernels=True), options, context_length, sample)
         except UnsupportedError as error:
-            raise FatalError(f"Baton cannot run this {config.model_type} model, because {error}.") from None
-        try:
-            paged = path.build(model, shapes)
-            check.verify(paged, is_quantized=bool(options.quantize))
-            break
-        except Exception as error:
-            if path is paths[-1]:
-                raise FatalError(f"Baton cannot run this {config.model_type} model: {brief(error)}.") from error
-            logger.warning("Falling back from the %s path: %s.", path.name, brief(error))
-        paged = model = None  # type: ignore[assignment]
-        _release_memory()
-        model = read_model(folder, device, dtype)
-    del model, check
-    _release_memory()
-
-    token_bytes = sum(shape.values_per_token for shape in shapes) * dtype.itemsize
-    num_pages, context_length = size_pool(paged, options, device, token_bytes, context_length)
-    paged.allocate(num_pages)
-    scheduler = Scheduler(
-        PagePool(num_pages),
-        page_size=paged.page_size,
-        budget=step_budget(options, device),
-        context_length=context_length,
-        spare_rows=path.spare_rows if options.speculate else 0,
-    )
-    numerics = str(dtype).removeprefix("torch.") + (f"/{options.quantize}" if options.quantize else "")
-    info = EngineInfo(path.name, str(device), numerics, context_length, config.vocab_size, num_pages)
-    return BatchingEngine(info, paged, scheduler, path.draw)
+            if options.engine == "batching":
+                raise FatalError(f"The batching engine cannot run this {config.model_type} model: {error}.") from None
+            logger.info("This %s model runs on the stock engine, which is slower: %s.", config.model_type, error)
+        release_memory()
+    return _load_stock(checkpoint, weights, options, context_length, sample)
 
 
-def _release_memory() -> None:
-    gc.collect()
-    torch.cuda.empty_cache()
-    with suppress(AttributeError):  # Only glibc has this, and only glibc needs it.
-        ctypes.CDLL(None).malloc_trim(0)
+def _task_of(checkpoint: Checkpoint, config: Any) -> str:
+    architecture = "".join(config.architectures or ())
+    if "ForSequenceClassification" in architecture:
+        return "rerank"
+    is_encoder = architecture.endswith(("ForMaskedLM", "ForPreTraining", "Model")) and "LMHead" not in architecture
+    return "embed" if is_encoder or (checkpoint.folder / "modules.json").exists() else "generate"
+
+
+def _auto_class(config: Any, task: str) -> Any:
+    if task == "rerank":
+        return transformers.AutoModelForSequenceClassification
+    if task == "embed":
+        has_decoder = type(config) in transformers.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING
+        return transformers.AutoModelForTextEncoding if has_decoder else transformers.AutoModel
+    if is_multimodal(config):
+        return transformers.AutoModelForImageTextToText
+    return transformers.AutoModelForSeq2SeqLM if config.is_encoder_decoder else transformers.AutoModelForCausalLM
+
+
+def _load_stock(
+    checkpoint: Checkpoint, weights: Weights, options: EngineOptions, context_length: int, sample: list[int]
+) -> StockEngine:
+    config, decoder_start = weights.outline.config, []
+    placement = place(config, options, wants_kernels=False)
+    if config.is_encoder_decoder:
+        given = config.to_dict() | read_json(checkpoint.folder / "generation_config.json")
+        start = given.get("decoder_start_token_id", given.get("bos_token_id"))
+        decoder_start = [token for token in (start, given.get("forced_bos_token_id")) if token is not None]
+    model = weights.read(placement)
+    if getattr(config.get_text_config(), "attn_logit_softcapping", None):
+        model.set_attn_implementation("eager")  # transformers' SDPA leaves soft-capping out.
+    lacks = frozenset({"score_prompt"} if decoder_start else ())
+    vocab_size = config.get_text_config(decoder=True).vocab_size
+    info = EngineInfo("stock", "eager", *placement.labels, context_length, vocab_size, lacks=lacks)
+    engine = StockEngine(info, model, Adapters(model, options.adapters), decoder_start)
+    if not engine.can_interleave(sample[: max(context_length - 2, 2)]):
+        logger.info("This model keeps its state in its layers, so it runs one sequence at a time.")
+        engine.info = dataclasses.replace(info, capacity=1)
+    return engine

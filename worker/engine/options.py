@@ -8,6 +8,15 @@ from pathlib import Path
 class EngineOptions:
     """shared/settings.py says what each means. A worker gives them all; the defaults serve tests and benchmarks."""
 
+    task: str = "auto"
+    engine: str = "auto"
+    vision: bool = True
+    trust_remote_code: bool = False
+    # The folder of each LoRA adapter, by its name.
+    adapters: dict[str, Path] = field(default_factory=dict)
+    num_gpus: int = 1
+    max_gpu_memory: int | None = None
+    cpu_offloading: bool = False
     device: str = "auto"
     dtype: str = "auto"
     quantize: str | None = None

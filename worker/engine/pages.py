@@ -6,9 +6,9 @@ from collections import OrderedDict
 from collections.abc import Iterable
 
 
-def extend_digest(previous: bytes, tokens: list[int]) -> bytes:
+def extend_digest(previous: bytes, tokens: list[int], other: bytes) -> bytes:
     # A collision would give one request another's context, so the hash is a cryptographic one.
-    return hashlib.blake2b(previous + array("i", tokens).tobytes(), digest_size=16).digest()
+    return hashlib.blake2b(previous + array("i", tokens).tobytes() + other, digest_size=16).digest()
 
 
 class PagePool:

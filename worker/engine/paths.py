@@ -1,27 +1,25 @@
 """The ways to run a model on a device, fastest first. The last is always plain torch."""
 
-import logging
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
+from typing import Any
 
 import torch
 from transformers import PreTrainedModel
 
-from shared.errors import FatalError
 from worker.engine import drawing
-from worker.engine.attention import AttentionShape, SdpaAttention
+from worker.engine.attention import AttentionShape, SdpaAttention, SplitAttention
 from worker.engine.batch import PagedModel
+from worker.engine.bridge import BridgedModel
 from worker.engine.native.attention import NativeAttention
 from worker.engine.native.fused import FusedModel, can_fuse
 from worker.engine.native.library import Kernels
 from worker.engine.native.modules import pack_modules
 from worker.engine.native.packing import Packer
 from worker.engine.options import EngineOptions
-from worker.engine.protocol import UnsupportedError
+from worker.engine.placement import Placement
 from worker.engine.sampler import DrawFunction
-from worker.engine.stock import StockModel
-
-logger = logging.getLogger(__name__)
 
 Shapes = list[AttentionShape]
 
@@ -36,72 +34,42 @@ class Path:
     spare_rows: int = 0
 
 
-def choose_device(options: EngineOptions) -> torch.device:
-    if options.device == "cpu" or (options.device == "auto" and not torch.cuda.is_available()):
-        return torch.device("cpu")
-    index = int(options.device.partition(":")[2] or 0)
-    if index >= torch.cuda.device_count():
-        raise FatalError(f"--device is {options.device}, but torch sees {torch.cuda.device_count()} GPUs.")
-    torch.cuda.set_device(index)
-    return torch.device("cuda", index)
+def paths_for(config: Any, options: EngineOptions, placement: Placement, context_length: int) -> list[Path]:
+    # Only a model that is no more than its plain weights, on one device, can be taken apart or recorded.
+    is_plain = not (options.adapters or placement.library_quantizes or placement.is_split)
+    fast = []
+    if placement.kernels:
+        fast = _cpu_paths(placement.kernels, int8=placement.kernels_quantize, fuse=is_plain and can_fuse(config))
+    elif placement.device.type == "cuda" and placement.dtype != torch.float32:
+        fast = _cuda_paths(options, placement.dtype, context_length, record=is_plain and options.compile)
+
+    def eager(model: PreTrainedModel, shapes: Shapes) -> PagedModel:
+        return BridgedModel(model, SplitAttention(shapes, partial(SdpaAttention, dtype=placement.dtype)))
+
+    return fast if placement.kernels_quantize else [*fast, Path("eager", eager)]
 
 
-def choose_numerics(options: EngineOptions, device: torch.device) -> tuple[torch.dtype, Kernels | None]:
-    """The type to run in, and the compiled kernels for it if they can be had."""
-    asked: torch.dtype | None = None if options.dtype == "auto" else getattr(torch, options.dtype)
-    if device.type == "cuda":
-        has_bfloat16 = torch.cuda.is_bf16_supported(including_emulation=False)
-        return asked or (torch.bfloat16 if has_bfloat16 else torch.float16), None
-    if options.compile:
-        try:
-            # The kernels widen bfloat16 as they read it, so it wins even where the processor cannot multiply it.
-            kernels = Kernels(asked or torch.bfloat16, options)
-            return kernels.dtype, kernels
-        except UnsupportedError as error:
-            logger.warning("Running eagerly, which is several times slower, because %s.", error)
-    has_bfloat16 = torch.cpu._is_avx512_bf16_supported()
-    return asked or (torch.bfloat16 if has_bfloat16 else torch.float32), None
-
-
-def paths_for(
-    model: PreTrainedModel, options: EngineOptions, kernels: Kernels | None, context_length: int
-) -> list[Path]:
-    fast = _cpu_paths(model, options, kernels) if kernels else []
-    if options.quantize:
-        if not fast:
-            raise FatalError("--quantize needs the compiled CPU kernels, which are not in use here.")
-        return fast
-    if model.device.type == "cuda" and model.dtype != torch.float32:
-        fast = _cuda_paths(options, context_length)
-    return [*fast, Path("eager", _eager)]
-
-
-def _eager(model: PreTrainedModel, shapes: Shapes) -> PagedModel:
-    return StockModel(model, SdpaAttention(shapes, model.device, model.dtype))
-
-
-def _cpu_paths(model: PreTrainedModel, options: EngineOptions, kernels: Kernels) -> list[Path]:
+def _cpu_paths(kernels: Kernels, *, int8: bool, fuse: bool) -> list[Path]:
     def fused(model: PreTrainedModel, shapes: Shapes) -> PagedModel:
-        return FusedModel(model, NativeAttention(kernels, shapes), Packer(kernels, int8=bool(options.quantize)))
+        return FusedModel(model, NativeAttention(kernels, shapes), Packer(kernels, int8=int8))
 
     def packed(model: PreTrainedModel, shapes: Shapes) -> PagedModel:
         attention = NativeAttention(kernels, shapes)
-        pack_modules(model, Packer(kernels, int8=bool(options.quantize)))
-        return StockModel(model, attention)
+        pack_modules(model, Packer(kernels, int8=int8))
+        return BridgedModel(model, attention)
 
-    builders = [fused, packed] if can_fuse(model.config) else [packed]
+    builders = [fused, packed] if fuse else [packed]
     return [Path(build.__name__, build, kernels.draw, spare_rows=kernels.lanes) for build in builders]
 
 
-def _cuda_paths(options: EngineOptions, context_length: int) -> list[Path]:
+def _cuda_paths(options: EngineOptions, dtype: torch.dtype, context_length: int, *, record: bool) -> list[Path]:
     from worker.engine.cuda import GraphedModel, VarlenAttention, cuda_capture  # Slow to import, and a CPU needs none.
 
     def graphs(model: PreTrainedModel, shapes: Shapes) -> PagedModel:
-        attention = VarlenAttention(shapes, model.device, model.dtype)
-        largest = max(options.max_batch, 32)
+        attention, largest = VarlenAttention(shapes, dtype), max(options.max_batch, 32)
         return GraphedModel(model, attention, cuda_capture, max_tokens=largest, context_length=context_length)
 
     def flash(model: PreTrainedModel, shapes: Shapes) -> PagedModel:
-        return StockModel(model, VarlenAttention(shapes, model.device, model.dtype))
+        return BridgedModel(model, SplitAttention(shapes, partial(VarlenAttention, dtype=dtype)))
 
-    return [Path(build.__name__, build, spare_rows=32) for build in ([graphs, flash] if options.compile else [flash])]
+    return [Path(build.__name__, build, spare_rows=32) for build in ([graphs, flash] if record else [flash])]

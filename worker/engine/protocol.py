@@ -2,7 +2,7 @@
 
 from collections.abc import Hashable
 from dataclasses import dataclass, field
-from typing import Protocol
+from typing import Any, Protocol
 
 
 class UnsupportedError(Exception):
@@ -24,8 +24,18 @@ class Sampling:
 
 
 @dataclass(frozen=True)
+class Images:
+    """A prompt's images, as the model's processor prepared them."""
+
+    # Tensors, by the names under which the model takes them.
+    inputs: dict[str, Any]
+    # A hash of each tile's pixels.
+    digests: list[bytes]
+
+
+@dataclass(frozen=True)
 class Request:
-    """One sequence to continue. It runs until it is aborted: the caller decides when a reply has ended."""
+    """One sequence to continue, or to pool. It runs until it is aborted: the caller decides when it has ended."""
 
     id: Hashable
     prompt: list[int]
@@ -37,6 +47,11 @@ class Request:
     # How many alternatives to score beside each token. None scores nothing.
     logprobs: int | None = None
     score_prompt: bool = False
+    images: Images | None = None
+    adapter: str | None = None
+    # For a reranker: which text of the pair each token belongs to.
+    token_types: list[int] = field(default_factory=list)
+    dimensions: int | None = None
 
 
 @dataclass(frozen=True)
@@ -53,20 +68,31 @@ class Output:
     # For each prompt token but the first, with the request's first output.
     prompt_scores: list[Score] = field(default_factory=list)
     cached_tokens: int = 0
+    # Of a pooled request, as little-endian float32.
+    vector: bytes = b""
 
 
 @dataclass(frozen=True)
 class EngineInfo:
+    kind: str
+    # The way in which it runs this model.
     name: str
     device: str
     dtype: str
     context_length: int
     vocab_size: int
-    kv_pages: int
+    kv_pages: int = 0
+    task: str = "generate"
+    # The length of its vectors.
+    dimensions: int = 0
+    # The most sequences that it can run at once, if that is not for the worker to say.
+    capacity: int | None = None
+    # The fields of a Request that it cannot honour.
+    lacks: frozenset[str] = frozenset()
 
 
 class Engine(Protocol):
-    """`add`, `abort` and `step` are called from one thread; the properties may be read from any."""
+    """`add`, `abort` and `step` are called from one thread; the rest may be called from any."""
 
     info: EngineInfo
 
@@ -83,8 +109,19 @@ class Engine(Protocol):
         """Changes whenever a step gets further, so that a long step can be told from a hung one."""
 
     @property
-    def pages_used(self) -> int: ...
+    def pages_used(self) -> int:
+        return 0
 
     @property
     def is_starved(self) -> bool:
         """Some request is waiting for memory, so taking on more would not help."""
+        return False
+
+    @property
+    def fault(self) -> str | None:
+        """Why it can no longer generate, if it has learnt that between steps."""
+        return None
+
+    def close(self) -> None:
+        """End whatever would outlive this process."""
+        return

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 
 from worker.engine.drawing import NO_TOKEN, Draw
-from worker.engine.protocol import Sampling, Score
+from worker.engine.protocol import Output, Sampling, Score
 from worker.engine.sequence import Span
 
 DrawFunction = Callable[[torch.Tensor, Sequence[Draw]], torch.Tensor]
@@ -49,6 +49,32 @@ def sample(logits: torch.Tensor, spans: list[Span], draw: DrawFunction) -> list[
         counts = [rows[row][0].sequence.request.logprobs or 0 for row in scored]
         scores = dict(zip(scored, _score(logprobs, [tokens[row] for row in scored], counts), strict=True))
     return [Pick(token, scores.get(row)) for row, token in enumerate(tokens)]
+
+
+def advance(span: Span, picks: list[Pick]) -> Output:
+    """Give a sequence what was picked for its span."""
+    sequence = span.sequence
+    output = Output(sequence.request.id, [], cached_tokens=sequence.num_cached or 0)
+    sequence.num_computed = span.end
+    if sequence.is_scoring_prompt:
+        num_in_prompt = min(len(picks), len(sequence.tokens) - 1 - span.wanted.start)
+        sequence.prompt_scores += [pick.score for pick in picks[:num_in_prompt] if pick.score]
+        picks = picks[num_in_prompt:]
+        if picks:
+            sequence.is_scoring_prompt = False
+            output.prompt_scores = sequence.prompt_scores
+
+    # The pick after a guess counts only if that guess is what was drawn, so guessing never changes the output.
+    accepted = 0
+    while accepted < len(span.guesses) and picks[accepted].token == span.guesses[accepted]:
+        accepted += 1
+    if span.guesses:
+        sequence.lookup.learn(len(span.guesses), accepted)
+    output.tokens = [pick.token for pick in picks[: accepted + 1]]
+    output.scores = [pick.score for pick in picks[: accepted + 1] if pick.score]
+    sequence.tokens += output.tokens
+    sequence.num_computed += accepted
+    return output
 
 
 def _adjust(logits: torch.Tensor, sampling: Sampling, span: Span, position: int) -> None:

@@ -11,12 +11,15 @@ MAX_SCORED_TOKENS = 256
 
 
 class Scheduler:
-    def __init__(self, pool: PagePool, *, page_size: int, budget: int, context_length: int, spare_rows: int) -> None:
+    def __init__(
+        self, pool: PagePool, *, page_size: int, budget: int, context_length: int, spare_rows: int, tile_budget: int = 1
+    ) -> None:
         """Guesses fill a step up to `spare_rows` tokens: so few cost little more than one, as weights are read once."""
         self.pool = pool
         self.is_starved = False
         self._page_size = page_size
         self._budget = budget
+        self._tile_budget = tile_budget
         self._context_length = context_length
         self._spare_rows = min(spare_rows, budget)
         self._waiting: deque[Sequence] = deque()
@@ -32,7 +35,7 @@ class Scheduler:
 
     def schedule(self) -> list[Span]:
         spans: list[Span] = []
-        budget, scoring_budget = self._budget, MAX_SCORED_TOKENS
+        budget, scoring_budget, tile_budget = self._budget, MAX_SCORED_TOKENS, self._tile_budget
         self.is_starved = False
         # The oldest go first. Only the youngest can be behind by many tokens, so the others never wait for a prompt.
         while budget and scoring_budget and (sequence := self._next(len(spans))):
@@ -42,6 +45,13 @@ class Scheduler:
                 count = min(count, scoring_budget)
                 scoring_budget -= count
             budget -= count
+            # A tile costs far more than its tokens, so an image is read in slices too.
+            tiles = [tile for tile in sequence.tiles if start <= tile.start < start + count]
+            if len(tiles) > tile_budget:
+                count, budget = tiles[tile_budget].start - start, 0
+            tile_budget -= len(tiles)
+            if count == 0:
+                break
             spans.append(Span(sequence, start, start + count, []))
             # Shared at once: each layer writes all of a step's keys before it reads any, so the choices of one
             # prompt compute it only once.
@@ -112,8 +122,9 @@ class Scheduler:
     def _digest(self, sequence: Sequence, index: int) -> bytes:
         digests, size = sequence.page_digests, self._page_size
         if index == len(digests):
-            previous = digests[-1] if digests else b""
-            digests.append(extend_digest(previous, sequence.tokens[index * size : (index + 1) * size]))
+            previous, start = digests[-1] if digests else bytes(16), index * size
+            tokens, other = sequence.tokens[start : start + size], sequence.beside_tokens(start, start + size)
+            digests.append(extend_digest(previous, tokens, other))
         return digests[index]
 
     def _pages_for(self, num_tokens: int) -> int:

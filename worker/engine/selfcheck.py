@@ -9,15 +9,18 @@ from transformers import PreTrainedModel
 from worker.engine.batch import Batch, PagedModel
 from worker.engine.protocol import Request, UnsupportedError
 from worker.engine.sequence import Sequence, Span
+from worker.engine.weights import input_device
 
 
 class SelfCheck:
     def __init__(self, model: PreTrainedModel, sample: list[int], context_length: int) -> None:
         """Call this while the model is still as transformers loaded it. `sample` is a few ids of ordinary text."""
         # Enough to cross a page, and on a GPU to be too large a step for a graph.
-        length = max(min(300 if model.device.type == "cuda" else 20, context_length), 6)
+        device = input_device(model)
+        length = max(min(300 if device.type == "cuda" else 20, context_length), 6)
         self._tokens = tokens = list(islice(cycle(sample), length))
-        self._expected = model(input_ids=torch.tensor([tokens], device=model.device), use_cache=False).logits[0].float()
+        model.set_attn_implementation("eager")  # transformers' SDPA leaves soft-capping out.
+        self._expected = model(input_ids=torch.tensor([tokens], device=device), use_cache=False).logits[0].float()
         # Rounding alone moves 16-bit logits by a few percent, while a wrong layout or mask leaves nothing of them.
         self._tolerance = 0.002 if model.dtype == torch.float32 else 0.2
 

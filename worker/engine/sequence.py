@@ -2,14 +2,28 @@
 
 from array import array
 from dataclasses import dataclass
+from typing import Any
 
 from worker.engine.lookup import PromptLookup
 from worker.engine.protocol import Request, Score
 
 
+@dataclass
+class Tile:
+    """A piece of an image, which the vision tower turns into the embeddings of the tokens from `start` to `end`."""
+
+    start: int
+    end: int
+    digest: bytes
+    inputs: dict[str, Any]
+    # Held only while a step has ended inside the tile.
+    embeddings: Any = None
+
+
 class Sequence:
-    def __init__(self, request: Request) -> None:
+    def __init__(self, request: Request, tiles: list[Tile] | None = None) -> None:
         self.request = request
+        self.tiles = tiles or []
         self.tokens = request.prompt + request.output
         self.pages = array("i")
         # Tokens whose keys and values are in `pages`.
@@ -26,6 +40,11 @@ class Sequence:
     def first_wanted(self) -> int:
         """The first position whose logits are still needed. Nothing from here on can come from the cache."""
         return len(self.prompt_scores) if self.is_scoring_prompt else len(self.tokens) - 1
+
+    def beside_tokens(self, start: int, end: int) -> bytes:
+        """All else that begins to shape keys and values between these positions: the adapter, and images."""
+        adapter = repr(self.request.adapter).encode() if start == 0 else b""
+        return adapter + b"".join(tile.digest for tile in self.tiles if start <= tile.start < end)
 
 
 @dataclass(frozen=True)

@@ -1,14 +1,17 @@
 """How long a context, and how many KV pages, a worker can afford."""
 
 import logging
+from collections import Counter
 from typing import Any
 
 import torch
 
 from shared.errors import FatalError
 from worker.engine import drawing
+from worker.engine.attention import AttentionShape
 from worker.engine.batch import Batch, PagedModel
 from worker.engine.options import EngineOptions
+from worker.engine.placement import free_memory
 from worker.engine.protocol import Request
 from worker.engine.scheduler import MAX_SCORED_TOKENS
 from worker.engine.sequence import Sequence, Span
@@ -16,6 +19,7 @@ from worker.engine.sequence import Sequence, Span
 logger = logging.getLogger(__name__)
 
 _SHORTEST_USEFUL_CONTEXT = 256
+_USUAL_CONTEXT = 2048
 
 
 def context_limit(config: Any, max_model_len: int | None) -> int:
@@ -31,7 +35,8 @@ def context_limit(config: Any, max_model_len: int | None) -> int:
         raise FatalError(f"--max-model-len is {max_model_len}, but Baton can run this model to {limit} tokens.")
     if length := max_model_len or limit:
         return length
-    raise FatalError("The model's config gives no context length; set --max-model-len.")
+    logger.warning("The model's config gives no context length, so it is %d; see --max-model-len.", _USUAL_CONTEXT)
+    return _USUAL_CONTEXT
 
 
 def step_budget(options: EngineOptions, device: torch.device) -> int:
@@ -40,18 +45,20 @@ def step_budget(options: EngineOptions, device: torch.device) -> int:
 
 
 def size_pool(
-    model: PagedModel, options: EngineOptions, device: torch.device, token_bytes: int, context_length: int
+    model: PagedModel, options: EngineOptions, shapes: list[AttentionShape], dtype: torch.dtype, context_length: int
 ) -> tuple[int, int]:
     """The number of pages, and the context length, cut down if one sequence would not fit."""
-    page_size = model.page_size
+    page_size, device, shares = model.page_size, shapes[0].device, Counter[torch.device]()
+    for shape in shapes:
+        shares[shape.device] += shape.values_per_token * dtype.itemsize
+    token_bytes = shares.total()
     if options.kv_cache_tokens:
         num_pages = -(-options.kv_cache_tokens // page_size)
     elif device.type == "cuda":
-        num_pages = _spare_gpu_memory(model, options, device, context_length) // (token_bytes * page_size)
+        _run_largest_step(model, options, device, context_length)
+        num_pages = min(_spare_memory(gpu, options) // (share * page_size) for gpu, share in shares.items())
     else:
-        from worker.engine.hardware import available_memory  # It needs psutil, which a GPU can do without.
-
-        affordable = int(available_memory() * options.cpu_memory_utilization) // (token_bytes * page_size)
+        affordable = int(free_memory(device) * options.cpu_memory_utilization) // (token_bytes * page_size)
         num_pages = min(affordable, options.max_batch * -(-context_length // page_size))
     capacity = max(num_pages, 0) * page_size
     if capacity < context_length:
@@ -62,8 +69,7 @@ def size_pool(
     return num_pages, min(capacity, context_length)
 
 
-def _spare_gpu_memory(model: PagedModel, options: EngineOptions, device: torch.device, context_length: int) -> int:
-    """What is left of the allowed share once the largest possible step has run."""
+def _run_largest_step(model: PagedModel, options: EngineOptions, device: torch.device, context_length: int) -> None:
     length = min(step_budget(options, device), context_length)
     pages = -(-length // model.page_size)
     count = -(-step_budget(options, device) // length)
@@ -76,7 +82,10 @@ def _spare_gpu_memory(model: PagedModel, options: EngineOptions, device: torch.d
     logits = model.forward(Batch.of(spans, model.page_size))[:1].repeat(options.max_batch + MAX_SCORED_TOKENS, 1)
     logprobs = logits.log_softmax(dim=-1)
     drawing.draw(logprobs, [drawing.Draw(temperature=1, top_p=0.5)] * options.max_batch)
-    # The allocator keeps what the step used, so that memory is not counted as free here.
+
+
+def _spare_memory(device: torch.device, options: EngineOptions) -> int:
+    """What is left of a GPU's allowed share. What a step has used stays with the allocator, and is not free."""
     torch.cuda.synchronize(device)
     free, total = torch.cuda.mem_get_info(device)
     return int(min(free, total * options.gpu_memory_utilization - torch.cuda.memory_reserved(device)))

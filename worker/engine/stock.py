@@ -1,96 +1,109 @@
-"""Runs a stock transformers model class on packed batches, with our attention in place of its own."""
+"""The stock engine: any model that transformers can generate with, on its own forward pass and its own cache.
 
-from collections.abc import Callable
-from itertools import count
+Sequences take turns, a token each, so replies stream side by side but share no arithmetic.
+"""
+
+from collections.abc import Generator, Hashable
+from itertools import islice
 from typing import Any
 
 import torch
-from transformers import AttentionInterface, PreTrainedModel
+from transformers import GenerationConfig
 
-from worker.engine.attention import AttentionBackend, AttentionShape, LayerAttention
-from worker.engine.batch import Batch
-from worker.engine.protocol import UnsupportedError
+from worker.engine import drawing
+from worker.engine.lora import Adapters
+from worker.engine.progress import LayerCount
+from worker.engine.protocol import Engine, EngineInfo, Output, Request
+from worker.engine.sampler import advance, sample
+from worker.engine.sequence import Sequence, Span
+from worker.engine.weights import input_device
 
-_NAME = "baton"
-
-
-def _attention(
-    module: Any, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, *_: Any, **options: Any
-) -> tuple[torch.Tensor, None]:
-    """What each layer of the model calls. `step` is ours: transformers passes unknown arguments down to here."""
-    query, key, value = (states[0].transpose(0, 1) for states in (query, key, value))
-    return options["step"](module, query, key, value, options)[None], None
+# Gives the logits for the next token, and is then sent that token.
+Steps = Generator[torch.Tensor, int, None]
 
 
-AttentionInterface.register(_NAME, _attention)
+class StockEngine(Engine):
+    def __init__(self, info: EngineInfo, model: Any, adapters: Adapters, decoder_start: list[int]) -> None:
+        """`decoder_start` is what the reply of a model with an encoder begins with."""
+        self.info = info
+        self._model, self._adapters, self._decoder_start = model, adapters, decoder_start
+        # Ours is the only sampler, and a static cache would be shared between sequences.
+        model.generation_config = GenerationConfig(decoder_start_token_id=next(iter(decoder_start), None))
+        self._layers = LayerCount(model)
+        self._sequences: dict[Hashable, Sequence] = {}
+        self._steps: dict[Hashable, Steps] = {}
+
+    @property
+    def progress(self) -> int:
+        return self._layers.count
+
+    def add(self, request: Request) -> None:
+        self._sequences[request.id] = Sequence(request)
+
+    def abort(self, request_id: Hashable) -> None:
+        self._sequences.pop(request_id, None)
+        self._steps.pop(request_id, None)
+
+    @torch.inference_mode()
+    def step(self) -> list[Output]:
+        # One new prompt at a time, so that a burst does not hold up the replies that are running.
+        count = min(len(self._steps) + 1, self.info.capacity or len(self._sequences))
+        return [self._advance(sequence) for sequence in list(islice(self._sequences.values(), count))]
+
+    @torch.inference_mode()
+    def can_interleave(self, tokens: list[int]) -> bool:
+        """A few classes keep a sequence's state in the model itself, where the next sequence would overwrite it."""
+
+        def second_logits(other: list[int]) -> torch.Tensor:
+            steps = self._start(Request(None, tokens))
+            next(steps)
+            if other:
+                next(self._start(Request(None, other)))
+            return steps.send(tokens[0])
+
+        return torch.allclose(second_logits([]), second_logits(tokens[:0:-1]), atol=1e-2, rtol=1e-2)
+
+    def _advance(self, sequence: Sequence) -> Output:
+        request = sequence.request
+        self._adapters.use(request.adapter)
+        if steps := self._steps.get(request.id):
+            logits = steps.send(sequence.tokens[-1])
+        else:
+            steps = self._steps[request.id] = self._start(request)
+            logits = next(steps)
+        span = Span(sequence, sequence.num_computed, len(sequence.tokens), [])
+        return advance(span, sample(logits[-len(span.wanted) :].to(torch.float32, copy=True), [span], drawing.draw))
+
+    def _start(self, request: Request) -> Steps:
+        """transformers prepares cache, positions and encoder as for `generate`, and then calls our loop."""
+        model, device = self._model, input_device(self._model)
+        tokens = request.prompt if self._decoder_start else request.prompt + request.output
+        inputs: dict[str, Any] = {"input_ids": torch.tensor([tokens])}
+        if self._decoder_start:
+            inputs["decoder_input_ids"] = torch.tensor([self._decoder_start + request.output])
+        for name, tensor in (request.images.inputs if request.images else {}).items():
+            if tensor.shape[:2] == (1, len(request.prompt)):  # One for each token. The reply's are as the last one's.
+                tensor = tensor[:, torch.arange(len(tokens)).clamp(max=len(request.prompt) - 1)]
+            inputs[name] = tensor.to(model.dtype) if tensor.is_floating_point() else tensor
+        inputs = {name: tensor.to(device) for name, tensor in inputs.items()}
+        if request.score_prompt and model._supports_logits_to_keep():
+            inputs["logits_to_keep"] = 0
+        steps: Steps = model.generate(**inputs, max_new_tokens=1, use_cache=True, custom_generate=_decode)
+        return steps
 
 
-def _call(
-    model: PreTrainedModel, ids: torch.Tensor, positions: torch.Tensor, wanted: torch.Tensor, step: Callable[..., Any]
-) -> torch.Tensor:
-    output = model(input_ids=ids[None], position_ids=positions[None], use_cache=False, logits_to_keep=wanted, step=step)
-    logits: torch.Tensor = output.logits[0]
-    return logits.float()
-
-
-def install_attention(model: PreTrainedModel) -> list[AttentionShape]:
-    """Switch the model to our attention, and see from a trial token what each layer asks of it."""
-    config = model.config.get_text_config()
-    if unknown := set(getattr(config, "layer_types", None) or ()) - {"full_attention", "sliding_attention"}:
-        raise UnsupportedError(f"it has {' and '.join(sorted(unknown))} layers")
-    if not model.is_backend_compatible():
-        raise UnsupportedError("its class does not use transformers' attention interface")
-    shapes = []
-
-    def observe(module: Any, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, options: Any) -> torch.Tensor:
-        for option, feature in {"softcap": "soft-capping", "s_aux": "sinks", "position_bias": "a bias"}.items():
-            if options.get(option) is not None:
-                raise UnsupportedError(f"its attention has {feature}")
-        if not getattr(module, "is_causal", True):
-            raise UnsupportedError("its attention is not causal")
-        if key.shape != value.shape:
-            raise UnsupportedError("its keys and values differ in size")
-        _, heads, dim = query.shape
-        scale, window = options.get("scaling") or dim**-0.5, options.get("sliding_window")
-        shapes.append(AttentionShape(heads, key.shape[1], dim, scale, window))
-        return torch.zeros_like(query)
-
-    model.set_attn_implementation(_NAME)
-    zero = torch.zeros(1, dtype=torch.int64, device=model.device)
-    _call(model, zero, zero, zero, observe)
-    if len(shapes) < config.num_hidden_layers:
-        raise UnsupportedError("some of its layers are not attention")
-    if (window := getattr(config, "sliding_window", None)) and not any(shape.window for shape in shapes):
-        # Some classes put their window only in the mask, which we do not build.
-        types = getattr(config, "layer_types", None) or ["sliding_attention"]
-        if "sliding_attention" in types and window < config.max_position_embeddings:
-            raise UnsupportedError("its sliding window is applied by a mask")
-    return shapes
-
-
-class StockModel:
-    def __init__(self, model: PreTrainedModel, attention: AttentionBackend) -> None:
-        self.page_size = attention.page_size
-        self.progress = 0
-        self._model = model
-        self._device = model.device
-        self._attention = attention
-
-    def allocate(self, num_pages: int) -> None:
-        self._attention.allocate(num_pages)
-
-    def forward(self, batch: Batch) -> torch.Tensor:
-        arrays = (batch.ids, batch.positions, batch.wanted)
-        ids, positions, wanted = (torch.from_numpy(array).to(self._device, torch.int64) for array in arrays)
-        return self.run(ids, positions, wanted, self._attention.prepare(batch))
-
-    def run(
-        self, ids: torch.Tensor, positions: torch.Tensor, wanted: torch.Tensor, attend: LayerAttention
-    ) -> torch.Tensor:
-        layers = count()
-
-        def step(_module: Any, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, _: Any) -> torch.Tensor:
-            self.progress += 1
-            return attend(next(layers), query, key, value)
-
-        return _call(self._model, ids, positions, wanted, step)
+def _decode(
+    model: Any,
+    input_ids: torch.Tensor,
+    logits_processor: Any,
+    stopping_criteria: Any,
+    generation_config: Any,
+    **state: Any,
+) -> Steps:
+    outputs = model._prefill(input_ids, generation_config, state)
+    while True:
+        state = model._update_model_kwargs_for_generation(outputs, state, model.config.is_encoder_decoder)
+        token = yield outputs.logits[0]
+        input_ids = torch.cat([input_ids, input_ids.new_tensor([[token]])], dim=1)
+        inputs = model.prepare_inputs_for_generation(input_ids, next_sequence_length=1, **state)
+        outputs = model(**inputs, return_dict=True)

@@ -9,7 +9,7 @@ import msgspec
 
 from shared import scripts
 from shared.chunks import Acceptance, decode_chunk, merge
-from shared.errors import Code, Failure, RequestError, brief
+from shared.errors import Code, Failure, FatalError, RequestError, brief
 from shared.jobs import Job
 from shared.keys import ModelKeys
 from shared.link import TIMEOUT, RedisUnavailableError
@@ -97,6 +97,7 @@ class Claimer:
                 worker=self._presence.id,
                 lease=lease,
                 fingerprint=self._model.fingerprint,
+                adapters=" ".join(self._model.adapters),
                 load=len(holdings),
                 has_room=num_sequences < self._max_batch and not self._model.engine.is_starved,
                 alone=alone,
@@ -120,12 +121,14 @@ class Claimer:
                 logger.info("Job %s: taking over after chunk %d.", claim.job_id, claim.head.seq)
             job = msgspec.json.decode(request, type=Job)
             claim.num_choices = job.num_choices
-            if log or len(request) > _INLINE_BYTES:
+            if log or job.images or len(request) > _INLINE_BYTES or self._model.text.vocabulary.is_remote:
                 generation = await asyncio.wrap_future(self._readers.submit(self._prepare, job, log))
             else:
                 generation = self._prepare(job, log)
         except RequestError as error:
             claim.error, claim.is_done = error.failure, True
+        except FatalError:  # The worker's own trouble, so the job goes back to the queue.
+            self._holdings.drop(claim)
         except Exception as error:
             logger.warning("Job %s cannot be read: %s.", claim.job_id, brief(error))
             claim.error, claim.is_done = Failure(Code.INTERNAL, f"The job cannot be read: {brief(error)}."), True

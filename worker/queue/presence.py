@@ -45,13 +45,14 @@ class Presence:
             self._progress = progress
             logger.info("Loading %s: %s.", self.model_name, progress)
 
-    def become_ready(self, model: Model) -> None:
+    def become_ready(self, model: Model, capacity: int) -> None:
         info = model.engine.info
         self._model, self._progress = model, ""
-        self._fields |= {"engine": info.name, "device": info.device, "dtype": info.dtype, "kv_pages": info.kv_pages}
-        self._fields["fingerprint"] = model.fingerprint
+        self._fields |= {"engine": info.kind, "path": info.name, "device": info.device, "dtype": info.dtype}
+        self._fields |= {"capacity": capacity, "kv_pages": info.kv_pages, "fingerprint": model.fingerprint}
+        self._fields["adapters"] = " ".join(model.adapters)
         self._become("ready")
-        details = f"{info.dtype} on {info.device}, {info.name} path, context {info.context_length}"
+        details = f"{info.dtype} on {info.device}, {info.kind} engine, {info.name} path, context {info.context_length}"
         logger.info("Serving %s as %s: %s.", self.model_name, self.id, details)
 
     def become_draining(self) -> None:
@@ -87,14 +88,8 @@ class Presence:
 
     async def _beat(self, *, leaving: bool = False) -> None:
         fields = self._fields | {"state": self.state, "progress": self._progress}
-        card = None
         if model := self._model:
             fields["kv_pages_used"] = model.engine.pages_used
-            card = {
-                "context_length": model.engine.info.context_length,
-                "vocab_size": model.engine.info.vocab_size,
-                "chat": int(model.text.chat_template is not None),
-            }
         async with self._holdings.lock:
             if leaving or self.state == "failed":  # Under the lock, so that a claim in flight is handed back too.
                 for claim in self._holdings:
@@ -107,7 +102,7 @@ class Presence:
                 ttl_ms=int(self._ttl * 1000),
                 presence=fields,
                 served=self._holdings.served,
-                card=card,
+                card=model and model.card,
                 leases={job_id: claim.lease for job_id, claim in claims.items()},
                 leaving=leaving,
             )
@@ -118,7 +113,15 @@ class Presence:
         if is_asked_to_drain:
             self.asked_to_drain.set()
         self.has_successor = bool(has_successor)
-        # In a Cluster this key lives on another node, whose trouble must not hold up the next beat.
+        # In a Cluster these keys live on other nodes, whose trouble must not hold up the next beat.
         with suppress(RedisUnavailableError, TimeoutError):
             async with asyncio.timeout(self._ttl / 4):
-                await self.link.call("SADD", MODELS, self.model_name)
+                await self._list_names()
+
+    async def _list_names(self) -> None:
+        """An adapter has a card of its own, which sends gateways to this model's queue."""
+        model = self._model
+        cards = {name: model.card | {"adapter": name} for name in model.adapters} if model else {}
+        for name, card in cards.items():
+            await scripts.card(self.link, name, replace=card | {"base": self.model_name})
+        await self.link.call("SADD", MODELS, self.model_name, *cards)

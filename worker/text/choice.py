@@ -1,27 +1,49 @@
 """One reply to one prompt: takes tokens, gives text, and decides when it has ended."""
 
+import dataclasses
+
+import msgspec
+
 from shared.chunks import Candidate, Delta, FinishReason, TokenScore
 from shared.jobs import Job
-from worker.engine.protocol import Output, Score
+from worker.engine.protocol import Output, Request, Score
 from worker.text.detokenizer import Detokenizer
 from worker.text.profile import TextProfile
+from worker.text.prompts import Prompt
 from worker.text.stops import StopFilter
 
 
 class Choice:
-    def __init__(self, index: int, job: Job, prompt: list[int], profile: TextProfile, context_length: int) -> None:
+    def __init__(self, index: int, job: Job, prompt: Prompt, profile: TextProfile, context_length: int) -> None:
         self.index = index
-        self.prompt = prompt
+        self.prompt, self._images = prompt
         self.ids: list[int] = []
         self.finish_reason: FinishReason | None = None
         self._job = job
         self._vocabulary = profile.vocabulary
         self._eos_ids = frozenset() if job.ignore_eos else profile.eos_ids
-        room = context_length - len(prompt)
+        room = context_length - len(self.prompt)
         self.limit = room if job.max_tokens is None else min(job.max_tokens, room)
-        self._detokenizer = Detokenizer(profile.vocabulary, () if job.messages else prompt)
-        self._stops = StopFilter(job.stop)
+        continues = profile.continues_prompt and not job.messages
+        self._detokenizer = Detokenizer(profile.vocabulary, self.prompt if continues else ())
+        self._stops = StopFilter(job.stop + profile.chat_stops if job.messages else job.stop)
         self._offset = 0
+        asked = {name: value for name, value in msgspec.structs.asdict(job.sampling).items() if value is not None}
+        self._sampling = dataclasses.replace(profile.default_sampling, **asked)
+
+    def request(self) -> Request:
+        job = self._job
+        return Request(
+            id=self,
+            prompt=self.prompt,
+            output=list(self.ids),
+            sampling=self._sampling,
+            seed=(job.seed, self.index),
+            logprobs=job.logprobs,
+            score_prompt=job.echo and job.logprobs is not None and not self.ids,
+            images=self._images,
+            adapter=job.adapter,
+        )
 
     def replay(self, committed: Delta) -> None:
         """Reach the state of the worker that committed this, including any text that it was holding back."""

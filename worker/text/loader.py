@@ -1,74 +1,77 @@
 """Reads a checkpoint's tokeniser, chat template and generation defaults through transformers."""
 
-import json
-from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
 import msgspec
+from tokenizers import normalizers
 from transformers import AutoTokenizer
 
 from shared.errors import FatalError
+from shared.settings import WorkerSettings
+from worker.engine.files import Checkpoint, read_json
 from worker.engine.protocol import Sampling
-from worker.text.profile import ChatTemplate, TextProfile
+from worker.engine.weights import is_multimodal, read_config
+from worker.text.processor import ImageReader, load_processor
+from worker.text.profile import TextProfile
+from worker.text.templates import jinja_template
 from worker.text.vocabulary import Vocabulary
 
 _DEFAULTS = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
-# A template's date must be the job's, or a worker that takes over after midnight would render another prompt.
-# Templates are given only plain data, so their clock function is replaced by a macro that reads a table.
-_DATE_DIRECTIVES = [f"%{flag}{letter}" for letter in "aAbBcdDeFHIjmMpSTxXyYzZ" for flag in ("", "-")]
-_FIXED_CLOCK = (
-    "{% macro strftime_now(format) %}{% set now = namespace(text=format) %}"
-    "{% for directive, value in job_clock.items() %}{% set now.text = now.text.replace(directive, value) %}{% endfor %}"
-    "{{ now.text }}{% endmacro %}{{ '' }}"
-)
 
 
-def load_profile(folder: Path) -> TextProfile:
-    tokenizer: Any = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
-    if not hasattr(tokenizer, "backend_tokenizer"):
-        raise FatalError("The model's tokeniser cannot be run by the tokenizers library; it needs a tokenizer.json.")
+def load_profile(folder: Path, settings: WorkerSettings, chat_template: str | None = None) -> TextProfile:
+    """`chat_template` is used in place of the model's own."""
+    config = read_config(Checkpoint(folder, []), trust_remote_code=settings.trust_remote_code)
+    processor = load_processor(folder, config) if is_multimodal(config) else None
+    tokenizer = processor.tokenizer if processor else _load_tokenizer(folder, config, settings)
     vocabulary = Vocabulary(tokenizer.backend_tokenizer)
     # Given no files, transformers builds a tokeniser that has only its special tokens.
     if len(tokenizer) <= len(vocabulary.special_ids):
         raise FatalError("The checkpoint has no tokeniser; it needs a tokenizer.json.")
-    config, generation = _read_json(folder / "config.json"), _read_json(folder / "generation_config.json")
+    saved, generation = read_json(folder / "config.json"), read_json(folder / "generation_config.json")
 
     defaults = {name: generation[name] for name in _DEFAULTS if generation.get(name) is not None}
     if generation.get("do_sample") is False:
         defaults["temperature"] = 0
     # Publishers put the end of a turn in any one of these.
-    ends = [tokenizer.eos_token_id, config.get("eos_token_id"), generation.get("eos_token_id")]
-    eos_ids = {token for end in ends if end is not None for token in (end if isinstance(end, list) else [end])}
+    ends = [tokenizer.eos_token_id, saved.get("eos_token_id"), generation.get("eos_token_id")]
+    source = chat_template or (processor and processor.chat_template)
+    source = source or (tokenizer.chat_template and tokenizer.get_chat_template())
+    images = processor and ImageReader(
+        processor, max_pixels=settings.max_image_pixels, max_tiles=settings.max_image_tiles
+    )
     return TextProfile(
         vocabulary=vocabulary,
-        chat_template=_chat_template(tokenizer) if tokenizer.chat_template else None,
-        eos_ids=frozenset(eos_ids),
+        chat_template=jinja_template(tokenizer, source, takes_parts=bool(processor)) if source else None,
+        eos_ids=frozenset(token for end in ends for token in _as_list(end)),
         bos_id=tokenizer.bos_token_id,
         default_sampling=msgspec.convert(defaults, Sampling),
+        chat_stops=_as_list(generation.get("stop_strings")),
+        frames_chat=bool(processor or config.is_encoder_decoder),
+        continues_prompt=not config.is_encoder_decoder,
+        images=images if settings.vision else None,
+        pooling_prefix=_default_prompt(folder),
     )
 
 
-def _read_json(path: Path) -> dict[str, Any]:
-    return dict(json.loads(path.read_bytes())) if path.exists() else {}
+def _load_tokenizer(folder: Path, config: Any, settings: WorkerSettings) -> Any:
+    tokenizer: Any = AutoTokenizer.from_pretrained(folder, config=config, trust_remote_code=settings.trust_remote_code)
+    if not hasattr(tokenizer, "backend_tokenizer"):
+        raise FatalError("The model's tokeniser cannot be run by the tokenizers library; it needs a tokenizer.json.")
+    if read_json(folder / "sentence_bert_config.json").get("do_lower_case"):
+        backend = tokenizer.backend_tokenizer
+        backend.normalizer = normalizers.Sequence([normalizers.Lowercase(), *filter(None, [backend.normalizer])])
+    return tokenizer
 
 
-def _chat_template(tokenizer: Any) -> ChatTemplate:
-    source = tokenizer.get_chat_template()
-    knows_developer = "'developer'" in source or '"developer"' in source
-    reads_clock = "strftime_now" in source
-    # A model can ask that control tokens in messages be read as plain text. That takes transformers' own tokenising.
-    tokenize = bool(tokenizer.sanitize_control_tokens)
+def _default_prompt(folder: Path) -> str:
+    config = read_json(folder / "config_sentence_transformers.json")
+    prompt = str((config.get("prompts") or {}).get(config.get("default_prompt_name"), ""))
+    if prompt and not read_json(folder / "1_Pooling" / "config.json").get("include_prompt", True):
+        raise FatalError("The model leaves its default prompt out of its pooling, which Baton cannot do.")
+    return prompt
 
-    def render(messages: list[dict[str, Any]], now: int) -> str | list[int]:
-        if not knows_developer:
-            messages = [turn | {"role": "system"} if turn["role"] == "developer" else turn for turn in messages]
-        options: dict[str, Any] = {"chat_template": source, "tokenize": tokenize, "return_dict": False}
-        if reads_clock:
-            moment = datetime.fromtimestamp(now, UTC)
-            clock = {directive: moment.strftime(directive) for directive in _DATE_DIRECTIVES}
-            options |= {"chat_template": _FIXED_CLOCK + source, "job_clock": clock}
-        prompt: str | list[int] = tokenizer.apply_chat_template(messages, add_generation_prompt=True, **options)
-        return prompt
 
-    return render
+def _as_list(value: Any) -> list[Any]:
+    return [] if value is None else value if isinstance(value, list) else [value]

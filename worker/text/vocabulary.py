@@ -16,6 +16,9 @@ def _byte_level_alphabet() -> dict[str, int]:
 
 
 class Vocabulary:
+    # Encoding may block on another process.
+    is_remote = False
+
     def __init__(self, tokenizer: Tokenizer) -> None:
         # Some tokeniser files ask for these, and a prompt is never cut in silence.
         tokenizer.no_truncation()
@@ -23,6 +26,8 @@ class Vocabulary:
         self._tokenizer = tokenizer
         self._added = tokenizer.get_added_tokens_decoder()
         self.special_ids = frozenset(token for token, added in self._added.items() if added.special)
+        self.size: int = tokenizer.get_vocab_size()
+        self._truncating: dict[int, Tokenizer] = {}
         self.longest_token = max(map(len, tokenizer.get_vocab()))
         decoder = json.loads(tokenizer.decoder.__getstate__()) if tokenizer.decoder else {}
         is_byte_level = any(step.get("type") == "ByteLevel" for step in [decoder, *decoder.get("decoders", ())])
@@ -31,6 +36,16 @@ class Vocabulary:
     def encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
         # Unlike `encode`, the batch call releases the GIL.
         return list(self._tokenizer.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids)
+
+    def encode_all(self, texts: list[str], first: str | None, cut_to: int | None) -> list[tuple[list[int], list[int]]]:
+        """The ids and token types of each text, or of each pair of `first` and a text."""
+        if cut_to and cut_to not in self._truncating:
+            copy = Tokenizer.from_str(self._tokenizer.to_str())
+            copy.enable_truncation(cut_to)
+            self._truncating[cut_to] = copy
+        tokenizer = self._truncating[cut_to] if cut_to else self._tokenizer
+        inputs = texts if first is None else [(first, text) for text in texts]
+        return [(encoding.ids, encoding.type_ids) for encoding in tokenizer.encode_batch_fast(inputs)]
 
     def decode(self, ids: list[int]) -> str:
         return str(self._tokenizer.decode(ids, skip_special_tokens=False))

@@ -22,10 +22,7 @@ class NativeAttention:
     def allocate(self, num_pages: int) -> None:
         page_bytes = [PAGE_SIZE * shape.values_per_token * self._kernels.dtype.itemsize for shape in self._shapes]
         self._pools = [reserve(num_pages * size) for size in page_bytes]
-        self.layers = [
-            CAttention(pool.data_ptr(), shape.heads, shape.kv_heads, shape.dim, shape.window or 0, shape.scale)
-            for pool, shape in zip(self._pools, self._shapes, strict=True)
-        ]
+        self.layers = [_layer(pool, shape) for pool, shape in zip(self._pools, self._shapes, strict=True)]
 
     def prepare(self, batch: Batch) -> LayerAttention:
         kernels, tokens = self._kernels, CBatch.of(batch)
@@ -37,3 +34,9 @@ class NativeAttention:
             return out.to(query.dtype)
 
         return attend
+
+
+def _layer(pool: torch.Tensor, shape: AttentionShape) -> CAttention:
+    sinks = None if shape.sinks is None else shape.sinks.data_ptr()
+    sizes = (shape.heads, shape.kv_heads, shape.dim, shape.window or 0)
+    return CAttention(pool.data_ptr(), *sizes, sinks, shape.scale, shape.softcap or 0)

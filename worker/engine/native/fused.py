@@ -28,6 +28,7 @@ FAMILIES = {
     "phi3": Family(),
     "qwen2": Family(),
     "qwen3": Family(),
+    "gemma2": Family(norm_offset=1.0, sandwich_norms=True),
     "gemma3_text": Family(norm_offset=1.0, sandwich_norms=True),
     "glm": Family(interleaved_rope=True),
 }
@@ -44,7 +45,6 @@ def can_fuse(config: Any) -> bool:
         and _activation(config) in _IS_GELU
         and config.hidden_size % 32 == 0
         and config.intermediate_size % 16 == 0
-        and not getattr(config, "final_logit_softcapping", None)
     )
 
 
@@ -65,6 +65,7 @@ class FusedModel:
             self._layers[index] = self._layer(body.layers[index], rope_names.index(self._rope_name(body, index)))
             body.layers[index] = None
 
+        self._logit_cap = getattr(config, "final_logit_softcapping", None)
         self._vocabulary = model.lm_head.out_features
         head = self._matrix(model.lm_head.weight, model.lm_head.bias)
         is_tied = body.embed_tokens.weight is model.lm_head.weight
@@ -95,7 +96,10 @@ class FusedModel:
         kernels, rows = self._packer.kernels, len(batch.wanted)
         logits = torch.empty(rows, self._decoder.head.outputs)
         ids, wanted = batch.ids.ctypes.data, batch.wanted.ctypes.data
-        kernels.run("run_decoder", self._decoder, CBatch.of(batch), ids, wanted, rows, logits, kernels.threads)
+        given = 0 if batch.embeddings is None else batch.embeddings.float().contiguous()
+        kernels.run("run_decoder", self._decoder, CBatch.of(batch), ids, given, wanted, rows, logits, kernels.threads)
+        if self._logit_cap:
+            logits.div_(self._logit_cap).tanh_().mul_(self._logit_cap)
         return logits[:, : self._vocabulary]
 
     def _layer(self, layer: Any, rope: int) -> CLayer:

@@ -39,7 +39,12 @@ class CBatch(Structure):
 
 
 class CAttention(Structure):
-    _fields_ = _fields(c_void_p, "pages") + _fields(c_int64, "heads kv_heads dim window") + _fields(c_float, "scale")
+    _fields_ = (
+        _fields(c_void_p, "pages")
+        + _fields(c_int64, "heads kv_heads dim window")
+        + _fields(c_void_p, "sinks")
+        + _fields(c_float, "scale softcap")
+    )
 
 
 class CRope(Structure):

@@ -1,5 +1,7 @@
 """Puts prepacked weights inside a stock transformers model, for the architectures that fused.py does not know."""
 
+from typing import Any
+
 import torch
 from torch import nn
 from transformers import PreTrainedModel
@@ -35,9 +37,46 @@ class TiedEmbedding(nn.Module):
         return out.to(self.kernels.dtype)
 
 
+class PackedExperts(nn.Module):
+    """Stands in for a layer's experts, as transformers' experts interface lays them out."""
+
+    def __init__(self, experts: Any, packer: Packer) -> None:
+        super().__init__()
+        self._activate = experts._apply_gate
+        self.ups, self.downs = (self._take(experts, name, packer) for name in ("gate_up_proj", "down_proj"))
+
+    @staticmethod
+    def can_replace(module: Any) -> bool:
+        weights = [getattr(module, name, None) for name in ("gate_up_proj", "down_proj")]
+        return (
+            getattr(module, "has_gate", False)
+            and not module.has_post_expert_norm
+            and all(type(weight) is nn.Parameter and weight.ndim == 3 for weight in weights)
+            and all(size % 2 == 0 for weight in weights if weight is not None for size in weight.shape[1:])
+        )
+
+    def forward(self, x: torch.Tensor, top_k_index: torch.Tensor, top_k_weights: torch.Tensor) -> torch.Tensor:
+        out = torch.zeros(x.shape)
+        for expert in top_k_index.unique().tolist():
+            rows, ranks = torch.where(top_k_index == expert)
+            result = self.downs[expert](self._activate(self.ups[expert](x[rows])))
+            out.index_add_(0, rows, result * top_k_weights[rows, ranks, None])
+        return out.to(x.dtype)
+
+    @staticmethod
+    def _take(experts: Any, name: str, packer: Packer) -> list[PackedLinear]:
+        weights = getattr(experts, name).mT if experts.is_transposed else getattr(experts, name)
+        biases = getattr(experts, f"{name}_bias") if experts.has_bias else [None] * len(weights)
+        delattr(experts, name)
+        matrices = (packer.pack(weight, bias) for weight, bias in zip(weights, biases, strict=True))
+        return [PackedLinear(packer.kernels, matrix, torch.float32) for matrix in matrices]
+
+
 def pack_modules(model: PreTrainedModel, packer: Packer) -> None:
-    embedding = model.get_input_embeddings()
-    is_tied = type(embedding) is nn.Embedding and embedding.weight is model.get_output_embeddings().weight
+    embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
+    is_tied = type(embedding) is nn.Embedding and head is not None and embedding.weight is head.weight
+    for name in [name for name, module in model.named_modules() if PackedExperts.can_replace(module)]:
+        model.set_submodule(name, PackedExperts(model.get_submodule(name), packer))
     for name in [name for name, module in model.named_modules() if type(module) in (nn.Linear, Conv1D)]:
         module = model.get_submodule(name)
         assert isinstance(module, nn.Linear | Conv1D)
@@ -50,4 +89,5 @@ def pack_modules(model: PreTrainedModel, packer: Packer) -> None:
         model.set_input_embeddings(TiedEmbedding(head))
     # What is left may still point into the checkpoint's file, and would keep all of it mapped.
     for tensor in (*model.parameters(), *model.buffers()):
-        tensor.data = tensor.data.clone()
+        if type(tensor) in (nn.Parameter, torch.Tensor):
+            tensor.data = tensor.data.clone()

@@ -17,7 +17,8 @@ struct Batch {
 struct Attention {
   Stored* pages;  // [page][kv head][key, value][PAGE * dim]
   int64_t heads, kv_heads, dim, window;  // A window of 0 sees everything.
-  float scale;
+  const float* sinks;                    // Null, or for each head the score of a key that has no value.
+  float scale, softcap;                  // A cap of 0 is none.
 
   int64_t width() const { return (heads + 2 * kv_heads) * dim; }
   Stored* keys(int64_t page, int64_t head) const { return pages + (page * kv_heads + head) * 2 * PAGE * dim; }
@@ -87,9 +88,18 @@ class AttentionPlan {
   Buffer<Operand> operand_memory;
 };
 
-// Turns the scores in [begin, end) into unnormalised weights, 0 outside [first, last], and returns their sum.
+// Squeezes scores to within the cap, by tanh. They stay in their own units, to be scaled by `softmax`.
+inline void soften(float* scores, int64_t begin, int64_t end, float scale, float cap) {
+  for (int64_t at = begin; at < end; at += LANES) {
+    const Floats tanh = 1.f - 2.f / (exp_of(load(scores + at) * (2 * scale / cap)) + 1.f);
+    store(scores + at, tanh * (cap / scale));
+  }
+}
+
+// Turns the scores in [begin, end) into unnormalised weights, 0 outside [first, last], and returns their sum with
+// the sink's.
 inline float softmax(float* scores, Operand* weights, int64_t begin, int64_t end, int64_t first, int64_t last,
-                     float scale) {
+                     float scale, const float* sink) {
   std::fill(scores + begin, scores + first, -INFINITY);
   std::fill(scores + last + 1, scores + end, -INFINITY);
   Floats largest = splat(-INFINITY), total{};
@@ -100,7 +110,7 @@ inline float softmax(float* scores, Operand* weights, int64_t begin, int64_t end
     total += weight;
     store_as(weights + at, weight);
   }
-  return sum_of(total);
+  return sum_of(total) + (sink ? std::exp(*sink - peak * scale) : 0);
 }
 
 template <int ROWS>
@@ -139,8 +149,9 @@ void attend_tile(const Attention& layer, const Batch& batch, const AttentionPlan
   float totals[ROWS];
   for (int row = 0; row < ROWS; row++) {
     const int64_t position = batch.positions[token[row]];
+    if (layer.softcap) soften(scores + row * stride, begin, end, layer.scale, layer.softcap);
     totals[row] = softmax(scores + row * stride, weights + row * stride, begin, end, layer.first_visible(position),
-                          position, layer.scale);
+                          position, layer.scale, layer.sinks ? layer.sinks + column[row] / dim : nullptr);
   }
 
   for (int64_t d = 0; d < dim; d += PANEL) {

@@ -66,8 +66,10 @@ class Step {
     last_plan.prepare(batch, layer.attention, threads, wanted, num_wanted);
   }
 
-  void run(Team& team, const int32_t* ids, float* logits) {
-    for (Range mine = team.share(batch.num_tokens); mine.begin < mine.end; mine.begin++) embed(mine.begin, ids);
+  // A token with a negative id takes row -1 - id of `given` for its embedding.
+  void run(Team& team, const int32_t* ids, const float* given, float* logits) {
+    for (Range mine = team.share(batch.num_tokens); mine.begin < mine.end; mine.begin++)
+      embed(mine.begin, ids[mine.begin], given);
     team.barrier();
     int64_t rows = batch.num_tokens;
     for (int64_t index = 0; index < model->num_layers; index++) {
@@ -95,10 +97,14 @@ class Step {
     return angles + (token * model->num_ropes + rope) * model->layers[0].attention.dim;
   }
 
-  void embed(int64_t token, const int32_t* ids) {
+  void embed(int64_t token, int64_t id, const float* given) {
     float* row = residual + token * model->hidden;
-    read_row(model->embedding, ids[token], row);
-    for (int64_t i = 0; i < model->hidden; i++) row[i] *= model->embedding_scale;
+    if (id < 0) {
+      std::copy_n(given + (-1 - id) * model->hidden, model->hidden, row);
+    } else {
+      read_row(model->embedding, id, row);
+      for (int64_t i = 0; i < model->hidden; i++) row[i] *= model->embedding_scale;
+    }
     rms_norm(row, model->layers[0].attention_norm, model->hidden, model->epsilon, normed + token * model->hidden);
     for (int64_t index = 0; index < model->num_ropes; index++) {
       const Rope& rope = model->ropes[index];

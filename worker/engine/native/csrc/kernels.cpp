@@ -18,13 +18,13 @@ extern "C" {
 
 extern const int64_t lanes = LANES, operand_bytes = sizeof(Operand);
 
-bool run_decoder(Decoder* model, const Batch* batch, const int32_t* ids, const int32_t* wanted, int64_t num_wanted,
-                 float* logits, int64_t threads) {
+bool run_decoder(Decoder* model, const Batch* batch, const int32_t* ids, const float* given, const int32_t* wanted,
+                 int64_t num_wanted, float* logits, int64_t threads) {
   return guarded([&] {
     static thread_local Step kept;
     Step& step = kept;  // Inside the team, `kept` would name each thread's own.
     step.prepare(*model, *batch, wanted, num_wanted, threads);
-    run_team(threads, [&](Team& team) { step.run(team, ids, logits); });
+    run_team(threads, [&](Team& team) { step.run(team, ids, given, logits); });
   });
 }
 

@@ -11,10 +11,11 @@ from shared.settings import cache_dir
 logger = logging.getLogger(__name__)
 
 
-def find_or_fetch(package: str, *alternatives: str) -> Path:
-    """`package` names both the conda-forge package and its program; `alternatives` will do if they are on PATH."""
-    if found := next(filter(None, map(shutil.which, (package, *alternatives))), None):
+def find_or_fetch(program: str, *alternatives: str, package: str | None = None) -> Path:
+    """`alternatives` will do if they are on PATH. The conda-forge `package` has the program's name, unless given."""
+    if found := next(filter(None, map(shutil.which, (program, *alternatives))), None):
         return Path(found)
+    package = package or program
     prefix = cache_dir() / "programs" / package
     finished = prefix / ".complete"
     if not finished.exists():
@@ -28,13 +29,13 @@ def find_or_fetch(package: str, *alternatives: str) -> Path:
                     asyncio.run(_install(package, prefix))
                     finished.touch()
         except ImportError:
-            message = f"{package} is not on PATH. Install it, or let Baton fetch it: pip install '.[all]'."
+            message = f"{program} is not on PATH. Install it, or let Baton fetch it: pip install '.[all]'."
             raise FatalError(message) from None
         except Exception as error:
             raise FatalError(
-                f"{package} is not on PATH, and fetching it failed ({brief(error)}); install it."
+                f"{program} is not on PATH, and fetching it failed ({brief(error)}); install it."
             ) from None
-    return prefix / "bin" / package
+    return prefix / "bin" / program
 
 
 async def _install(package: str, prefix: Path) -> None:

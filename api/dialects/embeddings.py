@@ -1,0 +1,81 @@
+"""OpenAI's `/v1/embeddings`."""
+
+import struct
+import time
+from typing import Any, Literal
+
+from pydantic import Field, field_validator
+from typing_extensions import TypedDict
+
+from api.dialects.base import Dialect, GenerationRequest, Reply, Result
+from shared.jobs import Job, Task
+
+MAX_TEXTS = 2048
+
+
+class PoolingRequest(GenerationRequest):
+    stream: Literal[False] = False
+    truncate: bool = Field(False, description="Cut a text that is longer than the model takes, in place of a 400.")
+
+    def _job(self, dialect: str, task: Task, **particulars: Any) -> Job:
+        created = int(time.time())
+        return Job(
+            model=self.model, task=task, dialect=dialect, created=created, seed=0, truncate=self.truncate, **particulars
+        )
+
+
+class EmbeddingRequest(PoolingRequest):
+    input: list[str] = Field(min_length=1, max_length=MAX_TEXTS, fail_fast=True)
+    encoding_format: Literal["float", "base64"] = "float"
+    dimensions: int | None = Field(None, ge=1, le=2**20, description="Keep only the first so many.")
+
+    @field_validator("input", mode="before", json_schema_input_type=str | list[str])
+    @classmethod
+    def _as_texts(cls, given: object) -> object:
+        if isinstance(given, list) and given and isinstance(given[0], int | list):
+            # Clients make these with OpenAI's tokeniser. Read as this model's ids, they would give wrong vectors.
+            raise ValueError("Send text, not token ids; in LangChain, set check_embedding_ctx_length=False")
+        return [given] if isinstance(given, str) else given
+
+    def to_job(self, dialect: str) -> Job:
+        rendering = {"encoding_format": self.encoding_format}
+        return self._job(dialect, "embed", prompts=self.input, dimensions=self.dimensions, rendering=rendering)
+
+
+class PoolingUsage(TypedDict):
+    prompt_tokens: int
+    total_tokens: int
+
+
+class Embedding(TypedDict):
+    object: Literal["embedding"]
+    index: int
+    embedding: list[float] | bytes
+
+
+class EmbeddingList(TypedDict):
+    object: Literal["list"]
+    model: str
+    data: list[Embedding]
+    usage: PoolingUsage
+
+
+class EmbeddingReply(Reply):
+    def whole(self, result: Result) -> EmbeddingList:
+        is_base64 = self.job.rendering["encoding_format"] == "base64"  # Which is how bytes are written as JSON.
+        data: list[Embedding] = [
+            {"object": "embedding", "index": one.index, "embedding": one.vector if is_base64 else floats(one.vector)}
+            for one in result.choices
+        ]
+        return {"object": "list", "model": self.job.name, "data": data, "usage": pooling_usage(result)}
+
+
+def floats(vector: bytes) -> list[float]:
+    return list(struct.unpack(f"<{len(vector) // 4}f", vector))
+
+
+def pooling_usage(result: Result) -> PoolingUsage:
+    return {"prompt_tokens": result.tally.prompt_tokens, "total_tokens": result.tally.prompt_tokens}
+
+
+DIALECT = Dialect("embeddings", "/v1/embeddings", EmbeddingRequest, EmbeddingReply, EmbeddingList)

@@ -1,0 +1,59 @@
+"""`/v1/rerank`, as Cohere's, Jina's and LocalAI's clients send it."""
+
+from typing import NotRequired
+
+from pydantic import Field, field_validator
+from typing_extensions import TypedDict
+
+from api.dialects.base import Dialect, Reply, Result
+from api.dialects.embeddings import MAX_TEXTS, PoolingRequest, PoolingUsage, floats, pooling_usage
+from api.dialects.openai import Count
+from shared.jobs import Job
+
+
+class Document(TypedDict):
+    text: str
+
+
+class RerankRequest(PoolingRequest):
+    query: str
+    documents: list[str] = Field(min_length=1, max_length=MAX_TEXTS, fail_fast=True)
+    top_n: Count | None = Field(None, ge=1, description="Return only the best so many.")
+    return_documents: bool = True
+
+    @field_validator("documents", mode="before", json_schema_input_type=list[str | Document])
+    @classmethod
+    def _as_texts(cls, given: object) -> object:
+        return (
+            [one.get("text") if isinstance(one, dict) else one for one in given] if isinstance(given, list) else given
+        )
+
+    def to_job(self, dialect: str) -> Job:
+        rendering = {"top_n": self.top_n, "return_documents": self.return_documents}
+        return self._job(dialect, "rerank", prompts=self.documents, query=self.query, rendering=rendering)
+
+
+class Ranked(TypedDict):
+    index: int
+    relevance_score: float
+    document: NotRequired[Document]
+
+
+class Ranking(TypedDict):
+    id: str
+    model: str
+    results: list[Ranked]
+    usage: PoolingUsage
+
+
+class RerankReply(Reply):
+    def whole(self, result: Result) -> Ranking:
+        job = self.job
+        scored = [Ranked(index=one.index, relevance_score=floats(one.vector)[0]) for one in result.choices]
+        best = sorted(scored, key=lambda one: -one["relevance_score"])[: job.rendering["top_n"]]
+        for one in best if job.rendering["return_documents"] else ():
+            one["document"] = {"text": str(job.prompts[one["index"]])}
+        return {"id": f"rerank-{self.job_id}", "model": job.name, "results": best, "usage": pooling_usage(result)}
+
+
+DIALECT = Dialect("rerank", "/v1/rerank", RerankRequest, RerankReply, Ranking)

@@ -1,0 +1,100 @@
+"""Turns a request's image URLs into files. They are decoded on the worker, which checks their pixels."""
+
+import asyncio
+import base64
+import binascii
+import re
+from functools import cache
+from urllib.parse import unquote
+
+import httpx
+
+from shared.errors import Code, RequestError, brief
+from shared.settings import GatewaySettings
+
+MAX_IMAGES = 32
+FETCH_SECONDS = 10
+_MAX_REDIRECTS = 3
+_SIGNATURES = re.compile(rb"\x89PNG|\xff\xd8\xff|GIF8|RIFF....WEBP", re.DOTALL)
+_URL_SAFE = str.maketrans("-_", "+/", " \t\r\n=")
+
+
+class _RefusedError(Exception):
+    pass
+
+
+async def read_images(urls: list[tuple[str, str]], settings: GatewaySettings) -> list[bytes]:
+    if len(urls) > MAX_IMAGES:
+        message = f"A request may have at most {MAX_IMAGES} images; this one has {len(urls)}."
+        raise RequestError(Code.INVALID_REQUEST, message, urls[MAX_IMAGES][0])
+    images, room = [], settings.max_image_bytes
+    for field, url in urls:
+        try:
+            is_remote = re.match(r"\s*https?:", url, re.IGNORECASE)
+            image = await _fetch(url.strip(), settings.image_hosts, room) if is_remote else _decode(url)
+            if (room := room - len(image)) < 0:
+                message = f"{field}: The request's images are over the limit of {settings.max_image_bytes} bytes."
+                raise RequestError(Code.REQUEST_TOO_LARGE, message, field)
+            if not _SIGNATURES.match(image):
+                raise _RefusedError("It is not a PNG, JPEG, WebP or GIF file")
+        except _RefusedError as error:
+            raise RequestError(Code.INVALID_REQUEST, f"{field}: {error}.", field) from None
+        images.append(image)
+    return images
+
+
+def _decode(url: str) -> bytes:
+    """Bare base64 will do too, and so will line breaks, lost padding and the URL-safe alphabet."""
+    header = re.match(r"\s*data:[^,]{0,200};base64,", url, re.IGNORECASE)
+    text = unquote(url[header.end() if header else 0 :]).translate(_URL_SAFE)
+    try:
+        return base64.b64decode(text + "=" * (-len(text) % 4), validate=True)
+    except (binascii.Error, ValueError):
+        raise _RefusedError("It must be a whole data URL, as in data:image/png;base64,…, or an http(s) URL") from None
+
+
+async def _fetch(address: str, hosts: list[str], limit: int) -> bytes:
+    """Stops reading just past `limit`."""
+    try:
+        url = httpx.URL(address)
+        async with asyncio.timeout(FETCH_SECONDS):
+            for _ in range(_MAX_REDIRECTS + 1):
+                _check_allowed(url, hosts)
+                request = httpx.Request("GET", url, headers={"accept-encoding": "identity", "user-agent": "baton"})
+                response = await _client().send(request, stream=True)
+                try:
+                    if response.next_request is None:
+                        return await _body(response, limit)
+                    url = response.next_request.url
+                finally:
+                    await response.aclose()
+    except TimeoutError:
+        raise _RefusedError(f"It did not arrive within {FETCH_SECONDS} s") from None
+    except (httpx.HTTPError, httpx.InvalidURL, UnicodeError) as error:
+        raise _RefusedError(f"It could not be fetched: {brief(error)}") from None
+    raise _RefusedError(f"It redirects more than {_MAX_REDIRECTS} times")
+
+
+@cache
+def _client() -> httpx.AsyncClient:
+    return httpx.AsyncClient(timeout=None)
+
+
+def _check_allowed(url: httpx.URL, hosts: list[str]) -> None:
+    if not hosts:
+        raise _RefusedError("This server fetches no images (see --image-hosts); send the image as a data URL")
+    place = url.netloc.decode().lower()  # With its port, unless that is the scheme's own.
+    allowed = (place.endswith(host[1:]) if host.startswith("*.") else place == host for host in map(str.lower, hosts))
+    if url.scheme not in ("http", "https") or not any(allowed):
+        raise _RefusedError(f"{place[:200]} is not among the hosts that this server fetches images from")
+
+
+async def _body(response: httpx.Response, limit: int) -> bytes:
+    if not response.is_success:
+        raise _RefusedError(f"Its host answered {response.status_code}")
+    content = bytearray()
+    async for part in response.aiter_raw():
+        content += part
+        if len(content) > limit:
+            break
+    return bytes(content)

@@ -1,0 +1,19 @@
+"""`baton pull`"""
+
+import argparse
+import sys
+from functools import cache
+
+from cli.models import require_packages
+from shared.settings import PullSettings
+
+
+def run(settings: PullSettings, arguments: argparse.Namespace) -> None:
+    require_packages("worker")
+    from worker.load import pull  # It needs the packages just checked for.
+
+    @cache  # So that each step is said once.
+    def report(progress: str) -> None:
+        print(f"{arguments.model}: {progress}.", file=sys.stderr)
+
+    print(pull(arguments.model, settings, report))

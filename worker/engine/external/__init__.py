@@ -1,0 +1,1 @@
+"""The external engine: another program runs the model, and is fed token ids over HTTP."""

@@ -1,0 +1,200 @@
+"""A GGUF file on llama.cpp's server."""
+
+import logging
+import re
+import subprocess
+import time
+from collections.abc import AsyncIterator, Callable
+from pathlib import Path
+from typing import Any
+
+import httpx
+import torch
+from transformers.integrations.gguf.reader import read_gguf_metadata
+
+from shared.errors import FatalError, brief
+from worker.engine.external.engine import Server, events, seed_of
+from worker.engine.external.llama_process import LlamaProcess
+from worker.engine.external.pieces import Pieces
+from worker.engine.options import EngineOptions
+from worker.engine.placement import free_memory, size_of
+from worker.engine.protocol import EngineInfo, Output, Request
+
+logger = logging.getLogger(__name__)
+
+# llama.cpp takes its whole KV cache at start, one context for each slot, so the defaults are modest.
+_USUAL_CONTEXT = 8192
+_USUAL_CACHE_TOKENS = 32768
+# It stops short of its context's end, and holds back the tokens of a character that is not yet whole.
+_MARGIN = 8
+_FILE_TYPES = dict(
+    enumerate(
+        [
+            "F32",
+            "F16",
+            "Q4_0",
+            "Q4_1",
+            "-",
+            "-",
+            "-",
+            "Q8_0",
+            "Q5_0",
+            "Q5_1",
+            "Q2_K",
+            "Q3_K_S",
+            "Q3_K_M",
+            "Q3_K_L",
+            "Q4_K_S",
+            "Q4_K_M",
+        ]
+    )
+)
+_FILE_TYPES |= {16: "Q5_K_S", 17: "Q5_K_M", 18: "Q6_K", 32: "BF16", 38: "MXFP4"}
+
+
+class LlamaCpp(Server):
+    label = "llama-server"
+
+    def __init__(
+        self, program: Path, shards: list[Path], options: EngineOptions, report: Callable[[str], None]
+    ) -> None:
+        """Returns once the model is loaded."""
+        facts = _read_facts(shards[0])
+        gpus = _find_gpus(program, options)
+        context, slots = _size_cache(facts, sum(shard.stat().st_size for shard in shards), options, bool(gpus))
+        arguments = ["--model", str(shards[0]), "--parallel", str(slots), "--ctx-size", str(context * slots)]
+        arguments += ["--device", ",".join(gpus) or "none", "--threads", str(options.threads or -1)]
+        report("starting llama-server")
+        self._process = LlamaProcess(program, [*arguments, "--no-webui", "--cache-ram", "0"])
+        self.address = {"base_url": "http://llama-server"}
+        self._http = httpx.Client(**self.address, transport=httpx.HTTPTransport(uds=self._process.socket), timeout=60)
+        try:
+            self._wait_until_loaded()
+        except FatalError:
+            self.close()
+            raise
+        granted = self._http.get("/props").json()["default_generation_settings"]["n_ctx"]
+        self.info = EngineInfo(
+            "external",
+            "llama.cpp",
+            "+".join(gpus).lower() or "cpu",
+            _FILE_TYPES.get(facts.get("general.file_type", -1), "GGUF"),
+            min(context, granted) - _MARGIN,
+            facts["tokenizer.ggml.tokens"],
+            capacity=slots,
+            # It sends none for a token that is part of a character.
+            lacks=frozenset({"logprobs", "score_prompt"}),
+        )
+        self.pieces: Pieces | None = None
+
+    @property
+    def death(self) -> str | None:
+        return self._process.death
+
+    def transport(self) -> httpx.AsyncBaseTransport:
+        limits = httpx.Limits(max_connections=None, max_keepalive_connections=0)
+        return httpx.AsyncHTTPTransport(uds=self._process.socket, limits=limits)
+
+    def close(self) -> None:
+        self._process.close()
+
+    def tokenize(self, text: str, add_special_tokens: bool) -> list[int]:
+        return list(self._ask("/tokenize", content=text, add_special=add_special_tokens)["tokens"])
+
+    def end_tokens(self) -> frozenset[int]:
+        """Told to ignore the end of a text, it bans every token that it takes for one, and says which."""
+        settings = self._ask("/completion", prompt=[0], n_predict=1, ignore_eos=True)["generation_settings"]
+        return frozenset(entry["token"] for entry in settings["logit_bias"])
+
+    async def generate(self, http: httpx.AsyncClient, request: Request) -> AsyncIterator[Output]:
+        prompt, sampling, seen, cached = request.prompt + request.output, request.sampling, 0, 0
+        if len(prompt) > self.info.context_length:
+            return
+        body = vars(sampling) | {
+            "prompt": prompt,
+            "stream": True,
+            "return_progress": True,
+            "seed": seed_of(request),
+            "temperature": sampling.temperature if sampling.top_p else 0,
+            "samplers": ["penalties", "temperature", "top_k", "top_p", "min_p"],
+            "repeat_penalty": sampling.repetition_penalty,
+            "repeat_last_n": self.info.context_length,
+            "logit_bias": list(sampling.logit_bias.items()),
+        }
+        async for event in events(http, "/completion", body):
+            if progress := event.get("prompt_progress"):
+                cached = min(progress["cache"], len(request.prompt))
+            elif not event["stop"] and (tokens := event["tokens"]):
+                if (count := event["tokens_predicted"] - seen) > len(tokens):
+                    assert self.pieces
+                    tokens = self.pieces.recover(event["content"], tokens[-1], count)
+                seen = event["tokens_predicted"]
+                yield Output(request.id, tokens, cached_tokens=cached)
+
+    def _ask(self, route: str, **body: Any) -> Any:
+        try:
+            # The server closes a connection that has idled, and may do so just as it is used again.
+            return self._http.post(route, json=body, headers={"connection": "close"}).raise_for_status().json()
+        except httpx.TransportError as error:
+            raise FatalError(f"{self.death or f'llama-server does not answer: {brief(error)}'}.") from None
+
+    def _wait_until_loaded(self) -> None:
+        while not (death := self.death):
+            try:
+                if self._http.get("/health").is_success:
+                    return
+            except httpx.TransportError:
+                pass
+            time.sleep(0.05)
+        raise FatalError(f"{death}.")
+
+
+def _read_facts(file: Path) -> dict[str, Any]:
+    """The file's metadata, with the architecture's name left off its own keys."""
+    try:
+        metadata, _ = read_gguf_metadata(str(file))
+    except Exception as error:
+        raise FatalError(f"{file} is cut short or damaged ({brief(error)}); fetch it again.") from None
+    facts = {name.removeprefix(f"{metadata['general.architecture']}."): value for name, value in metadata.items()}
+    if "pooling_type" in facts or "context_length" not in facts:
+        raise FatalError(f"{file} is not a model that generates text; for embeddings, serve the original checkpoint.")
+    return facts
+
+
+def _find_gpus(program: Path, options: EngineOptions) -> list[str]:
+    """By llama.cpp's names for them, such as CUDA0."""
+    if options.device == "cpu":
+        return []
+    listing = subprocess.run([program, "--list-devices"], capture_output=True, text=True, errors="replace", check=False)
+    found = re.findall(r"^ +([A-Za-z]+\d+): .* MiB free", listing.stdout + listing.stderr, re.MULTILINE)
+    first = int(options.device.partition(":")[2] or 0)
+    if first + options.num_gpus > len(found) and (options.device != "auto" or options.num_gpus > 1):
+        raise FatalError(f"{program} sees {len(found)} GPUs, too few for --device and --num-gpus.")
+    if not found and torch.cuda.is_available():
+        logger.warning("%s was built without GPU support, so the GPU stays unused. Put a CUDA build on PATH.", program)
+    return found[first : first + options.num_gpus]
+
+
+def _size_cache(facts: dict[str, Any], file_bytes: int, options: EngineOptions, has_gpu: bool) -> tuple[int, int]:
+    """The context of each slot, and the number of slots."""
+    own, asked = facts["context_length"], options.max_model_len
+    if asked and asked > own:
+        raise FatalError(f"--max-model-len is {asked}, but this model takes {own} tokens.")
+    context = (asked or min(own, _USUAL_CONTEXT)) + _MARGIN
+    tokens = options.kv_cache_tokens or _USUAL_CACHE_TOKENS
+    if not has_gpu:  # On a GPU, llama.cpp leaves in main memory whatever does not fit.
+        if (free := free_memory(torch.device("cpu"))) < file_bytes:
+            raise FatalError(f"The model's weights take {size_of(file_bytes)}, but cpu has room for {size_of(free)}.")
+        affordable = int((free - file_bytes) * options.cpu_memory_utilization) // _token_bytes(facts)
+        tokens = options.kv_cache_tokens or min(tokens, affordable)
+    return context, min(max(tokens // (context - _MARGIN), 1), options.max_batch)
+
+
+def _token_bytes(facts: dict[str, Any]) -> int:
+    def most(name: str, default: int) -> int:
+        value = facts.get(f"attention.{name}", default)  # Some models give one for each layer.
+        return int(max(value) if isinstance(value, list) else value) or default
+
+    heads = most("head_count", 1)
+    head_size = most("key_length", facts["embedding_length"] // heads)
+    return int(facts["block_count"] * most("head_count_kv", heads) * head_size * 2 * 2)

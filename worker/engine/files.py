@@ -1,0 +1,59 @@
+"""A checkpoint's files. Nothing here imports torch before it must, so that a bad path is refused at once."""
+
+import json
+import zipfile
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from shared.errors import FatalError
+
+WEIGHT_PATTERNS = ["*.safetensors", "pytorch_model*.bin"]  # In order of preference.
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    # Its config and tokeniser, in transformers' own layout.
+    folder: Path
+    shards: list[Path]
+    # For a checkpoint in another layout: gives its weights under transformers' names.
+    tensors: Callable[[], dict[str, Any]] | None = None
+
+    @classmethod
+    def of(cls, folder: Path) -> "Checkpoint":
+        return cls(folder, weight_files(folder))
+
+
+def weight_files(folder: Path) -> list[Path]:
+    found = (
+        sorted(file for file in folder.glob(pattern) if not file.name.startswith("consolidated"))
+        for pattern in WEIGHT_PATTERNS
+    )
+    return next(filter(None, found), [])
+
+
+def adapter_weights(folder: Path) -> list[Path]:
+    return [file for name in ("adapter_model.safetensors", "adapter_model.bin") if (file := folder / name).exists()][:1]
+
+
+def read_json(path: Path) -> Any:
+    """A file that is not there reads as an empty object."""
+    try:
+        return json.loads(path.read_bytes()) if path.exists() else {}
+    except ValueError as error:
+        raise FatalError(f"{path} is not JSON: {error}.") from None
+
+
+def read_tensors(shards: list[Path]) -> dict[str, Any]:
+    """They stay in their files until they are used."""
+    import torch
+    from safetensors.torch import load_file
+
+    tensors: dict[str, Any] = {}
+    for shard in shards:
+        if shard.suffix == ".safetensors":
+            tensors |= load_file(shard)
+        else:
+            tensors |= torch.load(shard, "cpu", weights_only=True, mmap=zipfile.is_zipfile(shard))
+    return tensors

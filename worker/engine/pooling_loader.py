@@ -1,0 +1,60 @@
+"""Builds the pooling engine, on prepacked weights where they give transformers' own answers."""
+
+import dataclasses
+import logging
+
+import torch
+
+from shared.errors import brief
+from worker.engine.files import Checkpoint, read_json
+from worker.engine.heads import EmbeddingHead, ScoreHead
+from worker.engine.lora import Adapters
+from worker.engine.native.modules import pack_modules
+from worker.engine.native.packing import Packer
+from worker.engine.options import EngineOptions
+from worker.engine.placement import Placement, place
+from worker.engine.pooling import PoolingEngine
+from worker.engine.protocol import EngineInfo, Request, UnsupportedError
+from worker.engine.sizing import context_limit
+from worker.engine.weights import Weights
+
+logger = logging.getLogger(__name__)
+
+
+def load_pooling(
+    checkpoint: Checkpoint, weights: Weights, task: str, options: EngineOptions, sample: list[int]
+) -> PoolingEngine:
+    config, folder = weights.outline.config, checkpoint.folder
+    if options.dtype == "auto" and (options.device == "cpu" or not torch.cuda.is_available()):
+        options = dataclasses.replace(options, dtype="float32")  # Vectors that are stored are compared for years.
+    placement = place(config, options, wants_kernels=True)
+    head = EmbeddingHead(folder) if task == "embed" else ScoreHead(folder)
+    longest = min(
+        context_limit(config, None), read_json(folder / "tokenizer_config.json").get("model_max_length", 2**30)
+    )
+    trained_to = read_json(folder / "sentence_bert_config.json").get("max_seq_length") or longest
+    context_length = context_limit(config, options.max_model_len) if options.max_model_len else min(longest, trained_to)
+    budget = options.max_step_tokens or (16384 if placement.device.type == "cuda" else 1024)
+
+    def build(placement: Placement) -> PoolingEngine:
+        model = weights.read(placement, unused=("pooler.",))
+        path = "packed" if placement.kernels else "eager"
+        info = EngineInfo("pooling", path, *placement.labels, int(context_length), config.vocab_size, task=task)
+        engine = PoolingEngine(info, model, head, Adapters(model, options.adapters), budget)
+        if placement.kernels:
+            trial = [Request(None, sample[:context_length]), Request(None, sample[:3])]
+            expected = engine.run(trial)
+            try:
+                pack_modules(model, Packer(placement.kernels, int8=placement.kernels_quantize))
+                error = float((engine.run(trial) - expected).norm() / expected.norm())
+            except Exception as failure:
+                raise UnsupportedError(brief(failure)) from None
+            if not error < (0.001 if placement.labels[1] == "float32" else 0.3):
+                raise UnsupportedError(f"its output differs from transformers' own by {error:.1%}")
+        return engine
+
+    try:
+        return build(placement)
+    except UnsupportedError as error:
+        logger.warning("Falling back from the packed path: %s.", error)
+    return build(dataclasses.replace(placement, kernels=None))

@@ -1,0 +1,54 @@
+"""Decodes image files into what a person would see on opening them."""
+
+import io
+import warnings
+
+import numpy as np
+from PIL import Image, ImageOps
+
+from shared.errors import Code, RequestError, brief
+
+MAX_ASPECT = 200  # Processors scale the short side up, and the long one would take gigabytes.
+LONGEST_SIDE = 4096  # No model looks closer, so a larger image is scaled down as soon as it is decoded.
+_FORMATS = ["PNG", "JPEG", "WEBP", "GIF"]
+
+Image.MAX_IMAGE_PIXELS = None  # Our own limit is checked before any pixel is decoded.
+warnings.filterwarnings("ignore", module=r"PIL\.")  # Broken metadata is common, and harmless.
+
+
+def open_image(file: bytes, number: int, max_pixels: int) -> Image.Image:
+    """Reads only the header."""
+    try:
+        image = Image.open(io.BytesIO(file), formats=_FORMATS)
+    except Exception:
+        raise _refusal(number, "is not a whole PNG, JPEG, WebP or GIF file") from None
+    width, height = image.size
+    if width * height > max_pixels:
+        raise _refusal(number, f"has {width}x{height} pixels, over the limit of {max_pixels}")
+    if max(width, height) > MAX_ASPECT * min(width, height):
+        raise _refusal(number, f"has {width}x{height} pixels; one side may be at most {MAX_ASPECT} times the other")
+    return image
+
+
+def as_seen(image: Image.Image, number: int) -> Image.Image:
+    """Upright, in RGB, on white where it is transparent. Of an animation, the first frame."""
+    try:
+        image.load()
+    except Exception as error:
+        raise _refusal(number, f"cannot be decoded: {brief(error)}") from None
+    try:
+        seen = ImageOps.exif_transpose(image)
+    except Exception:  # A viewer shows a photo whose EXIF is damaged all the same.
+        seen = image.copy()
+    image.close()
+    if seen.mode.startswith("I"):  # Converting 16 bits would clip them, not scale them.
+        seen = Image.fromarray((np.asarray(seen) >> 8).astype(np.uint8))
+    if seen.has_transparency_data:
+        seen = Image.alpha_composite(Image.new("RGBA", seen.size, "white"), seen.convert("RGBA"))
+    seen = seen.convert("RGB")
+    seen.thumbnail((LONGEST_SIDE, LONGEST_SIDE))
+    return seen
+
+
+def _refusal(number: int, problem: str) -> RequestError:
+    return RequestError(Code.INVALID_REQUEST, f"Image {number} {problem}.", "messages")

@@ -1,0 +1,48 @@
+"""The texts of an embedding or reranking job. Each is a choice that ends with its vector."""
+
+from shared.chunks import Delta, FinishReason
+from shared.errors import Code, RequestError
+from shared.jobs import Job
+from worker.engine.protocol import EngineInfo, Output, Request
+from worker.text.profile import TextProfile
+
+
+class PooledText:
+    def __init__(self, index: int, job: Job, prompt: list[int], token_types: list[int]) -> None:
+        self.prompt = prompt
+        self.ids: list[int] = []
+        self.finish_reason: FinishReason | None = None
+        self._index, self._job, self._token_types = index, job, token_types
+
+    def request(self) -> Request:
+        job = self._job
+        return Request(self, self.prompt, adapter=job.adapter, token_types=self._token_types, dimensions=job.dimensions)
+
+    def replay(self, committed: Delta) -> None:
+        self.finish_reason = committed.finish_reason
+
+    def advance(self, output: Output) -> Delta:
+        self.finish_reason = "stop"
+        return Delta(self._index, vector=output.vector, finish_reason="stop")
+
+
+def read_texts(job: Job, profile: TextProfile, engine: EngineInfo) -> list[PooledText]:
+    if job.dimensions and job.dimensions > engine.dimensions:
+        message = f"dimensions: This model's vectors have {engine.dimensions}, fewer than {job.dimensions}."
+        raise RequestError(Code.INVALID_REQUEST, message, "dimensions")
+    limit, field = engine.context_length, "input" if job.query is None else "documents"
+    # Tokenising megabytes takes seconds, and no more than this can fit.
+    longest = (limit + 1) * profile.vocabulary.longest_token
+    texts = [profile.pooling_prefix + str(text) for text in job.prompts]
+    query = job.query and job.query[:longest]
+    encoded = profile.vocabulary.encode_all([text[:longest] for text in texts], query, limit if job.truncate else None)
+    for index, (ids, _) in enumerate(encoded):
+        was_cut = not job.truncate and max(len(texts[index]), len(job.query or "")) > longest
+        if len(ids) > limit or was_cut:
+            size = f"over {longest} characters" if was_cut else f"{len(ids)} tokens"
+            message = f"{field}[{index}] has {size}{'' if job.query is None else ' with the query'}, but this model "
+            message += f"takes {limit} tokens. Shorten it, or set truncate to true."
+            raise RequestError(Code.CONTEXT_LENGTH_EXCEEDED, message, f"{field}[{index}]")
+        if not ids:
+            raise RequestError(Code.INVALID_REQUEST, f"{field}[{index}] is empty.", f"{field}[{index}]")
+    return [PooledText(index, job, *pair) for index, pair in enumerate(encoded)]

@@ -1,0 +1,75 @@
+"""A vision model's processor: it widens each image's placeholder into tokens, and cuts the image into tiles."""
+
+import hashlib
+import io
+import math
+import threading
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from PIL import Image
+from transformers import PROCESSOR_MAPPING
+
+from shared.errors import Code, RequestError
+from worker.engine.protocol import Images
+from worker.text.images import as_seen, open_image
+from worker.text.profile import ChatTemplate
+
+
+def load_processor(folder: Path, config: Any) -> Any:
+    whole: Any = PROCESSOR_MAPPING[type(config)]
+    # A video processor needs torchvision, and we take no video.
+    parts = [part for part in whole.get_attributes() if part != "video_processor"]
+    images_only: Any = type(whole.__name__, (whole,), {"get_attributes": classmethod(lambda _: parts)})
+    return images_only.from_pretrained(folder)
+
+
+class ImageReader:
+    def __init__(self, processor: Any, *, max_pixels: int, max_tiles: int) -> None:
+        self._processor, self._max_pixels, self._max_tiles = processor, max_pixels, max_tiles
+        self._placeholder = str(getattr(processor, "image_token", ""))
+        if hasattr(processor, "full_image_sequence"):  # Gemma's templates write the token that begins an image.
+            self._placeholder = processor.boi_token
+        # One request at a time, which bounds the memory that decoded images take.
+        self._lock = threading.Lock()
+
+    def count_tokens(self, files: list[bytes], max_tiles: int | None) -> int:
+        """At least how many the images will take, from their headers alone."""
+        sizes = [open_image(file, number, self._max_pixels).size[::-1] for number, file in enumerate(files, 1)]
+        with suppress(AttributeError, KeyError, TypeError):  # Not every processor can say.
+            estimate = self._processor._get_num_multimodal_tokens(sizes, **self._tiling(max_tiles))
+            return int(sum(estimate.num_image_tokens)) // 2  # It takes no account of a photo's orientation.
+        return len(files)
+
+    def read(
+        self, text: str, files: list[bytes], max_tiles: int | None, *, add_special_tokens: bool
+    ) -> tuple[list[int], Images]:
+        if (placeholder := self._placeholder) and (count := text.count(placeholder)) != len(files):
+            message = f"The prompt has {count} image placeholders ({placeholder}) for {len(files)} images."
+            raise RequestError(Code.INVALID_REQUEST, f"{message} The text itself must not hold any more.", "messages")
+        with self._lock:
+            images = [as_seen(open_image(file, n, self._max_pixels), n) for n, file in enumerate(files, 1)]
+            options = {"add_special_tokens": add_special_tokens, "return_tensors": "pt"} | self._tiling(max_tiles)
+            inputs = dict(self._processor(text=[text], images=[images], **options))
+        ids, pixels = inputs.pop("input_ids")[0].tolist(), inputs.get("pixel_values")
+        tiles = pixels.flatten(0, -4) if pixels is not None and pixels.ndim >= 4 else ()
+        return ids, Images(inputs, [hashlib.sha256(tile.contiguous().numpy()).digest() for tile in tiles])
+
+    def sample(self, template: ChatTemplate | None) -> tuple[list[int], Images]:
+        """A prompt with one small image, on which a worker proves that it can see."""
+        file = io.BytesIO()
+        Image.new("RGB", (64, 64), "teal").save(file, "PNG")
+        chat = [{"role": "user", "content": [{"type": "image"}, {"type": "text", "text": "Hello"}]}]
+        text = template(chat, 0) if template else f"{self._placeholder} Hello"
+        return self.read(str(text), [file.getvalue()], 1, add_special_tokens=False)
+
+    def _tiling(self, asked: int | None) -> dict[str, Any]:
+        """Each family has its own way to be told of a cap."""
+        cap, own = min(asked or self._max_tiles, self._max_tiles), self._processor.image_processor
+        if getattr(own, "max_patches", None):
+            return {"max_patches": min(cap, own.max_patches)}
+        if getattr(own, "do_image_splitting", False) and hasattr(own, "max_image_size"):
+            longest = min(math.isqrt(cap) * own.max_image_size["longest_edge"], own.size["longest_edge"])
+            return {"size": {"longest_edge": longest}}
+        return {}

@@ -1,0 +1,59 @@
+"""Chat templates in Jinja, rendered by transformers."""
+
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any
+
+from jinja2 import TemplateSyntaxError
+
+from shared.errors import FatalError
+from shared.text_files import read_text
+from worker.text.profile import ChatTemplate
+
+# A template's date must be the job's, or a worker that takes over after midnight would render another prompt.
+# Templates are given only plain data, so their clock function is replaced by a macro that reads a table.
+_DATE_DIRECTIVES = [f"%{flag}{letter}" for letter in "aAbBcdDeFHIjmMpSTxXyYzZ" for flag in ("", "-")]
+_FIXED_CLOCK = (
+    "{% macro strftime_now(format) %}{% set now = namespace(text=format) %}"
+    "{% for directive, value in job_clock.items() %}{% set now.text = now.text.replace(directive, value) %}{% endfor %}"
+    "{{ now.text }}{% endmacro %}{{ '' }}"
+)
+
+
+def read_template(given: str) -> str:
+    """What `--chat-template` gives: a template, or the file that holds one."""
+    from transformers.utils.chat_template_utils import _compile_jinja_template
+
+    source = given if "{{" in given or "{%" in given else read_text(Path(given).expanduser())
+    try:
+        _compile_jinja_template(source)
+    except TemplateSyntaxError as error:
+        raise FatalError(f"--chat-template has a mistake in line {error.lineno}: {error.message}") from None
+    return source
+
+
+def jinja_template(tokenizer: Any, source: str, *, takes_parts: bool = False) -> ChatTemplate:
+    """A template that `takes_parts`, as a vision model's does, may pass over a content that is a plain string."""
+    knows_developer = "'developer'" in source or '"developer"' in source
+    reads_clock = "strftime_now" in source
+    # A model can ask that control tokens in messages be read as plain text. That takes transformers' own tokenising.
+    tokenize = bool(tokenizer.sanitize_control_tokens) and not takes_parts
+
+    def adapt(message: dict[str, Any]) -> dict[str, Any]:
+        if message["role"] == "developer" and not knows_developer:
+            message = message | {"role": "system"}
+        if takes_parts and isinstance(message["content"], str):
+            message = message | {"content": [{"type": "text", "text": message["content"]}]}
+        return message
+
+    def render(messages: list[dict[str, Any]], now: int) -> str | list[int]:
+        options: dict[str, Any] = {"chat_template": source, "tokenize": tokenize, "return_dict": False}
+        if reads_clock:
+            moment = datetime.fromtimestamp(now, UTC)
+            clock = {directive: moment.strftime(directive) for directive in _DATE_DIRECTIVES}
+            options |= {"chat_template": _FIXED_CLOCK + source, "job_clock": clock}
+        conversation = list(map(adapt, messages))
+        prompt: str | list[int] = tokenizer.apply_chat_template(conversation, add_generation_prompt=True, **options)
+        return prompt
+
+    return render
