@@ -3,13 +3,16 @@ BIN := .venv/bin
 # Arguments for `baton up` or for pytest, as in: make run ARGS="--workers 2"
 ARGS ?=
 
-.PHONY: run test lint setup
+.PHONY: run test clients lint setup
 
 run: .venv/installed-all
 	@exec $(BIN)/baton up $(ARGS)
 
 test: .venv/installed-dev
 	$(BIN)/pytest $(ARGS)
+
+clients: .venv/installed-dev .venv/clients/installed .venv/fastchat/installed
+	$(BIN)/pytest -m clients tests/clients $(ARGS)
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .
@@ -27,3 +30,9 @@ setup: .venv/installed-dev
 $(BIN)/pip:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Baton needs Python 3.11 or newer: make PYTHON=python3.11")'
 	$(PYTHON) -m venv .venv
+
+# Other people's programs, each apart from Baton's own packages.
+.venv/%/installed: tests/clients/requirements-%.txt
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install --no-compile --requirement $<
+	@touch $@

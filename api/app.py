@@ -5,10 +5,15 @@ from typing import Any
 
 from fastapi import FastAPI, Request
 from pydantic import TypeAdapter
+from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
+from starlette.middleware.cors import CORSMiddleware
 from starlette.responses import Response
 
+from api.access import KeyCheck
 from api.body import read_json, validate
+from api.controller import controller_routes
+from api.conversations import conversation_routes
 from api.dialects import DIALECTS
 from api.dialects.base import Dialect
 from api.errors import ErrorBody, error_response, failure_of
@@ -44,6 +49,19 @@ def create_app(relay: Relay) -> FastAPI:
         _add_dialect(app, relay, dialect)
     app.include_router(status_routes(relay))
     app.include_router(job_routes(relay))
+    app.include_router(conversation_routes(relay.conversations))
+    app.include_router(controller_routes(relay))
+    if (settings := relay.settings).api_keys:
+        app.add_middleware(KeyCheck, settings.api_keys, _refuse_at)
+    if settings.cors_origins:
+        app.add_middleware(
+            CORSMiddleware,
+            allow_origins=settings.cors_origins,
+            allow_methods=settings.cors_methods or ["*"],
+            allow_headers=settings.cors_headers or ["*"],
+            allow_credentials=settings.cors_credentials,
+            expose_headers=["x-request-id", "retry-after", "location"],
+        )
     for kind in (RequestError, RedisUnavailableError, HTTPException, Exception):
         app.add_exception_handler(kind, _on_error)
     return app
@@ -51,8 +69,11 @@ def create_app(relay: Relay) -> FastAPI:
 
 def _add_dialect(app: FastAPI, relay: Relay, dialect: Dialect) -> None:
     async def generate(request: Request) -> Response:
-        body = await read_json(request, relay.settings.max_body_bytes)
-        return Exchange(relay, dialect, validate(dialect.request, body), body, request.headers)
+        try:
+            body = await read_json(request, relay.settings.max_body_bytes) | request.path_params
+            return Exchange(relay, dialect, validate(dialect.request, body), body, request.headers)
+        except RequestError as error:
+            return dialect.refuse(error.failure, request.headers, {})
 
     def content(media_type: str, shape: type) -> dict[str, Any]:
         return {"content": {media_type: {"schema": {"$ref": _REFERENCE.format(model=shape.__name__)}}}}
@@ -76,6 +97,13 @@ def _add_dialect(app: FastAPI, relay: Relay, dialect: Dialect) -> None:
             ],
         },
     )(generate)
+    for path in dialect.other_paths:
+        app.post(path, include_in_schema=False)(generate)
+
+
+def _refuse_at(path: str, failure: Failure, headers: Headers) -> Response:
+    dialect: Dialect = next((dialect for dialect in DIALECTS.values() if dialect.path == path), DIALECTS["chat"])
+    return dialect.refuse(failure, headers, {"www-authenticate": "Bearer"})
 
 
 async def _on_error(request: Request, error: Exception) -> Response:

@@ -1,6 +1,7 @@
 """Reads a request's JSON body within the limits, and words what is wrong with it."""
 
 import codecs
+import re
 from typing import Any, TypeVar
 
 from pydantic import BaseModel, ValidationError
@@ -54,15 +55,17 @@ def validate(schema: type[Body], parsed: dict[str, Any]) -> Body:
 
 
 def _field_name(location: tuple[int | str, ...], value: Any) -> str:
-    """pydantic puts the tag of a union's branch among the steps, though it is no part of the field's name."""
+    """pydantic puts the name of a union's branch among the steps. A step is a field's if the body has it, or if it is
+    the last and looks like one, since a field may be at fault for being absent."""
     name = ""
-    for step in location:
+    for number, step in enumerate(location, 1):
         if isinstance(step, int):
             name += f"[{step}]"
             value = value[step] if isinstance(value, list) else None
-        elif isinstance(value, dict) and value.get("type") == step:
-            value = value | {"type": None}
-        elif not step.startswith(("<", "[")):
-            name += f".{step[:64]}"
-            value = value.get(step) if isinstance(value, dict) else None
+        elif isinstance(value, dict):
+            is_last, is_tag = number == len(location), value.get("type") == step
+            if (step in value and not is_tag) or (is_last and re.fullmatch(r"[a-z_]+", step)):
+                name, value = f"{name}.{step[:64]}", value.get(step)
+            elif is_tag:
+                value = value | {"type": None}
     return name.lstrip(".")

@@ -13,6 +13,7 @@ from shared.fleet import model_names, survey_model
 from shared.jobs import Job
 from shared.keys import MODEL_NAME, MODELS
 from shared.link import Link, RedisFullError, RedisUnavailableError
+from shared.model_files import ModelFile
 
 Card = dict[str, str]
 
@@ -20,8 +21,11 @@ _REFRESH_EVERY = 1.0
 
 
 class Catalog:
-    def __init__(self, link: Link, queue_timeout: float) -> None:
-        self.cards: dict[str, Card] = {}
+    def __init__(self, link: Link, queue_timeout: float, files: list[ModelFile]) -> None:
+        """The models of `files` are known from the start, so that their requests wait for a worker."""
+        self._declared: dict[str, Card] = {file.name: {} for file in files}
+        self._declared |= {alias: {"base": file.name} for file in files for alias in file.aliases}
+        self.cards = dict(self._declared)
         self._link = link
         self._queue_timeout = queue_timeout
         self._refreshing: asyncio.Task[None] | None = None
@@ -41,6 +45,9 @@ class Catalog:
 
     async def route(self, job: Job, while_waiting: Callable[[], None]) -> Job:
         """The job, addressed to the queue that serves its model. What no worker need see is refused here."""
+        if not job.model:
+            await self.refresh()
+            job = msgspec.structs.replace(job, model=self.name_of(job.model))
         await self._wait_for(job.model, while_waiting)
         card = self.cards[job.model]
         if base := card.get("base"):
@@ -70,6 +77,18 @@ class Catalog:
             await asyncio.sleep(0.2)
             while_waiting()
 
+    def name_of(self, asked: str) -> str:
+        """No name at all stands for the only model, if there is only one."""
+        models = [name for name, card in self.cards.items() if "base" not in card]
+        if (name := asked or (models[0] if len(models) == 1 else "")) not in self.cards:
+            raise self.not_found(name)
+        return name
+
+    def card_of(self, name: str) -> Card:
+        """For an alias, its model's."""
+        card = self.cards[name]
+        return card | self.cards.get(card.get("base", name), {})
+
     def not_found(self, model: str) -> RequestError:
         served = ", ".join(self.cards) or "none"
         message = f"The model {model[:200]!r} is not served here. Those that are: {served}."
@@ -81,7 +100,8 @@ class Catalog:
         lost = {name: card for name, card in self.cards.items() if name not in listed and "context_length" in card}
         names = sorted([*listed, *lost])
         found = await asyncio.gather(*(scripts.card(self._link, name, remembered=lost.get(name)) for name in names))
-        self.cards = {name: scripts.as_dict(fields) for name, fields in zip(names, found, strict=True) if fields}
-        if lost:
+        stored = {name: scripts.as_dict(fields) for name, fields in zip(names, found, strict=True) if fields}
+        self.cards = dict(sorted((self._declared | stored).items()))
+        if unlisted := {*lost, *self._declared} - {*listed}:
             with suppress(RedisFullError):
-                await self._link.call("SADD", MODELS, *lost)
+                await self._link.call("SADD", MODELS, *unlisted)

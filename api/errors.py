@@ -13,6 +13,7 @@ logger = logging.getLogger(__name__)
 
 STATUS: dict[str, int] = {
     Code.INVALID_REQUEST: 400,
+    Code.INVALID_API_KEY: 401,
     Code.CONTEXT_LENGTH_EXCEEDED: 400,
     Code.MODEL_NOT_FOUND: 404,
     Code.NOT_FOUND: 404,
@@ -67,10 +68,10 @@ def json_response(body: object, status: int = 200, headers: dict[str, str] | Non
     return Response(encode(body), status, headers, "application/json")
 
 
-def error_response(failure: Failure, headers: dict[str, str] | None = None) -> Response:
+def error_response(failure: Failure, headers: dict[str, str] | None = None, body: object = None) -> Response:
     status, headers = STATUS.get(failure.code, 500), dict(headers or {})
     if status in (429, 503):
         headers["retry-after"] = "1"
     if failure.code == Code.JOB_KILLED_WORKERS:
         headers["x-should-retry"] = "false"  # OpenAI's clients retry a 500, which would kill three more workers.
-    return json_response(error_body(failure), status, headers)
+    return json_response(body or error_body(failure), status, headers)

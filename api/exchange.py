@@ -10,12 +10,13 @@ from starlette.datastructures import Headers
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from api.dialects.base import Dialect, GenerationRequest, Result, StreamedReply
-from api.errors import error_response, failure_of, json_response
+from api.access import caller_of
+from api.dialects.base import SSE, Dialect, GenerationRequest, Reply, StreamedReply
+from api.errors import failure_of, json_response
 from api.images import read_images
 from api.jobs import describe_job
 from api.reader import Reader, new_job_id
-from api.relay import Relay
+from api.relay import Relay, read_whole
 from api.streaming import EventId, EventStream
 from shared.errors import Code, RequestError
 from shared.waiting import cancel
@@ -29,6 +30,7 @@ class Exchange(Response):
     ) -> None:
         super().__init__()
         self._relay, self._dialect, self._request = relay, dialect, request
+        self._request_headers = headers
         self._job = request.to_job(dialect.name)
         preferences = (
             part.partition(";")[0].strip().lower() for part in ",".join(headers.getlist("prefer")).split(",")
@@ -42,7 +44,7 @@ class Exchange(Response):
             if len(key) > _MAX_KEY_LENGTH:
                 raise RequestError(Code.INVALID_REQUEST, f"Idempotency-Key is over {_MAX_KEY_LENGTH} characters long.")
             # With the credentials in it, one client cannot reach another's job by choosing the same key.
-            self._id, digest = _hash([headers.get("authorization"), key]), _hash([dialect.name, body])
+            self._id, digest = _hash([caller_of(headers), key]), _hash([dialect.name, body])
         if (last_event_id := headers.get("last-event-id")) and request.stream:
             if not key:
                 raise RequestError(
@@ -61,7 +63,7 @@ class Exchange(Response):
             try:
                 response = await self._serve(send)
             except Exception as error:
-                response = error_response(failure_of(error), self._reply_headers)
+                response = self._dialect.refuse(failure_of(error), self._request_headers, self._reply_headers)
             if response:
                 await response(scope, receive, send)
 
@@ -76,6 +78,8 @@ class Exchange(Response):
         relay, job = self._relay, self._job
         if urls := self._request.image_urls():
             job = msgspec.structs.replace(job, images=await read_images(urls, relay.settings))
+        if earlier := self._request.continues:
+            job = await relay.conversations.continued(job, earlier, caller_of(self._request_headers))
         job = await relay.route(job)
         if self._resume_after:
             await relay.confirm(self._id, job.model, self._terms, self._resume_after.head)
@@ -89,19 +93,23 @@ class Exchange(Response):
                 return await self._whole(reader)
             reply = self._dialect.reply(self._id, reader.job, self._request)
             assert isinstance(reply, StreamedReply)
-            is_resumable = bool(self._terms.digest)
-            await EventStream(send, self._reply_headers, reply, is_resumable, self._resume_after).run(reader)
+            is_resumable = bool(self._terms.digest) and reply.media_type == SSE
+            stream = EventStream(send, self._reply_headers, reply, is_resumable, self._resume_after)
+            await stream.run(reader, before_end=lambda: self._keep(reply))
             return None
         finally:
             relay.release(reader)
 
     async def _whole(self, reader: Reader) -> Response:
-        result = Result(reader.job)
-        while not result.is_done:
-            result.extend(await reader.read())
-        if result.error:
-            raise RequestError.of(result.error)
-        return json_response(self._dialect.reply(self._id, reader.job, None).whole(result), 200, self._reply_headers)
+        reply = self._dialect.reply(self._id, reader.job, None)
+        body = reply.whole(await read_whole(reader))
+        await self._keep(reply)
+        return json_response(body, 200, self._reply_headers)
+
+    async def _keep(self, reply: Reply) -> None:
+        """Before the client has the reply's end, since it may go on from there at once."""
+        if conversation := reply.conversation():
+            await self._relay.conversations.keep(conversation, caller_of(self._request_headers))
 
 
 def _hash(value: object) -> str:

@@ -7,7 +7,9 @@ from contextlib import asynccontextmanager
 from typing import Any
 
 from api.catalog import Catalog
-from api.reader import Reader, Terms, key_reused
+from api.conversations import Conversations
+from api.dialects.base import Result
+from api.reader import Reader, Terms, key_reused, new_job_id
 from api.subscriber import Subscriber
 from shared import scripts
 from shared.chunks import Head, encode
@@ -15,6 +17,7 @@ from shared.errors import Code, Failure, RequestError
 from shared.jobs import Job
 from shared.keys import ModelKeys
 from shared.link import Link
+from shared.models_dir import read_models_dir
 from shared.settings import GatewaySettings
 from shared.waiting import cancel
 
@@ -25,7 +28,10 @@ class Relay:
     def __init__(self, settings: GatewaySettings) -> None:
         self.settings = settings
         self.link = Link(settings.redis_url)
-        self.catalog = Catalog(self.link, settings.queue_timeout)
+        self.catalog = Catalog(
+            self.link, settings.queue_timeout, read_models_dir(settings.models_dir) if settings.models_dir else []
+        )
+        self.conversations = Conversations(self.link, settings.response_ttl)
         self._subscriber = Subscriber(self.link)
         self._readers: set[Reader] = set()
         self._chores: set[asyncio.Task[None]] = set()
@@ -51,11 +57,19 @@ class Relay:
         reader = Reader(self.link, self._subscriber, self.settings, job_id, job, terms)
         self._readers.add(reader)
         try:
-            await reader.open(**_conversation_hints(job))
+            await reader.open(is_light="1" if job.task == "tokenize" else None, **_conversation_hints(job))
         except BaseException:
             self.release(reader)
             raise
         return reader
+
+    async def run(self, job: Job) -> Result:
+        """For a route that makes its reply out of several jobs."""
+        reader = await self.open(new_job_id(), await self.route(job), self.terms(digest=None, is_async=False))
+        try:
+            return await read_whole(reader)
+        finally:
+            self.release(reader)
 
     def release(self, reader: Reader) -> None:
         self._readers.discard(reader)
@@ -117,6 +131,15 @@ class Relay:
         task = asyncio.create_task(work)
         self._chores.add(task)
         task.add_done_callback(self._chores.discard)
+
+
+async def read_whole(reader: Reader) -> Result:
+    result = Result(reader.job)
+    while not result.is_done:
+        result.extend(await reader.read())
+    if result.error:
+        raise RequestError.of(result.error)
+    return result
 
 
 def cannot_resume() -> RequestError:

@@ -6,6 +6,7 @@ import logging
 import resource
 import signal
 import socket
+import ssl
 from contextlib import suppress
 
 import uvicorn
@@ -13,6 +14,7 @@ import uvicorn
 from api.app import create_app
 from api.listening import BACKLOG, listen
 from api.relay import Relay
+from shared.errors import FatalError, brief
 from shared.link import RedisUnavailableError, RedisUnsuitableError
 from shared.settings import GatewaySettings
 
@@ -26,10 +28,20 @@ class _Server(uvicorn.Server):
             log_config=None,
             access_log=False,
             backlog=BACKLOG,
+            ssl_certfile=relay.settings.tls_cert,
+            ssl_keyfile=relay.settings.tls_key,
             # Longer than clients and load balancers keep an idle connection, so that they close it first.
             timeout_keep_alive=75,
             timeout_graceful_shutdown=int(relay.settings.shutdown_grace) + 2,
         )
+        if relay.settings.tls_key and not relay.settings.tls_cert:
+            raise FatalError("--tls-key needs a --tls-cert.")
+        try:
+            config.load()
+        except ssl.SSLError as error:
+            raise FatalError(
+                f"--tls-cert and --tls-key are not a certificate and its key, in PEM: {brief(error)}."
+            ) from None
         super().__init__(config)
         self._relay = relay
 

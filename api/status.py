@@ -33,11 +33,13 @@ def status_routes(relay: Relay) -> APIRouter:
     router = APIRouter(tags=["Status"], responses={"4XX": {"model": ErrorBody}, 503: {"model": ErrorBody}})
 
     @router.get("/health")
+    @router.get("/healthz", include_in_schema=False)
     async def health() -> Health:
         """The gateway's process is up."""
         return {"status": "ok"}
 
     @router.get("/ready")
+    @router.get("/readyz", include_in_schema=False)
     async def ready() -> Health:
         """Redis answers, and some model has a ready worker."""
         if not any(model.count("ready") for model in (await survey(relay.link)).models):
@@ -50,6 +52,7 @@ def status_routes(relay: Relay) -> APIRouter:
         return await survey(relay.link)
 
     @router.get("/v1/models")
+    @router.get("/models", include_in_schema=False)
     async def list_models() -> ModelList:
         """The models that requests are queued for, whether or not a worker is running now."""
         await relay.catalog.refresh()

@@ -2,6 +2,7 @@
 
 import asyncio
 import re
+from collections.abc import Awaitable, Callable
 from typing import NamedTuple
 
 from starlette.types import Send
@@ -44,7 +45,7 @@ class EventStream:
     ) -> None:
         self._send = send
         self._headers = headers | {
-            "content-type": "text/event-stream; charset=utf-8",
+            "content-type": reply.media_type,
             "cache-control": "no-cache",
             "x-accel-buffering": "no",
         }
@@ -54,7 +55,7 @@ class EventStream:
         self._has_started = False
         self._has_written = False
 
-    async def run(self, reader: Reader) -> None:
+    async def run(self, reader: Reader, before_end: Callable[[], Awaitable[None]]) -> None:
         """The status is held back until a worker has answered, so that a refusal is a real HTTP error."""
         keeping_alive = asyncio.create_task(self._keep_alive())
         try:
@@ -64,9 +65,11 @@ class EventStream:
                 if last.error and not self._has_started and not any(chunk.choices for chunk in chunks):
                     raise RequestError.of(last.error)
                 events = self._numbered(chunks) if self._is_resumable else self._merged(chunks)
-                await self._write(events + self._reply.end(last.error) if last.done else events, is_last=last.done)
                 if last.done:
+                    await before_end()
+                    await self._write(events + self._reply.end(last.error), is_last=True)
                     return
+                await self._write(events)
         except Exception as error:
             if not self._has_started:
                 raise
@@ -99,7 +102,7 @@ class EventStream:
             self._has_written = False
             await asyncio.sleep(KEEP_ALIVE)
             if not self._has_written:
-                await self._write(b": keep-alive\n\n")
+                await self._write(self._reply.keep_alive)
 
     async def _write(self, data: bytes, *, is_last: bool = False) -> None:
         if not self._has_started:

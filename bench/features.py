@@ -10,6 +10,7 @@ import tempfile
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from itertools import count
 from pathlib import Path
 from typing import Any
 
@@ -118,6 +119,33 @@ def rewriting(stack: Stack, folder: Path, rounds: int) -> None:
         raise AssertionError("speculation changed a reply")
 
 
+def constraints(stack: Stack, folder: Path, rounds: int) -> None:
+    """Speculation is off, or it would run through the parts of a reply that its schema fixes."""
+    server, numbers = contenders.baton(stack, folder, speculate=False), count()
+    person = {"name": {"type": "string"}, "age": {"type": "integer"}, "story": {"type": "string"}}
+    people = {"type": "array", "minItems": 20, "items": {"type": "object", "properties": person, "required": [*person]}}
+    bound = {"response_format": {"type": "json_schema", "json_schema": {"schema": people}}}
+
+    def tokens_per_second(clients: int, fields: dict[str, Any]) -> float:
+        def one(_: int) -> int:
+            prompt = f"List {next(numbers)}. People, as JSON:"
+            return int(ask(server, "completions", prompt=prompt, max_tokens=96, **fields)["usage"]["completion_tokens"])
+
+        started = time.perf_counter()
+        with ThreadPoolExecutor(clients) as pool:
+            return sum(pool.map(one, range(clients))) / (time.perf_counter() - started)
+
+    with server.turn():
+        tokens_per_second(1, bound)
+        for clients in (1, 16):
+            pairs = [
+                (tokens_per_second(clients, {"ignore_eos": True}), tokens_per_second(clients, bound))
+                for _ in range(rounds)
+            ]
+            results = {"free": [free for free, _ in pairs], "with a schema": [held for _, held in pairs]}
+            print_against_first(f"{clients} at once, tokens/s", results)
+
+
 def measure_perplexity(server: Contender) -> float:
     """On the language reference that comes with Python, about 8,000 tokens of it."""
     passages = [text[:2400] for _, text in sorted(pydoc_data.topics.topics.items()) if len(text) >= 2400][:14]
@@ -166,7 +194,7 @@ def bandwidth(stack: Stack, folder: Path, rounds: int) -> None:
     print_against_first("Times a second", results)
 
 
-FEATURES = {run.__name__.replace("_", "-"): run for run in (chat_cache, rewriting, start_up, bandwidth)}
+FEATURES = {run.__name__.replace("_", "-"): run for run in (chat_cache, rewriting, constraints, start_up, bandwidth)}
 
 
 def main() -> None:

@@ -6,6 +6,7 @@ import pydoc_data.topics
 import re
 import tempfile
 import time
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -53,7 +54,7 @@ def embeddings(stack: Stack, arguments: argparse.Namespace) -> None:
         async with session() as http:
             await asyncio.gather(*(client() for _ in range(clients)))
 
-    runs = {
+    runs: dict[str, Callable[[], object]] = {
         "sentence-transformers, in process": lambda: reference.encode(texts),
         "Baton, one request": lambda: uvloop.run(send(1, len(texts))),
         "Baton, 4 clients with 32 texts a request": lambda: uvloop.run(send(4, 32)),

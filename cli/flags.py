@@ -7,7 +7,7 @@ from typing import Any, Literal, TypeVar, get_args, get_origin
 from pydantic import ValidationError
 from pydantic.fields import FieldInfo
 
-from shared.errors import FatalError
+from shared.errors import FatalError, first_problem
 from shared.settings import Settings
 from shared.text_files import encoding_of
 
@@ -43,16 +43,14 @@ def read_settings(settings: type[S], arguments: argparse.Namespace) -> S:
     try:
         return settings(_env_file=_DOTENV, _env_file_encoding=encoding, **given)
     except ValidationError as error:
-        first = error.errors()[0]
-        name = str(first["loc"][0])
-        source = flag_of(name) if name in given else variable_of(name)
-        problem = first["msg"].removeprefix("Value error, ")
-        raise FatalError(f"{source} is {first['input']!r}, but {problem[0].lower()}{problem[1:]}.") from None
+        (name, *_), problem = first_problem(error)
+        source = flag_of(str(name)) if name in given else variable_of(str(name))
+        raise FatalError(f"{source} is {error.errors()[0]['input']!r}, but {problem}.") from None
 
 
 def as_environment(settings: Settings) -> dict[str, str]:
     """For a child process. Unlike flags, this keeps a Redis password out of `ps`."""
-    values = settings.model_dump(exclude_none=True).items()
+    values = settings.model_dump(exclude_none=True, exclude_unset=True).items()
     return {variable_of(name): ",".join(value) if isinstance(value, list) else str(value) for name, value in values}
 
 

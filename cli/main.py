@@ -5,6 +5,7 @@ import importlib
 import sys
 from importlib.metadata import version
 
+from cli import fastchat
 from cli.flags import add_flags, read_settings
 from shared import logs
 from shared.errors import FatalError
@@ -40,7 +41,7 @@ def build_parser() -> argparse.ArgumentParser:
         name: subparsers.add_parser(name, help=summary, description=summary, epilog=epilog, allow_abbrev=False)
         for name, (_, summary) in COMMANDS.items()
     }
-    source = "A hub id, a folder or a GGUF file."
+    source = "A hub id, a folder, a GGUF file, a model file, or a name in --models-dir."
     commands["up"].add_argument("models", metavar="MODEL", nargs="*", help=f"{source} [{DEFAULT_MODEL}]")
     commands["worker"].add_argument("model", metavar="MODEL", help=source)
     commands["pull"].add_argument("model", metavar="MODEL", help="A hub id.")
@@ -54,12 +55,13 @@ def build_parser() -> argparse.ArgumentParser:
 
 
 def main() -> None:
-    arguments = build_parser().parse_args(sys.argv[1:] or ["--help"])
+    words = sys.argv[1:] or ["--help"]
     try:
+        arguments = build_parser().parse_args(fastchat.translate(words))
         settings = read_settings(COMMANDS[arguments.command][0], arguments)
         logs.configure(arguments.command, getattr(settings, "log_level", "info"))
         importlib.import_module(f"cli.commands.{arguments.command}").run(settings, arguments)
     except FatalError as error:
-        sys.exit(f"baton {arguments.command}: {error}")
+        sys.exit(f"baton {words[0]}: {error}")
     except KeyboardInterrupt:
         sys.exit(130)

@@ -1,13 +1,50 @@
 """What must hold before a worker is started for a model."""
 
+from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
 
 from shared.errors import FatalError
 from shared.keys import MODEL_NAME
+from shared.model_files import ModelFile
+from shared.models_dir import is_model_file, read_model_file, read_models_dir
+from shared.settings import WorkerSettings
 
-_WORKER_PACKAGES = ["torch", "transformers", "psutil", "PIL"]
+_WORKER_PACKAGES = ["torch", "transformers", "psutil", "PIL", "llguidance"]
 _PACKAGES = {"worker": _WORKER_PACKAGES, "all": [*_WORKER_PACKAGES, "filelock"]}
+
+
+@dataclass(frozen=True)
+class Served:
+    name: str
+    # As `baton worker` takes it.
+    given: str
+    file: ModelFile | None = None
+
+
+def find_models(given: list[str], settings: WorkerSettings) -> list[Served]:
+    """With none given, all those of --models-dir."""
+    declared = read_models_dir(settings.models_dir) if settings.models_dir and not any(map(_is_file, given)) else []
+    if not given:
+        return [Served(file.name, str(file.path), file) for file in declared]
+    return [served for one in given for served in _find(one, settings.name, declared)]
+
+
+def _is_file(given: str) -> bool:
+    return is_model_file(Path(given))
+
+
+def _find(given: str, name: str | None, declared: list[ModelFile]) -> list[Served]:
+    if _is_file(given):
+        if not (files := read_model_file(Path(given).expanduser())):
+            raise FatalError(f"{given} holds no model.")
+        if name and len(files) > 1 and not (files := [file for file in files if file.name == name]):
+            raise FatalError(f"{given} has no model called {name}.")
+    else:
+        files = [file for file in declared if given in (file.name, *file.aliases)]
+    return [Served(name or file.name, str(file.path), file) for file in files] or [
+        Served(served_name(given, name), given)
+    ]
 
 
 def served_name(source: str, name: str | None) -> str:

@@ -1,6 +1,7 @@
 """Keeps child processes running, and leaves none behind."""
 
 import logging
+import math
 import os
 import signal
 import subprocess
@@ -32,6 +33,8 @@ class Child:
     hint: str = ""
     # Its value changes when something else has been found to blame for the child's recent deaths.
     alibi: Callable[[], object] = lambda: None
+    # If it cannot start, the others go on without it.
+    is_optional: bool = False
     last_alibi: object = None
     process: subprocess.Popen[bytes] | None = None
     started_at: float = 0
@@ -61,6 +64,10 @@ class Supervisor:
     @property
     def pids(self) -> set[int]:
         return {child.process.pid for stage in self._stages for child in stage if child.process}
+
+    @property
+    def names(self) -> set[str]:
+        return {child.name for stage in self._stages for child in stage if child.restart_at < math.inf}
 
     def start(self, *children: Child) -> None:
         """Children that are started together are stopped together, before those started earlier."""
@@ -97,7 +104,12 @@ class Supervisor:
     def _plan_restart(self, child: Child, status: int, now: float) -> None:
         how = describe_exit(status)
         if status == EXIT_HOPELESS and not child.restart_at:
-            raise FatalError(f"The {child.name} cannot start ({how}), for the reason above.")
+            message = f"The {child.name} cannot start ({how}), for the reason above."
+            if not child.is_optional:
+                raise FatalError(message)
+            logger.warning("%s", message)
+            child.restart_at = math.inf
+            return
         if (alibi := child.alibi()) not in (None, child.last_alibi):
             child.last_alibi, child.quick_deaths = alibi, 0
         is_quick_death = status != 0 and now - child.started_at < STABLE_AFTER

@@ -2,13 +2,14 @@
 
 import zlib
 from collections.abc import Iterable
+from itertools import groupby
 from typing import Literal, NamedTuple
 
 import msgspec
 
 from shared.errors import Failure
 
-FinishReason = Literal["stop", "length"]
+FinishReason = Literal["stop", "length", "tool_calls"]
 
 
 class Candidate(msgspec.Struct, array_like=True):
@@ -24,6 +25,14 @@ class TokenScore(msgspec.Struct):
     offset: int
 
 
+class CallPart(msgspec.Struct, omit_defaults=True):
+    """Some of a choice's index-th tool call. Only the first part has its name."""
+
+    index: int
+    name: str = ""
+    arguments: str = ""
+
+
 class Delta(msgspec.Struct, omit_defaults=True):
     """What one choice gained. `ids` may be ahead of `text`, which waits for whole characters and for stop strings."""
 
@@ -35,6 +44,11 @@ class Delta(msgspec.Struct, omit_defaults=True):
     cached_tokens: int = 0
     # An embedding, or a reranker's one score, as little-endian float32.
     vector: bytes = b""
+    reasoning: str = ""
+    reasoning_tokens: int = 0
+    calls: list[CallPart] = []
+    # The stop string that ended it.
+    stop: str | None = None
 
 
 class Acceptance(msgspec.Struct):
@@ -43,6 +57,7 @@ class Acceptance(msgspec.Struct):
     worker: str
     fingerprint: str
     prompt_tokens: int
+    context_length: int = 0
 
 
 class Head(NamedTuple):
@@ -94,4 +109,14 @@ def _join(deltas: list[Delta]) -> Delta:
         finish_reason=deltas[-1].finish_reason,
         cached_tokens=deltas[0].cached_tokens,
         vector=deltas[-1].vector,
+        reasoning="".join(delta.reasoning for delta in deltas),
+        reasoning_tokens=sum(delta.reasoning_tokens for delta in deltas),
+        calls=join_calls(part for delta in deltas for part in delta.calls),
+        stop=deltas[-1].stop,
     )
+
+
+def join_calls(parts: Iterable[CallPart]) -> list[CallPart]:
+    """One part for each call."""
+    groups = [list(group) for _, group in groupby(parts, key=lambda part: part.index)]
+    return [CallPart(group[0].index, group[0].name, "".join(part.arguments for part in group)) for group in groups]

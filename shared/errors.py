@@ -2,12 +2,14 @@
 
 from dataclasses import dataclass
 from enum import StrEnum
+from typing import Any
 
 
 class Code(StrEnum):
     """Why a request failed. Clients match on these names."""
 
     INVALID_REQUEST = "invalid_request"
+    INVALID_API_KEY = "invalid_api_key"
     CONTEXT_LENGTH_EXCEEDED = "context_length_exceeded"
     MODEL_NOT_FOUND = "model_not_found"
     NOT_FOUND = "not_found"
@@ -35,18 +37,20 @@ class Failure:
     code: str
     message: str
     param: str | None = None
+    # For a prompt that is too long: its tokens, and the most that it may have.
+    sizes: tuple[int, int] | None = None
 
 
 class RequestError(Exception):
     """Ends one request, with a message for its client."""
 
-    def __init__(self, code: str, message: str, param: str | None = None) -> None:
+    def __init__(self, code: str, message: str, param: str | None = None, sizes: tuple[int, int] | None = None) -> None:
         super().__init__(message)
-        self.failure = Failure(code, message, param)
+        self.failure = Failure(code, message, param, sizes)
 
     @classmethod
     def of(cls, failure: Failure) -> "RequestError":
-        return cls(failure.code, failure.message, failure.param)
+        return cls(failure.code, failure.message, failure.param, failure.sizes)
 
 
 class FatalError(Exception):
@@ -57,3 +61,10 @@ def brief(error: BaseException) -> str:
     """An exception as one line, to be quoted inside a sentence."""
     lines = str(error).strip().splitlines()
     return lines[0].rstrip(". ")[:300] if lines else type(error).__name__
+
+
+def first_problem(error: Any) -> tuple[tuple[int | str, ...], str]:
+    """Where pydantic's ValidationError lies, and what it says, as a clause."""
+    first = error.errors(include_url=False)[0]
+    problem = first["msg"].removeprefix("Value error, ").rstrip(".")
+    return first["loc"], problem[0].lower() + problem[1:]

@@ -6,7 +6,7 @@ import msgspec
 
 from shared.errors import Code, RequestError
 
-Task = Literal["generate", "embed", "rerank"]
+Task = Literal["generate", "embed", "rerank", "tokenize"]
 
 _ROUTES = {"generate": "/v1/chat/completions or /v1/completions", "embed": "/v1/embeddings", "rerank": "/v1/rerank"}
 
@@ -24,6 +24,26 @@ class Sampling(msgspec.Struct, frozen=True, omit_defaults=True):
     logit_bias: dict[int, float] = {}
 
 
+class Tool(msgspec.Struct, frozen=True, omit_defaults=True):
+    name: str
+    description: str
+    parameters: dict[str, Any]
+    strict: bool = False
+
+    def for_template(self) -> dict[str, Any]:
+        function = {"name": self.name, "description": self.description, "parameters": self.parameters}
+        return {"type": "function", "function": function}
+
+
+class Constraint(msgspec.Struct, frozen=True):
+    """What a reply's answer must match: a JSON schema, a regular expression or a list of texts."""
+
+    # The field of the request that asked for it.
+    field: str
+    kind: Literal["json", "regex", "choice"]
+    value: Any
+
+
 class Job(msgspec.Struct, frozen=True, omit_defaults=True, kw_only=True):
     """A chat (`messages`) or a list of `prompts`. Choice `p * n + k` is the k-th reply to prompt `p`."""
 
@@ -37,15 +57,32 @@ class Job(msgspec.Struct, frozen=True, omit_defaults=True, kw_only=True):
     rendering: dict[str, Any] = {}
     created: int
     seed: int
+    # The seed is the client's, and so beats the model's default.
+    is_seeded: bool = False
+    is_streamed: bool = False
     messages: list[dict[str, Any]] = []
+    # The reply goes on from the last message, which is the assistant's.
+    is_continued: bool = False
+    template_options: dict[str, Any] = {}
+    tools: list[Tool] = []
+    tool_choice: Literal["auto", "required"] = "auto"
+    forced_tool: str | None = None
+    parallel_calls: bool = True
+    constraint: Constraint | None = None
     prompts: list[str | list[int]] = []
+    # The prompts need no template, even if the model has one for completions.
+    is_rendered: bool = False
+    adds_special_tokens: bool = True
     # Image files, one for each `{"type": "image"}` part of the messages, or for each placeholder in the prompt.
     images: list[bytes] = []
     max_tiles: int | None = None
     n: int = 1
     max_tokens: int | None = None
+    # The dialect's limit, for when neither the request nor the model gives one.
+    usual_max_tokens: int | None = None
     sampling: Sampling = Sampling()
     stop: list[str] = []
+    stop_token_ids: list[int] = []
     ignore_eos: bool = False
     echo: bool = False
     # How many alternatives to report beside each token's own log-probability. None reports nothing.
@@ -65,7 +102,7 @@ class Job(msgspec.Struct, frozen=True, omit_defaults=True, kw_only=True):
 
     def check(self, *, task: str, has_vision: bool, vocab_size: int) -> None:
         """Refuse what the model cannot do. Gateway and worker both check, as a card may be older than the worker."""
-        if task != self.task:
+        if self.task not in (task, "tokenize"):
             message = f"{self.name} is not served for this; send it requests at {_ROUTES.get(task, 'another route')}."
             raise RequestError(Code.INVALID_REQUEST, message, "model")
         if self.images and not has_vision:

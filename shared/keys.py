@@ -35,3 +35,7 @@ class ModelKeys:
 
     def worker(self, worker_id: str) -> str:
         return self._key(f"worker:{worker_id}")
+
+
+def response_key(response_id: str) -> str:
+    return f"baton:response:{response_id}"

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Annotated, Literal
 
 import platformdirs
-from pydantic import BeforeValidator, ByteSize, Field, field_validator
+from pydantic import BeforeValidator, ByteSize, Field, FilePath, field_validator
 from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
 
 from shared.keys import MODEL_NAME
@@ -45,9 +45,22 @@ class RedisSettings(Settings):
     )
 
 
-class GatewaySettings(RedisSettings):
+class ModelsSettings(Settings):
+    models_dir: Path | None = Field(None, description="A folder of model files, in YAML.")
+
+
+class GatewaySettings(RedisSettings, ModelsSettings):
     host: str = Field("127.0.0.1", description="The address to listen on.")
     port: int = Field(8000, ge=0, le=65535, description="The port to listen on; 0 takes a free one.")
+    api_keys: Words = Field([], description="Keys, one of which every request but a health check must then have.")
+    tls_cert: FilePath | None = Field(
+        None, description="A certificate chain in PEM. With it, the gateway speaks HTTPS."
+    )
+    tls_key: FilePath | None = Field(None, description="Its private key, if that is in a file of its own.")
+    cors_origins: Words = Field([], description="The origins whose pages may call the gateway, or *. By default, none.")
+    cors_methods: Words = Field([], description="The methods that they may use. By default, all.")
+    cors_headers: Words = Field([], description="The headers that they may send. By default, all.")
+    cors_credentials: bool = Field(False, description="Let them send cookies and HTTP authentication.")
     max_queue: int = Field(1000, ge=1, description="Jobs that may wait for each model before requests get 429.")
     queue_timeout: float = Field(
         300, gt=0, description="Seconds that a job may go without a worker, or without Redis, before it fails."
@@ -64,6 +77,7 @@ class GatewaySettings(RedisSettings):
     result_ttl: float = Field(
         3600, gt=0, description="Seconds that the result of an asynchronous or Idempotency-Key job is kept."
     )
+    response_ttl: float = Field(3600, gt=0, description="Seconds that a response is kept for previous_response_id.")
     shutdown_grace: float = Field(5, ge=0, description="Seconds that a stopping gateway gives its open replies.")
 
 
@@ -72,8 +86,9 @@ class PullSettings(Settings):
     trust_remote_code: bool = Field(False, description="Fetch and run Python code that comes with the checkpoint.")
 
 
-class WorkerSettings(RedisSettings, PullSettings):
+class WorkerSettings(RedisSettings, ModelsSettings, PullSettings):
     name: str | None = Field(None, description="The name to serve under, in place of the hub id or the folder's name.")
+    aliases: Words = Field([], description="Other names to serve it under.")
     task: Literal["auto", "generate", "embed", "rerank"] = Field(
         "auto", description="generate, embed or rerank. auto goes by the checkpoint."
     )
@@ -84,6 +99,7 @@ class WorkerSettings(RedisSettings, PullSettings):
     )
     engine_url: str | None = Field(None, description="A vLLM or SGLang server that runs the model for this worker.")
     engine_api_key: str | None = Field(None, description="That server's API key.")
+    llama_arguments: str | None = Field(None, description="More of llama-server's arguments, for a GGUF file.")
     vision: bool = Field(True, description="Take images, if the model can. Without, only its language model runs.")
     max_image_pixels: int = Field(64_000_000, ge=1, description="The most pixels that an image may have.")
     max_image_tiles: int = Field(16, ge=1, description="The most tiles that an image is cut into, beside its overview.")
@@ -132,6 +148,11 @@ class WorkerSettings(RedisSettings, PullSettings):
     @property
     def adapters(self) -> dict[str, str]:
         return {name: path for name, _, path in (entry.partition("=") for entry in self.lora)}
+
+    @field_validator("aliases")
+    @classmethod
+    def _are_model_names(cls, names: list[str]) -> list[str]:
+        return list(filter(None, map(cls._is_a_model_name, names)))
 
     @field_validator("lora")
     @classmethod

@@ -3,6 +3,7 @@ from hypothesis import HealthCheck, settings
 
 from bench.harness.checkpoints import write_tiny
 from bench.harness.stack import Stack
+from tests.models.vision_checkpoints import write_vision
 from worker.checkpoint import locate
 
 settings.register_profile(
@@ -24,6 +25,16 @@ def smol():
 @pytest.fixture(scope="session")
 def gpt2():
     return locate("distilbert/distilgpt2", print)
+
+
+@pytest.fixture(scope="session")
+def tiny_llava(tmp_path_factory):
+    return write_vision(tmp_path_factory.mktemp("llava"), "llava")
+
+
+@pytest.fixture(scope="session")
+def minilm():
+    return locate("sentence-transformers/all-MiniLM-L6-v2", print)
 
 
 @pytest.fixture

@@ -12,23 +12,27 @@ from pathlib import Path
 
 from shared.conda import find_or_fetch
 from shared.errors import FatalError
+from shared.model_files import ModelFile
 from shared.settings import PullSettings, WorkerSettings, cache_dir
 from worker.engine.hardware import available_cores
 from worker.engine.options import EngineOptions
 from worker.engine.protocol import Engine
 from worker.model import Model, Report
+from worker.text.grammar import Grammars
+from worker.text.localai import with_model_file
 from worker.text.profile import TextProfile
+from worker.text.tools import with_tools
 
 _SAMPLE = "The quick brown fox jumps over the lazy dog, and then it runs back to the quiet forest."
 # Settings that make one worker's replies differ from another's, beside its files and its template.
-_SHAPING = {"quantize", "task", "vision", "max_image_tiles"}
+_SHAPING = {"quantize", "task", "vision", "max_image_tiles", "llama_arguments"}
 # Settings that only our own engines can follow.
 _OURS_ONLY = ("lora", "quantize", "max_gpu_memory", "engine", "task")
 
 _find_llama_server = partial(find_or_fetch, "llama-server", package="llama.cpp")
 
 
-def load_model(source: str, settings: WorkerSettings, report: Report) -> Model:
+def load_model(source: str, settings: WorkerSettings, report: Report, file: ModelFile | None = None) -> Model:
     if settings.gpus:
         os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(settings.gpus)
     _quieten()
@@ -40,7 +44,7 @@ def load_model(source: str, settings: WorkerSettings, report: Report) -> Model:
     adapters = {name: checkpoint.locate_adapter(place, report) for name, place in sorted(settings.adapters.items())}
     template = _read_template(settings)
     files = [*(checkpoint.gguf_shards(path) if path.is_file() else [path]), *adapters.values()]
-    variant = (settings.model_dump(include=_SHAPING), template, list(adapters))
+    variant = (settings.model_dump(include=_SHAPING), template, list(adapters), file and file.behaviour)
     with ThreadPoolExecutor(1) as background:
         fingerprint = background.submit(checkpoint.fingerprint, files, variant, with_weights=not settings.engine_url)
         report("importing torch")
@@ -50,7 +54,10 @@ def load_model(source: str, settings: WorkerSettings, report: Report) -> Model:
             engine, text = _load_gguf(files, settings, options, template, report)
         else:
             engine, text = _load_checkpoint(source, path, settings, options, template, report)
-        return Model(engine, text, fingerprint.result(), tuple(adapters))
+        text = with_tools(with_model_file(text, file) if file else text)
+        if engine.info.task == "generate":
+            text = replace(text, grammars=Grammars(text.vocabulary, text.eos_ids, engine.info.vocab_size))
+        return Model(engine, text, fingerprint.result(), tuple(adapters), tuple(settings.aliases))
 
 
 def pull(source: str, settings: PullSettings, report: Report) -> Path:

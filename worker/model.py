@@ -1,9 +1,12 @@
 """A loaded model: what a worker serves."""
 
+import json
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property
 
 from worker.engine.protocol import Engine
+from worker.text.conversation import describe_conversation
 from worker.text.profile import TextProfile
 
 
@@ -15,17 +18,20 @@ class Model:
     fingerprint: str
     # The names of its LoRA adapters.
     adapters: tuple[str, ...] = ()
+    aliases: tuple[str, ...] = ()
 
-    @property
+    @cached_property
     def card(self) -> dict[str, str | int]:
         """What gateways need to know of it."""
-        info = self.engine.info
+        info, conversation = self.engine.info, describe_conversation(self.text)
         return {
             "task": info.task,
             "context_length": info.context_length,
             "vocab_size": info.vocab_size,
             "chat": int(info.task == "generate" and self.text.chat_template is not None),
             "vision": int(self.text.images is not None),
+            "aliases": " ".join(self.aliases),
+            "conversation": json.dumps(conversation) if conversation else "",
         }
 
 

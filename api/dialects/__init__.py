@@ -1,5 +1,6 @@
 """The APIs that clients speak. Each turns its requests into a job, and chunks into its replies, and does no more."""
 
-from api.dialects import chat, completions, embeddings, rerank
+from api.dialects import anthropic, chat, completions, embeddings, fastchat, rerank, responses, tokens
 
-DIALECTS = {module.DIALECT.name: module.DIALECT for module in (chat, completions, embeddings, rerank)}
+_MODULES = (chat, completions, responses, anthropic, embeddings, rerank, tokens, fastchat)
+DIALECTS = {dialect.name: dialect for module in _MODULES for dialect in module.DIALECTS}

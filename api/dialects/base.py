@@ -1,14 +1,29 @@
 """What a dialect consists of."""
 
+import hashlib
+import secrets
+import time
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Annotated, Any, ClassVar
 
-from pydantic import BaseModel, ConfigDict, Field, model_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+from starlette.datastructures import Headers
+from starlette.responses import Response
 
-from shared.chunks import Chunk, Delta, merge
-from shared.errors import Failure
+from api.conversations import Conversation
+from api.errors import error_response
+from shared.chunks import Chunk, Delta, encode, merge
+from shared.errors import Code, Failure, RequestError
 from shared.jobs import Job
+
+SSE = "text/event-stream; charset=utf-8"
+_LARGEST_INT = 2**31 - 1
+
+# Any limit beyond the context means the same, so a huge one is cut to what JSON and Lua carry exactly.
+Count = Annotated[int, BeforeValidator(lambda value: min(value, _LARGEST_INT) if type(value) is int else value)]
+StopString = Annotated[str, Field(max_length=1024)]
 
 
 class Schema(BaseModel):
@@ -26,12 +41,65 @@ class GenerationRequest(Schema, ABC):
     model: str = Field(description="One of the names in /v1/models.")
     stream: bool = False
 
+    # Fields that would change the answer and that Baton cannot honour, with the values of each that ask for nothing.
+    not_honoured: ClassVar[dict[str, tuple[object, ...]]] = {}
+
+    @model_validator(mode="before")
+    @classmethod
+    def _refuse_what_is_not_honoured(cls, data: Any) -> Any:
+        for field in sorted(data.keys() & cls.not_honoured.keys()) if isinstance(data, dict) else ():
+            value, harmless = data[field], cls.not_honoured[field]
+            if value is not None and (value not in harmless if harmless else value):
+                raise refusal(field, "Baton does not support this, as it was set")
+        return data
+
     @abstractmethod
     def to_job(self, dialect: str) -> Job: ...
+
+    @property
+    def continues(self) -> str | None:
+        """The id of a kept conversation that comes before its messages."""
+        return None
+
+    def _job(self, dialect: str, seed: int | None = None, **particulars: Any) -> Job:
+        return Job(
+            model=self.model,
+            dialect=dialect,
+            created=int(time.time()),
+            # Fixed here, so that a worker that takes over draws what the first one would have.
+            seed=secrets.randbits(48) if seed is None else seed,
+            is_seeded=seed is not None,
+            is_streamed=self.stream,
+            **particulars,
+        )
 
     def image_urls(self) -> list[tuple[str, str]]:
         """The job's images in order, each as the field that it came in and its URL."""
         return []
+
+
+def refusal(field: str, problem: str) -> RequestError:
+    return RequestError(Code.INVALID_REQUEST, f"{field}: {problem}.", field)
+
+
+def text_as_part(kind: str) -> BeforeValidator:
+    """For a list of parts that may be given as one string."""
+
+    def as_parts(content: object) -> object:
+        if not isinstance(content, str | list):
+            raise ValueError("Input should be a string or a list of parts")
+        return [{"type": kind, "text": content}] if isinstance(content, str) else content
+
+    return BeforeValidator(as_parts, json_schema_input_type=str | list[dict[str, Any]])
+
+
+def one_line(payload: object) -> bytes:
+    data = encode(payload)
+    if not data.isascii():
+        # Legal in JSON and in SSE, but clients that use str.splitlines would break the event at them.
+        for separator in "\x85\u2028\u2029":
+            data = data.replace(separator.encode(), b"\\u%04x" % ord(separator))
+    return data
 
 
 def as_content(parts: list[str | None]) -> str | list[dict[str, str]]:
@@ -45,14 +113,16 @@ class Tally:
     """Counts a job's tokens from its chunks, so that each is counted once however many workers had a part."""
 
     def __init__(self, job: Job) -> None:
-        self.prompt_tokens = self.completion_tokens = self.cached_tokens = 0
+        self.prompt_tokens = self.completion_tokens = self.cached_tokens = self.reasoning_tokens = 0
+        self.context_length = 0
         self._n = job.n
 
     def count(self, chunk: Chunk) -> None:
         if chunk.accepted:
-            self.prompt_tokens = chunk.accepted.prompt_tokens
+            self.prompt_tokens, self.context_length = chunk.accepted.prompt_tokens, chunk.accepted.context_length
         for delta in chunk.choices:
             self.completion_tokens += len(delta.ids)
+            self.reasoning_tokens += delta.reasoning_tokens
             if delta.index % self._n == 0:  # A prompt counts once, whatever its number of choices.
                 self.cached_tokens += delta.cached_tokens
 
@@ -64,21 +134,23 @@ class Result:
         self.tally = Tally(job)
         self.error: Failure | None = None
         self.is_done = False
-        self._deltas: list[Delta] = []
+        self.deltas: list[Delta] = []
 
     def extend(self, chunks: list[Chunk]) -> None:
         for chunk in chunks:
             self.tally.count(chunk)
-            self._deltas += chunk.choices
+            self.deltas += chunk.choices
             self.error, self.is_done = chunk.error, chunk.done
 
     @property
     def choices(self) -> list[Delta]:
-        return merge(self._deltas)
+        return merge(self.deltas)
 
 
 class Reply(ABC):
     """Renders one job."""
+
+    call_prefix: ClassVar[str] = "call_"
 
     def __init__(self, job_id: str, job: Job, request: Any) -> None:
         """`request` is given only if the reply is to be streamed."""
@@ -87,9 +159,20 @@ class Reply(ABC):
     @abstractmethod
     def whole(self, result: Result) -> object: ...
 
+    def call_id(self, choice: int, call: int) -> str:
+        """The same on any gateway, whichever worker wrote the call."""
+        return self.call_prefix + hashlib.sha256(f"{self.job_id} {choice} {call}".encode()).hexdigest()[:24]
+
+    def conversation(self) -> Conversation | None:
+        """What is to be kept of the reply, once it has been rendered to its end."""
+        return None
+
 
 class StreamedReply(Reply):
     """Renders one job, either whole or as a stream."""
+
+    media_type: ClassVar[str] = SSE
+    keep_alive: ClassVar[bytes] = b": keep-alive\n\n"
 
     @abstractmethod
     def events(self, chunk: Chunk) -> list[bytes]:
@@ -98,6 +181,10 @@ class StreamedReply(Reply):
     @abstractmethod
     def end(self, error: Failure | None) -> bytes:
         """What closes the stream."""
+
+
+def _as_openai(failure: Failure, _request: Headers, headers: dict[str, str]) -> Response:
+    return error_response(failure, headers)
 
 
 @dataclass(frozen=True)
@@ -109,3 +196,6 @@ class Dialect:
     reply: type[Reply]
     reply_schema: type
     event_schema: type | None = None
+    other_paths: tuple[str, ...] = ()
+    # (failure, the request's headers, the reply's headers)
+    refuse: Callable[[Failure, Headers, dict[str, str]], Response] = _as_openai

@@ -1,14 +1,13 @@
-"""OpenAI's `/v1/chat/completions`."""
+"""OpenAI's `/v1/chat/completions`: the request."""
 
-from typing import Annotated, Any, Literal, NotRequired
+from typing import Annotated, Any, Literal
 
-from pydantic import Field, field_validator
-from typing_extensions import TypedDict
+from pydantic import AliasChoices, Field, field_validator
 
-from api.dialects.base import Dialect, Schema, as_content
-from api.dialects.openai import MAX_LOGPROBS, Count, Envelope, OpenAIReply, OpenAIRequest, Usage, token_name
-from shared.chunks import Candidate, Delta, FinishReason
-from shared.errors import Code, RequestError
+from api.dialects.base import Count, Dialect, Schema, as_content, refusal, text_as_part
+from api.dialects.chat_reply import ChatCompletion, ChatCompletionChunk, ChatReply
+from api.dialects.openai import MAX_LOGPROBS, OpenAIRequest
+from api.dialects.tools import MAX_TOOLS, Function, call_message, reasoning_options, tool_fields
 from shared.jobs import Job
 
 
@@ -47,22 +46,45 @@ class ToolCall(Schema):
 
 
 class Message(Schema):
-    role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: list[Part] = Field([], max_length=1024, fail_fast=True)
+    role: Literal["system", "developer", "user", "assistant", "tool", "function"]
+    content: Annotated[list[Part], Field(max_length=1024, fail_fast=True), text_as_part("text")] = []
     name: str | None = None
-    tool_calls: list[ToolCall] | None = Field(None, max_length=1024)
+    reasoning_content: str | None = Field(None, validation_alias=AliasChoices("reasoning_content", "reasoning"))
+    tool_calls: list[ToolCall] = Field([], max_length=1024)
     tool_call_id: str | None = None
-
-    @field_validator("content", mode="before", json_schema_input_type=str | list[Part] | None)
-    @classmethod
-    def _as_parts(cls, content: object) -> object:
-        if not isinstance(content, str | list):
-            raise ValueError("Input should be a string or a list of parts")
-        return [TextPart(type="text", text=content)] if isinstance(content, str) else content
+    function_call: CalledFunction | None = Field(None, description="The older form of tool_calls.")
 
     def for_template(self) -> dict[str, Any]:
-        content = as_content([part.text if isinstance(part, TextPart) else None for part in self.content])
-        return self.model_dump(exclude_none=True, exclude={"content"}) | {"content": content}
+        message = self.model_dump(exclude_none=True, include={"name", "reasoning_content", "tool_call_id"})
+        calls = [(call.id, call.function) for call in self.tool_calls]
+        calls += [("", self.function_call)] if self.function_call else []
+        message["role"] = "tool" if self.role == "function" else self.role
+        message["content"] = as_content([part.text if isinstance(part, TextPart) else None for part in self.content])
+        return message | call_message([(call_id, called.name, called.arguments) for call_id, called in calls])
+
+
+class FunctionTool(Schema):
+    type: Literal["function"] = "function"
+    function: Function
+
+
+class Named(Schema):
+    name: str
+
+
+class NamedTool(Schema):
+    type: Literal["function"] = "function"
+    function: Named
+
+
+class AllowedSet(Schema):
+    mode: Literal["auto", "required"]
+    tools: list[NamedTool]
+
+
+class AllowedTools(Schema):
+    type: Literal["allowed_tools"]
+    allowed_tools: AllowedSet
 
 
 class ChatRequest(OpenAIRequest):
@@ -71,21 +93,50 @@ class ChatRequest(OpenAIRequest):
     max_tokens: Count | None = Field(None, ge=1, description="The older name of max_completion_tokens.")
     logprobs: bool = False
     top_logprobs: int = Field(0, ge=0, le=MAX_LOGPROBS)
+    tools: list[FunctionTool] = Field([], max_length=MAX_TOOLS, fail_fast=True)
+    tool_choice: Literal["auto", "none", "required"] | NamedTool | AllowedTools = "auto"
+    parallel_tool_calls: bool = True
+    functions: list[Function] = Field([], max_length=MAX_TOOLS, description="The older form of tools.")
+    function_call: Literal["auto", "none"] | Named = "auto"
+    reasoning_effort: str | None = None
+    chat_template_kwargs: dict[str, Any] = Field({}, description="Variables for the model's chat template.")
+    continue_final_message: bool = Field(False, description="Go on from the last message, which is the assistant's.")
+    add_generation_prompt: bool | None = Field(None, description="If given, the opposite of continue_final_message.")
 
     def to_job(self, dialect: str) -> Job:
         if self.top_logprobs and not self.logprobs:
-            raise RequestError(Code.INVALID_REQUEST, "top_logprobs: It needs logprobs to be true.", "top_logprobs")
+            raise refusal("top_logprobs", "It needs logprobs to be true")
+        if self.add_generation_prompt == self.continue_final_message:
+            raise refusal("add_generation_prompt", "Baton supports it only as the opposite of continue_final_message")
         for index, message in enumerate(self.messages):
             if message.role != "assistant" and "content" not in message.model_fields_set:
-                field = f"messages[{index}].content"
-                raise RequestError(Code.INVALID_REQUEST, f"{field}: Field required.", field)
-        return self._job(
+                raise refusal(f"messages[{index}].content", "Field required")
+        return self._sampled(
             dialect,
             messages=[message.for_template() for message in self.messages],
+            is_continued=self.continue_final_message,
+            template_options=reasoning_options(self.reasoning_effort) | self.chat_template_kwargs,
+            constraint=self.constraint,
             max_tokens=self.max_completion_tokens or self.max_tokens,
             logprobs=self.top_logprobs if self.logprobs else None,
             max_tiles=1 if {image.detail for image in self._images().values()} == {"low"} else None,
+            **self._tools(),
         )
+
+    def _tools(self) -> dict[str, Any]:
+        if self.functions and not self.tools:
+            tools, asked = [function.to_tool() for function in self.functions], self.function_call
+            forced = None if isinstance(asked, str) else asked.name
+            return tool_fields(tools, asked if isinstance(asked, str) else "required", forced, parallel=False) | {
+                "rendering": {"functions": True}
+            }
+        tools, choice = [tool.function.to_tool() for tool in self.tools], self.tool_choice
+        if isinstance(choice, NamedTool):
+            return tool_fields(tools, "required", choice.function.name or "(none given)", parallel=False)
+        if isinstance(choice, AllowedTools):
+            names = {tool.function.name for tool in choice.allowed_tools.tools}
+            tools, choice = [tool for tool in tools if tool.name in names], choice.allowed_tools.mode
+        return tool_fields(tools, choice, None, parallel=self.parallel_tool_calls)
 
     def image_urls(self) -> list[tuple[str, str]]:
         return [(field, image.url) for field, image in self._images().items()]
@@ -99,90 +150,14 @@ class ChatRequest(OpenAIRequest):
         }
 
 
-class TopLogprob(TypedDict):
-    token: str
-    logprob: float | None
-    bytes: list[int]
-
-
-class TokenLogprob(TopLogprob):
-    top_logprobs: list[TopLogprob]
-
-
-class ChatLogprobs(TypedDict):
-    content: list[TokenLogprob]
-
-
-class AssistantMessage(TypedDict, total=False):
-    role: Literal["assistant"]
-    content: str
-
-
-class ChatChoice(TypedDict):
-    index: int
-    message: AssistantMessage
-    logprobs: ChatLogprobs | None
-    finish_reason: FinishReason | None
-
-
-class ChatChunkChoice(TypedDict):
-    index: int
-    delta: AssistantMessage
-    logprobs: ChatLogprobs | None
-    finish_reason: FinishReason | None
-
-
-class ChatCompletion(Envelope):
-    choices: list[ChatChoice]
-    usage: Usage
-
-
-class ChatCompletionChunk(Envelope):
-    choices: list[ChatChunkChoice]
-    usage: NotRequired[Usage | None]
-
-
-class ChatReply(OpenAIReply):
-    id_prefix, whole_object, event_object = "chatcmpl", "chat.completion", "chat.completion.chunk"
-
-    def __init__(self, job_id: str, job: Job, request: OpenAIRequest | None) -> None:
-        super().__init__(job_id, job, request)
-        self._started: set[int] = set()
-
-    def whole_choice(self, delta: Delta) -> ChatChoice:
-        return {
-            "index": delta.index,
-            "message": {"role": "assistant", "content": delta.text},
-            "logprobs": _logprobs(delta),
-            "finish_reason": delta.finish_reason,
-        }
-
-    def streamed_choices(self, delta: Delta) -> list[ChatChunkChoice]:
-        choices = []
-        if delta.index not in self._started:
-            self._started.add(delta.index)
-            choices.append(_piece(delta.index, {"role": "assistant", "content": ""}))
-        if delta.text or delta.scores:
-            choices.append(_piece(delta.index, {"content": delta.text}, _logprobs(delta)))
-        if delta.finish_reason:
-            choices.append(_piece(delta.index, {}, reason=delta.finish_reason))
-        return choices
-
-
-def _piece(
-    index: int, message: AssistantMessage, logprobs: ChatLogprobs | None = None, reason: FinishReason | None = None
-) -> ChatChunkChoice:
-    return {"index": index, "delta": message, "logprobs": logprobs, "finish_reason": reason}
-
-
-def _logprobs(delta: Delta) -> ChatLogprobs | None:
-    if not delta.scores:
-        return None
-    return {"content": [{**_entry(one.token), "top_logprobs": list(map(_entry, one.top))} for one in delta.scores]}
-
-
-def _entry(candidate: Candidate) -> TopLogprob:
-    return {"token": token_name(candidate), "logprob": candidate.logprob, "bytes": list(candidate.piece)}
-
-
-DIALECT = Dialect("chat", "/v1/chat/completions", ChatRequest, ChatReply, ChatCompletion, ChatCompletionChunk)
+DIALECTS = (
+    Dialect(
+        "chat",
+        "/v1/chat/completions",
+        ChatRequest,
+        ChatReply,
+        ChatCompletion,
+        ChatCompletionChunk,
+        ("/chat/completions",),
+    ),
+)

@@ -5,11 +5,10 @@ from typing import NotRequired
 from pydantic import Field, field_validator
 from typing_extensions import TypedDict
 
-from api.dialects.base import Dialect
+from api.dialects.base import Count, Dialect
 from api.dialects.openai import (
     MAX_CHOICES,
     MAX_LOGPROBS,
-    Count,
     Envelope,
     OpenAIReply,
     OpenAIRequest,
@@ -35,6 +34,8 @@ class CompletionRequest(OpenAIRequest):
     logprobs: int | None = Field(None, ge=0, le=MAX_LOGPROBS)
     best_of: int | None = Field(None, description="If given, it must equal n.")
 
+    not_honoured = OpenAIRequest.not_honoured | {"tools": (), "functions": ()}
+
     @field_validator("prompt", mode="plain", json_schema_input_type=str | list[int] | list[str] | list[list[int]])
     @classmethod
     def _as_list_of_prompts(cls, prompt: object) -> object:
@@ -51,9 +52,15 @@ class CompletionRequest(OpenAIRequest):
             raise RequestError(Code.INVALID_REQUEST, "best_of: Baton supports it only when it equals n.", "best_of")
         if len(self.prompt) * self.n > MAX_CHOICES:
             raise RequestError(Code.INVALID_REQUEST, f"n: Prompts times n may be at most {MAX_CHOICES}.", "n")
-        limits = (self.max_completion_tokens, self.max_tokens, _DEFAULT_MAX_TOKENS)
-        max_tokens = next(limit for limit in limits if limit is not None)
-        return self._job(dialect, prompts=self.prompt, max_tokens=max_tokens, echo=self.echo, logprobs=self.logprobs)
+        return self._sampled(
+            dialect,
+            prompts=self.prompt,
+            max_tokens=self.max_tokens if self.max_completion_tokens is None else self.max_completion_tokens,
+            usual_max_tokens=_DEFAULT_MAX_TOKENS,
+            echo=self.echo,
+            logprobs=self.logprobs,
+            constraint=self.constraint,
+        )
 
 
 class CompletionLogprobs(TypedDict):
@@ -84,14 +91,14 @@ class CompletionReply(OpenAIReply):
     id_prefix, whole_object, event_object = "cmpl", "text_completion", "text_completion"
 
     def whole_choice(self, delta: Delta) -> CompletionChoice:
-        logprobs = _logprobs(delta.scores) if delta.scores else None
+        logprobs = completion_logprobs(delta.scores) if delta.scores else None
         return {"index": delta.index, "text": delta.text, "logprobs": logprobs, "finish_reason": delta.finish_reason}
 
     def streamed_choices(self, delta: Delta) -> list[CompletionChoice]:
         return [self.whole_choice(delta)] if delta.text or delta.scores or delta.finish_reason else []
 
 
-def _logprobs(scores: list[TokenScore]) -> CompletionLogprobs:
+def completion_logprobs(scores: list[TokenScore]) -> CompletionLogprobs:
     def top(score: TokenScore) -> dict[str, float | None] | None:
         if score.token.logprob is None:
             return None
@@ -105,4 +112,14 @@ def _logprobs(scores: list[TokenScore]) -> CompletionLogprobs:
     }
 
 
-DIALECT = Dialect("completions", "/v1/completions", CompletionRequest, CompletionReply, Completion, CompletionChunk)
+DIALECTS = (
+    Dialect(
+        "completions",
+        "/v1/completions",
+        CompletionRequest,
+        CompletionReply,
+        Completion,
+        CompletionChunk,
+        ("/completions",),
+    ),
+)

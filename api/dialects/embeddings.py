@@ -1,14 +1,13 @@
 """OpenAI's `/v1/embeddings`."""
 
 import struct
-import time
-from typing import Any, Literal
+from typing import Literal
 
 from pydantic import Field, field_validator
 from typing_extensions import TypedDict
 
 from api.dialects.base import Dialect, GenerationRequest, Reply, Result
-from shared.jobs import Job, Task
+from shared.jobs import Job
 
 MAX_TEXTS = 2048
 
@@ -16,12 +15,6 @@ MAX_TEXTS = 2048
 class PoolingRequest(GenerationRequest):
     stream: Literal[False] = False
     truncate: bool = Field(False, description="Cut a text that is longer than the model takes, in place of a 400.")
-
-    def _job(self, dialect: str, task: Task, **particulars: Any) -> Job:
-        created = int(time.time())
-        return Job(
-            model=self.model, task=task, dialect=dialect, created=created, seed=0, truncate=self.truncate, **particulars
-        )
 
 
 class EmbeddingRequest(PoolingRequest):
@@ -39,7 +32,14 @@ class EmbeddingRequest(PoolingRequest):
 
     def to_job(self, dialect: str) -> Job:
         rendering = {"encoding_format": self.encoding_format}
-        return self._job(dialect, "embed", prompts=self.input, dimensions=self.dimensions, rendering=rendering)
+        return self._job(
+            dialect,
+            task="embed",
+            truncate=self.truncate,
+            prompts=self.input,
+            dimensions=self.dimensions,
+            rendering=rendering,
+        )
 
 
 class PoolingUsage(TypedDict):
@@ -78,4 +78,7 @@ def pooling_usage(result: Result) -> PoolingUsage:
     return {"prompt_tokens": result.tally.prompt_tokens, "total_tokens": result.tally.prompt_tokens}
 
 
-DIALECT = Dialect("embeddings", "/v1/embeddings", EmbeddingRequest, EmbeddingReply, EmbeddingList)
+_OTHER_PATHS = ("/embeddings", "/v1/engines/{model:path}/embeddings")
+DIALECTS = (
+    Dialect("embeddings", "/v1/embeddings", EmbeddingRequest, EmbeddingReply, EmbeddingList, None, _OTHER_PATHS),
+)

@@ -1,48 +1,39 @@
 """What OpenAI's chat and completions APIs have in common."""
 
 import re
-import secrets
-import time
 from abc import abstractmethod
-from typing import Annotated, Any, ClassVar
+from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import BeforeValidator, Field, field_validator, model_validator
+from pydantic import BeforeValidator, ConfigDict, Field, field_validator
+from pydantic_core import from_json
 from typing_extensions import TypedDict
 
-from api.dialects.base import GenerationRequest, Result, Schema, StreamedReply, Tally
+from api.dialects.base import (
+    Count,
+    GenerationRequest,
+    Result,
+    Schema,
+    StopString,
+    StreamedReply,
+    Tally,
+    one_line,
+    refusal,
+)
+from api.dialects.tools import JsonSchema, json_constraint
 from api.errors import error_body
-from shared.chunks import Candidate, Chunk, Delta, encode
-from shared.errors import Code, Failure, RequestError
-from shared.jobs import Job, Sampling
+from shared.chunks import Candidate, Chunk, Delta
+from shared.errors import Failure
+from shared.jobs import Constraint, Job, Sampling
 
 MAX_CHOICES = 256
 MAX_LOGPROBS = 20
-_LARGEST_INT = 2**31 - 1
-
-# Fields of OpenAI's and vLLM's that would change the answer, and the values of each that ask for nothing.
-_NOT_HONOURED: dict[str, tuple[object, ...]] = {
-    "tool_choice": ("none", "auto"),
-    "function_call": ("none", "auto"),
-    "response_format": ({"type": "text"},),
-    "modalities": (["text"],),
-    "skip_special_tokens": (True,),
-    "add_generation_prompt": (True,),
-    **dict.fromkeys(["tools", "functions", "audio", "suffix", "stop_token_ids", "min_tokens", "use_beam_search"], ()),
-    **dict.fromkeys(["chat_template", "chat_template_kwargs", "continue_final_message", "truncate_prompt_tokens"], ()),
-    **dict.fromkeys(["include_stop_str_in_output", "bad_words", "allowed_token_ids", "structured_outputs"], ()),
-    **dict.fromkeys(["grammar", "guided_json", "guided_regex", "guided_choice", "guided_grammar"], ()),
-}
-
-# Any limit beyond the context means the same, so a huge one is cut to what JSON and Lua carry exactly.
-Count = Annotated[int, BeforeValidator(lambda value: min(value, _LARGEST_INT) if type(value) is int else value)]
-StopString = Annotated[str, Field(max_length=1024)]
 
 
 class StreamOptions(Schema):
     include_usage: bool = False
 
 
-class OpenAIRequest(GenerationRequest):
+class SamplingRequest(GenerationRequest):
     temperature: float | None = Field(None, ge=0, le=2, description="0 is greedy. Unset: the model's default, or 1.")
     top_p: float | None = Field(None, ge=0, le=1)
     top_k: Count | None = Field(None, ge=-1, description="0 and -1 keep every token.")
@@ -54,18 +45,8 @@ class OpenAIRequest(GenerationRequest):
     seed: int | None = Field(None, ge=-(2**63), lt=2**64)
     n: int = Field(1, ge=1, le=128)
     stop: list[StopString] = Field([], max_length=64, description="A string, or a list of them.")
+    stop_token_ids: list[Annotated[int, Field(ge=0, lt=2**31)]] = Field([], max_length=64)
     ignore_eos: bool = False
-    stream_options: StreamOptions = StreamOptions()
-
-    @model_validator(mode="before")
-    @classmethod
-    def _refuse_what_is_not_honoured(cls, data: dict[str, Any]) -> dict[str, Any]:
-        unused = {"tools", "functions"} if data.get("tool_choice") == "none" else set()
-        for field in sorted((data.keys() & _NOT_HONOURED.keys()) - unused):
-            value, harmless = data[field], _NOT_HONOURED[field]
-            if value is not None and (value not in harmless if harmless else value):
-                raise RequestError(Code.INVALID_REQUEST, f"{field}: Baton does not support this, as it was set.", field)
-        return data
 
     @field_validator("stop", mode="before", json_schema_input_type=StopString | list[StopString])
     @classmethod
@@ -79,21 +60,66 @@ class OpenAIRequest(GenerationRequest):
             raise ValueError("Its keys must be token ids")
         return bias
 
-    def _job(self, dialect: str, **particulars: Any) -> Job:
+    def _sampled(self, dialect: str, **particulars: Any) -> Job:
         values = {name: getattr(self, name) for name in Sampling.__struct_fields__}
         values["logit_bias"] = {int(token): bias for token, bias in self.logit_bias.items()}
-        return Job(
-            model=self.model,
-            dialect=dialect,
-            created=int(time.time()),
-            # Fixed here, so that a worker that takes over draws what the first one would have.
-            seed=secrets.randbits(48) if self.seed is None else self.seed,
-            n=self.n,
-            sampling=Sampling(**values),
-            stop=self.stop,
-            ignore_eos=self.ignore_eos,
-            **particulars,
-        )
+        limits = self.model_dump(include={"n", "stop", "stop_token_ids", "ignore_eos"})
+        return self._job(dialect, self.seed, sampling=Sampling(**values), **limits, **particulars)
+
+
+class ResponseFormat(Schema):
+    type: Literal["text", "json_object", "json_schema"] = "text"
+    json_schema: JsonSchema | None = None
+
+
+Choices = Annotated[list[str], Field(min_length=1, max_length=4096)]
+SchemaOrItsText = Annotated[
+    dict[str, Any], BeforeValidator(lambda given: from_json(given) if isinstance(given, str) else given)
+]
+
+
+class StructuredOutputs(Schema):
+    model_config = ConfigDict(extra="forbid")
+
+    json_: SchemaOrItsText | None = Field(None, alias="json")
+    regex: str | None = None
+    choice: Choices | None = None
+
+
+class OpenAIRequest(SamplingRequest):
+    stream_options: StreamOptions = StreamOptions()
+    response_format: ResponseFormat = ResponseFormat()
+    structured_outputs: StructuredOutputs = StructuredOutputs()
+    guided_json: SchemaOrItsText | None = None
+    guided_regex: str | None = None
+    guided_choice: Choices | None = None
+
+    not_honoured = {
+        "modalities": (["text"],),
+        "skip_special_tokens": (True,),
+        **dict.fromkeys(["audio", "suffix", "min_tokens", "use_beam_search", "chat_template", "bad_words"], ()),
+        **dict.fromkeys(["truncate_prompt_tokens", "include_stop_str_in_output", "allowed_token_ids"], ()),
+        **dict.fromkeys(["grammar", "guided_grammar"], ()),
+    }
+
+    @property
+    def constraint(self) -> Constraint | None:
+        given, outputs = self.response_format, self.structured_outputs
+        if given.type == "json_schema" and given.json_schema is None:
+            raise refusal("response_format.json_schema", "Field required")
+        every = [
+            json_constraint("response_format", given.type, given.json_schema.schema_ if given.json_schema else {}),
+            Constraint("structured_outputs.json", "json", outputs.json_),
+            Constraint("structured_outputs.regex", "regex", outputs.regex),
+            Constraint("structured_outputs.choice", "choice", outputs.choice),
+            Constraint("guided_json", "json", self.guided_json),
+            Constraint("guided_regex", "regex", self.guided_regex),
+            Constraint("guided_choice", "choice", self.guided_choice),
+        ]
+        first, second, *_ = [*(one for one in every if one and one.value is not None), None, None]
+        if first and second:
+            raise refusal(second.field, f"A reply can have one constraint, and {first.field} gives another")
+        return first
 
 
 class PromptTokensDetails(TypedDict):
@@ -105,6 +131,7 @@ class Usage(TypedDict):
     completion_tokens: int
     total_tokens: int
     prompt_tokens_details: PromptTokensDetails
+    completion_tokens_details: dict[str, int]
 
 
 class Envelope(TypedDict):
@@ -147,7 +174,7 @@ class OpenAIReply(StreamedReply):
         events = []
         for delta in chunk.choices:
             for choice in self.streamed_choices(delta):
-                events.append(self._before + _one_line(choice) + self._after)
+                events.append(self._before + one_line(choice) + self._after)
         if self._includes_usage and chunk.done and not chunk.error:
             events.append(_event({**self._envelope, "choices": [], "usage": _usage(self._tally)}))
         return events
@@ -165,16 +192,7 @@ def token_name(candidate: Candidate) -> str:
 
 
 def _event(payload: object) -> bytes:
-    return b"data: %b\n\n" % _one_line(payload)
-
-
-def _one_line(payload: object) -> bytes:
-    data = encode(payload)
-    if not data.isascii():
-        # Legal in JSON and in SSE, but clients that use str.splitlines would break the event at them.
-        for separator in "\x85\u2028\u2029":
-            data = data.replace(separator.encode(), b"\\u%04x" % ord(separator))
-    return data
+    return b"data: %b\n\n" % one_line(payload)
 
 
 def _usage(tally: Tally) -> Usage:
@@ -183,4 +201,5 @@ def _usage(tally: Tally) -> Usage:
         "completion_tokens": tally.completion_tokens,
         "total_tokens": tally.prompt_tokens + tally.completion_tokens,
         "prompt_tokens_details": {"cached_tokens": tally.cached_tokens},
+        "completion_tokens_details": {"reasoning_tokens": tally.reasoning_tokens},
     }

@@ -5,9 +5,8 @@ from typing import NotRequired
 from pydantic import Field, field_validator
 from typing_extensions import TypedDict
 
-from api.dialects.base import Dialect, Reply, Result
+from api.dialects.base import Count, Dialect, Reply, Result
 from api.dialects.embeddings import MAX_TEXTS, PoolingRequest, PoolingUsage, floats, pooling_usage
-from api.dialects.openai import Count
 from shared.jobs import Job
 
 
@@ -30,7 +29,14 @@ class RerankRequest(PoolingRequest):
 
     def to_job(self, dialect: str) -> Job:
         rendering = {"top_n": self.top_n, "return_documents": self.return_documents}
-        return self._job(dialect, "rerank", prompts=self.documents, query=self.query, rendering=rendering)
+        return self._job(
+            dialect,
+            task="rerank",
+            truncate=self.truncate,
+            prompts=self.documents,
+            query=self.query,
+            rendering=rendering,
+        )
 
 
 class Ranked(TypedDict):
@@ -56,4 +62,4 @@ class RerankReply(Reply):
         return {"id": f"rerank-{self.job_id}", "model": job.name, "results": best, "usage": pooling_usage(result)}
 
 
-DIALECT = Dialect("rerank", "/v1/rerank", RerankRequest, RerankReply, Ranking)
+DIALECTS = (Dialect("rerank", "/v1/rerank", RerankRequest, RerankReply, Ranking, None, ("/rerank", "/v2/rerank")),)

@@ -21,6 +21,18 @@ _KINDS: list[dict[str, Any]] = [
     {"temperature": 0.8, "n": 3, "frequency_penalty": 0.2},
     {"temperature": 1.0, "n": 2, "logit_bias": _LETTERS, "stop": ["abcab", "ccba", "aaaaa"]},
 ]
+# Long enough for faults to strike in the middle of a JSON value, of a tool call and of a block of reasoning.
+_SCHEMA = {
+    "type": "object",
+    "properties": {"word": {"type": "string", "pattern": "^[a-z]{20,30}$"}, "count": {"enum": [1, 22, 333]}},
+    "required": ["word", "count"],
+    "additionalProperties": False,
+}
+_CHATS: list[dict[str, Any]] = [
+    {"response_format": {"type": "json_schema", "json_schema": {"schema": _SCHEMA}}},
+    {"tools": [{"function": {"name": "note", "parameters": _SCHEMA}}], "tool_choice": "required", "max_tokens": 120},
+    {"chat_template_kwargs": {"enable_thinking": True}, "ignore_eos": True},
+]
 
 # Each choice's text and finish reason, and the usage.
 Outcome = tuple[dict[int, str], dict[int, str], tuple[int, int]]
@@ -29,9 +41,12 @@ Outcome = tuple[dict[int, str], dict[int, str], tuple[int, int]]
 def request_number(seed: int, number: int) -> dict[str, Any]:
     generator = random.Random(f"{seed} {number}")
     prompt = [generator.randrange(90, 250) for _ in range(generator.randint(1, 60))]
-    common = {"model": MODEL, "prompt": prompt, "seed": number, "ignore_eos": True, "stream": True}
+    common = {"model": MODEL, "seed": number, "stream": True}
     length = {"max_tokens": generator.randint(30, 120), "stream_options": {"include_usage": True}}
-    return common | length | _KINDS[number % len(_KINDS)]
+    if (kind := number % (len(_KINDS) + len(_CHATS))) < len(_KINDS):
+        return common | length | {"prompt": prompt, "ignore_eos": True} | _KINDS[kind]
+    chat = {"messages": [{"role": "user", "content": str(prompt[:8])}], "reasoning_effort": "none"}
+    return common | length | chat | _CHATS[kind - len(_KINDS)]
 
 
 @dataclass(eq=False)
@@ -74,7 +89,8 @@ class Client:
     async def _read(self, http: aiohttp.ClientSession) -> bool:
         headers = {"Idempotency-Key": self.key, "Last-Event-ID": self._last_event_id}
         given = {name: value for name, value in headers.items() if value}
-        async with http.post(f"{self.url}/v1/completions", json=self.body, headers=given) as self.response:
+        route = "chat/completions" if "messages" in self.body else "completions"
+        async with http.post(f"{self.url}/v1/{route}", json=self.body, headers=given) as self.response:
             if self.response.status != 200:
                 error = (await self.response.json())["error"]
                 if error["code"] in ("redis_unavailable", "redis_full"):
@@ -99,8 +115,16 @@ class Client:
         self.times.append(time.monotonic())
         self.error = event.get("error")
         for choice in event.get("choices", ()):
-            self._texts[choice["index"]] += choice["text"]
+            self._texts[choice["index"]] += choice["text"] if "text" in choice else _spelled(choice["delta"])
             if choice["finish_reason"]:
                 self._reasons[choice["index"]] = choice["finish_reason"]
         if usage := event.get("usage"):
             self._usage = (usage["prompt_tokens"], usage["completion_tokens"])
+
+
+def _spelled(delta: dict[str, Any]) -> str:
+    """Each character with a mark of the part that it came in, so that one which strays into another shows."""
+    functions = [call["function"] for call in delta.get("tool_calls", ())]
+    calls = "".join(function.get("name", "") + function["arguments"] for function in functions)
+    parts = {"r": delta.get("reasoning_content", ""), "t": delta.get("content", ""), "c": calls}
+    return "".join(mark + letter for mark, text in parts.items() for letter in text)

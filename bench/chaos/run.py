@@ -14,7 +14,7 @@ import aiohttp
 
 from bench.chaos.clients import Client, request_number
 from bench.chaos.faults import FAULTS, Fleet
-from bench.harness.checkpoints import write_tiny
+from bench.harness.checkpoints import THINKING_TEMPLATE, write_tiny
 from bench.harness.processes import wait_until
 from bench.harness.stack import Stack
 from bench.load import session
@@ -46,6 +46,7 @@ def _fault_order(seed: int) -> Iterator[str]:
 
 async def run_chaos(folder: Path, *, seed: int, min_streams: int, num_faults: int) -> Verdict:
     model, verdict = write_tiny(folder / "tiny"), Verdict()
+    (model / "chat_template.jinja").write_text(THINKING_TEMPLATE)
     async with session() as http:
         with Stack(folder) as stack:
             fleet = Fleet(stack, model, seed)

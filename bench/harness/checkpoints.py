@@ -15,6 +15,9 @@ _TEMPLATE = (
     "{% for message in messages %}<|start|>{{ message.role }}\n{{ message.content }}<|end|>\n{% endfor %}"
     "{% if add_generation_prompt %}<|start|>assistant\n{% endif %}"
 )
+THINKING_TEMPLATE = (
+    _TEMPLATE + "{% if enable_thinking %}<think>{% elif enable_thinking is false %}<think></think>{% endif %}"
+)
 _TINY = {
     "vocab_size": 258,
     "hidden_size": 64,

@@ -1,11 +1,12 @@
-"""Real workers around an engine that is slowed down and can be told to misbehave, or that costs nothing."""
+"""Real workers around an engine that is slowed down and can be told to misbehave, or that stands in for one."""
 
 import dataclasses
 import os
 import re
 import signal
 import time
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator
+from itertools import chain, repeat
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +16,7 @@ from shared.settings import WorkerSettings
 from worker.engine.protocol import Engine, EngineInfo, Output, Request
 from worker.load import load_model
 from worker.model import Model, Report
+from worker.text.profile import TextProfile
 from worker.text.vocabulary import Vocabulary
 
 
@@ -24,6 +26,7 @@ class Quirks:
     step_seconds: float = 0.0
     load_seconds: float = 0.0
     is_free: bool = False
+    is_parrot: bool = False
 
 
 class FaultyEngine:
@@ -87,6 +90,29 @@ class FreeEngine(Engine):
         return [Output(request_id, [token]) for request_id, token in self._tokens.items()]
 
 
+class ParrotEngine(Engine):
+    """Says what stands in the prompt's last «quotes», or else the whole prompt, so that a test can script a reply."""
+
+    progress = 0
+
+    def __init__(self, info: EngineInfo, text: TextProfile) -> None:
+        self.info, self._text = info, text
+        self._lines: dict[Hashable, Iterator[int]] = {}
+
+    def add(self, request: Request) -> None:
+        vocabulary = self._text.vocabulary
+        prompt = vocabulary.decode(request.prompt)
+        line = [prompt.replace("<|", "[").replace("|>", "]"), *re.findall("«(.*?)»", prompt, re.DOTALL)][-1]
+        ids = vocabulary.encode(line, add_special_tokens=False)[len(request.output) :]
+        self._lines[request.id] = chain(ids, repeat(min(self._text.eos_ids)))
+
+    def abort(self, request_id: Hashable) -> None:
+        self._lines.pop(request_id, None)
+
+    def step(self) -> list[Output]:
+        return [Output(request_id, [next(line)]) for request_id, line in self._lines.items()]
+
+
 def run_worker(name: str, folder: Path, quirks: Quirks, values: dict[str, Any]) -> None:
     settings, signals = WorkerSettings(**values), set[int]()
     logs.configure("worker", settings.log_level)
@@ -97,6 +123,7 @@ def run_worker(name: str, folder: Path, quirks: Quirks, values: dict[str, Any]) 
         time.sleep(quirks.load_seconds)
         model = load_model(str(folder), settings, report)
         inner = FreeEngine(model.engine.info) if quirks.is_free else model.engine
+        inner = ParrotEngine(inner.info, model.text) if quirks.is_parrot else inner
         return dataclasses.replace(
             model, engine=FaultyEngine(inner, model.text.vocabulary, quirks.step_seconds, signals)
         )

@@ -12,8 +12,8 @@ from functools import partial
 
 from api.listening import listen
 from cli.connection import UnreachableError, with_link
-from cli.flags import as_environment, flag_of
-from cli.models import require_packages, served_name
+from cli.flags import as_environment, flag_of, variable_of
+from cli.models import Served, find_models, require_packages
 from cli.supervisor import Child, Supervisor
 from shared import scripts
 from shared.errors import FatalError
@@ -24,7 +24,7 @@ from shared.settings import DEFAULT_MODEL, UpSettings
 
 # -P keeps the current folder off the path, where a user's own api.py or worker/ would shadow ours.
 _BATON = [sys.executable, "-P", "-m", "cli"]
-_OF_ONE_MODEL = ("lora", "revision", "engine_url")
+_OF_ONE_MODEL = ("lora", "aliases", "revision", "engine_url")
 _EXAMPLES: dict[str, tuple[str, dict[str, object]]] = {
     "chat": ("chat/completions", {"messages": [{"role": "user", "content": "Hello"}], "max_tokens": 64}),
     "generate": ("completions", {"prompt": "Once upon a time", "max_tokens": 64}),
@@ -37,16 +37,16 @@ def run(settings: UpSettings, arguments: argparse.Namespace) -> None:
     require_packages("all")
     from cli.embedded_redis import EmbeddedRedis  # It needs the packages just checked for.
 
-    sources = arguments.models or [DEFAULT_MODEL]
-    names = [served_name(source, settings.name) for source in sources]
+    if not (models := find_models(arguments.models or ([] if settings.models_dir else [DEFAULT_MODEL]), settings)):
+        raise FatalError(f"{settings.models_dir} holds no model file; each is NAME.yaml.")
+    names = [model.name for model in models]
     if len(set(names)) < len(names):
         raise FatalError(f"Two models would share the name {max(names, key=names.count)}; use --workers for copies.")
-    if len(sources) > 1 and (own := [name for name in _OF_ONE_MODEL if getattr(settings, name)]):
-        raise FatalError(f"{flag_of(own[0])} belongs to one model, and {len(sources)} were given.")
+    if len(models) > 1 and (own := [name for name in _OF_ONE_MODEL if getattr(settings, name)]):
+        raise FatalError(f"{flag_of(own[0])} belongs to one model, and {len(models)} were given.")
     with listen(settings.host, settings.port) as listener:  # Fails now, not after a download, if the port is taken.
         settings.port = listener.getsockname()[1]
     redis = None if "redis_url" in settings.model_fields_set else EmbeddedRedis(settings.data_dir, settings.redis_port)
-    _share_machine(settings, len(sources) * settings.workers)
 
     supervisor = Supervisor()
 
@@ -64,36 +64,57 @@ def run(settings: UpSettings, arguments: argparse.Namespace) -> None:
                 return
         else:
             _answers(settings.redis_url)  # Refuses an unsuitable server. One that is down may start later.
-        _start_fleet(supervisor, settings, dict(zip(names, sources, strict=True)))
-        if tend_until(lambda: _is_ready(settings, names, supervisor)):
+        _start_fleet(supervisor, settings, models)
+        if tend_until(lambda: _is_ready(settings, _remaining(names, supervisor), supervisor)):
             client = redis.client_command if redis else "redis-cli -u $BATON_REDIS_URL"
-            print(_welcome(settings, names[0], client, is_embedded=bool(redis)), flush=True)
+            print(_welcome(settings, _remaining(names, supervisor)[0], client, is_embedded=bool(redis)), flush=True)
         tend_until(lambda: False)
     finally:
         supervisor.stop()
 
 
-def _share_machine(settings: UpSettings, num_workers: int) -> None:
+def _shares(settings: UpSettings, num_workers: int) -> dict[str, float]:
     """Each worker would otherwise size itself as if it were alone."""
     from worker.engine.hardware import available_cores
 
-    settings.threads = settings.threads or max(available_cores() // num_workers, 1)
-    if "cpu_memory_utilization" not in settings.model_fields_set:
-        settings.cpu_memory_utilization /= num_workers
-    if "gpu_memory_utilization" not in settings.model_fields_set:
-        settings.gpu_memory_utilization /= num_workers
+    memory = {
+        name: getattr(settings, name) / num_workers for name in ("cpu_memory_utilization", "gpu_memory_utilization")
+    }
+    return memory | {"threads": max(available_cores() // num_workers, 1)}
 
 
-def _start_fleet(supervisor: Supervisor, settings: UpSettings, sources: dict[str, str]) -> None:
-    environment = as_environment(settings)
+def _start_fleet(supervisor: Supervisor, settings: UpSettings, models: list[Served]) -> None:
+    environment, shares = as_environment(settings), _shares(settings, len(models) * settings.workers)
 
-    def worker(name: str, source: str) -> Child:
-        alibi = partial(_last_dead_job, settings.redis_url, name)
-        # The gateway stops first and ends its replies, so a worker need not wait for its own: SIGINT, not SIGTERM.
-        return Child(f"worker for {name}", [*_BATON, "worker", "--", source], environment, signal.SIGINT, alibi=alibi)
+    def worker(model: Served) -> Child:
+        own = {
+            variable_of(name): str(share)
+            for name, share in shares.items()
+            if not (model.file and name in model.file.worker)
+        }
+        return Child(
+            _worker_name(model.name),
+            [*_BATON, "worker", "--", model.given],
+            own | environment | {variable_of("name"): model.name},
+            # The gateway stops first and ends its replies, so a worker need not wait for its own.
+            signal.SIGINT,
+            alibi=partial(_last_dead_job, settings.redis_url, model.name),
+            is_optional=bool(settings.models_dir and model.file),
+        )
 
-    supervisor.start(*(worker(name, source) for name, source in sources.items() for _ in range(settings.workers)))
+    supervisor.start(*(worker(model) for model in models for _ in range(settings.workers)))
     supervisor.start(Child("gateway", [*_BATON, "api"], environment, stop_timeout=settings.shutdown_grace + 3))
+
+
+def _worker_name(model: str) -> str:
+    return f"worker for {model}"
+
+
+def _remaining(names: list[str], supervisor: Supervisor) -> list[str]:
+    """A folder of models is served without those that cannot start."""
+    if not (remaining := [name for name in names if _worker_name(name) in supervisor.names]):
+        raise FatalError("None of the models can start, for the reasons above.")
+    return remaining
 
 
 def _last_dead_job(url: str, model: str) -> object:
@@ -134,14 +155,15 @@ def _reachable(host: str) -> str:
 
 def _welcome(settings: UpSettings, model: str, redis_client: str, *, is_embedded: bool) -> str:
     host = _reachable(settings.host)
-    url = f"http://[{host}]:{settings.port}" if ":" in host else f"http://{host}:{settings.port}"
+    url = f"{'https' if settings.tls_cert else 'http'}://{f'[{host}]' if ':' in host else host}:{settings.port}"
+    key = ' -H "Authorization: Bearer $API_KEY"' if settings.api_keys else ""
     card = scripts.as_dict(with_link(settings.redis_url, lambda link: scripts.card(link, model)))
     route, question = _EXAMPLES["chat" if card.get("chat") == "1" else card.get("task", "generate")]
     body = shlex.quote(json.dumps({"model": model, **question}))
     lines = [
         f"\nBaton is ready at {url}/v1 (its reference is at {url}/docs). Ctrl-C stops it.\n",
         "Ask it something:",
-        f"  curl {url}/v1/{route} -H 'Content-Type: application/json' -d {body}\n",
+        f"  curl {url}/v1/{route} -H 'Content-Type: application/json'{key} -d {body}\n",
         "Look into its queue:",
         f"  {redis_client} XINFO CONSUMERS {shlex.quote(ModelKeys(model).jobs)} workers\n",
     ]

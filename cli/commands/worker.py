@@ -1,11 +1,14 @@
 """`baton worker`"""
 
 import argparse
+import logging
 from functools import partial
 
-from cli.models import require_packages, served_name
+from cli.models import find_models, require_packages
 from shared.errors import FatalError
 from shared.settings import WorkerSettings
+
+logger = logging.getLogger(__name__)
 
 
 def run(settings: WorkerSettings, arguments: argparse.Namespace) -> None:
@@ -13,7 +16,14 @@ def run(settings: WorkerSettings, arguments: argparse.Namespace) -> None:
     from cli.serving import serve  # These need the packages just checked for.
     from worker.load import load_model
 
-    name = served_name(arguments.model, settings.name)
-    if name in settings.adapters:
-        raise FatalError(f"An adapter cannot have the name of its model, {name}.")
-    serve(name, partial(load_model, arguments.model, settings), settings)
+    model, *others = find_models([arguments.model], settings)
+    if others:
+        names = ", ".join(one.name for one in (model, *others))
+        raise FatalError(f"{arguments.model} holds several models; choose one with --name: {names}.")
+    if file := model.file:
+        settings = WorkerSettings(**file.worker | settings.model_dump(exclude_unset=True))
+        for note in file.notes:
+            logger.warning("%s", note)
+    if len({model.name, *settings.aliases, *settings.adapters}) <= len(settings.aliases) + len(settings.adapters):
+        raise FatalError(f"{model.name}, its aliases and its adapters each need a name of their own.")
+    serve(model.name, partial(load_model, file.source if file else model.given, settings, file=file), settings)

@@ -22,7 +22,8 @@ local function submit()
     redis.call('HDEL', affinity, call.previous_turn)
     redis.call('HSET', key, 'prefer', holder)
   end
-  enqueue(id, nil, now_ms())
+  -- A job that needs no place in a batch does not wait for one.
+  enqueue(id, nil, call.is_light and HANDED_OVER or now_ms())
 end
 
 -- The reader is the authority on what the client saw, so the log is extended to match it.

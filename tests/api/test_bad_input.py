@@ -46,8 +46,8 @@ REFUSED = [
     (CHAT | {"messages": [{"role": "user", "content": [{"type": "audio"}]}]}, "messages[0].content[0]", "'text'"),
     (CHAT | {"messages": [{"role": "user", "content": [{"type": "text"}]}]}, "messages[0].content[0].text", "required"),
     (CHAT | {"top_logprobs": 2}, "top_logprobs", "logprobs to be true"),
-    (CHAT | {"response_format": {"type": "json_object"}}, "response_format", "does not support"),
-    (CHAT | {"tools": [{"type": "function", "function": {"name": "f"}}]}, "tools", "does not support"),
+    (CHAT | {"guided_grammar": "root ::= 1"}, "guided_grammar", "does not support"),
+    (TEXT | {"tools": [{"type": "function", "function": {"name": "f"}}]}, "tools", "does not support"),
     (CHAT | {"model": "gpt2"}, "messages", "no chat template"),
 ]
 

@@ -20,8 +20,8 @@ def load(source, report=lambda _: None, **settings):
 
 
 def job_of(**fields):
-    defaults = {"max_tokens": 12, "sampling": Sampling(temperature=0), "ignore_eos": True}
-    return Job(model="m", dialect="test", created=0, seed=0, **defaults | fields)
+    defaults = {"seed": 0, "max_tokens": 12, "sampling": Sampling(temperature=0), "ignore_eos": True}
+    return Job(model="m", dialect="test", created=0, **defaults | fields)
 
 
 def prompt_of(model, job):

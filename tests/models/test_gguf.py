@@ -4,14 +4,16 @@ import json
 import signal
 
 import gguf
+import jsonschema
 import psutil
 import pytest
 from safetensors.torch import load_file
 
 from bench.harness.processes import wait_until
 from bench.harness.workers import Quirks
+from shared.chunks import Delta
 from shared.errors import FatalError
-from shared.jobs import Sampling
+from shared.jobs import Constraint, Sampling, Tool
 from tests.client import Stream, outcome, post, story
 from tests.models.support import job_of, load, prompt_of, run_jobs
 from worker.engine.external.llama_process import unused_instructions
@@ -90,7 +92,9 @@ def test_tokens_that_end_inside_a_character_keep_their_ids(model):
     assert (reply.text, reply.ids) == ("뷁" * 4, unit * 4)
 
 
-def test_broken_utf8_is_spelled_as_the_server_showed_it():
+def test_broken_utf8_is_spelled_as_the_server_showed_it(model):
+    stray = Sampling(temperature=0, logit_bias={model.text.vocabulary.encode("뷁", add_special_tokens=False)[1]: 100})
+    assert set(run_jobs(model, job_of(prompts=["a"], sampling=stray))[0].text) == {"\ufffd"}
     pieces = Pieces(bytes([byte]) for byte in range(256))
     assert bytes(pieces.recover("\ufffda", ord("a"), 2)).decode() == "\ufffda"
 
@@ -111,6 +115,20 @@ def test_a_seed_repeats_a_reply_and_more_choices_than_slots_all_finish(model):
         == run_jobs(model, job)[0].ids
         != run_jobs(model, job_of(prompts=["Once"], max_tokens=5))[0].ids
     )
+
+
+def test_a_schema_and_a_forced_call_are_enforced_though_the_server_knows_nothing_of_them(model):
+    schema = {"properties": {"city": {"enum": ["Paris", "뷁"]}, "note": {"type": "string", "maxLength": 9}}}
+    schema |= {"type": "object", "required": ["city", "note"], "additionalProperties": False}
+    asked = {"messages": QUESTION, "ignore_eos": False, "max_tokens": 80, "sampling": Sampling(temperature=1)}
+    bound = job_of(constraint=Constraint("f", "json", schema), **asked)
+    reply, call = run_jobs(
+        model, bound, job_of(tools=[Tool("visit", "", schema)], tool_choice="required", parallel_calls=False, **asked)
+    )
+    assert (reply.finish_reason, call.finish_reason, call.calls[0].name) == ("stop", "tool_calls", "visit")
+    [rest] = run_jobs(model, bound, committed=[Delta(0, reply.ids[:4])])
+    for text in (reply.text, call.calls[0].arguments, model.text.vocabulary.decode(reply.ids[:4]) + rest.text):
+        jsonschema.validate(json.loads(text), schema)
 
 
 def test_a_build_without_this_processors_instructions_is_noticed():

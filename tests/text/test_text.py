@@ -16,9 +16,10 @@ from worker.engine.protocol import EngineInfo, Output, Score
 from worker.text.detokenizer import Detokenizer
 from worker.text.generation import Generation
 from worker.text.loader import load_profile
-from worker.text.profile import TextProfile
+from worker.text.profile import Chat, TextProfile
 from worker.text.prompts import read_prompts
 from worker.text.stops import StopFilter
+from worker.text.tools import with_tools
 from worker.text.vocabulary import Vocabulary
 
 INFO = EngineInfo("test", "test", "cpu", "float32", context_length=512, vocab_size=50000, kv_pages=1)
@@ -78,7 +79,7 @@ def test_text_ends_at_the_first_stop_however_it_is_split_and_no_more_is_held_tha
     for piece in pieces:
         seen += piece
         emitted += stop_filter.push(piece)
-        if stop_filter.has_matched:
+        if stop_filter.matched:
             break
         held = seen.removeprefix(emitted)
         assert not held or any(stop.startswith(held) for stop in stops)
@@ -154,7 +155,7 @@ def test_the_models_generation_defaults_apply_unless_the_request_says_otherwise(
 def test_a_templates_date_is_the_jobs_and_its_refusal_is_the_clients_error(edited):
     template = "{% if messages[1] %}{{ raise_exception('One turn only') }}{% endif %}{{ strftime_now('%d %b %Y') }}"
     profile = edited(tokenizer_config={"chat_template": template})
-    assert profile.chat_template(HELLO, 0) == "01 Jan 1970"
+    assert profile.chat_template(Chat(HELLO, now=0)) == "01 Jan 1970"
     with pytest.raises(RequestError, match="template refuses these messages: One turn only"):
         prompt_ids(job_with(messages=HELLO * 2), profile, 512)
 
@@ -173,7 +174,8 @@ def test_a_model_that_asks_for_it_has_control_tokens_in_messages_read_as_text(ed
 
 
 def test_tool_arguments_that_are_not_sound_json_reach_the_template_as_text(edited):
-    profile = edited(tokenizer_config={"chat_template": "{{ messages[0].tool_calls[0].function.arguments }}"})
+    template = "{# <tool_call> #}{{ tools or messages[0].tool_calls[0].function.arguments }}"
+    profile = with_tools(edited(tokenizer_config={"chat_template": template}))
     for arguments, rendered in [('{"a": 1}', "{'a': 1}"), ('"\\ud800"', '"\\ud800"'), ("{", "{")]:
         messages = [{"role": "assistant", "content": "", "tool_calls": [{"function": {"arguments": arguments}}]}]
         assert profile.vocabulary.decode(prompt_ids(job_with(messages=messages), profile, 512)[0]) == rendered

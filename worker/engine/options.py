@@ -17,6 +17,7 @@ class EngineOptions:
     num_gpus: int = 1
     max_gpu_memory: int | None = None
     cpu_offloading: bool = False
+    llama_arguments: str | None = None
     device: str = "auto"
     dtype: str = "auto"
     quantize: str | None = None

@@ -33,6 +33,19 @@ class Images:
     digests: list[bytes]
 
 
+class Constraint(Protocol):
+    """Which tokens may come next. The caller keeps it in step with the tokens that it is given."""
+
+    def allowed(self, after: list[int]) -> bytes:
+        """A byte for each token, 0 if it may not follow once `after` has been added."""
+
+    def count_allowed(self, tokens: list[int]) -> int:
+        """How many of them, from the first, may follow."""
+
+    def guess(self, otherwise: list[int]) -> list[int]:
+        """The tokens that are all but bound to follow, or else as many of `otherwise` as may."""
+
+
 @dataclass(frozen=True)
 class Request:
     """One sequence to continue, or to pool. It runs until it is aborted: the caller decides when it has ended."""
@@ -49,6 +62,7 @@ class Request:
     score_prompt: bool = False
     images: Images | None = None
     adapter: str | None = None
+    constraint: Constraint | None = None
     # For a reranker: which text of the pair each token belongs to.
     token_types: list[int] = field(default_factory=list)
     dimensions: int | None = None

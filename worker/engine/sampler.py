@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
+import numpy as np
 import torch
 
 from worker.engine.drawing import NO_TOKEN, Draw
@@ -38,6 +39,8 @@ def sample(logits: torch.Tensor, spans: list[Span], draw: DrawFunction) -> list[
             draws.append(Draw())
         else:
             _adjust(logits[row], request.sampling, span, position)
+            if request.constraint:
+                _forbid(logits[row], request.constraint.allowed(span.guesses[: position + 1 - span.end]))
             draws.append(Draw.of(request.sampling, request.seed, token_number))
     drawn: list[int] = draw(logits, draws).tolist()
     if NO_TOKEN in drawn:
@@ -93,6 +96,11 @@ def _adjust(logits: torch.Tensor, sampling: Sampling, span: Span, position: int)
                 changes[token] = changes.get(token, 0.0) - frequency * count - presence
     if changes:
         logits[_on(logits, list(changes))] += _on(logits, list(changes.values()))
+
+
+def _forbid(logits: torch.Tensor, allowed: bytes) -> None:
+    is_forbidden = torch.from_numpy(np.frombuffer(allowed, np.uint8, len(logits)) == 0)
+    logits.masked_fill_(is_forbidden.to(logits.device, non_blocking=True), -torch.inf)
 
 
 def _score(logprobs: torch.Tensor, tokens: list[int], counts: list[int]) -> list[Score]:

@@ -106,7 +106,10 @@ class Scheduler:
     def _add_guesses(self, span: Span, limit: int) -> None:
         sequence = span.sequence
         if span.end == len(sequence.tokens) and not sequence.is_scoring_prompt:
-            guesses = sequence.lookup.guess(sequence.tokens, min(limit, self._context_length - span.end))
+            limit = min(limit, self._context_length - span.end)
+            guesses = sequence.lookup.guess(sequence.tokens, limit)
+            if constraint := sequence.request.constraint:
+                guesses = constraint.guess(guesses)[:limit]
             if self._grow(sequence, span.end + len(guesses)):
                 span.guesses.extend(guesses)
 

@@ -17,11 +17,6 @@ from worker.engine.files import read_json, weight_files
 
 Tensors = dict[str, torch.Tensor]
 
-# FastChat's, on which Vicuna's descendants were trained.
-CURIOUS_HUMAN = (
-    "A chat between a curious human and an artificial intelligence assistant. "
-    "The assistant gives helpful, detailed, and polite answers to the human's questions."
-)
 _USER_DEFINED = 4
 
 
@@ -124,17 +119,3 @@ def _from_sentencepiece(original: Original, special: dict[str, Any]) -> Any:
     whole = (piece.piece for piece in model.pieces if piece.type == _USER_DEFINED)
     tokenizer.add_tokens([text for text in whole if text in vocabulary])
     return tokenizer.backend_tokenizer
-
-
-def chat_template(system: str, turns: dict[str, tuple[str, str]], reply_start: str, image: str = "") -> str:
-    """A Jinja template that puts each message between its role's two texts, after `system` if it has none."""
-    return (
-        f"{{% set turns = {json.dumps(turns)} %}}"
-        "{% if messages[0].role != 'system' %}"
-        f"{{{{ turns.system[0] + {json.dumps(system, ensure_ascii=False)} + turns.system[1] }}}}"
-        "{% endif %}{% for message in messages %}{% set around = turns.get(message.role, turns.user) %}{{ around[0] }}"
-        "{% if message.content is string %}{{ message.content }}{% else %}{% for part in message.content %}"
-        f"{{{{ part.text if part.type == 'text' else {json.dumps(image)} }}}}"
-        "{% endfor %}{% endif %}{{ around[1] }}{% endfor %}"
-        f"{{% if add_generation_prompt %}}{{{{ {json.dumps(reply_start)} }}}}{{% endif %}}"
-    )

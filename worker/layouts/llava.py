@@ -7,16 +7,9 @@ import torch
 from transformers import CLIPVisionConfig, LlavaConfig, LlavaImageProcessorPil, LlavaProcessor
 
 from shared.errors import FatalError
+from shared.turns import NAMED_TEMPLATES
 from worker.engine.files import Checkpoint, read_json, read_tensors, weight_files
-from worker.layouts.common import (
-    CURIOUS_HUMAN,
-    Original,
-    Tensors,
-    chat_template,
-    native_config,
-    read_tokenizer,
-    renamed,
-)
+from worker.layouts.common import Original, Tensors, native_config, read_tokenizer, renamed
 
 _NAMES = {
     r"^model\.mm_projector\.0": "model.multi_modal_projector.linear_1",
@@ -24,7 +17,6 @@ _NAMES = {
     r"^model\.(?=embed_tokens|layers|norm)": "model.language_model.",
     r"^(model\.vision_tower\.vision_tower\.)?vision_model\.": "model.vision_tower.",
 }
-_TURNS = {"system": ("", " "), "user": ("USER: ", " "), "assistant": ("ASSISTANT: ", "</s>")}
 
 
 def matches(original: Original) -> bool:
@@ -57,7 +49,7 @@ def translate(original: Original, target: Path) -> Checkpoint:
         patch_size=vision.patch_size,
         vision_feature_select_strategy=strategy,
         num_additional_image_tokens=1,
-        chat_template=chat_template(CURIOUS_HUMAN, _TURNS, "ASSISTANT:", image="<image>\n"),
+        chat_template=NAMED_TEMPLATES["llava_v1"],
     ).save_pretrained(target)
     original.write_generation_config(target)
 

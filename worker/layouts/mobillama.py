@@ -3,16 +3,9 @@
 import re
 from pathlib import Path
 
+from shared.turns import CURIOUS_HUMAN, chat_template
 from worker.engine.files import Checkpoint, read_tensors
-from worker.layouts.common import (
-    CURIOUS_HUMAN,
-    Original,
-    Tensors,
-    chat_template,
-    native_config,
-    read_tokenizer,
-    renamed,
-)
+from worker.layouts.common import Original, Tensors, native_config, read_tokenizer, renamed
 
 _MLP = re.compile(r"model\.(?:layers\.\d+\.)?mlp\.(.+)")
 _TURNS = {"system": ("", "\n"), "user": ("### Human: ", "\n"), "assistant": ("### Assistant: ", "\n")}

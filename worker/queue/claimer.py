@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import msgspec
 
 from shared import scripts
-from shared.chunks import Acceptance, decode_chunk, merge
+from shared.chunks import Acceptance, Delta, decode_chunk, merge
 from shared.errors import Code, Failure, FatalError, RequestError, brief
 from shared.jobs import Job
 from shared.keys import ModelKeys
@@ -20,6 +20,7 @@ from worker.queue.outbox import Outbox
 from worker.queue.presence import Presence
 from worker.runner import Runner
 from worker.text.generation import Generation
+from worker.text.tokenizing import tokenize
 
 logger = logging.getLogger(__name__)
 
@@ -121,10 +122,11 @@ class Claimer:
                 logger.info("Job %s: taking over after chunk %d.", claim.job_id, claim.head.seq)
             job = msgspec.json.decode(request, type=Job)
             claim.num_choices = job.num_choices
-            if log or job.images or len(request) > _INLINE_BYTES or self._model.text.vocabulary.is_remote:
-                generation = await asyncio.wrap_future(self._readers.submit(self._prepare, job, log))
+            is_slow = log or job.images or job.tools or job.constraint or self._model.text.vocabulary.is_remote
+            if is_slow or len(request) > _INLINE_BYTES:
+                work = await asyncio.wrap_future(self._readers.submit(self._prepare, job, log))
             else:
-                generation = self._prepare(job, log)
+                work = self._prepare(job, log)
         except RequestError as error:
             claim.error, claim.is_done = error.failure, True
         except FatalError:  # The worker's own trouble, so the job goes back to the queue.
@@ -134,11 +136,23 @@ class Claimer:
             claim.error, claim.is_done = Failure(Code.INTERNAL, f"The job cannot be read: {brief(error)}."), True
         else:
             if claim in self._holdings:
-                claim.generation = generation
-                claim.accepted = Acceptance(self._presence.id, self._model.fingerprint, generation.prompt_tokens)
-                self._runner.start(generation)
+                self._start(claim, work)
         self._outbox.hurry()
 
-    def _prepare(self, job: Job, log: list[bytes]) -> Generation:
+    def _prepare(self, job: Job, log: list[bytes]) -> Generation | Delta:
+        """What the engine is to run, or the job's whole answer."""
+        if job.task == "tokenize":
+            return tokenize(job, self._model.text, self._model.engine.info)
         committed = merge(delta for chunk in log for delta in decode_chunk(chunk).choices)
         return Generation(job, committed, self._model.text, self._model.engine.info)
+
+    def _start(self, claim: Claim, work: Generation | Delta) -> None:
+        model, prompt_tokens = self._model, work.prompt_tokens if isinstance(work, Generation) else 0
+        claim.accepted = Acceptance(
+            self._presence.id, model.fingerprint, prompt_tokens, model.engine.info.context_length
+        )
+        if isinstance(work, Generation):
+            claim.generation = work
+            self._runner.start(work)
+        else:
+            claim.deltas, claim.is_done = [work], True

@@ -119,9 +119,10 @@ class Presence:
                 await self._list_names()
 
     async def _list_names(self) -> None:
-        """An adapter has a card of its own, which sends gateways to this model's queue."""
+        """An adapter or an alias has a card of its own, which sends gateways to this model's queue."""
         model = self._model
-        cards = {name: model.card | {"adapter": name} for name in model.adapters} if model else {}
+        adapters = dict.fromkeys(model.aliases, "") | {name: name for name in model.adapters} if model else {}
+        cards = {name: model.card | {"adapter": adapter} for name, adapter in adapters.items() if model}
         for name, card in cards.items():
             await scripts.card(self.link, name, replace=card | {"base": self.model_name})
         await self.link.call("SADD", MODELS, self.model_name, *cards)

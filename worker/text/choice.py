@@ -8,49 +8,69 @@ from shared.chunks import Candidate, Delta, FinishReason, TokenScore
 from shared.jobs import Job
 from worker.engine.protocol import Output, Request, Score
 from worker.text.detokenizer import Detokenizer
+from worker.text.grammar import Grammar
+from worker.text.parsing import DeclaredParser, Parser
 from worker.text.profile import TextProfile
 from worker.text.prompts import Prompt
 from worker.text.stops import StopFilter
 
 
 class Choice:
-    def __init__(self, index: int, job: Job, prompt: Prompt, profile: TextProfile, context_length: int) -> None:
+    def __init__(
+        self,
+        index: int,
+        job: Job,
+        prompt: Prompt,
+        profile: TextProfile,
+        context_length: int,
+        parser: Parser | DeclaredParser | None,
+        grammar: Grammar | None,
+    ) -> None:
         self.index = index
         self.prompt, self._images = prompt
         self.ids: list[int] = []
         self.finish_reason: FinishReason | None = None
-        self._job = job
-        self._vocabulary = profile.vocabulary
-        self._eos_ids = frozenset() if job.ignore_eos else profile.eos_ids
-        room = context_length - len(self.prompt)
-        self.limit = room if job.max_tokens is None else min(job.max_tokens, room)
-        continues = profile.continues_prompt and not job.messages
-        self._detokenizer = Detokenizer(profile.vocabulary, self.prompt if continues else ())
-        self._stops = StopFilter(job.stop + profile.chat_stops if job.messages else job.stop)
+        self._job, self._profile, self._parser, self._grammar = job, profile, parser, grammar
+        self._vocabulary = vocabulary = profile.vocabulary
+        room, asked = context_length - len(self.prompt), profile.max_tokens_of(job)
+        self.limit = room if asked is None else min(asked, room)
+
+        # The model's own stop words and tidying would cut a constrained reply short of its grammar.
+        stops = job.stop + ([] if grammar else profile.stops + (profile.chat_stops if job.messages else []))
+        self._stops = StopFilter(stops)
+        self._tidy = None if grammar or job.is_streamed else profile.tidy
+        self._untidy = ""
+        # A special token is never in the text, so one that is given as a stop string is matched by its id.
+        self._stop_ids = {token: stop for stop in stops if (token := vocabulary.id_of(stop)) in vocabulary.special_ids}
+        self._end_ids = {*(() if job.ignore_eos else profile.eos_ids), *job.stop_token_ids, *self._stop_ids}
+        markers = parser.markers if parser else ()
+        kept = vocabulary.special_ids if markers is None else frozenset(map(vocabulary.id_of, markers))
+        continues = profile.continues_prompt and (job.is_continued or not job.messages)
+        self._detokenizer = Detokenizer(vocabulary, self.prompt if continues else (), keep=kept)
         self._offset = 0
-        asked = {name: value for name, value in msgspec.structs.asdict(job.sampling).items() if value is not None}
-        self._sampling = dataclasses.replace(profile.default_sampling, **asked)
 
     def request(self) -> Request:
-        job = self._job
+        job, profile = self._job, self._profile
+        asked = {name: value for name, value in msgspec.structs.asdict(job.sampling).items() if value is not None}
         return Request(
             id=self,
             prompt=self.prompt,
             output=list(self.ids),
-            sampling=self._sampling,
-            seed=(job.seed, self.index),
+            sampling=dataclasses.replace(profile.default_sampling, **asked),
+            seed=(job.seed if job.is_seeded or profile.default_seed is None else profile.default_seed, self.index),
             logprobs=job.logprobs,
             score_prompt=job.echo and job.logprobs is not None and not self.ids,
             images=self._images,
             adapter=job.adapter,
+            constraint=self._grammar,
         )
 
     def replay(self, committed: Delta) -> None:
         """Reach the state of the worker that committed this, including any text that it was holding back."""
         if self._job.echo:
             self._echo(Delta(self.index), [])
-        for token in committed.ids:
-            self._push(token)
+        for token in () if committed.finish_reason else committed.ids:
+            self._push(token, Delta(self.index))
         self.finish_reason = committed.finish_reason
 
     def advance(self, output: Output) -> Delta:
@@ -67,23 +87,38 @@ class Choice:
             delta.ids.append(token)
             if output.scores:
                 delta.scores.append(self._score(token, output.scores[position], self._offset))
-            delta.text += self._push(token)
+            self._push(token, delta)
         delta.finish_reason = self.finish_reason
         return delta
 
-    def _push(self, token: int) -> str:
+    def _push(self, token: int, delta: Delta) -> None:
         self.ids.append(token)
-        is_eos = token in self._eos_ids
-        is_last = is_eos or len(self.ids) >= self.limit
-        text = "" if is_eos else self._detokenizer.push(token)
+        is_end = token in self._end_ids
+        is_last = is_end or len(self.ids) >= self.limit
+        if self._grammar and token not in self._end_ids - self._profile.eos_ids:
+            self._grammar.advance(token)
+        text = "" if is_end else self._detokenizer.push(token)
         if is_last:
             text += self._detokenizer.flush()
         self._offset += len(text)
+        has_calls = False
+        if parser := self._parser:
+            found = parser.feed(text, is_last=is_last)
+            text, has_calls, is_end = found.text, parser.parts.num_calls > 0, is_end or parser.parts.is_full
+            delta.reasoning += found.reasoning
+            delta.reasoning_tokens += bool(found.reasoning)
+            delta.calls += found.calls
         text = self._stops.push(text)
-        if is_last or self._stops.has_matched:
-            self.finish_reason = "stop" if is_eos or self._stops.has_matched else "length"
+        if is_last or is_end or self._stops.matched:
+            self.finish_reason = (
+                "length" if not (is_end or self._stops.matched) else "tool_calls" if has_calls else "stop"
+            )
+            delta.stop = self._stops.matched or self._stop_ids.get(token)
             text += self._stops.flush()
-        return text
+        if self._tidy:
+            self._untidy += text
+            text = self._tidy(self._untidy) if self.finish_reason else ""
+        delta.text += text
 
     def _echo(self, delta: Delta, scores: list[Score]) -> None:
         given = self._job.prompts[self.index // self._job.n]
@@ -92,7 +127,7 @@ class Choice:
         if self._job.logprobs is None or len(scores) != len(self.prompt) - 1:
             return
         # A special token that the tokeniser added is not in the text, and one that the client sent is.
-        detokenizer, offset = Detokenizer(self._vocabulary, keep_special=True), 0
+        detokenizer, offset = Detokenizer(self._vocabulary, keep=self._vocabulary.special_ids), 0
         for token, score in zip(self.prompt, [None, *scores], strict=True):
             delta.scores.append(self._score(token, score, offset))
             piece = detokenizer.push(token)

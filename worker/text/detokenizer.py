@@ -1,6 +1,6 @@
 """Decodes one token at a time, so that the pieces add up to the decoding of all the tokens together."""
 
-from collections.abc import Sequence
+from collections.abc import Sequence, Set
 
 from worker.text.vocabulary import Vocabulary
 
@@ -11,10 +11,12 @@ _CONTEXT_TOKENS = 8
 class Detokenizer:
     """A token's text depends on its neighbours (a leading space, half a character), so a short window is decoded."""
 
-    def __init__(self, vocabulary: Vocabulary, context: Sequence[int] = (), *, keep_special: bool = False) -> None:
-        """`context` is what the text continues, such as a prompt."""
+    def __init__(
+        self, vocabulary: Vocabulary, context: Sequence[int] = (), *, keep: Set[int | None] = frozenset()
+    ) -> None:
+        """`context` is what the text continues, such as a prompt. Special tokens are left out, but for `keep`."""
         self._vocabulary = vocabulary
-        self._skipped = frozenset() if keep_special else vocabulary.special_ids
+        self._skipped = vocabulary.special_ids - keep if keep else vocabulary.special_ids
         self._window = [token for token in context[-_CONTEXT_TOKENS:] if token not in self._skipped]
         while vocabulary.decode(self._window).startswith(_BROKEN):
             del self._window[0]

@@ -44,4 +44,5 @@ def load_gguf_profile(
         eos_ids=eos_ids,
         bos_id=description.get("bos_token_id"),
         frames_chat=True,
+        template_source=source or "",
     )

@@ -1,11 +1,13 @@
 """Reads a checkpoint's tokeniser, chat template and generation defaults through transformers."""
 
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import msgspec
 from tokenizers import normalizers
 from transformers import AutoTokenizer
+from transformers.utils.chat_parsing.response_parser import ResponseParser
 
 from shared.errors import FatalError
 from shared.settings import WorkerSettings
@@ -36,8 +38,7 @@ def load_profile(folder: Path, settings: WorkerSettings, chat_template: str | No
         defaults["temperature"] = 0
     # Publishers put the end of a turn in any one of these.
     ends = [tokenizer.eos_token_id, saved.get("eos_token_id"), generation.get("eos_token_id")]
-    source = chat_template or (processor and processor.chat_template)
-    source = source or (tokenizer.chat_template and tokenizer.get_chat_template())
+    source = chat_template or (processor and processor.chat_template) or tokenizer.chat_template
     images = processor and ImageReader(
         processor, max_pixels=settings.max_image_pixels, max_tiles=settings.max_image_tiles
     )
@@ -51,6 +52,8 @@ def load_profile(folder: Path, settings: WorkerSettings, chat_template: str | No
         frames_chat=bool(processor or config.is_encoder_decoder),
         continues_prompt=not config.is_encoder_decoder,
         images=images if settings.vision else None,
+        template_source="".join(source.values()) if isinstance(source, dict) else source or "",
+        declared_parser=partial(ResponseParser, tokenizer.response_template) if tokenizer.response_template else None,
         pooling_prefix=_default_prompt(folder),
     )
 

@@ -14,7 +14,7 @@ from transformers import PROCESSOR_MAPPING
 from shared.errors import Code, RequestError
 from worker.engine.protocol import Images
 from worker.text.images import as_seen, open_image
-from worker.text.profile import ChatTemplate
+from worker.text.profile import Chat, ChatTemplate
 
 
 def load_processor(folder: Path, config: Any) -> Any:
@@ -33,6 +33,10 @@ class ImageReader:
             self._placeholder = processor.boi_token
         # One request at a time, which bounds the memory that decoded images take.
         self._lock = threading.Lock()
+
+    def with_own_placeholder(self, prompt: str) -> str:
+        """A client that renders its own prompt marks each image with <image>."""
+        return prompt.replace("<image>", self._placeholder or "<image>")
 
     def count_tokens(self, files: list[bytes], max_tiles: int | None) -> int:
         """At least how many the images will take, from their headers alone."""
@@ -61,7 +65,7 @@ class ImageReader:
         file = io.BytesIO()
         Image.new("RGB", (64, 64), "teal").save(file, "PNG")
         chat = [{"role": "user", "content": [{"type": "image"}, {"type": "text", "text": "Hello"}]}]
-        text = template(chat, 0) if template else f"{self._placeholder} Hello"
+        text = template(Chat(chat)) if template else f"{self._placeholder} Hello"
         return self.read(str(text), [file.getvalue()], 1, add_special_tokens=False)
 
     def _tiling(self, asked: int | None) -> dict[str, Any]:

@@ -4,14 +4,29 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
+from shared.jobs import Job
 from worker.engine.protocol import Sampling
+from worker.text.formats import HERMES, Format
+from worker.text.grammar import Grammars
 from worker.text.vocabulary import Vocabulary
 
 if TYPE_CHECKING:  # It imports transformers, which takes seconds.
     from worker.text.processor import ImageReader
 
-# (messages, the time that the template takes for now) -> the prompt, as text or as ids
-ChatTemplate = Callable[[list[dict[str, Any]], int], str | list[int]]
+
+@dataclass(frozen=True)
+class Chat:
+    messages: list[dict[str, Any]]
+    # The time that the template takes for now.
+    now: int = 0
+    tools: list[dict[str, Any]] = field(default_factory=list)
+    # Variables for the template.
+    options: dict[str, Any] = field(default_factory=dict)
+    is_continued: bool = False
+
+
+# Gives the prompt, as text or as ids.
+ChatTemplate = Callable[[Chat], str | list[int]]
 
 
 @dataclass(frozen=True)
@@ -30,3 +45,18 @@ class TextProfile:
     images: "ImageReader | None" = None
     # Goes before each text that is embedded.
     pooling_prefix: str = ""
+    template_source: str = ""
+    reply_format: Format = HERMES
+    # Makes transformers' parser, if the model declares a format of replies that is none of ours.
+    declared_parser: Callable[..., Any] | None = None
+    grammars: Grammars | None = None
+    # These come from its model file.
+    completion_template: Callable[[str], str] | None = None
+    default_max_tokens: int | None = None
+    default_seed: int | None = None
+    stops: list[str] = field(default_factory=list)
+    # Applied to the whole of a reply that is not streamed.
+    tidy: Callable[[str], str] | None = None
+
+    def max_tokens_of(self, job: Job) -> int | None:
+        return (self.default_max_tokens or job.usual_max_tokens) if job.max_tokens is None else job.max_tokens

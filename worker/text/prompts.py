@@ -1,14 +1,11 @@
 """Turns a job's messages or prompts into token ids, or says why they cannot be run."""
 
-from contextlib import suppress
-from typing import Any, NamedTuple
-
-import msgspec
+from typing import NamedTuple
 
 from shared.errors import Code, RequestError, brief
 from shared.jobs import Job
 from worker.engine.protocol import Images
-from worker.text.profile import TextProfile
+from worker.text.profile import Chat, TextProfile
 
 
 class Prompt(NamedTuple):
@@ -20,17 +17,17 @@ def read_prompts(job: Job, profile: TextProfile, context_length: int) -> list[Pr
     field = "messages" if job.messages else "prompt"
     longest = context_length if job.max_tokens == 0 else context_length - 1
 
-    def too_long(size: str) -> RequestError:
+    def too_long(size: int, bound: str = "") -> RequestError:
         message = (
             f"This model's maximum context length is {context_length} tokens, for the prompt and its reply together. "
-            f"The prompt has {size} tokens."
+            f"The prompt has {bound}{size} tokens."
         )
-        return RequestError(Code.CONTEXT_LENGTH_EXCEEDED, message, field)
+        return RequestError(Code.CONTEXT_LENGTH_EXCEEDED, message, field, (size, longest))
 
     def read(given: str | list[int]) -> Prompt:
         prompt = tokenise(given) if isinstance(given, str) else Prompt(given)
         if len(prompt.ids) > longest:
-            raise too_long(str(len(prompt.ids)))
+            raise too_long(len(prompt.ids))
         if prompt.ids:
             return prompt
         if profile.bos_id is None:
@@ -42,19 +39,30 @@ def read_prompts(job: Job, profile: TextProfile, context_length: int) -> list[Pr
         # Tokenising megabytes takes seconds, so what cannot fit in any case is refused by its size alone.
         at_least = len(text) // profile.vocabulary.longest_token
         if (at_least := at_least + (images.count_tokens(job.images, job.max_tiles) if images else 0)) > context_length:
-            raise too_long(f"at least {at_least}")
-        add_special_tokens = not job.messages or _lacks_frame(text, profile)
+            raise too_long(at_least, "at least ")
+        add_special_tokens = _lacks_frame(text, job, profile)
         if images:
             return Prompt(*images.read(text, job.images, job.max_tiles, add_special_tokens=add_special_tokens))
         return Prompt(profile.vocabulary.encode(text, add_special_tokens=add_special_tokens))
 
-    return [read(prompt) for prompt in ([_render_chat(job, profile)] if job.messages else job.prompts)]
+    if job.messages:
+        return [read(_render_chat(job, profile))]
+    return [read(_render_prompt(one, job, profile) if isinstance(one, str) else one) for one in job.prompts]
 
 
-def _lacks_frame(chat: str, profile: TextProfile) -> bool:
-    """Most templates write their own special tokens."""
+def _render_prompt(text: str, job: Job, profile: TextProfile) -> str:
+    if profile.completion_template and not job.is_rendered:
+        text = profile.completion_template(text)
+    return profile.images.with_own_placeholder(text) if job.images and profile.images else text
+
+
+def _lacks_frame(text: str, job: Job, profile: TextProfile) -> bool:
+    """Whether the tokeniser should add its special tokens. Most chat templates write their own, and any may."""
+    if job.messages and not profile.frames_chat:
+        return False
+    is_rendered = job.messages or job.is_rendered or profile.completion_template
     start = profile.bos_id is not None and profile.vocabulary.decode([profile.bos_id])
-    return profile.frames_chat and not (start and chat.startswith(start))
+    return not (is_rendered and start and text.startswith(start))
 
 
 def _render_chat(job: Job, profile: TextProfile) -> str | list[int]:
@@ -62,18 +70,8 @@ def _render_chat(job: Job, profile: TextProfile) -> str | list[int]:
         message = f"{job.name} has no chat template; send it a prompt at /v1/completions, or give it a --chat-template."
         raise RequestError(Code.INVALID_REQUEST, message, "messages")
     try:
-        return profile.chat_template([_for_template(message) for message in job.messages], job.created)
+        tools = [tool.for_template() for tool in job.tools]
+        return profile.chat_template(Chat(job.messages, job.created, tools, job.template_options, job.is_continued))
     except Exception as error:  # A template is a program, and refuses a conversation with any exception it likes.
         message = f"The model's chat template refuses these messages: {brief(error)}."
         raise RequestError(Code.INVALID_REQUEST, message, "messages") from error
-
-
-def _for_template(message: dict[str, Any]) -> dict[str, Any]:
-    """Templates expect a past call's arguments as an object, where the API has them as JSON text."""
-    calls = []
-    for call in message.get("tool_calls", ()):
-        function = dict(call["function"])
-        with suppress(msgspec.DecodeError, RecursionError):
-            function["arguments"] = msgspec.json.decode(function["arguments"])
-        calls.append(call | {"function": function})
-    return message | {"tool_calls": calls} if calls else message

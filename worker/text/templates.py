@@ -1,6 +1,7 @@
 """Chat templates in Jinja, rendered by transformers."""
 
 from datetime import UTC, datetime
+from inspect import signature
 from pathlib import Path
 from typing import Any
 
@@ -8,7 +9,8 @@ from jinja2 import TemplateSyntaxError
 
 from shared.errors import FatalError
 from shared.text_files import read_text
-from worker.text.profile import ChatTemplate
+from shared.turns import NAMED_TEMPLATES
+from worker.text.profile import Chat, ChatTemplate
 
 # A template's date must be the job's, or a worker that takes over after midnight would render another prompt.
 # Templates are given only plain data, so their clock function is replaced by a macro that reads a table.
@@ -21,9 +23,10 @@ _FIXED_CLOCK = (
 
 
 def read_template(given: str) -> str:
-    """What `--chat-template` gives: a template, or the file that holds one."""
+    """What `--chat-template` gives: a template, the file that holds one, or the name of one of FastChat's."""
     from transformers.utils.chat_template_utils import _compile_jinja_template
 
+    given = NAMED_TEMPLATES.get(given, given)
     source = given if "{{" in given or "{%" in given else read_text(Path(given).expanduser())
     try:
         _compile_jinja_template(source)
@@ -32,10 +35,12 @@ def read_template(given: str) -> str:
     return source
 
 
-def jinja_template(tokenizer: Any, source: str, *, takes_parts: bool = False) -> ChatTemplate:
-    """A template that `takes_parts`, as a vision model's does, may pass over a content that is a plain string."""
-    knows_developer = "'developer'" in source or '"developer"' in source
-    reads_clock = "strftime_now" in source
+def jinja_template(tokenizer: Any, sources: str | dict[str, str], *, takes_parts: bool = False) -> ChatTemplate:
+    """A model may have a second template for tools. One that `takes_parts`, as a vision model's does, may pass over a
+    content that is a plain string."""
+    named = {"default": sources} if isinstance(sources, str) else sources
+    knows_developer = "'developer'" in named["default"] or '"developer"' in named["default"]
+    reserved = {"messages", "job_clock", "conversations", *signature(tokenizer.apply_chat_template).parameters}
     # A model can ask that control tokens in messages be read as plain text. That takes transformers' own tokenising.
     tokenize = bool(tokenizer.sanitize_control_tokens) and not takes_parts
 
@@ -46,14 +51,18 @@ def jinja_template(tokenizer: Any, source: str, *, takes_parts: bool = False) ->
             message = message | {"content": [{"type": "text", "text": message["content"]}]}
         return message
 
-    def render(messages: list[dict[str, Any]], now: int) -> str | list[int]:
-        options: dict[str, Any] = {"chat_template": source, "tokenize": tokenize, "return_dict": False}
-        if reads_clock:
-            moment = datetime.fromtimestamp(now, UTC)
+    def render(chat: Chat) -> str | list[int]:
+        if taken := reserved & chat.options.keys():
+            raise ValueError(f"chat_template_kwargs may not set {min(taken)}")
+        source = named.get("tool_use" if chat.tools else "default", named["default"])
+        options = chat.options | {"chat_template": source, "tokenize": tokenize, "return_dict": False}
+        options |= {"continue_final_message" if chat.is_continued else "add_generation_prompt": True}
+        if "strftime_now" in source:
+            moment = datetime.fromtimestamp(chat.now, UTC)
             clock = {directive: moment.strftime(directive) for directive in _DATE_DIRECTIVES}
             options |= {"chat_template": _FIXED_CLOCK + source, "job_clock": clock}
-        conversation = list(map(adapt, messages))
-        prompt: str | list[int] = tokenizer.apply_chat_template(conversation, add_generation_prompt=True, **options)
+        messages = list(map(adapt, chat.messages))
+        prompt: str | list[int] = tokenizer.apply_chat_template(messages, tools=chat.tools or None, **options)
         return prompt
 
     return render

@@ -25,6 +25,7 @@ class Vocabulary:
         tokenizer.no_padding()
         self._tokenizer = tokenizer
         self._added = tokenizer.get_added_tokens_decoder()
+        self._added_ids: dict[str, int] = {added.content: token for token, added in self._added.items()}
         self.special_ids = frozenset(token for token, added in self._added.items() if added.special)
         self.size: int = tokenizer.get_vocab_size()
         self._truncating: dict[int, Tokenizer] = {}
@@ -49,6 +50,13 @@ class Vocabulary:
 
     def decode(self, ids: list[int]) -> str:
         return str(self._tokenizer.decode(ids, skip_special_tokens=False))
+
+    def id_of(self, text: str) -> int | None:
+        """Of an added token."""
+        return self._added_ids.get(text)
+
+    def as_json(self) -> str:
+        return str(self._tokenizer.to_str())
 
     def piece(self, token: int) -> bytes:
         """A token's own bytes, which may be only part of a character."""

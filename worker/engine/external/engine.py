@@ -1,6 +1,7 @@
 """Streams each sequence from a server. A takeover is a new request there, with the reply so far in its prompt."""
 
 import asyncio
+import dataclasses
 import hashlib
 import json
 import threading
@@ -14,7 +15,7 @@ from typing import Any, Protocol
 import httpx
 
 from shared.errors import brief
-from worker.engine.protocol import Engine, EngineInfo, Output, Request
+from worker.engine.protocol import Engine, EngineInfo, Output, Request, UnsupportedError
 
 # A server may answer its health check and yet never generate. This much silence fails the sequence.
 LONGEST_SILENCE = 600
@@ -31,6 +32,14 @@ class Server(Protocol):
 
     def generate(self, http: httpx.AsyncClient, request: Request) -> AsyncIterator[Output]:
         """Continue prompt and output. It may stop at any point, and is then asked again."""
+
+    async def pick(self, http: httpx.AsyncClient, request: Request, allowed: bytes) -> Output:
+        """One token, of those allowed. A server that cannot has "constraint" among what it lacks."""
+        raise UnsupportedError("it enforces no constraint")
+
+    def can_continue(self, output: list[int]) -> bool:
+        """If not, a constrained reply goes on by `pick`."""
+        return True
 
     @property
     def death(self) -> str | None:
@@ -52,7 +61,8 @@ class ExternalEngine(Engine):
         limits = httpx.Limits(max_connections=None, max_keepalive_connections=0)
         timeout = httpx.Timeout(LONGEST_SILENCE, connect=patience)
         self._http = httpx.AsyncClient(**server.address, transport=server.transport(), limits=limits, timeout=timeout)
-        self._unsent: dict[Hashable, Request] = {}
+        # What has to be asked for, and whether the last answer broke its constraint.
+        self._unsent: dict[Hashable, bool] = {}
         self._streams: dict[Hashable, Future[None]] = {}
         # Each with the request that it is for, since one that was aborted may have been added again.
         self._arrivals: SimpleQueue[tuple[Request, Output | Exception | None]] = SimpleQueue()
@@ -72,7 +82,7 @@ class ExternalEngine(Engine):
         return self._server.death or self._silence
 
     def add(self, request: Request) -> None:
-        self._requests[request.id] = self._unsent[request.id] = request
+        self._requests[request.id], self._unsent[request.id] = request, False
 
     def abort(self, request_id: Hashable) -> None:
         self._requests.pop(request_id, None)
@@ -81,9 +91,19 @@ class ExternalEngine(Engine):
             stream.cancel()  # Closing the connection is what stops the server.
 
     def step(self) -> list[Output]:
-        while self._unsent:
-            request = self._unsent.pop(next(iter(self._unsent)))
-            self._streams[request.id] = asyncio.run_coroutine_threadsafe(self._stream(request), self._loop)
+        for request_id, was_forbidden in self._unsent.items():
+            request = self._requests[request_id]
+            constraint = request.constraint if was_forbidden or not self._server.can_continue(request.output) else None
+            allowed = constraint.allowed([]) if constraint else None
+            self._streams[request_id] = asyncio.run_coroutine_threadsafe(self._stream(request, allowed), self._loop)
+        self._unsent.clear()
+        return [output for output in map(self._admit, self._gather()) if output.tokens]
+
+    def close(self) -> None:
+        self._probing.cancel()
+        self._server.close()
+
+    def _gather(self) -> list[Output]:
         outputs: dict[Hashable, Output] = {}
         with suppress(Empty):
             while True:
@@ -93,25 +113,37 @@ class ExternalEngine(Engine):
                 if isinstance(arrival, Exception):
                     raise self._explain(arrival)
                 if arrival is None:  # By the next step, the caller will have aborted it if that was its end.
-                    self._unsent[request.id] = request
+                    self._unsent[request.id] = False
                 elif (output := outputs.setdefault(request.id, arrival)) is not arrival:
                     output.tokens += arrival.tokens
                     output.scores += arrival.scores
         return list(outputs.values())
 
-    def close(self) -> None:
-        self._probing.cancel()
-        self._server.close()
+    def _admit(self, output: Output) -> Output:
+        """The server runs free. Where it breaks a constraint, it is stopped and that one token is drawn again."""
+        request = self._requests[output.id]
+        count = request.constraint.count_allowed(output.tokens) if request.constraint else len(output.tokens)
+        request.output.extend(output.tokens[:count])
+        if count < len(output.tokens):
+            self.abort(request.id)
+            self._requests[request.id], self._unsent[request.id] = dataclasses.replace(request), True
+            del output.tokens[count:]
+        return output
 
-    async def _stream(self, request: Request) -> None:
-        length = len(request.output)
+    async def _stream(self, request: Request, allowed: bytes | None) -> None:
+        has_tokens = False
         try:
-            async for output in self._server.generate(self._http, request):
-                self._signs_of_life += 1
-                request.output.extend(output.tokens)
-                self._arrivals.put((request, output))
-            if len(request.output) == length and len(request.prompt) + length < self.info.context_length:
-                raise RuntimeError("it ended a reply without a token")
+            if allowed:
+                picked = await self._server.pick(self._http, request, allowed)
+                if not (picked.tokens and allowed[picked.tokens[0]]):
+                    raise RuntimeError("it drew a token that the constraint forbids")
+                self._arrivals.put((request, picked))
+            else:
+                async for output in self._server.generate(self._http, request):
+                    self._signs_of_life, has_tokens = self._signs_of_life + 1, True
+                    self._arrivals.put((request, output))
+                if not has_tokens:
+                    raise RuntimeError("it ended a reply without a token")
         except Exception as error:
             self._arrivals.put((request, error))
         else:

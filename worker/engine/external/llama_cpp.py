@@ -2,6 +2,7 @@
 
 import logging
 import re
+import shlex
 import subprocess
 import time
 from collections.abc import AsyncIterator, Callable
@@ -9,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import httpx
+import numpy as np
 import torch
 from transformers.integrations.gguf.reader import read_gguf_metadata
 
@@ -65,7 +67,9 @@ class LlamaCpp(Server):
         arguments = ["--model", str(shards[0]), "--parallel", str(slots), "--ctx-size", str(context * slots)]
         arguments += ["--device", ",".join(gpus) or "none", "--threads", str(options.threads or -1)]
         report("starting llama-server")
-        self._process = LlamaProcess(program, [*arguments, "--no-webui", "--cache-ram", "0"])
+        self._process = LlamaProcess(
+            program, [*arguments, "--no-webui", "--cache-ram", "0", *shlex.split(options.llama_arguments or "")]
+        )
         self.address = {"base_url": "http://llama-server"}
         self._http = httpx.Client(**self.address, transport=httpx.HTTPTransport(uds=self._process.socket), timeout=60)
         try:
@@ -85,7 +89,7 @@ class LlamaCpp(Server):
             # It sends none for a token that is part of a character.
             lacks=frozenset({"logprobs", "score_prompt"}),
         )
-        self.pieces: Pieces | None = None
+        self.pieces = Pieces([])  # Its caller reads the vocabulary.
 
     @property
     def death(self) -> str | None:
@@ -106,14 +110,46 @@ class LlamaCpp(Server):
         settings = self._ask("/completion", prompt=[0], n_predict=1, ignore_eos=True)["generation_settings"]
         return frozenset(entry["token"] for entry in settings["logit_bias"])
 
+    def can_continue(self, output: list[int]) -> bool:
+        """Some builds fail a reply that does not begin with a whole character."""
+        return not self.pieces.ends_inside_character(output)
+
+    async def pick(self, http: httpx.AsyncClient, request: Request, allowed: bytes) -> Output:
+        is_allowed = np.frombuffer(allowed, np.uint8, self.info.vocab_size) != 0
+        if not self.can_continue(request.output):
+            return Output(request.id, [int(is_allowed.argmax())])
+        body, given = self._body(request), request.sampling.logit_bias
+        # Whichever list is the shorter.
+        if is_allowed.mean() < 0.5:
+            body["logit_bias"] = [(token, 500 + given.get(token, 0)) for token in np.flatnonzero(is_allowed).tolist()]
+        else:
+            body["logit_bias"] += [(token, False) for token in np.flatnonzero(~is_allowed).tolist()]
+        # A seed of its own: the one that drew the forbidden token would draw from the same end of the list again.
+        body |= {"n_predict": 1, "return_tokens": True, "seed": body["seed"] ^ 1}
+        reply = (await http.post("/completion", json=body)).raise_for_status().json()
+        return Output(request.id, reply["tokens"][:1])
+
     async def generate(self, http: httpx.AsyncClient, request: Request) -> AsyncIterator[Output]:
-        prompt, sampling, seen, cached = request.prompt + request.output, request.sampling, 0, 0
-        if len(prompt) > self.info.context_length:
-            return
-        body = vars(sampling) | {
-            "prompt": prompt,
-            "stream": True,
-            "return_progress": True,
+        body, seen, cached = self._body(request) | {"stream": True, "return_progress": True}, 0, 0
+        try:
+            async for event in events(http, "/completion", body):
+                if progress := event.get("prompt_progress"):
+                    cached = min(progress["cache"], len(request.prompt))
+                elif not event["stop"] and (tokens := event["tokens"]):
+                    if (count := event["tokens_predicted"] - seen) > len(tokens):
+                        tokens = self.pieces.recover(event["content"], tokens[-1], count)
+                    seen = event["tokens_predicted"]
+                    yield Output(request.id, tokens, cached_tokens=cached)
+        except RuntimeError as error:
+            if "Failed to parse input" not in str(error):
+                raise
+            # The model wrote broken UTF-8, at which some builds give up. Others would show it as this.
+            yield Output(request.id, self.pieces.recover("\ufffd", 0, 1))
+
+    def _body(self, request: Request) -> dict[str, Any]:
+        sampling = request.sampling
+        return vars(sampling) | {
+            "prompt": request.prompt + request.output,
             "seed": seed_of(request),
             "temperature": sampling.temperature if sampling.top_p else 0,
             "samplers": ["penalties", "temperature", "top_k", "top_p", "min_p"],
@@ -121,15 +157,6 @@ class LlamaCpp(Server):
             "repeat_last_n": self.info.context_length,
             "logit_bias": list(sampling.logit_bias.items()),
         }
-        async for event in events(http, "/completion", body):
-            if progress := event.get("prompt_progress"):
-                cached = min(progress["cache"], len(request.prompt))
-            elif not event["stop"] and (tokens := event["tokens"]):
-                if (count := event["tokens_predicted"] - seen) > len(tokens):
-                    assert self.pieces
-                    tokens = self.pieces.recover(event["content"], tokens[-1], count)
-                seen = event["tokens_predicted"]
-                yield Output(request.id, tokens, cached_tokens=cached)
 
     def _ask(self, route: str, **body: Any) -> Any:
         try:

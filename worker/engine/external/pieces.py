@@ -1,5 +1,6 @@
 """llama-server streams a token that ends inside a character without its id. This finds the ids again from the text."""
 
+import codecs
 from collections.abc import Iterable
 
 
@@ -8,6 +9,11 @@ class Pieces:
         """`pieces` holds each token's bytes, in the order of their ids."""
         self._bytes = list(pieces)
         self._ids = {piece: token for token, piece in enumerate(self._bytes)}
+
+    def ends_inside_character(self, tokens: list[int]) -> bool:
+        decoder = codecs.getincrementaldecoder("utf-8")("ignore")
+        decoder.decode(b"".join(self._bytes[token] for token in tokens[-3:]))
+        return bool(decoder.getstate()[0])
 
     def recover(self, text: str, last: int, count: int) -> list[int]:
         """`count` tokens that spell `text`, ending with `last`. If the model wrote broken UTF-8, which the server has

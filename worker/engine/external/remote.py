@@ -27,12 +27,10 @@ class Remote(Server):
 
 
 class Vllm(Remote):
-    name, lacks = "vLLM", frozenset({"score_prompt"})
+    name, lacks = "vLLM", frozenset({"score_prompt", "constraint"})
 
     async def generate(self, http: httpx.AsyncClient, request: Request) -> AsyncIterator[Output]:
         prompt = request.prompt + request.output
-        if len(prompt) >= self.context_length:
-            return
         body = _sampling(request.sampling) | {
             "model": self._model,
             "prompt": prompt,
@@ -52,7 +50,7 @@ class Vllm(Remote):
 
 
 class Sglang(Remote):
-    name, lacks = "SGLang", frozenset({"logprobs", "score_prompt"})
+    name, lacks = "SGLang", frozenset({"logprobs", "score_prompt", "constraint"})
 
     def __init__(self, address: dict[str, Any], card: dict[str, Any]) -> None:
         super().__init__(address, card)
@@ -60,8 +58,6 @@ class Sglang(Remote):
 
     async def generate(self, http: httpx.AsyncClient, request: Request) -> AsyncIterator[Output]:
         prompt, seen = request.prompt + request.output, 0
-        if len(prompt) >= self.context_length:
-            return
         limits = {"max_new_tokens": self.context_length - len(prompt), "sampling_seed": seed_of(request)}
         body = {"input_ids": prompt, "sampling_params": _sampling(request.sampling) | limits, "stream": True}
         async for event in events(http, "/generate", body):
@@ -69,6 +65,9 @@ class Sglang(Remote):
             if (count := event["meta_info"]["completion_tokens"] - seen) > 0:
                 seen += count
                 yield Output(request.id, event["output_ids"][-count:])
+
+
+_BY_OWNER: dict[str, type[Vllm | Sglang]] = {"vllm": Vllm, "sglang": Sglang}
 
 
 def connect(url: str, api_key: str | None, names: set[str], report: Callable[[str], None]) -> Remote:
@@ -88,7 +87,7 @@ def connect(url: str, api_key: str | None, names: set[str], report: Callable[[st
     try:
         cards = response.json()["data"]
         card = next((card for card in cards if card["id"] in names), cards[0])
-        return {"vllm": Vllm, "sglang": Sglang}[card["owned_by"]](address, card)
+        return _BY_OWNER[card["owned_by"]](address, card)
     except (ValueError, LookupError, TypeError):
         raise FatalError("The server at --engine-url is neither vLLM nor SGLang, going by its /v1/models.") from None
 

@@ -1,0 +1,94 @@
+"""A reply as a row of blocks, each of reasoning, of text or one call, as Responses and Messages both have it."""
+
+from abc import abstractmethod
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from api.dialects.base import Result, StreamedReply, Tally, one_line
+from shared.chunks import Chunk, Delta
+from shared.jobs import Job
+
+Event = dict[str, Any]
+
+
+@dataclass
+class Block:
+    kind: Literal["reasoning", "text", "call"]
+    index: int
+    # For a call, its arguments.
+    text: str = ""
+    name: str = ""
+    call_id: str = ""
+
+
+class BlockReply(StreamedReply):
+    def __init__(self, job_id: str, job: Job, request: Any) -> None:
+        super().__init__(job_id, job, request)
+        self.blocks: list[Block] = []
+        self.tally = Tally(job)
+        # The delta that ended the reply.
+        self.ending: Delta | None = None
+        self._has_begun = False
+
+    @abstractmethod
+    def begun(self) -> list[Event]: ...
+
+    @abstractmethod
+    def opened(self, block: Block) -> list[Event]: ...
+
+    @abstractmethod
+    def grown(self, block: Block, text: str) -> list[Event]: ...
+
+    @abstractmethod
+    def closed(self, block: Block) -> list[Event]: ...
+
+    @abstractmethod
+    def ended(self) -> list[Event]: ...
+
+    @abstractmethod
+    def message(self) -> object:
+        """The reply as it stands."""
+
+    def whole(self, result: Result) -> object:
+        self.tally = result.tally
+        for delta in result.deltas:
+            self._take(delta)
+        return self.message()
+
+    def events(self, chunk: Chunk) -> list[bytes]:
+        self.tally.count(chunk)
+        return [self.encode(event) for delta in chunk.choices for event in self._take(delta)]
+
+    def encode(self, event: Event) -> bytes:
+        return b"event: %b\ndata: %b\n\n" % (event["type"].encode(), one_line(event))
+
+    def _take(self, delta: Delta) -> list[Event]:
+        events, self._has_begun = [] if self._has_begun else self.begun(), True
+        calls = list(delta.calls)
+        while calls and not calls[0].name:  # The rest of the call that is open comes before anything new.
+            events += self._extend("call", calls.pop(0).arguments)
+        events += self._extend("reasoning", delta.reasoning) + self._extend("text", delta.text)
+        for call in calls:
+            if call.name:
+                events += self._open(
+                    Block("call", len(self.blocks), name=call.name, call_id=self.call_id(0, call.index))
+                )
+            events += self._extend("call", call.arguments)
+        if delta.finish_reason:
+            if not self.blocks:
+                events += self._open(Block("text", 0))
+            self.ending = delta
+            events += self.closed(self.blocks[-1]) + self.ended()
+        return events
+
+    def _extend(self, kind: Literal["reasoning", "text", "call"], text: str) -> list[Event]:
+        if not text:
+            return []
+        events = [] if self.blocks and self.blocks[-1].kind == kind else self._open(Block(kind, len(self.blocks)))
+        self.blocks[-1].text += text
+        return events + self.grown(self.blocks[-1], text)
+
+    def _open(self, block: Block) -> list[Event]:
+        events = self.closed(self.blocks[-1]) if self.blocks else []
+        self.blocks.append(block)
+        return events + self.opened(block)

@@ -1,0 +1,218 @@
+"""OpenAI's `/v1/responses`: the request."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import BeforeValidator, Field
+
+from api.dialects.base import Count, Dialect, GenerationRequest, Schema, as_content, refusal, text_as_part
+from api.dialects.responses_reply import ResponseEvent, ResponseObject, ResponseReply, refuse
+from api.dialects.tools import (
+    MAX_TOOLS,
+    Function,
+    JsonSchema,
+    call_message,
+    json_constraint,
+    reasoning_options,
+    tool_fields,
+)
+from shared.jobs import Job, Sampling
+
+# What a reply repeats of its request.
+_REPEATED = {"instructions", "max_output_tokens", "metadata", "parallel_tool_calls", "previous_response_id", "store"}
+_REPEATED |= {"temperature", "top_p", "tool_choice", "tools", "text", "reasoning"}
+
+
+class InputText(Schema):
+    type: Literal["input_text", "output_text", "text", "summary_text", "reasoning_text", "refusal"]
+    text: str = ""
+
+
+class InputImage(Schema):
+    type: Literal["input_image"]
+    image_url: str
+
+
+Content = Annotated[
+    list[Annotated[InputText | InputImage, Field(discriminator="type")]],
+    Field(max_length=1024, fail_fast=True),
+    text_as_part("input_text"),
+]
+
+
+class MessageItem(Schema):
+    type: Literal["message"]
+    role: Literal["system", "developer", "user", "assistant"]
+    content: Content
+
+
+class CallItem(Schema):
+    type: Literal["function_call"]
+    call_id: str
+    name: str
+    arguments: str
+
+
+class OutputItem(Schema):
+    type: Literal["function_call_output"]
+    call_id: str
+    content: Content = Field(alias="output")
+
+
+class ReasoningItem(Schema):
+    type: Literal["reasoning"]
+    content: Content = []
+
+
+def _as_items(given: object) -> object:
+    items = [{"role": "user", "content": given}] if isinstance(given, str) else given
+    return (
+        [{"type": "message"} | one if isinstance(one, dict) else one for one in items]
+        if isinstance(items, list)
+        else items
+    )
+
+
+Item = Annotated[MessageItem | CallItem | OutputItem | ReasoningItem, Field(discriminator="type")]
+
+
+class FunctionTool(Function):
+    type: Literal["function"]
+
+
+class Namespace(Schema):
+    type: Literal["namespace"]
+    name: str
+    description: str = ""
+    tools: list[FunctionTool] = Field(max_length=MAX_TOOLS)
+
+
+class WebSearch(Schema):
+    """Coding agents offer it unasked. The model is not told of it."""
+
+    type: Literal["web_search", "web_search_preview"]
+
+
+class NamedChoice(Schema):
+    type: Literal["function"]
+    name: str
+
+
+class TextFormat(JsonSchema):
+    type: Literal["text", "json_object", "json_schema"] = "text"
+
+
+class TextOptions(Schema):
+    format: TextFormat = TextFormat()
+
+
+class ReasoningOptions(Schema):
+    effort: str | None = None
+
+
+class ResponseRequest(GenerationRequest):
+    input: Annotated[
+        list[Item],
+        Field(max_length=8192, fail_fast=True),
+        BeforeValidator(_as_items, json_schema_input_type=str | list[Item]),
+    ] = []
+    instructions: str | None = None
+    previous_response_id: str | None = Field(None, max_length=100)
+    store: bool = Field(True, description="Keep the response, and its conversation, for --response-ttl.")
+    max_output_tokens: Count | None = Field(None, ge=1)
+    temperature: float | None = Field(None, ge=0, le=2)
+    top_p: float | None = Field(None, ge=0, le=1)
+    seed: int | None = Field(None, ge=-(2**63), lt=2**64)
+    tools: list[Annotated[FunctionTool | Namespace | WebSearch, Field(discriminator="type")]] = Field(
+        [], max_length=MAX_TOOLS, fail_fast=True
+    )
+    tool_choice: Literal["auto", "none", "required"] | NamedChoice = "auto"
+    parallel_tool_calls: bool = True
+    text: TextOptions = TextOptions()
+    reasoning: ReasoningOptions = ReasoningOptions()
+    chat_template_kwargs: dict[str, Any] = {}
+    metadata: dict[str, Any] = {}
+
+    not_honoured = {"background": (), "conversation": (), "prompt": (), "top_logprobs": ()}
+
+    @property
+    def continues(self) -> str | None:
+        return self.previous_response_id
+
+    def to_job(self, dialect: str) -> Job:
+        if not (messages := self._messages()) and not self.previous_response_id:
+            raise refusal("input", "Field required")
+        groups = [tool for tool in self.tools if isinstance(tool, Namespace)]
+        functions = [tool for tool in self.tools if isinstance(tool, FunctionTool)]
+        functions += [tool for group in groups for tool in group.tools]
+        choice, given = self.tool_choice, self.text.format
+        repeated = self.model_dump(include=_REPEATED, by_alias=True)
+        if given.type != "json_schema":
+            repeated["text"] = {"format": {"type": given.type}}
+        return self._job(
+            dialect,
+            seed=self.seed,
+            messages=([{"role": "system", "content": self.instructions}] if self.instructions else []) + messages,
+            max_tokens=self.max_output_tokens,
+            sampling=Sampling(temperature=self.temperature, top_p=self.top_p),
+            constraint=json_constraint("text.format", given.type, given.schema_),
+            template_options=reasoning_options(self.reasoning.effort) | self.chat_template_kwargs,
+            rendering={
+                "request": repeated,
+                "namespaces": {tool.name: one.name for one in groups for tool in one.tools},
+            },
+            **tool_fields(
+                [function.to_tool() for function in functions],
+                choice if isinstance(choice, str) else "required",
+                None if isinstance(choice, str) else choice.name,
+                parallel=self.parallel_tool_calls,
+            ),
+        )
+
+    def image_urls(self) -> list[tuple[str, str]]:
+        return [
+            (f"input[{index}]", part.image_url)
+            for index, item in enumerate(self.input)
+            if isinstance(item, MessageItem | OutputItem)
+            for part in item.content
+            if isinstance(part, InputImage)
+        ]
+
+    def _messages(self) -> list[dict[str, Any]]:
+        """One turn of the assistant's may be several items: its reasoning, its text and each of its calls."""
+        messages: list[dict[str, Any]] = []
+
+        def own_turn(*, must_be_empty: bool) -> dict[str, Any]:
+            last = messages[-1] if messages else {}
+            if last.get("role") != "assistant" or (must_be_empty and (last["content"] or "tool_calls" in last)):
+                messages.append({"role": "assistant", "content": ""})
+            return messages[-1]
+
+        for item in self.input:
+            if isinstance(item, CallItem):
+                [call] = call_message([(item.call_id, item.name, item.arguments)])["tool_calls"]
+                own_turn(must_be_empty=False).setdefault("tool_calls", []).append(call)
+                continue
+            content = as_content([part.text if isinstance(part, InputText) else None for part in item.content])
+            if isinstance(item, OutputItem):
+                messages.append({"role": "tool", "tool_call_id": item.call_id, "content": content})
+            elif isinstance(item, MessageItem) and item.role != "assistant":
+                messages.append({"role": item.role, "content": content})
+            elif content:
+                own_turn(must_be_empty=True)["content" if isinstance(item, MessageItem) else "reasoning_content"] = (
+                    content
+                )
+        return messages
+
+
+DIALECTS = (
+    Dialect(
+        "responses",
+        "/v1/responses",
+        ResponseRequest,
+        ResponseReply,
+        ResponseObject,
+        ResponseEvent,
+        other_paths=("/responses",),
+        refuse=refuse,
+    ),
+)

@@ -1,0 +1,63 @@
+"""`/tokenize` and `/detokenize`, as vLLM's and LocalAI's clients send them."""
+
+from typing import Annotated, Any, Literal
+
+import msgspec
+from pydantic import AliasChoices, Field
+from typing_extensions import TypedDict
+
+from api.dialects.base import Dialect, GenerationRequest, Reply, Result, refusal
+from api.dialects.chat import ChatRequest, Message
+from shared.jobs import Job
+
+
+class TokenizeRequest(ChatRequest):
+    stream: Literal[False] = False
+    messages: list[Message] = Field([], max_length=4096, fail_fast=True)
+    prompt: str | None = Field(None, validation_alias=AliasChoices("prompt", "content"))
+    add_special_tokens: bool = Field(True, description="For a prompt. A chat has those that its template writes.")
+
+    def to_job(self, dialect: str) -> Job:
+        if (self.prompt is None) == (not self.messages):
+            raise refusal("prompt", "Give either a prompt or messages")
+        prompts = [] if self.prompt is None else [self.prompt]
+        return msgspec.structs.replace(
+            super().to_job(dialect), task="tokenize", prompts=prompts, adds_special_tokens=self.add_special_tokens
+        )
+
+
+class Tokens(TypedDict):
+    tokens: list[int]
+    count: int
+    max_model_len: int
+
+
+class TokensReply(Reply):
+    def whole(self, result: Result) -> Tokens:
+        ids = result.choices[0].ids
+        return {"tokens": ids, "count": len(ids), "max_model_len": result.tally.context_length}
+
+
+class DetokenizeRequest(GenerationRequest):
+    stream: Literal[False] = False
+    tokens: list[Annotated[int, Field(ge=0, lt=2**31)]] = Field(fail_fast=True)
+
+    def to_job(self, dialect: str) -> Job:
+        return self._job(dialect, task="tokenize", prompts=[self.tokens])
+
+
+class Detokenized(TypedDict):
+    prompt: str
+
+
+class DetokenizedReply(Reply):
+    def whole(self, result: Result) -> Any:
+        return Detokenized(prompt=result.choices[0].text)
+
+
+DIALECTS = (
+    Dialect("tokenize", "/v1/tokenize", TokenizeRequest, TokensReply, Tokens, other_paths=("/tokenize",)),
+    Dialect(
+        "detokenize", "/v1/detokenize", DetokenizeRequest, DetokenizedReply, Detokenized, other_paths=("/detokenize",)
+    ),
+)

@@ -1,0 +1,79 @@
+"""Sets up a job's choices, each with the parser and the grammar that the job and its model call for."""
+
+import dataclasses
+from typing import NoReturn
+
+from shared.errors import Code, RequestError
+from shared.jobs import Job
+from worker.engine.protocol import EngineInfo
+from worker.text.choice import Choice
+from worker.text.formats import HERMES, Format
+from worker.text.grammar import needs_grammar
+from worker.text.parsing import DeclaredParser, Parser
+from worker.text.profile import TextProfile
+from worker.text.prompts import read_prompts
+
+# Gateway and Redis each hold a whole reply, and this many log-probabilities take over 100 MB.
+MAX_LOGPROBS = 4_000_000
+
+
+def read_choices(job: Job, profile: TextProfile, engine: EngineInfo) -> list[Choice]:
+    prompts = read_prompts(job, profile, engine.context_length)
+    own, is_thinking = _format_of(job, profile, prompts[0].ids)
+    is_constrained = needs_grammar(job, own) and not (profile.declared_parser and _is_free(job))
+    _check_honoured(job, engine, is_constrained)
+    grammar = None
+    if is_constrained:
+        assert profile.grammars
+        grammar = profile.grammars.for_job(job, own, is_thinking=is_thinking)
+
+    def parser() -> Parser | DeclaredParser | None:
+        if job.messages and profile.declared_parser and not is_constrained:
+            return DeclaredParser(job, profile.declared_parser, profile.vocabulary.decode(prompts[0].ids))
+        return Parser(job, own, is_thinking=is_thinking) if job.tools or own.thought else None
+
+    choices = [
+        Choice(
+            index, job, prompts[index // job.n], profile, engine.context_length, parser(), grammar and grammar.copy()
+        )
+        for index in range(job.num_choices)
+    ]
+    num_scored = sum(choice.limit + len(choice.prompt) * job.echo for choice in choices)
+    if job.logprobs is not None and (asked_for := num_scored * (job.logprobs + 1)) > MAX_LOGPROBS:
+        message = f"The reply could hold {asked_for} log-probabilities, over the limit of {MAX_LOGPROBS}."
+        raise RequestError(Code.INVALID_REQUEST, f"{message} Lower logprobs, n or max_tokens.", "logprobs")
+    return choices
+
+
+def _is_free(job: Job) -> bool:
+    return not job.constraint and job.tool_choice == "auto"
+
+
+def _format_of(job: Job, profile: TextProfile, prompt: list[int]) -> tuple[Format, bool]:
+    """The format of the reply, and whether the prompt leaves it inside a block of reasoning."""
+    own = profile.reply_format
+    if not job.messages or job.is_continued:
+        return HERMES if own.answer_start or not job.messages else dataclasses.replace(own, thought=None), False
+    if not own.thought or own.answer_start:
+        return own, False
+    ending = profile.vocabulary.decode(prompt[-16:]).rstrip()
+    # A template turns reasoning off by writing an empty block of it.
+    return dataclasses.replace(own, thought=None) if ending.endswith(own.thought[1]) else own, ending.endswith(
+        own.thought[0]
+    )
+
+
+def _check_honoured(job: Job, engine: EngineInfo, is_constrained: bool) -> None:
+    def refuse(field: str, reason: str) -> NoReturn:
+        raise RequestError(Code.INVALID_REQUEST, f"{field}: {reason}.", field)
+
+    is_scored = job.logprobs is not None
+    for feature, is_asked, field, what in (
+        ("logprobs", is_scored, "logprobs", "gives no log-probabilities"),
+        ("score_prompt", is_scored and job.echo, "echo", "gives no log-probabilities of the prompt"),
+        ("constraint", is_constrained, job.constraint.field if job.constraint else "tools", "enforces no schema"),
+    ):
+        if is_asked and feature in engine.lacks:
+            refuse(field, f"{job.name} runs on the {engine.kind} engine ({engine.name}), which {what}")
+    if is_constrained and job.ignore_eos:
+        refuse("ignore_eos", "A constrained reply ends where its grammar does")

@@ -1,0 +1,218 @@
+"""How each family of models writes its reasoning and its tool calls."""
+
+import dataclasses
+import json
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from worker.text.parts import Parts
+from worker.text.scanner import Reading, Scanner, parsed
+
+_ARGUMENT_KEYS = ("arguments", "parameters")
+
+
+@dataclass(frozen=True)
+class Format:
+    name: str
+    read: Callable[[Scanner, Parts], Reading[None]]
+    # What it reads that may be a special token, which a reply's text otherwise leaves out.
+    markers: tuple[str, ...]
+    # A forced call is: opening, head, arguments, tail, then any more after `between`, then closing.
+    opening: str
+    head: str
+    tail: str = ""
+    between: str | None = None
+    closing: str = ""
+    # What comes before and after reasoning, and before the answer.
+    thought: tuple[str, str] | None = None
+    answer_start: str = ""
+    # Tokens that end a turn, beside the model's own.
+    ends: tuple[str, ...] = ()
+
+
+def _json_call(reply: Scanner, parts: Parts, *, must_be_known: bool = False) -> Reading[bool]:
+    """`{"name": …, "arguments": {…}}`. If that is not what comes next, nothing is read."""
+    start, name, early = reply.at, None, None
+    is_open = yield from reply.take("{")
+    while is_open and (yield from reply.peek()) == '"':
+        key = yield from reply.json_value()
+        yield from reply.take(":")
+        if key in _ARGUMENT_KEYS and name and (yield from reply.peek()) == "{":
+            yield from reply.json_text(parts.arguments)
+        elif key in _ARGUMENT_KEYS:
+            early = yield from reply.json_value()
+        elif key == "name" and not name:
+            name = yield from reply.json_value()
+            if not isinstance(name, str) or (must_be_known and name not in parts.schemas):
+                name = None
+                break
+            parts.begin_call(name)
+        else:
+            yield from reply.json_value()
+        yield from reply.take(",")
+    if not name:
+        reply.at = start
+        return False
+    if early is not None:
+        parts.arguments(early if isinstance(early, str) else json.dumps(early, ensure_ascii=False))
+    parts.end_call(was_cut=not (yield from reply.take("}")))
+    return True
+
+
+def _named_call(reply: Scanner, parts: Parts, name: str) -> Reading[None]:
+    parts.begin_call(name)
+    yield from reply.json_text(parts.arguments)
+
+
+def _tagged_call(reply: Scanner, parts: Parts) -> Reading[bool]:
+    """Each argument in tags of its own, as GLM-4.5 and Qwen3-Coder write them."""
+    start = reply.at
+    text, _ = yield from reply.gather("</tool_call>")
+    if not (named := re.match(r"\s*(?:<function=([\w.-]+)>|([\w.-]+)\s*(?=<arg_key>|$))", text)):
+        reply.at = start
+        return False
+    name = named[1] or named[2]
+    pairs = re.findall(r"<arg_key>(.*?)</arg_key>\s*<arg_value>(.*?)</arg_value>", text, re.DOTALL)
+    pairs += re.findall(r"<parameter=(.*?)>\n?(.*?)\n?</parameter>", text, re.DOTALL)
+    arguments = {key: _typed(value, parts.schemas.get(name), key) for key, value in pairs}
+    parts.begin_call(name)
+    parts.arguments(json.dumps(arguments, ensure_ascii=False))
+    return True
+
+
+def _typed(value: str, schema: Any, key: str) -> Any:
+    """Only the tool's schema can tell the text "1" from the number."""
+    try:
+        own = schema["properties"][key]
+        is_text = any("string" in option.get("type", "") for option in own.get("anyOf", [own]))
+    except (LookupError, TypeError, AttributeError):
+        is_text = False
+    return value if is_text else parsed(value, value)
+
+
+def _read_hermes(reply: Scanner, parts: Parts) -> Reading[None]:
+    while (yield from reply.until("<tool_call>", into=parts.text)):
+        if (yield from _json_call(reply, parts)):
+            yield from reply.take("</tool_call>")
+        elif not (yield from _tagged_call(reply, parts)):
+            parts.text("<tool_call>")
+
+
+def _read_llama3(reply: Scanner, parts: Parts) -> Reading[None]:
+    while True:
+        while (yield from _json_call(reply, parts, must_be_known=True)):
+            yield from reply.take(";")
+        if not (yield from reply.until("<|python_tag|>", into=parts.text)):
+            return
+
+
+def _read_mistral(reply: Scanner, parts: Parts) -> Reading[None]:
+    while (yield from reply.until("[TOOL_CALLS]", into=parts.text)):
+        if (yield from reply.take("[")):
+            while (yield from _json_call(reply, parts)):
+                yield from reply.take(",")
+            yield from reply.take("]")
+        else:
+            head, marker = yield from reply.gather("[ARGS]")
+            if marker:
+                yield from _named_call(reply, parts, head.partition("[CALL_ID]")[0].strip())
+            else:
+                parts.text(head)
+
+
+def _read_glm4(reply: Scanner, parts: Parts) -> Reading[None]:
+    """A turn whose first line is a tool's name is a call."""
+    while True:
+        if line := (yield from reply.take(*(f"{name}\n" for name in parts.schemas))):
+            yield from _named_call(reply, parts, line.strip())
+        parts.trim_start()
+        if not (yield from reply.until("<|assistant|>", into=parts.text)):
+            return
+
+
+def _read_harmony(reply: Scanner, parts: Parts) -> Reading[None]:
+    while True:
+        header, marker = yield from reply.gather("<|message|>")
+        if not marker:
+            parts.text("" if "<|" in header else header)
+            return
+        if recipient := re.search(r"to=(?:functions\.)?([\w.-]+)", header):
+            parts.begin_call(recipient[1])
+            yield from reply.until("<|end|>", "<|call|>", into=parts.arguments)
+        else:
+            yield from reply.until("<|end|>", into=parts.reasoning if "analysis" in header else parts.text)
+
+
+HERMES = Format(
+    "Hermes",
+    _read_hermes,
+    markers=("<tool_call>", "</tool_call>", "<arg_key>", "</arg_key>", "<arg_value>", "</arg_value>"),
+    opening="<tool_call>",
+    head='\n{"name": "NAME", "arguments": ',
+    tail="}\n</tool_call>",
+    between="\n<tool_call>",
+)
+LLAMA3 = Format(
+    "Llama 3",
+    _read_llama3,
+    markers=("<|python_tag|>",),
+    opening="",
+    head='{"name": "NAME", "parameters": ',
+    tail="}",
+    ends=("<|eom_id|>",),
+)
+MISTRAL = Format(
+    "Mistral",
+    _read_mistral,
+    markers=("[TOOL_CALLS]", "[CALL_ID]", "[ARGS]"),
+    opening="[TOOL_CALLS]",
+    head="NAME[ARGS]",
+    between="[TOOL_CALLS]",
+)
+_MISTRAL_LISTS = dataclasses.replace(
+    MISTRAL, opening="[TOOL_CALLS][", head='{"name": "NAME", "arguments": ', tail="}", between=", ", closing="]"
+)
+GLM4 = Format(
+    "GLM-4",
+    _read_glm4,
+    markers=("<|assistant|>",),
+    opening="",
+    head="NAME\n",
+    between="<|assistant|>",
+    ends=("<|observation|>",),
+)
+HARMONY = Format(
+    "Harmony",
+    _read_harmony,
+    markers=("<|start|>", "<|channel|>", "<|constrain|>", "<|message|>", "<|end|>", "<|call|>"),
+    opening="<|channel|>commentary to=functions.",
+    head="NAME <|constrain|>json<|message|>",
+    thought=("<|channel|>analysis<|message|>", "<|end|><|start|>assistant"),
+    answer_start="<|channel|>final<|message|>",
+    ends=("<|call|>", "<|return|>"),
+)
+
+# By what their chat templates hold. The first that matches counts.
+_SIGNS = {
+    "<|channel|>": HARMONY,
+    "<tool_call>": HERMES,
+    "[ARGS]": MISTRAL,
+    "[TOOL_CALLS]": _MISTRAL_LISTS,
+    "<|start_header_id|>ipython": LLAMA3,
+    "<|python_tag|>": LLAMA3,
+    "[gMASK]": GLM4,
+}
+_THOUGHTS = (("<think>", "</think>"), ("[THINK]", "[/THINK]"))
+
+
+def known_format(template: str) -> Format | None:
+    return next((known for sign, known in _SIGNS.items() if sign in template), None)
+
+
+def with_thought(known: Format, template: str, is_token: Callable[[str], bool]) -> Format:
+    thought = next((pair for pair in _THOUGHTS if pair[1] in template or is_token(pair[1])), None)
+    if known.thought or not thought:
+        return known
+    return dataclasses.replace(known, thought=thought, markers=known.markers + thought)

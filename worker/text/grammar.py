@@ -1,0 +1,176 @@
+"""Constraints on a reply, enforced token by token by llguidance."""
+
+import json
+import re
+from contextlib import suppress
+from functools import lru_cache
+from itertools import takewhile
+from typing import Any
+
+from llguidance import LLMatcher, LLParserLimits, LLTokenizer, regex_to_lark
+
+from shared.errors import Code, RequestError
+from shared.jobs import Constraint, Job, Tool
+from worker.text.formats import Format
+from worker.text.vocabulary import Vocabulary
+
+MAX_GRAMMAR_BYTES = 256 * 1024
+# With free white space, a small model can fill its whole reply with it.
+_ON_ONE_LINE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+
+
+class Grammar:
+    """Where one reply stands in its grammar."""
+
+    def __init__(self, matcher: LLMatcher, ends: frozenset[int]) -> None:
+        self._matcher, self._ends = matcher, ends
+
+    def copy(self) -> "Grammar":
+        return Grammar(self._matcher.deep_copy(), self._ends)
+
+    def advance(self, token: int) -> None:
+        if not self._matcher.consume_token(token):
+            raise ValueError(f"its constraint cannot be followed any further ({_cause(self._matcher)})")
+
+    def allowed(self, after: list[int]) -> bytes:
+        self._matcher.consume_tokens(after)
+        mask = self._matcher.compute_logit_bias()
+        self._matcher.rollback(len(after))
+        return mask
+
+    def count_allowed(self, tokens: list[int]) -> int:
+        count = self._matcher.validate_tokens(list(takewhile(lambda token: token not in self._ends, tokens)))
+        # llguidance's own count leaves out an end token that follows a grammar's last.
+        return count + (
+            count < len(tokens) and tokens[count] in self._ends and bool(self.allowed(tokens[:count])[tokens[count]])
+        )
+
+    def guess(self, otherwise: list[int]) -> list[int]:
+        guesses = self._matcher.compute_ff_tokens() or otherwise[: self.count_allowed(otherwise)]
+        return [] if self._ends.intersection(guesses) else guesses
+
+
+class Grammars:
+    """Compiles them for one model. That takes time, but not the GIL, so other threads go on."""
+
+    def __init__(self, vocabulary: Vocabulary, ends: frozenset[int], vocab_size: int) -> None:
+        """This does hold the GIL, for up to a second, so it is done while the model loads."""
+        self._vocabulary, self._ends = vocabulary, ends
+        self._compile = lru_cache(32)(self._compile_anew)
+        self._tokenizer: LLTokenizer | None = None
+        with suppress(ValueError):
+            size, eos = max(vocab_size, vocabulary.size), sorted(token for token in ends if token < vocab_size)
+            self._tokenizer = LLTokenizer(vocabulary.as_json(), n_vocab=size, eos_token=eos)
+
+    def for_job(self, job: Job, own: Format, *, is_thinking: bool) -> Grammar:
+        """The caller copies it for each choice."""
+        field = job.constraint.field if job.constraint else "tools"
+        try:
+            source = _Writer(own, self._special_ids(own)).write(job, is_thinking)
+            if len(source) > MAX_GRAMMAR_BYTES:
+                raise ValueError(f"it takes {len(source)} bytes, over the limit of {MAX_GRAMMAR_BYTES}")
+            return self._compile(source)
+        except ValueError as error:
+            raise RequestError(Code.INVALID_REQUEST, f"{field}: It cannot be enforced: {error}.", field) from None
+
+    def _special_ids(self, own: Format) -> dict[str, int]:
+        """A grammar's text never matches these tokens, so they have to be named."""
+        ids = {marker: self._vocabulary.id_of(marker) for marker in own.markers}
+        return {
+            text: token for text, token in ids.items() if token is not None and self._tokens().is_special_token(token)
+        }
+
+    def _tokens(self) -> LLTokenizer:
+        if self._tokenizer is None:
+            raise ValueError("llguidance cannot read this model's tokeniser")
+        return self._tokenizer
+
+    def _compile_anew(self, source: str) -> Grammar:
+        matcher = LLMatcher(self._tokens(), source, log_level=0, limits=LLParserLimits(verbose_errors=False))
+        matcher.compute_bitmask()  # The first mask is the slow one, and shows a grammar that matches nothing.
+        if matcher.is_error():
+            raise ValueError(_cause(matcher))
+        return Grammar(matcher, self._ends)
+
+
+def needs_grammar(job: Job, own: Format) -> bool:
+    """A call that the model is free to make is held to its schema only if the format marks where it starts."""
+    is_strict = bool(own.opening) and any(tool.strict for tool in job.tools)
+    return bool(job.constraint) or job.tool_choice == "required" or is_strict
+
+
+class _Writer:
+    """Writes a job's grammar, in llguidance's form of Lark."""
+
+    def __init__(self, own: Format, special_ids: dict[str, int]) -> None:
+        self._own, self._special_ids = own, special_ids
+        self._rules = ["ANY: /(?s:.*)/"]
+
+    def write(self, job: Job, is_thinking: bool) -> str:
+        own, options = self._own, []
+        if job.tool_choice != "required":
+            options.append(f"{self._literal(own.answer_start)} {self._answer(job.constraint)}")
+        if job.tools:
+            may_talk = job.tool_choice != "required" and not job.constraint and not own.answer_start
+            opening = self._up_to("talk", own.opening) if may_talk else self._literal(own.opening)
+            options.append(f"{opening} {self._calls(job)}")
+        thought = ""
+        if own.thought:
+            thought = self._up_to("thought", own.thought[1]) + ("" if own.answer_start else r" /\n{1,2}/?")
+            thought = thought if is_thinking else f"({self._literal(own.thought[0])} {thought})?"
+        return "\n".join([f"start: {thought} ({' | '.join(options)})", *self._rules])
+
+    def _answer(self, constraint: Constraint | None) -> str:
+        if constraint is None:
+            return "ANY"
+        if constraint.kind == "json":
+            return self._json("answer", constraint.value, is_lenient=False)
+        if constraint.kind == "choice":
+            self._rules.append(f"CHOICE: {' | '.join(json.dumps(one, ensure_ascii=False) for one in constraint.value)}")
+            return "CHOICE"
+        unanchored = re.sub(r"^\^|(?<!\\)\$$", "", constraint.value)  # It has to match the whole reply in any case.
+        return f"/{regex_to_lark(unanchored, 'd')}/"
+
+    def _calls(self, job: Job) -> str:
+        own, calls = self._own, []
+        for number, tool in enumerate(job.tools):
+            if job.forced_tool in (None, tool.name):
+                arguments = self._json(f"arguments{number}", _arguments_schema(tool), is_lenient=not tool.strict)
+                calls.append(f"{self._literal(own.head.replace('NAME', tool.name))} {arguments}")
+        self._rules.append(f"call: ({' | '.join(calls)}) {self._literal(own.tail)}")
+        more = (
+            f"({self._literal(own.between)} call)*"
+            if own.between and job.parallel_calls and not job.forced_tool
+            else ""
+        )
+        return f"call {more} {self._literal(own.closing)}"
+
+    def _json(self, name: str, schema: dict[str, Any], *, is_lenient: bool) -> str:
+        options = _ON_ONE_LINE | {"lenient": is_lenient, "coerce_one_of": is_lenient}
+        self._rules.append(f"{name}: %json {json.dumps(schema | {'x-guidance': options})}")
+        return name
+
+    def _up_to(self, name: str, ending: str) -> str:
+        """Any text, and then `ending`."""
+        if ending.startswith(tuple(self._special_ids)):
+            return f"ANY {self._literal(ending)}"
+        self._rules.append(f"{name}[lazy]: ANY {json.dumps(ending)}")
+        return name
+
+    def _literal(self, text: str) -> str:
+        special = "|".join(map(re.escape, self._special_ids))
+        pieces = filter(None, re.split(f"({special})", text) if special else [text])
+        return " ".join(
+            f"<[{self._special_ids[one]}]>" if one in self._special_ids else json.dumps(one) for one in pieces
+        )
+
+
+def _arguments_schema(tool: Tool) -> dict[str, Any]:
+    """A function takes the arguments that it lists, unless it says that it takes others."""
+    is_listed = "properties" in tool.parameters or not tool.parameters.keys() & {"$ref", "anyOf", "oneOf", "allOf"}
+    return {"type": "object"} | ({"additionalProperties": False} if is_listed else {}) | tool.parameters
+
+
+def _cause(matcher: LLMatcher) -> str:
+    first = matcher.get_error().strip().partition("\n")[0]
+    return re.sub(r"^at \d+\(\d+\): ", "", first)[:300].rstrip(".")

@@ -1,0 +1,68 @@
+"""Collects what a format finds in a reply: its answer, its reasoning and its tool calls."""
+
+from typing import Any
+
+from shared.chunks import CallPart, Delta
+from shared.jobs import Job
+
+
+class _Trimmed:
+    """Text without the white space that only sets it apart from a marker."""
+
+    def __init__(self, *, trims_start: bool) -> None:
+        self.trims_start = trims_start
+        self.held = ""
+
+    def push(self, text: str) -> str:
+        text = self.held + text
+        if self.trims_start:
+            text = text.lstrip()
+            self.trims_start = not text
+        kept = text.rstrip()
+        self.held = text[len(kept) :]
+        return kept
+
+
+class Parts:
+    def __init__(self, job: Job) -> None:
+        self.schemas: dict[str, Any] = {tool.name: tool.parameters for tool in job.tools}
+        self.num_calls = 0
+        # The model has begun a call that the client has no use for, so the reply is over.
+        self.is_full = False
+        self._job = job
+        self._text, self._reasoning = _Trimmed(trims_start=False), _Trimmed(trims_start=True)
+        self._has_arguments = False
+        self._found = Delta(0)
+
+    def take(self, *, is_last: bool) -> Delta:
+        """What has been found since the last time."""
+        found, self._found = self._found, Delta(0)
+        if is_last and not self.num_calls:
+            found.text += self._text.held
+        return found
+
+    def text(self, text: str) -> None:
+        # Where a call is forced, any text is the start of one that was cut short.
+        if self._job.tool_choice != "required" and not self.is_full:
+            self._found.text += self._text.push(text)
+
+    def reasoning(self, text: str) -> None:
+        self._found.reasoning += self._reasoning.push(text)
+
+    def trim_start(self) -> None:
+        self._text.trims_start = True
+
+    def begin_call(self, name: str) -> None:
+        self.is_full |= self.num_calls > 0 and not self._job.parallel_calls
+        if not self.is_full:
+            self._found.calls.append(CallPart(self.num_calls, name))
+            self.num_calls, self._has_arguments = self.num_calls + 1, False
+
+    def arguments(self, text: str) -> None:
+        if text and not self.is_full:
+            self._found.calls.append(CallPart(self.num_calls - 1, arguments=text))
+            self._has_arguments = True
+
+    def end_call(self, *, was_cut: bool = False) -> None:
+        if not self._has_arguments and not was_cut:
+            self.arguments("{}")
