@@ -24,7 +24,8 @@ class Served:
 
 def find_models(given: list[str], settings: WorkerSettings) -> list[Served]:
     """With none given, all those of --models-dir."""
-    declared = read_models_dir(settings.models_dir) if settings.models_dir and not any(map(_is_file, given)) else []
+    are_files = given and all(map(_is_file, given))
+    declared = read_models_dir(settings.models_dir) if settings.models_dir and not are_files else []
     if not given:
         return [Served(file.name, str(file.path), file) for file in declared]
     return [served for one in given for served in _find(one, settings.name, declared)]

@@ -51,7 +51,7 @@ class Delta(msgspec.Struct, omit_defaults=True):
     stop: str | None = None
 
 
-class Acceptance(msgspec.Struct):
+class Acceptance(msgspec.Struct, omit_defaults=True):
     """A worker has read the prompt and will run it. Each worker that adopts the job sends its own."""
 
     worker: str

@@ -18,8 +18,9 @@ def cache_dir() -> Path:
     return platformdirs.user_cache_path("baton")
 
 
-def _split(given: str | list[object]) -> list[str]:
-    parts = (part.strip() for one in ([given] if isinstance(given, str) else given) for part in str(one).split(","))
+def _split(given: object) -> list[str]:
+    items = given if isinstance(given, list | tuple) else [] if given is None else [given]
+    parts = (part.strip() for one in items for part in str(one).split(","))
     return [part for part in parts if part]
 
 

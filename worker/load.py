@@ -3,9 +3,13 @@
 Imports here wait until they are needed: they take seconds, in which the worker should already be visible as loading.
 """
 
+import gc
 import os
+import sys
 import tempfile
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from dataclasses import fields, replace
 from functools import partial
 from pathlib import Path
@@ -45,19 +49,24 @@ def load_model(source: str, settings: WorkerSettings, report: Report, file: Mode
     template = _read_template(settings)
     files = [*(checkpoint.gguf_shards(path) if path.is_file() else [path]), *adapters.values()]
     variant = (settings.model_dump(include=_SHAPING), template, list(adapters), file and file.behaviour)
-    with ThreadPoolExecutor(1) as background:
-        fingerprint = background.submit(checkpoint.fingerprint, files, variant, with_weights=not settings.engine_url)
-        report("importing torch")
+    background = ThreadPoolExecutor(1)
+    fingerprint = background.submit(checkpoint.fingerprint, files, variant, with_weights=not settings.engine_url)
+    background.shutdown(wait=False)  # A failure to load is reported at once, however much is left to hash.
+    report("importing torch")
+    with _without_collecting():
         _import_transformers(is_verbose=settings.log_level == "debug")
-        options = _engine_options(settings, adapters)
-        if path.is_file():
-            engine, text = _load_gguf(files, settings, options, template, report)
-        else:
-            engine, text = _load_checkpoint(source, path, settings, options, template, report)
-        text = with_tools(with_model_file(text, file) if file else text)
-        if engine.info.task == "generate":
-            text = replace(text, grammars=Grammars(text.vocabulary, text.eos_ids, engine.info.vocab_size))
-        return Model(engine, text, fingerprint.result(), tuple(adapters), tuple(settings.aliases))
+    options = _engine_options(settings, adapters)
+    if path.is_file():
+        engine, text = _load_gguf(files, settings, options, template, report)
+    else:
+        engine, text = _load_checkpoint(source, path, settings, options, template, report)
+    text = with_tools(with_model_file(text, file) if file else text)
+    if engine.info.task == "generate":
+        text = replace(text, grammars=Grammars(text.vocabulary, text.eos_ids, engine.info.vocab_size))
+    from worker.engine.placement import release_memory
+
+    release_memory()
+    return Model(engine, text, fingerprint.result(), tuple(adapters), tuple(settings.aliases))
 
 
 def pull(source: str, settings: PullSettings, report: Report) -> Path:
@@ -80,10 +89,11 @@ def pull(source: str, settings: PullSettings, report: Report) -> Path:
 def _load_checkpoint(
     source: str, folder: Path, settings: WorkerSettings, options: EngineOptions, template: str | None, report: Report
 ) -> tuple[Engine, TextProfile]:
-    from worker.checkpoint import locate
-    from worker.engine.loader import load_engine
-    from worker.layouts import as_native
-    from worker.text.loader import load_profile
+    with _without_collecting():
+        from worker.checkpoint import locate
+        from worker.engine.loader import load_engine
+        from worker.layouts import as_native
+        from worker.text.loader import load_profile
 
     with tempfile.TemporaryDirectory() as scratch:
         checkpoint = as_native(folder, Path(scratch), partial(locate, report=report))
@@ -126,6 +136,19 @@ def _read_template(settings: WorkerSettings) -> str | None:
     from worker.text.templates import read_template
 
     return settings.chat_template and read_template(settings.chat_template)
+
+
+@contextmanager
+def _without_collecting() -> Iterator[None]:
+    """Imports make a million objects that stay for good, and the collector would go through them again and again."""
+    num_modules = len(sys.modules)
+    gc.disable()
+    try:
+        yield
+    finally:
+        if len(sys.modules) > num_modules:
+            gc.freeze()
+        gc.enable()
 
 
 def _quieten() -> None:

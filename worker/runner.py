@@ -28,6 +28,8 @@ class Update:
 def prove(engine: Engine, request: Request | None = None) -> None:
     """Generate one token. A worker that cannot must never look healthy."""
     request = request or Request("proof", [0])
+    if len(request.prompt) >= (room := engine.info.context_length) > 1:
+        raise FatalError(f"One image takes {len(request.prompt)} tokens, and the context has room for {room}.")
     try:
         engine.add(request)
         while not engine.step():

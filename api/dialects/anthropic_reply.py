@@ -1,5 +1,6 @@
 """Anthropic's `/v1/messages` and its `count_tokens`: the replies."""
 
+import json
 from contextlib import suppress
 from typing import Any, Literal
 
@@ -124,8 +125,10 @@ def _content(block: Block) -> dict[str, Any]:
     if block.kind == "reasoning":
         return {"type": "thinking", "thinking": block.text, "signature": _SIGNATURE}
     arguments: dict[str, Any] = {}
-    with suppress(msgspec.DecodeError, RecursionError):  # The arguments of a call that was cut short are not JSON.
-        arguments = msgspec.json.decode(block.text, type=dict[str, Any])
+    with suppress(ValueError, RecursionError):  # The arguments of a call that was cut short are not JSON.
+        # A model that writes a file often leaves its line breaks unescaped.
+        escaped = json.dumps(json.loads(block.text, strict=False))
+        arguments = msgspec.json.decode(escaped, type=dict[str, Any])
     return {"type": "tool_use", "id": block.call_id, "name": block.name, "input": arguments}
 
 

@@ -1,5 +1,6 @@
 """OpenAI's `/v1/responses`: the request."""
 
+from collections import Counter
 from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field
@@ -49,6 +50,7 @@ class CallItem(Schema):
     type: Literal["function_call"]
     call_id: str
     name: str
+    namespace: str | None = None
     arguments: str
 
 
@@ -97,6 +99,12 @@ class NamedChoice(Schema):
     name: str
 
 
+class AllowedTools(Schema):
+    type: Literal["allowed_tools"]
+    mode: Literal["auto", "required"] = "auto"
+    tools: list[NamedChoice] = Field(max_length=MAX_TOOLS)
+
+
 class TextFormat(JsonSchema):
     type: Literal["text", "json_object", "json_schema"] = "text"
 
@@ -125,7 +133,7 @@ class ResponseRequest(GenerationRequest):
     tools: list[Annotated[FunctionTool | Namespace | WebSearch, Field(discriminator="type")]] = Field(
         [], max_length=MAX_TOOLS, fail_fast=True
     )
-    tool_choice: Literal["auto", "none", "required"] | NamedChoice = "auto"
+    tool_choice: Literal["auto", "none", "required"] | NamedChoice | AllowedTools = "auto"
     parallel_tool_calls: bool = True
     text: TextOptions = TextOptions()
     reasoning: ReasoningOptions = ReasoningOptions()
@@ -141,10 +149,13 @@ class ResponseRequest(GenerationRequest):
     def to_job(self, dialect: str) -> Job:
         if not (messages := self._messages()) and not self.previous_response_id:
             raise refusal("input", "Field required")
-        groups = [tool for tool in self.tools if isinstance(tool, Namespace)]
+        shown = self._shown_names()
         functions = [tool for tool in self.tools if isinstance(tool, FunctionTool)]
-        functions += [tool for group in groups for tool in group.tools]
+        functions += [tool.model_copy(update={"name": shown[group, tool.name]}) for group, tool in self._grouped()]
         choice, given = self.tool_choice, self.text.format
+        if isinstance(choice, AllowedTools):
+            allowed = {tool.name for tool in choice.tools}
+            functions, choice = [tool for tool in functions if tool.name in allowed], choice.mode
         repeated = self.model_dump(include=_REPEATED, by_alias=True)
         if given.type != "json_schema":
             repeated["text"] = {"format": {"type": given.type}}
@@ -156,10 +167,7 @@ class ResponseRequest(GenerationRequest):
             sampling=Sampling(temperature=self.temperature, top_p=self.top_p),
             constraint=json_constraint("text.format", given.type, given.schema_),
             template_options=reasoning_options(self.reasoning.effort) | self.chat_template_kwargs,
-            rendering={
-                "request": repeated,
-                "namespaces": {tool.name: one.name for one in groups for tool in one.tools},
-            },
+            rendering={"request": repeated, "namespaces": {name: pair for pair, name in shown.items()}},
             **tool_fields(
                 [function.to_tool() for function in functions],
                 choice if isinstance(choice, str) else "required",
@@ -177,9 +185,22 @@ class ResponseRequest(GenerationRequest):
             if isinstance(part, InputImage)
         ]
 
+    def _grouped(self) -> list[tuple[str, FunctionTool]]:
+        return [(group.name, tool) for group in self.tools if isinstance(group, Namespace) for tool in group.tools]
+
+    def _shown_names(self) -> dict[tuple[str, str], str]:
+        """What the model knows each tool of a namespace as. Two namespaces may use the same name."""
+        uses = Counter(tool.name for tool in self.tools if isinstance(tool, FunctionTool))
+        uses.update(tool.name for _, tool in self._grouped())
+        return {
+            (group, tool.name): f"{group}.{tool.name}" if uses[tool.name] > 1 else tool.name
+            for group, tool in self._grouped()
+        }
+
     def _messages(self) -> list[dict[str, Any]]:
         """One turn of the assistant's may be several items: its reasoning, its text and each of its calls."""
         messages: list[dict[str, Any]] = []
+        shown = self._shown_names()
 
         def own_turn(*, must_be_empty: bool) -> dict[str, Any]:
             last = messages[-1] if messages else {}
@@ -189,7 +210,8 @@ class ResponseRequest(GenerationRequest):
 
         for item in self.input:
             if isinstance(item, CallItem):
-                [call] = call_message([(item.call_id, item.name, item.arguments)])["tool_calls"]
+                name = shown.get((item.namespace or "", item.name), item.name)
+                [call] = call_message([(item.call_id, name, item.arguments)])["tool_calls"]
                 own_turn(must_be_empty=False).setdefault("tool_calls", []).append(call)
                 continue
             content = as_content([part.text if isinstance(part, InputText) else None for part in item.content])

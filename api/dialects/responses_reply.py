@@ -127,8 +127,8 @@ class ResponseReply(BlockReply):
             "status": "in_progress" if is_open else "incomplete" if is_cut else "completed",
         }
         if block.kind == "call":
-            namespace = self.job.rendering["namespaces"].get(block.name)
-            call = {"type": "function_call", "call_id": block.call_id, "name": block.name, "arguments": block.text}
+            namespace, name = self.job.rendering["namespaces"].get(block.name, (None, block.name))
+            call = {"type": "function_call", "call_id": block.call_id, "name": name, "arguments": block.text}
             return item | call | ({"namespace": namespace} if namespace else {})
         own: dict[str, Any] = (
             {"type": "message", "role": "assistant"} if block.kind == "text" else {"type": "reasoning", "summary": []}

@@ -21,7 +21,12 @@ def run(settings: WorkerSettings, arguments: argparse.Namespace) -> None:
         names = ", ".join(one.name for one in (model, *others))
         raise FatalError(f"{arguments.model} holds several models; choose one with --name: {names}.")
     if file := model.file:
-        settings = WorkerSettings(**file.worker | settings.model_dump(exclude_unset=True))
+        given = settings.model_dump(exclude_unset=True)
+        # The file's may name an adapter, without which it would be another model.
+        given["llama_arguments"] = (
+            f"{file.worker.get('llama_arguments', '')} {given.get('llama_arguments', '')}".strip()
+        )
+        settings = WorkerSettings(**file.worker | given)
         for note in file.notes:
             logger.warning("%s", note)
     if len({model.name, *settings.aliases, *settings.adapters}) <= len(settings.aliases) + len(settings.adapters):

@@ -101,10 +101,10 @@ def test_a_body_saved_by_a_windows_editor_reads_the_same(served, encoding):
 
 @pytest.mark.parametrize("is_chunked", [False, True])
 def test_an_oversized_body_gets_a_413(served, is_chunked):
-    parts = [b" " * 2**20] * 9
+    parts = [b" " * 2**20] * 33
     response = send(served, iter(parts) if is_chunked else b"".join(parts))
     assert response.status_code == 413
-    assert "8388608 bytes" in response.json()["error"]["message"]
+    assert "33554432 bytes" in response.json()["error"]["message"]
 
 
 def test_an_overlong_prompt_is_the_same_400_streamed_or_not(served):

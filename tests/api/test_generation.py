@@ -254,5 +254,5 @@ def test_the_status_routes_show_each_model_on_its_own_stream(served):
     assert served.client.models.retrieve("smol").id == "smol"
     assert [http.get(f"{served.gateway.url}/{route}").status_code for route in ("health", "ready")] == [200, 200]
     fleet = http.get(f"{served.gateway.url}/v1/fleet").json()["models"]
-    seen = [(model["id"], worker["state"], worker["engine"]) for model in fleet for worker in model["workers"]]
+    seen = [(model["id"], worker["state"], worker["path"]) for model in fleet for worker in model["workers"]]
     assert seen == [("gpt2", "ready", "packed"), ("smol", "ready", "fused")]

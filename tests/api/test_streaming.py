@@ -1,4 +1,5 @@
 import asyncio
+from functools import partial
 
 from api import streaming
 from api.dialects.completions import CompletionReply
@@ -24,7 +25,7 @@ async def test_a_stream_that_waits_starts_with_keep_alives_and_gets_its_error_in
             return [Chunk(1, 0, error=Failure("no_worker", "None came."), done=True)]
 
     reply = CompletionReply("id", JOB, None)
-    await streaming.EventStream(send, {}, reply, False, None).run(Waiting())
+    await streaming.EventStream(send, {}, reply, False, None).run(Waiting(), partial(asyncio.sleep, 0))
     assert sent[:2] == [200, b": keep-alive\n\n"]
     assert sent[-1].startswith(b'data: {"error":{"message":"None came."')
     assert sent[-1].endswith(b"data: [DONE]\n\n")

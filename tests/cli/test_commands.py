@@ -118,7 +118,7 @@ def truncate(file):
 @pytest.mark.parametrize(
     ("damage", "cause"),
     [
-        (lambda folder: truncate(folder / "model.safetensors"), "The model cannot be loaded"),
+        (lambda folder: truncate(folder / "model.safetensors"), "is cut short or damaged"),
         (lambda folder: (folder / "model.safetensors").unlink(), "has no weights"),
         (lambda folder: (folder / "config.json").write_text("{"), "config"),
         (lambda folder: [file.unlink() for file in folder.glob("token*")], "token"),

@@ -67,6 +67,7 @@ def text_of(model, **fields):
         ("a \n{{- .Count -}} \n b {{-3}}", "a2b -3"),
         ("{{if eq .Count 1}}one{{else if eq .Count 3 2}}two{{else}}many{{end}}", "two"),
         ("{{if and .Input (not .Empty)}}yes{{end}}{{if or .Empty (gt .Count 5)}}no{{end}}", "yes"),
+        ("{{if and .Empty (index .Items 9)}}x{{end}}{{or .Count (index .Items 9)}}", "2"),
         ("{{range .Items}}{{.Name}};{{else}}none{{end}}{{range .Empty}}x{{else}}none{{end}}", "x;y;none"),
         ("{{range $i, $e := .Items}}{{if $i}}, {{end}}{{$e.Name}}{{$.Count}}{{end}}", "x2, y2"),
         ("{{range $k, $v := (index .Items 0).Map}}{{$k}}={{$v}} {{end}}", "a=[true] z=1 "),
@@ -211,6 +212,24 @@ def test_localais_sources_are_found_and_what_does_not_apply_is_noted(tmp_path, c
     assert first.worker["llama_arguments"] == "--n-gpu-layers 9"
     assert first.notes == [f"{file}, line 1, mirostat: Baton has no such key, and ignores it."]
     assert "line 4, backend: Baton does not serve whisper" in caplog.text
+
+
+def test_what_is_under_worker_adds_to_the_rest_of_the_file(tmp_path):
+    (file := tmp_path / "a.yaml").write_text(
+        "source: a.gguf\nnotes: Ours\nlora_adapters: [b.gguf]\n"
+        "worker: {gpus: 0, lora: null, llama_arguments: --mlock, chat_template: t.jinja}"
+    )
+    settings = WorkerSettings(**read_model_file(file)[0].worker)
+    assert (settings.gpus, settings.chat_template) == (["0"], str(tmp_path / "t.jinja"))
+    assert settings.llama_arguments == f"--lora {tmp_path}/b.gguf --mlock"
+
+
+def test_a_files_system_prompt_and_stop_words_hold_when_a_strict_tool_is_offered(tmp_path, tiny):
+    (tmp_path / "luna.yaml").write_text(f"source: {tiny}\nsystem_prompt: Be a pirate.\nstopwords: [aa]")
+    model, only_a = loaded(tmp_path), Sampling(temperature=0, logit_bias={64: 100})
+    job = job_of(messages=user("Hi"), tools=[Tool("wait", "", {}, strict=True)], ignore_eos=False, sampling=only_a)
+    assert "Be a pirate." in model.text.vocabulary.decode(prompt_of(model, job))
+    assert run_jobs(model, job)[0].stop == "aa"
 
 
 def test_a_request_for_a_declared_model_or_its_alias_waits_for_the_first_worker(stack, folder, tiny):

@@ -113,6 +113,16 @@ def test_a_coding_agents_request_is_taken_and_its_overflow_is_a_failed_response(
         assert raw(fleet, body | {field: value}).json()["error"]["param"].startswith(field)
 
 
+def test_namespaces_may_share_a_tools_name_and_a_request_may_allow_only_some_tools(fleet):
+    groups = [{"type": "namespace", "name": name, "tools": [BOOK]} for name in ("air", "sea")]
+    said = '«<tool_call>{"name": "sea.book", "arguments": {}}</tool_call>»'
+    [call] = raw(fleet, {"input": said, "tools": groups}).json()["output"]
+    assert (call["namespace"], call["name"]) == ("sea", "book")
+    allowed = {"type": "allowed_tools", "tools": [{"type": "function", "name": "book"}]}
+    shown = create(fleet, "Go", tools=[BOOK, BOOK | {"name": "hidden"}], tool_choice=allowed)
+    assert shown.usage.input_tokens == create(fleet, "Go", tools=[BOOK]).usage.input_tokens
+
+
 def test_a_job_that_fails_in_the_middle_raises_in_the_client(fleet):
     stream = create(fleet, "«" + "a" * 1900 + "»", stream=True)
     job = next(stream).response.id.removeprefix("resp_")

@@ -7,4 +7,4 @@ async def test_under_one_round_of_every_fault_each_reply_equals_its_twin_and_not
     assert verdict.problems == []
     assert {name for name, pauses in verdict.pauses().items() if pauses} == set(FAULTS)
     reasons = {reason for client in verdict.clients for reason in client.outcome[1].values()}
-    assert reasons == {"stop", "length"}
+    assert reasons == {"stop", "length", "tool_calls"}

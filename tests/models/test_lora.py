@@ -61,6 +61,7 @@ def test_an_adapter_of_a_vision_model_or_of_gpt2_equals_peft(tiny_llava, tmp_pat
     ("sizes", "config", "words"),
     [
         ({}, {"use_dora": True}, "use_dora"),
+        ({}, {"init_lora_weights": "pissa"}, "changes the base model"),
         ({}, {"modules_to_save": ["norm"]}, "only plain LoRA"),
         ({"hidden_size": 32}, {}, "another size"),
         ({"num_hidden_layers": 3}, {}, "layers.2.self_attn.q_proj, which is not"),

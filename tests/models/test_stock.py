@@ -23,6 +23,7 @@ FAMILIES = {
     "qwen3_5_text": {"layer_types": ["linear_attention", "full_attention"], **LINEAR},
     "lfm2": {"layer_types": ["conv", "full_attention"]},
     "bloom": {},
+    "nemotron": {},
     "recurrent_gemma": {"num_hidden_layers": 3, "lru_width": 64, "pad_token_id": 0},
 }
 

@@ -1,6 +1,7 @@
 """Each family's way of writing reasoning and calls: read however it is split, and written when a call is forced."""
 
 import json
+import re
 from functools import partial
 
 import pytest
@@ -11,6 +12,7 @@ from transformers.utils.chat_parsing import ResponseParser
 
 from bench.harness.checkpoints import write_tiny
 from shared.chunks import merge
+from shared.errors import RequestError
 from shared.jobs import Constraint, Sampling, Tool
 from tests.models.support import job_of, load, prompt_of, run_jobs
 from worker.text.formats import known_format, with_thought
@@ -31,6 +33,12 @@ REPLIES = [
     ("<tool_call>", f'<tool_call>{{"arguments": {ARGUMENTS}, "id": 3, "name": "book"}}</tool_call>', ("", "", [BOOK])),
     ("<tool_call>", f'<tool_call>{{"name": "book", "arguments": {json.dumps(ARGUMENTS)}}}', ("", "", [BOOK])),
     ("<tool_call>", "a <tool_call>{oops}</tool_call> <tool ", ("", "a <tool_call>{oops}</tool_call> <tool ", [])),
+    ("<tool_call>", "Wrap it in <tool_call> tags.", ("", "Wrap it in <tool_call> tags.", [])),
+    (
+        "<tool_call>",
+        "<tool_call><function=wait><parameter=long>\nFalse\n</parameter></function></tool_call>",
+        ("", "", [("wait", {"long": False})]),
+    ),
     ("<tool_call></think>", " <thinking> is fine\n", ("", " <thinking> is fine\n", [])),
     (
         "<tool_call>",
@@ -121,6 +129,7 @@ def test_a_format_that_a_model_declares_is_read_by_transformers():
         [BOOK],
     )
     assert summary(read(DeclaredParser(job_of(tools=TOOLS), declared, "BOT:"), '<fn>{"name'))[1:] == ('{"name', [])
+    assert summary(read(DeclaredParser(job_of(tools=TOOLS), declared, "BOT:"), "<fn>{}</fn>"))[1:] == ("{}", [])
 
 
 SHOWS_ALL = "{{ tools | tojson }}{% for message in messages %}{{ message | tojson }}{% endfor %}"
@@ -161,3 +170,30 @@ def test_a_forced_call_is_written_in_the_models_own_format_with_its_special_toke
     assert ("You can call" in prompt, "Books a trip." in prompt) == (False, True)
     assert ("call_1" in prompt) == (family in ("Hermes", "Llama 3", "Harmony"))
     assert ('"role": "observation"' if family == "GLM-4" else '"arguments": {"for": 1}') in prompt
+
+
+@pytest.mark.parametrize(
+    ("source", "roles"),
+    [
+        ("", "system user assistant user"),
+        ("{# <|python_tag|> #}{{ tools | tojson }}", "system user assistant tool assistant tool user"),
+    ],
+    ids=["spelled out", "one call a turn"],
+)
+def test_a_coding_agents_history_suits_a_strict_template(tiny, source, roles):
+    model = load(tiny, chat_template=source + "{% for message in messages %}«{{ message.role }}»{% endfor %}")
+    calls = [{"id": name, "type": "function", "function": {"name": "wait", "arguments": "{}"}} for name in "ab"]
+    history = [{"role": role, "content": "Text"} for role in ("system", "developer", "user")]
+    history += [{"role": "assistant", "content": "", "tool_calls": calls}]
+    history += [{"role": "tool", "tool_call_id": name, "content": "Done"} for name in "ab"]
+    history += [{"role": "user", "content": "And?"}]
+    prompt = model.text.vocabulary.decode(prompt_of(model, job_of(messages=history, tools=TOOLS)))
+    assert re.findall("«(.*?)»", prompt) == roles.split()
+
+
+def test_a_token_that_the_model_has_no_row_for_is_refused(tmp_path):
+    tokenizer = AutoTokenizer.from_pretrained(write_tiny(tmp_path))
+    tokenizer.add_tokens([f"<extra{number}>" for number in range(600)])
+    tokenizer.save_pretrained(tmp_path)
+    with pytest.raises(RequestError, match="<extra599>, a token that this model cannot read"):
+        prompt_of(load(tmp_path), job_of(prompts=["a <extra599>"]))

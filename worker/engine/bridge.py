@@ -20,6 +20,8 @@ def _attention(
 ) -> tuple[torch.Tensor, None]:
     """What each layer of the model calls. `step` is ours: transformers passes unknown arguments down to here."""
     query, key, value = (states[0].transpose(0, 1) for states in (query, key, value))
+    if "step" not in options:
+        raise UnsupportedError("its layers do not pass arguments on to their attention")
     return options["step"](module, query, key, value, options)[None], None
 
 
@@ -35,7 +37,9 @@ def _call(
 ) -> torch.Tensor:
     """`tokens` is their ids, or their embeddings."""
     inputs = {"inputs_embeds" if tokens.is_floating_point() else "input_ids": tokens[None]}
-    output = model(**inputs, position_ids=positions[None], use_cache=False, logits_to_keep=wanted, step=step)
+    # A split model ends on another device than it starts on, and a list can index a tensor on any.
+    rows = wanted.tolist() if len(getattr(model, "hf_device_map", ())) > 1 else wanted
+    output = model(**inputs, position_ids=positions[None], use_cache=False, logits_to_keep=rows, step=step)
     logits: torch.Tensor = output.logits[0]
     return logits.float()
 

@@ -18,6 +18,7 @@ from worker.engine.files import adapter_weights, read_json, read_tensors
 
 _KEY = re.compile(r"base_model\.model\.(?P<module>.+)\.lora_(?P<half>[AB])\.weight")
 _OTHER_METHODS = ("use_dora", "alora_invocation_tokens", "layer_replication", "use_qalora")
+_PLAIN_STARTS = (True, False, "gaussian", "eva", "orthogonal")
 
 
 class Adapters:
@@ -83,6 +84,8 @@ def _read(name: str, folder: Path) -> dict[str, tuple[torch.Tensor, torch.Tensor
     config = read_json(folder / "adapter_config.json")
     if other := next((method for method in _OTHER_METHODS if config.get(method)), None):
         raise FatalError(f"The adapter {name} has {other} set, and only plain LoRA is served; merge it instead.")
+    if (start := config.get("init_lora_weights", True)) not in _PLAIN_STARTS:
+        raise FatalError(f"The adapter {name} was started by {start}, which changes the base model; merge it instead.")
     halves: dict[str, dict[str, torch.Tensor]] = {}
     for key, tensor in read_tensors(adapter_weights(folder)).items():
         if not (parts := _KEY.fullmatch(key)):

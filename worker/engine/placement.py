@@ -20,6 +20,7 @@ logger = logging.getLogger(__name__)
 
 _BITS = {"int8": 8, "int4": 4.25}  # With their scales.
 _CPU = torch.device("cpu")
+_SPLIT_WEIGHTS_SHARE = 0.8
 
 
 @dataclass(frozen=True)
@@ -59,7 +60,8 @@ class Placement:
         arguments: dict[str, Any] = {"dtype": self.dtype}
         if self.is_split:
             limits = {
-                device.index if device.type == "cuda" else "cpu": _room(device, options) for device in self.devices
+                device.index if device.type == "cuda" else "cpu": _room(device, options, is_split=True)
+                for device in self.devices
             }
             arguments |= {"device_map": "auto", "max_memory": limits}
         elif self.library_quantizes or self.device != _CPU:
@@ -69,6 +71,7 @@ class Placement:
             if not find_spec("bitsandbytes"):
                 message = f"--quantize {self.quantization} needs bitsandbytes here; install it with: "
                 raise FatalError(f"{message}pip install '.[quantize]'.")
+            logging.getLogger("bitsandbytes").setLevel(logging.ERROR)  # It warns of each cast, in every layer and step.
             arguments["quantization_config"] = BitsAndBytesConfig(
                 load_in_8bit=self.quantization == "int8",
                 load_in_4bit=self.quantization == "int4",
@@ -92,8 +95,12 @@ def place(config: Any, options: EngineOptions, *, wants_kernels: bool) -> Placem
 
 def check_fit(outline: PreTrainedModel, file_bytes: int, placement: Placement, options: EngineOptions) -> None:
     """`outline` is the model without its weights."""
-    needed = file_bytes if placement.is_prequantized else _weight_bytes(outline, placement)
-    room = sum(_room(device, options) for device in placement.devices)
+    is_as_saved = placement.is_prequantized and not _is_widened(placement)
+    needed = file_bytes if is_as_saved else _weight_bytes(outline, placement)
+    if placement.kernels_quantize and file_bytes and outline.config.dtype not in (None, placement.dtype):
+        # Weights of another type are converted whole before they are packed; those of this type stay in their file.
+        needed = outline.num_parameters() * placement.dtype.itemsize
+    room = sum(_room(device, options, is_split=placement.is_split) for device in placement.devices)
     if needed > room:
         where, numerics = placement.labels
         remedies = "--quantize, --num-gpus or --cpu-offloading" if placement.device != _CPU else "--quantize"
@@ -153,16 +160,26 @@ def _choose_numerics(
     return asked or torch_dtype_for(device), None
 
 
-def _room(device: torch.device, options: EngineOptions) -> int:
+def _room(device: torch.device, options: EngineOptions, *, is_split: bool) -> int:
     if device == _CPU:
         return free_memory(device)
-    share = int(torch.cuda.mem_get_info(device)[1] * options.gpu_memory_utilization)
-    return min(free_memory(device), share, options.max_gpu_memory or share)
+    share = min(free_memory(device), int(torch.cuda.mem_get_info(device)[1] * options.gpu_memory_utilization))
+    # A split model fills each GPU as far as it is let, and the KV cache needs the rest.
+    return min(share, options.max_gpu_memory or int(share * (_SPLIT_WEIGHTS_SHARE if is_split else 1)))
+
+
+def _is_widened(placement: Placement) -> bool:
+    """transformers undoes these where it has no kernel for them."""
+    is_on_gpu = placement.device != _CPU
+    if placement.quantization == "mxfp4":
+        return not (is_on_gpu and find_spec("kernels") and find_spec("triton"))
+    return placement.quantization == "fp8" and not (is_on_gpu and torch.cuda.get_device_capability() >= (8, 9))
 
 
 def _weight_bytes(outline: PreTrainedModel, placement: Placement) -> int:
     head, bits = outline.get_output_embeddings(), _BITS.get(placement.quantization or "")
-    linears = [module for module in outline.modules() if isinstance(module, torch.nn.Linear) and module is not head]
+    packed = outline.get_decoder() if placement.kernels_quantize else outline  # Our kernels leave a vision tower.
+    linears = [module for module in packed.modules() if isinstance(module, torch.nn.Linear) and module is not head]
     narrow = sum(module.weight.numel() for module in linears) if bits else 0
     wide = sum(parameter.numel() for parameter in outline.parameters()) - narrow
     return int(wide * placement.dtype.itemsize + narrow * (bits or 0) / 8)

@@ -4,6 +4,8 @@ import mmap
 import os
 import re
 from collections.abc import Callable, Iterator
+from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -17,6 +19,7 @@ from worker.engine.placement import Placement, check_fit
 
 Report = Callable[[str], None]
 
+_GIB = 2**30
 _PACKAGES = {"gptq": "optimum gptqmodel", "awq": "gptqmodel", "bitsandbytes": "bitsandbytes"}
 
 
@@ -82,9 +85,10 @@ class Weights:
         shards = self._checkpoint.shards
         for number, shard in enumerate(shards, 1):
             self.report(f"reading shard {number} of {len(shards)}")
-            with shard.open("rb") as file:
-                flags = mmap.MAP_SHARED | getattr(mmap, "MAP_POPULATE", 0)
-                mmap.mmap(file.fileno(), 0, flags, mmap.PROT_READ).close()
+            # This copies nothing. Mapping the file would hold the GIL throughout, and stop the heartbeat.
+            with shard.open("rb") as file, Path(os.devnull).open("wb") as nowhere, suppress(OSError):
+                for offset in range(0, shard.stat().st_size, _GIB):
+                    os.sendfile(nowhere.fileno(), file.fileno(), offset, _GIB)
 
     def _follow(self, new_bar: Any, arguments: tuple[Any, ...], options: dict[str, Any]) -> Any:
         def reporting(items: list[Any]) -> Iterator[Any]:

@@ -11,7 +11,7 @@ from worker.text.formats import HERMES, Format
 from worker.text.grammar import needs_grammar
 from worker.text.parsing import DeclaredParser, Parser
 from worker.text.profile import TextProfile
-from worker.text.prompts import read_prompts
+from worker.text.prompts import check_embedded, read_prompts
 
 # Gateway and Redis each hold a whole reply, and this many log-probabilities take over 100 MB.
 MAX_LOGPROBS = 4_000_000
@@ -19,6 +19,10 @@ MAX_LOGPROBS = 4_000_000
 
 def read_choices(job: Job, profile: TextProfile, engine: EngineInfo) -> list[Choice]:
     prompts = read_prompts(job, profile, engine.context_length)
+    for prompt in prompts:
+        image_token = profile.images.token_id if prompt.images and profile.images else None
+        read = [token for token in prompt.ids if token != image_token]
+        check_embedded(read, profile, engine, "messages" if job.messages else "prompt")
     own, is_thinking = _format_of(job, profile, prompts[0].ids)
     is_constrained = needs_grammar(job, own) and not (profile.declared_parser and _is_free(job))
     _check_honoured(job, engine, is_constrained)

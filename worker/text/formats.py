@@ -5,12 +5,16 @@ import json
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import reduce
+from operator import getitem
 from typing import Any
 
 from worker.text.parts import Parts
 from worker.text.scanner import Reading, Scanner, parsed
 
 _ARGUMENT_KEYS = ("arguments", "parameters")
+# Qwen's templates show past arguments as Python writes them, so its models write them so too.
+_PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}
 
 
 @dataclass(frozen=True)
@@ -69,8 +73,9 @@ def _named_call(reply: Scanner, parts: Parts, name: str) -> Reading[None]:
 def _tagged_call(reply: Scanner, parts: Parts) -> Reading[bool]:
     """Each argument in tags of its own, as GLM-4.5 and Qwen3-Coder write them."""
     start = reply.at
-    text, _ = yield from reply.gather("</tool_call>")
-    if not (named := re.match(r"\s*(?:<function=([\w.-]+)>|([\w.-]+)\s*(?=<arg_key>|$))", text)):
+    text, is_closed = yield from reply.gather("</tool_call>")
+    named = re.match(r"\s*(?:<function=([\w.-]+)>|([\w.-]+)\s*(?=<arg_key>|$))", text)
+    if not (named and (is_closed or "</function>" in text)):
         reply.at = start
         return False
     name = named[1] or named[2]
@@ -86,10 +91,15 @@ def _typed(value: str, schema: Any, key: str) -> Any:
     """Only the tool's schema can tell the text "1" from the number."""
     try:
         own = schema["properties"][key]
-        is_text = any("string" in option.get("type", "") for option in own.get("anyOf", [own]))
+        options = [_followed(option, schema) for option in own.get("anyOf") or own.get("oneOf") or [own]]
+        is_text = any("string" in option.get("type", "") or value in option.get("enum", ()) for option in options)
     except (LookupError, TypeError, AttributeError):
         is_text = False
-    return value if is_text else parsed(value, value)
+    return value if is_text else parsed(_PYTHON_WORDS.get(value, value), value)
+
+
+def _followed(option: Any, root: Any) -> Any:
+    return reduce(getitem, option["$ref"].split("/")[1:], root) if "$ref" in option else option
 
 
 def _read_hermes(reply: Scanner, parts: Parts) -> Reading[None]:

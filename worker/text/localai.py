@@ -15,13 +15,13 @@ def with_model_file(profile: TextProfile, file: ModelFile) -> TextProfile:
     template, source = profile.chat_template, profile.template_source
     if templates.renders_chat:
         template, source = _go_chat(file), "".join(one.source for one in templates.parsed.values())
-    elif template and file.system_prompt:
-        template = _with_system(template, file.system_prompt)
     completion = templates.parsed.get("completion")
     return dataclasses.replace(
         profile,
         chat_template=template,
         template_source=source,
+        # A Go template has a field for it.
+        system_prompt="" if templates.renders_chat else file.system_prompt,
         frames_chat=profile.frames_chat or templates.renders_chat,
         completion_template=(lambda prompt: completion.render(_prompt_data(file, prompt))) if completion else None,
         default_sampling=dataclasses.replace(profile.default_sampling, **parameters.sampling),
@@ -30,15 +30,6 @@ def with_model_file(profile: TextProfile, file: ModelFile) -> TextProfile:
         stops=file.stopwords,
         tidy=(lambda text: _tidied(text, file)) if file.cutstrings or file.trimspace or file.trimsuffix else None,
     )
-
-
-def _with_system(template: ChatTemplate, system: str) -> ChatTemplate:
-    def render(chat: Chat) -> str | list[int]:
-        if chat.messages[0]["role"] not in ("system", "developer"):
-            chat = dataclasses.replace(chat, messages=[{"role": "system", "content": system}, *chat.messages])
-        return template(chat)
-
-    return render
 
 
 def _go_chat(file: ModelFile) -> ChatTemplate:

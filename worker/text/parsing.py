@@ -65,11 +65,16 @@ class DeclaredParser:
             elif event["type"] == "region_close" and event["field"] == "tool_calls":
                 self._unread = ""
                 for call in event["value"] if isinstance(event["value"], list) else [event["value"]]:
-                    function = call.get("function", call)
-                    arguments = function.get("arguments") or {}
-                    self.parts.begin_call(function["name"])
-                    self.parts.arguments(arguments if isinstance(arguments, str) else json.dumps(arguments))
+                    self._add_call(call)
         return self.parts.take(is_last=is_last)
+
+    def _add_call(self, call: Any) -> None:
+        function = call.get("function", call) if isinstance(call, dict) else None
+        if not (isinstance(function, dict) and isinstance(function.get("name"), str)):
+            return self.parts.text(json.dumps(call, ensure_ascii=False))
+        arguments = function.get("arguments") or {}
+        self.parts.begin_call(function["name"])
+        return self.parts.arguments(arguments if isinstance(arguments, str) else json.dumps(arguments))
 
     def _hold(self, text: str) -> None:
         self._unread += text

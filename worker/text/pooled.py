@@ -5,6 +5,7 @@ from shared.errors import Code, RequestError
 from shared.jobs import Job
 from worker.engine.protocol import EngineInfo, Output, Request
 from worker.text.profile import TextProfile
+from worker.text.prompts import check_embedded
 
 
 class PooledText:
@@ -45,4 +46,5 @@ def read_texts(job: Job, profile: TextProfile, engine: EngineInfo) -> list[Poole
             raise RequestError(Code.CONTEXT_LENGTH_EXCEEDED, message, f"{field}[{index}]")
         if not ids:
             raise RequestError(Code.INVALID_REQUEST, f"{field}[{index}] is empty.", f"{field}[{index}]")
+        check_embedded(ids, profile, engine, f"{field}[{index}]")
     return [PooledText(index, job, *pair) for index, pair in enumerate(encoded)]

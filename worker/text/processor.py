@@ -29,6 +29,7 @@ class ImageReader:
     def __init__(self, processor: Any, *, max_pixels: int, max_tiles: int) -> None:
         self._processor, self._max_pixels, self._max_tiles = processor, max_pixels, max_tiles
         self._placeholder = str(getattr(processor, "image_token", ""))
+        self.token_id: int | None = processor.tokenizer.convert_tokens_to_ids(self._placeholder)
         if hasattr(processor, "full_image_sequence"):  # Gemma's templates write the token that begins an image.
             self._placeholder = processor.boi_token
         # One request at a time, which bounds the memory that decoded images take.

@@ -53,6 +53,7 @@ class TextProfile:
     # These come from its model file.
     completion_template: Callable[[str], str] | None = None
     default_max_tokens: int | None = None
+    system_prompt: str = ""
     default_seed: int | None = None
     stops: list[str] = field(default_factory=list)
     # Applied to the whole of a reply that is not streamed.

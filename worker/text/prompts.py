@@ -4,13 +4,20 @@ from typing import NamedTuple
 
 from shared.errors import Code, RequestError, brief
 from shared.jobs import Job
-from worker.engine.protocol import Images
+from worker.engine.protocol import EngineInfo, Images
 from worker.text.profile import Chat, TextProfile
 
 
 class Prompt(NamedTuple):
     ids: list[int]
     images: Images | None = None
+
+
+def check_embedded(ids: list[int], profile: TextProfile, engine: EngineInfo, field: str) -> None:
+    """A tokeniser may know tokens that its model has no row for."""
+    if (last := max(ids, default=0)) >= engine.vocab_size:
+        message = f"{field}: It holds {profile.vocabulary.decode([last])}, a token that this model cannot read."
+        raise RequestError(Code.INVALID_REQUEST, message, field)
 
 
 def read_prompts(job: Job, profile: TextProfile, context_length: int) -> list[Prompt]:

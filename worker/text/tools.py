@@ -4,10 +4,10 @@ import dataclasses
 import hashlib
 import json
 from collections.abc import Callable
-from itertools import groupby
+from itertools import groupby, takewhile
 from typing import Any
 
-from worker.text.formats import GLM4, HARMONY, HERMES, MISTRAL, known_format, with_thought
+from worker.text.formats import GLM4, HARMONY, HERMES, LLAMA3, MISTRAL, known_format, with_thought
 from worker.text.profile import Chat, ChatTemplate, TextProfile
 from worker.text.scanner import parsed
 
@@ -48,7 +48,7 @@ def with_tools(profile: TextProfile) -> TextProfile:
 
     own = with_thought(known or HERMES, source, lambda text: vocabulary.id_of(text) is not None)
     ends = {token for end in own.ends if (token := vocabulary.id_of(end)) is not None}
-    adapted: ChatTemplate = lambda chat: template(adapt(chat))  # noqa: E731
+    adapted: ChatTemplate = lambda chat: template(adapt(_with_one_system(chat, profile.system_prompt)))  # noqa: E731
     return dataclasses.replace(
         profile,
         chat_template=adapted,
@@ -60,6 +60,32 @@ def with_tools(profile: TextProfile) -> TextProfile:
 
 def _changed(chat: Chat, change: Callable[[Message], list[Message]]) -> Chat:
     return dataclasses.replace(chat, messages=[new for message in chat.messages for new in change(message)])
+
+
+def _with_one_system(chat: Chat, default: str) -> Chat:
+    """Coding agents open with several, and many templates refuse a second."""
+    opening = list(takewhile(lambda message: message["role"] in ("system", "developer"), chat.messages))
+    if len(opening) == 1 or not (opening or default):
+        return chat
+    content = _joined("\n\n", *(message["content"] for message in opening)) if opening else default
+    return dataclasses.replace(chat, messages=[{"role": "system", "content": content}, *chat.messages[len(opening) :]])
+
+
+def _one_call_a_turn(chat: Chat) -> Chat:
+    """For templates that show no more. Each result goes straight after its call."""
+    results = {message.get("tool_call_id"): message for message in chat.messages if message["role"] == "tool"}
+    messages: list[Message] = []
+    moved: set[int] = set()
+    for message in chat.messages:
+        if len(calls := message.get("tool_calls", ())) < 2:
+            messages += [] if id(message) in moved else [message]
+            continue
+        for number, call in enumerate(calls):
+            messages.append(({"role": "assistant", "content": ""} if number else message) | {"tool_calls": [call]})
+            if result := results.pop(call["id"], None):
+                messages.append(result)
+                moved.add(id(result))
+    return _with_objects(dataclasses.replace(chat, messages=messages))
 
 
 def _with_objects(chat: Chat) -> Chat:
@@ -92,18 +118,17 @@ def _for_mistral(chat: Chat) -> Chat:
 
 
 def _for_harmony(chat: Chat) -> Chat:
-    """Its template shows one call of a turn, and calls reasoning `thinking`."""
+    """Its template calls reasoning `thinking`."""
 
     def change(message: Message) -> list[Message]:
         if not (calls := message.get("tool_calls")):
             return [message]
-        first = {"thinking": thinking} if (thinking := message.get("reasoning_content") or message["content"]) else {}
+        thinking = message.get("reasoning_content") or message["content"]
         return [
-            {"role": "assistant", "content": "", "tool_calls": [call]} | ({} if n else first)
-            for n, call in enumerate(calls)
+            {"role": "assistant", "content": "", "tool_calls": calls} | ({"thinking": thinking} if thinking else {})
         ]
 
-    return _changed(_with_objects(chat), change)
+    return _changed(_one_call_a_turn(chat), change)
 
 
 def _for_glm4(chat: Chat) -> Chat:
@@ -132,12 +157,17 @@ def _spelled_out(chat: Chat, takes_system: bool) -> Chat:
             results = [_joined("", "<tool_response>\n", one["content"], "\n</tool_response>") for one in run]
             messages.append({"role": "user", "content": _joined("\n", *results)})
             continue
+        follows_results = bool(messages)
         for message in run:
             calls = [
                 {"name": call["function"]["name"], "arguments": _arguments(call)}
                 for call in message.get("tool_calls", ())
             ]
             texts = [f"<tool_call>\n{json.dumps(call, ensure_ascii=False)}\n</tool_call>" for call in calls]
+            if message["role"] == "user" and follows_results:  # Some templates insist that turns alternate.
+                messages[-1]["content"] = _joined("\n\n", messages[-1]["content"], message["content"])
+                continue
+            follows_results = False
             plain = {name: value for name, value in message.items() if name != "tool_calls"}
             messages.append(plain | {"content": _joined("\n", message["content"], *texts)})
     if chat.tools:
@@ -170,5 +200,6 @@ def _arguments(call: Message) -> Any:
 _ADAPTERS: dict[str, Callable[[Chat], Chat]] = {
     MISTRAL.name: _for_mistral,
     HARMONY.name: _for_harmony,
+    LLAMA3.name: _one_call_a_turn,
     GLM4.name: _for_glm4,
 }
