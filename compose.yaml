@@ -48,11 +48,21 @@ services:
       target: api
     environment:
       BATON_REDIS_URL: redis://redis:6379
+      BATON_AUTH:
     ports:
       - "127.0.0.1:${BATON_PORT:-8000}:8000"
     healthcheck:
       test: [CMD, python, -c, "import urllib.request; urllib.request.urlopen('http://127.0.0.1:8000/health')"]
       interval: 10s
+
+  batch-worker:
+    <<: *fleet-member
+    build:
+      context: .
+      target: api
+    command: [batch-worker]
+    environment:
+      BATON_REDIS_URL: redis://redis:6379
 
   worker: *worker
 

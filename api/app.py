@@ -1,5 +1,6 @@
 """Puts the gateway's routes together."""
 
+from contextlib import AbstractAsyncContextManager
 from importlib.metadata import version
 from typing import Any
 
@@ -11,14 +12,18 @@ from starlette.middleware.cors import CORSMiddleware
 from starlette.responses import Response
 
 from api.access import KeyCheck
-from api.body import read_json, validate
+from api.batches.routes import batch_routes, file_routes
+from api.body import read_json
 from api.controller import controller_routes
 from api.conversations import conversation_routes
-from api.dialects import DIALECTS
+from api.dialects import DIALECTS, dialect_at
 from api.dialects.base import Dialect
 from api.errors import ErrorBody, error_response, failure_of
 from api.exchange import Exchange
 from api.jobs import JobStatus, job_routes
+from api.limits import RateLimitError
+from api.metrics import keep_reporting, metrics_routes
+from api.page import page_routes
 from api.relay import Relay
 from api.status import status_routes
 from shared.errors import Code, Failure, RequestError
@@ -28,7 +33,8 @@ _REFERENCE = "#/components/schemas/{model}"
 _HEADERS = {
     "Idempotency-Key": "The same request with the same key attaches to the same job, on any gateway.",
     "Last-Event-ID": "With Idempotency-Key: resume a stream after this event.",
-    "Prefer": "`respond-async` returns 202 and the job's address at once.",
+    "Prefer": "`respond-async` returns 202 and the job's address at once. With Idempotency-Key, "
+    "`mark-workers` adds a comment to a stream for each worker that has a part in it.",
 }
 
 
@@ -44,15 +50,22 @@ class _App(FastAPI):
 
 
 def create_app(relay: Relay) -> FastAPI:
-    app = _App(title="Baton", version=version("baton-llm"), lifespan=lambda _: relay.running(), redoc_url=None)
+    def lifespan(_: FastAPI) -> AbstractAsyncContextManager[None]:
+        return relay.following(relay.keyring.keep_fresh(), keep_reporting(relay.link))
+
+    app, settings = _App(title="Baton", version=version("baton-llm"), lifespan=lifespan, redoc_url=None), relay.settings
     for dialect in DIALECTS.values():
         _add_dialect(app, relay, dialect)
     app.include_router(status_routes(relay))
     app.include_router(job_routes(relay))
     app.include_router(conversation_routes(relay.conversations))
     app.include_router(controller_routes(relay))
-    if (settings := relay.settings).api_keys:
-        app.add_middleware(KeyCheck, settings.api_keys, _refuse_at)
+    app.include_router(file_routes(relay.link, settings))
+    app.include_router(batch_routes(relay.link, settings))
+    app.include_router(metrics_routes(relay.link))
+    app.include_router(page_routes())
+    if settings.checks_keys:
+        app.add_middleware(KeyCheck, relay.keyring, _refuse_at)
     if settings.cors_origins:
         app.add_middleware(
             CORSMiddleware,
@@ -71,7 +84,7 @@ def _add_dialect(app: FastAPI, relay: Relay, dialect: Dialect) -> None:
     async def generate(request: Request) -> Response:
         try:
             body = await read_json(request, relay.settings.max_body_bytes) | request.path_params
-            return Exchange(relay, dialect, validate(dialect.request, body), body, request.headers)
+            return Exchange(relay, dialect, request, body)
         except RequestError as error:
             return dialect.refuse(error.failure, request.headers, {})
 
@@ -102,13 +115,12 @@ def _add_dialect(app: FastAPI, relay: Relay, dialect: Dialect) -> None:
 
 
 def _refuse_at(path: str, failure: Failure, headers: Headers) -> Response:
-    dialect: Dialect = next((dialect for dialect in DIALECTS.values() if dialect.path == path), DIALECTS["chat"])
-    return dialect.refuse(failure, headers, {"www-authenticate": "Bearer"})
+    return dialect_at(path).refuse(failure, headers, {"www-authenticate": "Bearer"})
 
 
 async def _on_error(request: Request, error: Exception) -> Response:
     if not isinstance(error, HTTPException):
-        return error_response(failure_of(error))
+        return error_response(failure_of(error), error.headers if isinstance(error, RateLimitError) else None)
     code = Code.METHOD_NOT_ALLOWED if error.status_code == 405 else Code.NOT_FOUND
     message = f"There is no route {request.method} {request.url.path[:200]}; /docs lists those there are."
     return error_response(Failure(code, message), dict(error.headers or {}))

@@ -2,6 +2,7 @@
 
 import codecs
 import re
+from collections.abc import AsyncGenerator
 from typing import Any, TypeVar
 
 from pydantic import BaseModel, ValidationError
@@ -15,29 +16,35 @@ MAX_NESTING = 200  # The parser's own limit.
 Body = TypeVar("Body", bound=BaseModel)
 
 
-async def read_json(request: Request, max_bytes: int) -> dict[str, Any]:
-    too_large = f"The request body is over the limit of {max_bytes} bytes."
-    if int(request.headers.get("content-length", 0)) > max_bytes:
+async def stream_body(request: Request, max_bytes: int, slack: int = 0) -> AsyncGenerator[bytes]:
+    too_large, size = f"The request body is over the limit of {max_bytes} bytes.", 0
+    if int(request.headers.get("content-length", 0)) > max_bytes + slack:
         raise RequestError(Code.REQUEST_TOO_LARGE, too_large)
-    content = bytearray()
     try:
         async for part in request.stream():
-            content += part
-            if len(content) > max_bytes:
+            if (size := size + len(part)) > max_bytes + slack:
                 raise RequestError(Code.REQUEST_TOO_LARGE, too_large)
+            yield part
     except ClientDisconnect:
         raise RequestError(Code.INVALID_REQUEST, "The connection closed before the body had arrived.") from None
+
+
+async def read_json(request: Request, max_bytes: int) -> dict[str, Any]:
+    return parse_object(b"".join([part async for part in stream_body(request, max_bytes)]), "The request body")
+
+
+def parse_object(content: bytes, subject: str) -> dict[str, Any]:
     try:
         parsed = from_json(_as_utf8(content), allow_inf_nan=False)
     except ValueError as error:
         problem = f"is nested over {MAX_NESTING} levels deep" if "recursion" in str(error) else f"is not JSON: {error}"
-        raise RequestError(Code.INVALID_REQUEST, f"The request body {problem}.") from None
+        raise RequestError(Code.INVALID_REQUEST, f"{subject} {problem}.") from None
     if not isinstance(parsed, dict):
-        raise RequestError(Code.INVALID_REQUEST, "The request body must be a JSON object.")
+        raise RequestError(Code.INVALID_REQUEST, f"{subject} must be a JSON object.")
     return parsed
 
 
-def _as_utf8(content: bytearray) -> bytes | bytearray:
+def _as_utf8(content: bytes) -> bytes:
     """`curl -d @file` sends a file as it was saved, and Windows tools save a byte order mark, or UTF-16."""
     if content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
         return content.decode("utf-16").encode()

@@ -44,7 +44,7 @@ class Catalog:
         await asyncio.shield(self._refreshing)
 
     async def route(self, job: Job, while_waiting: Callable[[], None]) -> Job:
-        """The job, addressed to the queue that serves its model. What no worker need see is refused here."""
+        """The job, addressed to the queue that serves its model."""
         if not job.model:
             await self.refresh()
             job = msgspec.structs.replace(job, model=self.name_of(job.model))
@@ -52,15 +52,19 @@ class Catalog:
         card = self.cards[job.model]
         if base := card.get("base"):
             job = msgspec.structs.replace(job, model=base, alias=job.model, adapter=card.get("adapter") or None)
+        return job
+
+    async def check(self, job: Job) -> None:
+        """Refuse what no worker need see."""
+        card = self.cards.get(job.name, {})
         if vocab_size := card.get("vocab_size"):
             job.check(
                 task=card.get("task", "generate"), has_vision=card.get("vision") == "1", vocab_size=int(vocab_size)
             )
-            return job
+            return
         status = await survey_model(self._link, job.model)
         if status and status.workers and status.count("failed") == len(status.workers):
             raise RequestError(Code.NO_WORKER, f"{job.model} failed to load. {status.workers[-1].error}")
-        return job
 
     async def _wait_for(self, model: str, while_waiting: Callable[[], None]) -> None:
         """While no model is known at all, the first worker may be on its way."""

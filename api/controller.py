@@ -7,6 +7,7 @@ from typing import Any
 from fastapi import APIRouter, Request
 from pydantic import Field
 
+from api.access import key_of
 from api.body import read_json, validate
 from api.catalog import Card
 from api.dialects.base import Count, Schema, refusal
@@ -95,7 +96,7 @@ def controller_routes(relay: Relay) -> APIRouter:
     @router.post("/api/v1/token_check")
     async def token_check(request: Request) -> dict[str, Any]:
         async def check(one: PromptToCheck) -> dict[str, Any]:
-            result = await relay.run(one.to_job("fastchat_count"))
+            result = await relay.run(one, "fastchat_count", key_of(request))
             count, context = len(result.choices[0].ids), result.tally.context_length
             return {"fits": count + one.max_tokens <= context, "tokenCount": count, "contextLength": context}
 

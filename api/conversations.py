@@ -8,7 +8,7 @@ import msgspec
 from fastapi import APIRouter, Request
 from starlette.responses import Response
 
-from api.access import caller_of
+from api.access import key_of
 from api.errors import ErrorBody, json_response
 from shared.errors import Code, RequestError
 from shared.jobs import Job
@@ -23,7 +23,7 @@ class Conversation(msgspec.Struct):
     messages: list[dict[str, Any]]
     images: list[bytes]
     response: dict[str, Any]
-    # A hash of the API key that made it.
+    # The id of the API key that made it.
     owner: str = ""
     v: int = 1
 
@@ -63,11 +63,11 @@ def conversation_routes(conversations: Conversations) -> APIRouter:
 
     @router.get("/v1/responses/{response_id}")
     async def read_response(response_id: str, request: Request) -> Response:
-        return json_response((await conversations.read(response_id, caller_of(request.headers))).response)
+        return json_response((await conversations.read(response_id, key_of(request).id)).response)
 
     @router.delete("/v1/responses/{response_id}")
     async def delete_response(response_id: str, request: Request) -> Response:
-        await conversations.delete(response_id, caller_of(request.headers))
+        await conversations.delete(response_id, key_of(request).id)
         return json_response({"id": response_id, "object": "response", "deleted": True})
 
     return router

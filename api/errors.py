@@ -1,6 +1,7 @@
 """Errors as HTTP: a status for each code, and OpenAI's body."""
 
 import logging
+from collections import Counter
 
 from starlette.responses import Response
 from typing_extensions import TypedDict
@@ -15,6 +16,7 @@ STATUS: dict[str, int] = {
     Code.INVALID_REQUEST: 400,
     Code.INVALID_API_KEY: 401,
     Code.CONTEXT_LENGTH_EXCEEDED: 400,
+    Code.FORBIDDEN: 403,
     Code.MODEL_NOT_FOUND: 404,
     Code.NOT_FOUND: 404,
     Code.METHOD_NOT_ALLOWED: 405,
@@ -23,6 +25,7 @@ STATUS: dict[str, int] = {
     Code.REQUEST_TOO_LARGE: 413,
     Code.IDEMPOTENCY_KEY_REUSED: 422,
     Code.QUEUE_FULL: 429,
+    Code.RATE_LIMIT_EXCEEDED: 429,
     Code.INTERNAL: 500,
     Code.GENERATION_FAILED: 500,
     Code.JOB_KILLED_WORKERS: 500,
@@ -33,6 +36,8 @@ STATUS: dict[str, int] = {
     Code.REDIS_FULL: 503,
     Code.SHUTTING_DOWN: 503,
 }
+# Error responses by their code, until metrics.py has added them to the fleet's.
+REFUSALS = Counter[str]()
 
 
 class ErrorDetail(TypedDict):
@@ -70,8 +75,9 @@ def json_response(body: object, status: int = 200, headers: dict[str, str] | Non
 
 def error_response(failure: Failure, headers: dict[str, str] | None = None, body: object = None) -> Response:
     status, headers = STATUS.get(failure.code, 500), dict(headers or {})
+    REFUSALS[failure.code] += 1
     if status in (429, 503):
-        headers["retry-after"] = "1"
+        headers.setdefault("retry-after", "1")
     if failure.code == Code.JOB_KILLED_WORKERS:
         headers["x-should-retry"] = "false"  # OpenAI's clients retry a 500, which would kill three more workers.
     return json_response(body or error_body(failure), status, headers)

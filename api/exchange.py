@@ -7,14 +7,16 @@ from typing import Any
 
 import msgspec
 from starlette.datastructures import Headers
+from starlette.requests import Request
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from api.access import caller_of
-from api.dialects.base import SSE, Dialect, GenerationRequest, Reply, StreamedReply
+from api.access import key_of, secrets_of
+from api.body import validate
+from api.dialects.base import SSE, Dialect, Reply, StreamedReply
 from api.errors import failure_of, json_response
-from api.images import read_images
 from api.jobs import describe_job
+from api.limits import RateLimitError
 from api.reader import Reader, new_job_id
 from api.relay import Relay, read_whole
 from api.streaming import EventId, EventStream
@@ -25,16 +27,19 @@ _MAX_KEY_LENGTH = 255
 
 
 class Exchange(Response):
-    def __init__(
-        self, relay: Relay, dialect: Dialect, request: GenerationRequest, body: dict[str, Any], headers: Headers
-    ) -> None:
+    def __init__(self, relay: Relay, dialect: Dialect, http: Request, body: dict[str, Any]) -> None:
         super().__init__()
+        request, headers = validate(dialect.request, body), http.headers
         self._relay, self._dialect, self._request = relay, dialect, request
-        self._request_headers = headers
-        self._job = request.to_job(dialect.name)
-        preferences = (
+        self._request_headers, self._key = headers, key_of(http)
+        # Even where no key is checked, the one that is sent tells clients apart.
+        caller = self._key.id or secrets_of(headers)
+        user = _hash([caller, _user_of(body, headers)])[:16]
+        self._job = msgspec.structs.replace(request.to_job(dialect.name), user=user)
+        preferences = {
             part.partition(";")[0].strip().lower() for part in ",".join(headers.getlist("prefer")).split(",")
-        )
+        }
+        self._marks_workers = "mark-workers" in preferences
         self._is_async = "respond-async" in preferences
         if self._is_async and request.stream:
             raise RequestError(Code.INVALID_REQUEST, "stream: Prefer: respond-async cannot be streamed.", "stream")
@@ -44,7 +49,7 @@ class Exchange(Response):
             if len(key) > _MAX_KEY_LENGTH:
                 raise RequestError(Code.INVALID_REQUEST, f"Idempotency-Key is over {_MAX_KEY_LENGTH} characters long.")
             # With the credentials in it, one client cannot reach another's job by choosing the same key.
-            self._id, digest = _hash([caller_of(headers), key]), _hash([dialect.name, body])
+            self._id, digest = _hash([caller, key]), _hash([dialect.name, body])
         if (last_event_id := headers.get("last-event-id")) and request.stream:
             if not key:
                 raise RequestError(
@@ -63,7 +68,8 @@ class Exchange(Response):
             try:
                 response = await self._serve(send)
             except Exception as error:
-                response = self._dialect.refuse(failure_of(error), self._request_headers, self._reply_headers)
+                headers = self._reply_headers | (error.headers if isinstance(error, RateLimitError) else {})
+                response = self._dialect.refuse(failure_of(error), self._request_headers, headers)
             if response:
                 await response(scope, receive, send)
 
@@ -75,15 +81,11 @@ class Exchange(Response):
 
     async def _serve(self, send: Send) -> Response | None:
         """The response to send, or None if it has been streamed."""
-        relay, job = self._relay, self._job
-        if urls := self._request.image_urls():
-            job = msgspec.structs.replace(job, images=await read_images(urls, relay.settings))
-        if earlier := self._request.continues:
-            job = await relay.conversations.continued(job, earlier, caller_of(self._request_headers))
-        job = await relay.route(job)
+        relay = self._relay
+        job = await relay.prepare(self._job, self._request, self._key)
         if self._resume_after:
             await relay.confirm(self._id, job.model, self._terms, self._resume_after.head)
-        reader = await relay.open(self._id, job, self._terms)
+        reader = await relay.open(self._id, job, self._terms, self._key, self._reply_headers)
         if self._is_async:
             relay.follow_unread(reader)
             headers = {"location": f"/v1/jobs/{self._id}", "preference-applied": "respond-async"}
@@ -94,7 +96,9 @@ class Exchange(Response):
             reply = self._dialect.reply(self._id, reader.job, self._request)
             assert isinstance(reply, StreamedReply)
             is_resumable = bool(self._terms.digest) and reply.media_type == SSE
-            stream = EventStream(send, self._reply_headers, reply, is_resumable, self._resume_after)
+            stream = EventStream(
+                send, self._reply_headers, reply, is_resumable, self._resume_after, self._marks_workers
+            )
             await stream.run(reader, before_end=lambda: self._keep(reply))
             return None
         finally:
@@ -109,7 +113,14 @@ class Exchange(Response):
     async def _keep(self, reply: Reply) -> None:
         """Before the client has the reply's end, since it may go on from there at once."""
         if conversation := reply.conversation():
-            await self._relay.conversations.keep(conversation, caller_of(self._request_headers))
+            await self._relay.conversations.keep(conversation, self._key.id)
+
+
+def _user_of(body: dict[str, Any], headers: Headers) -> object:
+    """As Open WebUI, OpenAI's clients or Anthropic's name the person behind a shared key."""
+    metadata = body.get("metadata")
+    anthropics = metadata.get("user_id") if isinstance(metadata, dict) else None
+    return headers.get("x-openwebui-user-id") or body.get("user") or body.get("safety_identifier") or anthropics
 
 
 def _hash(value: object) -> str:

@@ -21,6 +21,7 @@ from shared.fleet import survey_model
 from shared.jobs import Job
 from shared.keys import ModelKeys
 from shared.link import TIMEOUT, Link, RedisFullError, RedisUnavailableError
+from shared.logs import JobLog
 from shared.settings import GatewaySettings
 from shared.waiting import back_off, cancel, wait_for_event
 
@@ -29,6 +30,7 @@ logger = logging.getLogger(__name__)
 _POLL_WITHOUT_PUBSUB = 0.2
 # A worker that is loading extends the queue timeout, but one that never finishes must not do so for ever.
 _LONGEST_LOAD = 3600
+_BACKGROUND_BAND = 20  # As in lua/prelude.lua.
 
 
 @dataclass(frozen=True)
@@ -39,6 +41,8 @@ class Terms:
     keep_ms: int | None = None
     # Of the request's body. A job that has one can be attached to by the same request.
     digest: str | None = None
+    # Its id cannot have been used for another model.
+    is_unique: bool = False
 
 
 def new_job_id() -> str:
@@ -50,9 +54,10 @@ class Reader:
         self, link: Link, subscriber: Subscriber, settings: GatewaySettings, job_id: str, job: Job, terms: Terms
     ) -> None:
         self.job = job
-        self._link, self._subscriber, self._settings, self._terms = link, subscriber, settings, terms
-        self._id = job_id
-        self._transcript = Transcript()
+        self._link, self._subscriber, self._settings, self.terms = link, subscriber, settings, terms
+        self._id = self.first_id = job_id
+        self._opened_at = time.monotonic()
+        self.transcript = Transcript()
         self._failure: Failure | None = None
         self._loop = asyncio.get_running_loop()
         # A bare future, because an Event would cost a good part of the work of relaying a chunk.
@@ -86,7 +91,7 @@ class Reader:
 
     async def read(self) -> list[Chunk]:
         """The next chunks. If the job cannot be followed any further, the last one carries the error."""
-        transcript = self._transcript
+        transcript = self.transcript
         while not transcript.unread:
             if self._failure:
                 return [Chunk(0, 0, error=self._failure, done=True)]
@@ -104,13 +109,14 @@ class Reader:
         """Stop following. A job that nobody can come back for is cancelled; if that fails, it lapses."""
         if self._keeper:
             await cancel(self._keeper)
+            self._log_end()
         self._subscriber.unsubscribe(self._channel, self)
-        if not self._terms.keep_ms:
+        if not self.terms.keep_ms:
             with suppress(RedisUnavailableError):
                 await scripts.cancel(self._link, self.job.model, job=self._id)
 
     def on_message(self, message: bytes) -> None:
-        if self._transcript.is_full:
+        if self.transcript.is_full:
             return
         try:
             is_in_step = self._add(message)
@@ -127,17 +133,30 @@ class Reader:
     def _channel(self) -> str:
         return ModelKeys(self.job.model).chunks(self._id)
 
+    def _log_end(self) -> None:
+        job, transcript = self.job, self.transcript
+        JobLog(logger, self.first_id).log(
+            logging.DEBUG if job.is_background else logging.INFO,
+            "%s after %.2f s on %s, with %d + %d tokens%s.",
+            self._failure.code if self._failure else transcript.outcome,
+            time.monotonic() - self._opened_at,
+            job.name,
+            transcript.prompt_tokens,
+            transcript.completion_tokens,
+            f", for key {job.key}" if job.key else "",
+        )
+
     def _add(self, text: bytes) -> bool:
         self._alive_at = time.monotonic()
         self._wake_client()
-        return self._transcript.add(text)
+        return self.transcript.add(text)
 
     def _wake_client(self) -> None:
         if not self._readable.done():
             self._readable.set_result(None)
 
     async def _submit(self, hints: dict[str, str | None]) -> tuple[str, bytes, list[bytes]]:
-        options = {"max_queue": self._settings.max_queue, "want_request": bool(self._terms.digest), **hints}
+        options = {"max_queue": self._settings.max_queue, "want_request": bool(self.terms.digest), **hints}
         # It may be only the reply that was lost, or this process that was held up, and submitting twice is safe.
         # A third try is made only if the first two failed quickly.
         for pause, deadline in ((0.02, math.inf), (0.2, time.monotonic() + TIMEOUT)):
@@ -150,8 +169,12 @@ class Reader:
         return await self._ensure(scripts.submit, encode(self.job), **options)
 
     async def _ensure(self, script: scripts.Script, *texts: bytes, **options: Any) -> tuple[str, bytes, list[bytes]]:
-        terms, (seq, checksum) = self._terms, self._transcript.head
+        terms, (seq, checksum) = self.terms, self.transcript.head
         options |= {"job": self._id, "seq": seq, "checksum": checksum, "adapter": self.job.adapter, **vars(terms)}
+        if texts:  # Only a call that brings the request can make a record.
+            job, has_moved = self.job, self._id != self.first_id
+            band = _BACKGROUND_BAND if job.is_background else 10 - job.priority
+            options |= {"key": job.key, "user": job.user, "band": band, "counted": 1 if has_moved else None}
         status, *rest = await script(self._link, self.job.model, *texts, **options)
         stored, chunks = rest or (b"", [])
         return status.decode(), stored, chunks
@@ -163,7 +186,7 @@ class Reader:
         try:
             while True:
                 await wait_for_event(self._needs_sync, interval if self._is_subscribed else _POLL_WITHOUT_PUBSUB)
-                if self._transcript.has_ended:
+                if self.transcript.has_ended:
                     return
                 try:
                     await self._sync()
@@ -181,7 +204,7 @@ class Reader:
         return time.monotonic() - self._alive_at > self._settings.queue_timeout
 
     async def _sync(self) -> None:
-        transcript = self._transcript
+        transcript = self.transcript
         if not self._is_subscribed:
             self._is_subscribed = await self._subscriber.subscribe(self._channel, self)
         status, _, chunks = await self._ensure(scripts.ensure)
@@ -211,8 +234,8 @@ class Reader:
         self._subscriber.unsubscribe(self._channel, self)
         old_id, self._id = self._id, new_job_id()
         self.on_unsubscribed()
-        logger.info("Job %s: Redis lost part of its log, so it goes on as %s.", old_id, self._id)
-        if not self._terms.keep_ms:
+        JobLog(logger, old_id).info("Redis lost part of its log, so it goes on as %s.", self._id)
+        if not self.terms.keep_ms:
             await scripts.cancel(self._link, self.job.model, job=old_id)
 
     async def _time_out(self) -> None:

@@ -6,12 +6,18 @@ from collections.abc import AsyncIterator, Coroutine
 from contextlib import asynccontextmanager
 from typing import Any
 
+import msgspec
+
+from api.access import Keyring, check_model
 from api.catalog import Catalog
 from api.conversations import Conversations
-from api.dialects.base import Result
+from api.dialects.base import GenerationRequest, Result
+from api.images import read_images
+from api.limits import Limiter
 from api.reader import Reader, Terms, key_reused, new_job_id
 from api.subscriber import Subscriber
 from shared import scripts
+from shared.api_keys import ANYONE, ApiKey
 from shared.chunks import Head, encode
 from shared.errors import Code, Failure, RequestError
 from shared.jobs import Job
@@ -33,7 +39,9 @@ class Relay:
         )
         self.conversations = Conversations(self.link, settings.response_ttl)
         self._subscriber = Subscriber(self.link)
-        self._readers: set[Reader] = set()
+        self.keyring = Keyring(self.link, settings)
+        self._limiter = Limiter(self.link, settings.job_ttl)
+        self._readers: dict[Reader, ApiKey] = {}
         self._chores: set[asyncio.Task[None]] = set()
         self._is_ending = False
 
@@ -46,16 +54,33 @@ class Relay:
             return Terms(int((settings.resume_grace + settings.job_ttl / 3) * 1000), keep_ms, digest)
         return Terms(int(settings.job_ttl * 1000))
 
-    async def route(self, job: Job) -> Job:
-        return await self.catalog.route(job, self._refuse_if_ending)
+    async def prepare(self, job: Job, request: GenerationRequest, key: ApiKey) -> Job:
+        """The job with all that its request refers to, addressed to its queue."""
+        job = await self.catalog.route(
+            msgspec.structs.replace(job, key=key.id, priority=key.priority), self._refuse_if_ending
+        )
+        check_model(key, job)
+        if urls := request.image_urls():
+            job = msgspec.structs.replace(job, images=await read_images(urls, self.settings))
+        if earlier := request.continues:
+            job = await self.conversations.continued(job, earlier, key.id)
+        await self.catalog.check(job)
+        return job
 
-    async def open(self, job_id: str, job: Job, terms: Terms) -> Reader:
-        """Submit a job that has been routed. The caller must `release` the reader."""
-        if terms.digest and await self.find(job_id) not in (None, job.model):
+    async def open(
+        self, job_id: str, job: Job, terms: Terms, key: ApiKey = ANYONE, headers: dict[str, str] | None = None
+    ) -> Reader:
+        """Submit a job that has been prepared, within the key's limits, which are added to `headers`. The caller must
+        `release` the reader."""
+        found = await self.find(job_id) if terms.digest and not terms.is_unique else None
+        if found not in (None, job.model):
             raise key_reused()
         self._refuse_if_ending()
+        limits = await self._limiter.admit(key, job_id, is_resumed=bool(found))
         reader = Reader(self.link, self._subscriber, self.settings, job_id, job, terms)
-        self._readers.add(reader)
+        self._readers[reader] = key
+        if headers is not None:
+            headers |= limits
         try:
             await reader.open(is_light="1" if job.task == "tokenize" else None, **_conversation_hints(job))
         except BaseException:
@@ -63,16 +88,23 @@ class Relay:
             raise
         return reader
 
-    async def run(self, job: Job) -> Result:
+    async def run(self, request: GenerationRequest, dialect: str, key: ApiKey) -> Result:
         """For a route that makes its reply out of several jobs."""
-        reader = await self.open(new_job_id(), await self.route(job), self.terms(digest=None, is_async=False))
+        job = await self.prepare(request.to_job(dialect), request, key)
+        reader = await self.open(new_job_id(), job, self.terms(digest=None, is_async=False), key)
         try:
             return await read_whole(reader)
         finally:
             self.release(reader)
 
     def release(self, reader: Reader) -> None:
-        self._readers.discard(reader)
+        key, transcript = self._readers.pop(reader), reader.transcript
+        if key.is_limited:
+            tokens = 0 if reader.job.task == "tokenize" else transcript.prompt_tokens + transcript.completion_tokens
+            keep_ms, has_ended = reader.terms.keep_ms, transcript.has_ended
+            self._in_background(
+                self._limiter.settle(key, reader.first_id, tokens, keep_ms=keep_ms, has_ended=has_ended)
+            )
         self._in_background(reader.close())
 
     def follow_unread(self, reader: Reader) -> None:
@@ -110,13 +142,16 @@ class Relay:
             reader.give_up(_SHUTTING_DOWN)
 
     @asynccontextmanager
-    async def running(self) -> AsyncIterator[None]:
-        refreshing = asyncio.create_task(self.catalog.keep_fresh())
+    async def following(self, *duties: Coroutine[Any, Any, None]) -> AsyncIterator[None]:
+        """Jobs may be opened inside this. `duties` run for as long."""
+        tasks = [
+            asyncio.create_task(duty) for duty in (self.catalog.keep_fresh(), self._limiter.keep_renewing(), *duties)
+        ]
         try:
             yield
         finally:
             self.end_replies()
-            await cancel(refreshing)
+            await cancel(*tasks)
             if self._chores:
                 await asyncio.wait(self._chores, timeout=1)
             await cancel(*self._chores)

@@ -2,6 +2,7 @@
 
 import asyncio
 import gc
+import ipaddress
 import logging
 import resource
 import signal
@@ -53,6 +54,13 @@ class _Server(uvicorn.Server):
 
 async def serve(settings: GatewaySettings) -> None:
     listener = listen(settings.host, settings.port)
+    address, settings.port, *_ = listener.getsockname()
+    if not settings.checks_keys and not ipaddress.ip_address(address).is_loopback:
+        logger.warning(
+            "WARNING: THIS GATEWAY IS OPEN TO ANYONE WHO CAN REACH %s. They can use every model, read every file and "
+            "drain every worker. Start it with --auth, and make keys with `baton keys add NAME`.",
+            settings.host,
+        )
     relay = Relay(settings)
     try:
         await relay.link.connect()

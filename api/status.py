@@ -2,14 +2,17 @@
 
 from typing import Literal
 
-from fastapi import APIRouter
+from fastapi import APIRouter, Request
 from typing_extensions import TypedDict
 
+from api.access import key_of, may_use
 from api.catalog import Card
 from api.errors import ErrorBody
 from api.relay import Relay
+from shared import scripts
 from shared.errors import Code, RequestError
-from shared.fleet import Fleet, survey
+from shared.fleet import Fleet, model_names, survey
+from shared.keys import ModelKeys
 
 
 class Health(TypedDict):
@@ -22,11 +25,22 @@ class ModelInfo(TypedDict):
     created: int
     owned_by: str
     max_model_len: int | None
+    # Both are None until a worker has loaded it.
+    task: str | None
+    vision: bool | None
 
 
 class ModelList(TypedDict):
     object: Literal["list"]
     data: list[ModelInfo]
+
+
+class DeadJob(TypedDict):
+    id: str
+    model: str
+    time: int
+    worker: str
+    cause: str
 
 
 def status_routes(relay: Relay) -> APIRouter:
@@ -51,19 +65,51 @@ def status_routes(relay: Relay) -> APIRouter:
         """Each model's queue and workers."""
         return await survey(relay.link)
 
+    @router.get("/v1/fleet/dead")
+    async def dead_jobs() -> list[DeadJob]:
+        """The last jobs of each model that were given up on, newest first."""
+        jobs = [
+            DeadJob(
+                id=fields[b"job"].decode(),
+                model=model,
+                time=int(entry.partition(b"-")[0]) // 1000,
+                worker=fields[b"worker"].decode(),
+                cause=fields[b"cause"].decode(),
+            )
+            for model in await model_names(relay.link)
+            for entry, fields in await relay.link.call("XREVRANGE", ModelKeys(model).dead, "+", "-", "COUNT", 20)
+        ]
+        return sorted(jobs, key=lambda job: -job["time"])
+
+    @router.post("/v1/fleet/workers/{worker_id}/drain", status_code=202)
+    async def drain_worker(worker_id: str, request: Request) -> Health:
+        """Ask a worker to hand over its jobs and stop. It needs an admin key."""
+        if not key_of(request).is_admin:
+            raise RequestError(Code.FORBIDDEN, "Draining a worker needs a key made with `baton keys add NAME --admin`.")
+        for model in (await survey(relay.link)).models:
+            if any(worker.id == worker_id and worker.state != "failed" for worker in model.workers):
+                await scripts.drain(relay.link, model.id, worker=worker_id)
+                return {"status": "ok"}
+        raise RequestError(Code.NOT_FOUND, f"There is no worker {worker_id[:100]!r}.")
+
+    async def cards_for(request: Request) -> dict[str, Card]:
+        await relay.catalog.refresh()
+        key, cards = key_of(request), relay.catalog.cards.items()
+        return {
+            name: card for name, card in cards if may_use(key, name, None if card.get("adapter") else card.get("base"))
+        }
+
     @router.get("/v1/models")
     @router.get("/models", include_in_schema=False)
-    async def list_models() -> ModelList:
-        """The models that requests are queued for, whether or not a worker is running now."""
-        await relay.catalog.refresh()
-        return {"object": "list", "data": [_describe(name, card) for name, card in relay.catalog.cards.items()]}
+    async def list_models(request: Request) -> ModelList:
+        """The models that this key's requests are queued for, whether or not a worker is running now."""
+        return {"object": "list", "data": [_describe(name, card) for name, card in (await cards_for(request)).items()]}
 
     @router.get("/v1/models/{model:path}")
-    async def read_model(model: str) -> ModelInfo:
-        await relay.catalog.refresh()
-        if model not in relay.catalog.cards:
+    async def read_model(model: str, request: Request) -> ModelInfo:
+        if model not in (cards := await cards_for(request)):
             raise relay.catalog.not_found(model)
-        return _describe(model, relay.catalog.cards[model])
+        return _describe(model, cards[model])
 
     return router
 
@@ -75,4 +121,6 @@ def _describe(name: str, card: Card) -> ModelInfo:
         "created": int(card.get("created", 0)),
         "owned_by": "baton",
         "max_model_len": int(card["context_length"]) if "context_length" in card else None,
+        "task": card.get("task"),
+        "vision": card["vision"] == "1" if "vision" in card else None,
     }

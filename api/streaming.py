@@ -42,6 +42,7 @@ class EventStream:
         reply: StreamedReply,
         is_resumable: bool,
         resume_after: EventId | None,
+        marks_workers: bool = False,
     ) -> None:
         self._send = send
         self._headers = headers | {
@@ -52,6 +53,7 @@ class EventStream:
         self._reply = reply
         self._is_resumable = is_resumable
         self._resume_after = resume_after
+        self._marks_workers = marks_workers and is_resumable
         self._has_started = False
         self._has_written = False
 
@@ -92,6 +94,8 @@ class EventStream:
         for chunk in chunks:
             if seen and chunk.seq == seen.head.seq and chunk.head != seen.head:
                 raise cannot_resume()
+            if chunk.accepted and self._marks_workers and (seen is None or chunk.seq > seen.head.seq):
+                events.append(f": worker {chunk.accepted.worker}\n\n".encode())
             for number, event in enumerate(self._reply.events(chunk)):
                 if seen is None or (chunk.seq, number) > (seen.head.seq, seen.number):
                     events.append(f"id: {EventId(chunk.head, number)}\n".encode() + event)

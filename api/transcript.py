@@ -13,6 +13,8 @@ class Transcript:
     def __init__(self) -> None:
         self.head = Head()
         self.has_ended = False
+        self.outcome = "left by its client"
+        self.completion_tokens = 0
         self.unread: list[Chunk] = []
         self._unread_bytes = 0
         # As compact as it comes: each chunk's JSON, and a newline.
@@ -30,6 +32,10 @@ class Transcript:
         """Of the model that must continue this reply, once there is something to continue."""
         return self._acceptance.fingerprint if self._acceptance and self._has_output else None
 
+    @property
+    def prompt_tokens(self) -> int:
+        return self._acceptance.prompt_tokens if self._acceptance else 0
+
     def history(self) -> list[bytes]:
         return bytes(self._history).split(b"\n")[:-1]
 
@@ -46,6 +52,10 @@ class Transcript:
         self.unread.append(chunk)
         self._unread_bytes += len(text)
         self._acceptance = chunk.accepted or self._acceptance
+        for delta in chunk.choices:
+            self.completion_tokens += len(delta.ids)
+        if chunk.done:
+            self.outcome = chunk.error.code if chunk.error else "completed"
         self._has_output = self._has_output or bool(chunk.choices)
         return True
 

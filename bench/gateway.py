@@ -16,6 +16,7 @@ from pathlib import Path
 from typing import Any
 
 import aiohttp
+import msgspec
 import uvloop
 
 from bench.harness.checkpoints import write_tiny
@@ -25,6 +26,8 @@ from bench.harness.workers import Quirks
 from bench.load import session
 from bench.report import print_hardware, print_table, ratio, summary
 from cli.embedded_redis import LOOPBACK, free_port
+from shared.api_keys import hashed, new_key
+from shared.keys import API_KEYS
 
 MEGABYTE = 10**6
 _KEY = f"sk-{secrets.token_hex(32)}"  # LiteLLM does not start without one.
@@ -97,6 +100,31 @@ class Bench:
                         added[name].append(await median_ms(server, stream) - direct)
                 rows = ([name, summary(values), ratio(added["Baton"], values)] for name, values in added.items())
                 print_table(["Streamed" if stream else "Unstreamed", "Latency added, ms", "Baton / this"], rows)
+
+    async def keys(self) -> None:
+        """The same request through a gateway that checks no key, and through one that does, request by request."""
+        self.worker(0)
+        limits = {"requests_per_minute": 10**9, "tokens_per_minute": 10**9, "concurrency": 100}
+        made = {"a key": new_key(), "a key with all three limits": new_key(**limits)}
+        for secret, key in made.values():
+            self.redis.client.hset(API_KEYS, hashed(secret), msgspec.json.encode(key))
+        guarded = self.stack.gateway(forked=False, auth=True)
+        cases = {"no --auth": (self.stack.gateway(forked=False), "none")}
+        cases |= {name: (guarded, secret) for name, (secret, _) in made.items()}
+        medians: Figures = defaultdict(list)
+        async with aiohttp.ClientSession() as http:
+            for _ in range(self.rounds):
+                times: Figures = defaultdict(list)
+                for name, (server, secret) in list(cases.items()) * 400:
+                    http.headers["Authorization"] = f"Bearer {secret}"
+                    await asyncio.sleep(0.002)  # Or one case would be timed while the last is still clearing up.
+                    started = time.perf_counter()
+                    await count_events(http, server, body(1, stream=False))
+                    times[name].append(time.perf_counter() - started)
+                for name, values in times.items():
+                    medians[name].append(statistics.median(values) * 1000)
+        rows = ([name, summary(values), ratio(values, medians["no --auth"])] for name, values in medians.items())
+        print_table(["", "Latency, ms", "Ratio"], rows)
 
     async def relaying(self) -> None:
         """64 streams of 1,000 chunks, counted against the server's own CPU time: the others need the cores too."""
@@ -177,7 +205,7 @@ class Bench:
         return int(self.redis.client.info("commandstats").get("cmdstat_publish", {"calls": 0})["calls"])
 
 
-PARTS = ["latency", "relaying", "open_streams", "waiting_jobs"]
+PARTS = ["latency", "keys", "relaying", "open_streams", "waiting_jobs"]
 
 
 def main() -> None:

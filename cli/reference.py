@@ -1,7 +1,15 @@
 """Writes the settings page from the fields themselves: `python -m cli.reference > docs/settings.md`."""
 
 from cli.flags import flag_of
-from shared.settings import ChatSettings, GatewaySettings, RedisSettings, Settings, UpSettings, WorkerSettings
+from shared.settings import (
+    BatchSettings,
+    ChatSettings,
+    GatewaySettings,
+    RedisSettings,
+    Settings,
+    UpSettings,
+    WorkerSettings,
+)
 
 _INTRODUCTION = """\
 # Settings
@@ -19,6 +27,7 @@ there) and the hub's own `HF_TOKEN`, `HF_HOME` and `HF_HUB_OFFLINE`.
 _SECTIONS: dict[str, type[Settings]] = {
     "Every command but `chat`": RedisSettings,
     "`baton api`": GatewaySettings,
+    "`baton batch-worker`, which also takes the limits on bodies and images": BatchSettings,
     "`baton worker`": WorkerSettings,
     "`baton up`": UpSettings,
     "`baton chat`": ChatSettings,

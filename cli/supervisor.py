@@ -1,7 +1,6 @@
 """Keeps child processes running, and leaves none behind."""
 
 import logging
-import math
 import os
 import signal
 import subprocess
@@ -19,7 +18,10 @@ MAX_QUICK_DEATHS = 5
 STABLE_AFTER = 60.0
 # The exit status of a child that could not start. If it never has, a restart will not help.
 EXIT_HOPELESS = 78
+# The same, for want of memory that others may give up.
+EXIT_NO_ROOM = 75
 _FIRST_PAUSE = 0.25
+_LONGEST_DISMISSAL = 120
 
 
 @dataclass
@@ -35,11 +37,21 @@ class Child:
     alibi: Callable[[], object] = lambda: None
     # If it cannot start, the others go on without it.
     is_optional: bool = False
+    is_wanted: bool = True
+    # The status with which an optional child was given up on.
+    failed_with: int | None = None
+    dismissed_at: float = 0
     last_alibi: object = None
     process: subprocess.Popen[bytes] | None = None
     started_at: float = 0
     restart_at: float = 0
     quick_deaths: int = 0
+
+    def want(self, is_wanted: bool) -> None:
+        """The supervisor starts a child that is wanted. One that no longer is gets SIGTERM, and time to finish."""
+        self.is_wanted, self.dismissed_at, self.restart_at, self.quick_deaths = is_wanted, time.monotonic(), 0, 0
+        if self.process and not is_wanted:
+            self.process.terminate()
 
     def start(self) -> None:
         self.started_at = time.monotonic()
@@ -65,26 +77,32 @@ class Supervisor:
     def pids(self) -> set[int]:
         return {child.process.pid for stage in self._stages for child in stage if child.process}
 
-    @property
-    def names(self) -> set[str]:
-        return {child.name for stage in self._stages for child in stage if child.restart_at < math.inf}
-
     def start(self, *children: Child) -> None:
         """Children that are started together are stopped together, before those started earlier."""
         self._stages.append(list(children))
         for child in children:
-            child.start()
+            if child.is_wanted:
+                child.start()
 
     def tend(self) -> None:
         """Restart what has died, with back-off. Raises FatalError for a child that will not stay up."""
         now = time.monotonic()
         for child in (child for stage in self._stages for child in stage):
             if child.process is None:
-                if now >= child.restart_at:
+                if child.is_wanted and now >= child.restart_at:
                     child.start()
             elif (status := child.process.poll()) is not None:
                 child.process = None
-                self._plan_restart(child, status, now)
+                try:
+                    if child.is_wanted:
+                        self._plan_restart(child, status, now)
+                except FatalError as error:
+                    if not child.is_optional:
+                        raise
+                    logger.warning("%s", error)
+                    child.is_wanted, child.failed_with = False, status
+            elif not child.is_wanted and now > child.dismissed_at + _LONGEST_DISMISSAL:
+                child.process.kill()
 
     def stop(self) -> None:
         for stage in reversed(self._stages):
@@ -103,13 +121,8 @@ class Supervisor:
 
     def _plan_restart(self, child: Child, status: int, now: float) -> None:
         how = describe_exit(status)
-        if status == EXIT_HOPELESS and not child.restart_at:
-            message = f"The {child.name} cannot start ({how}), for the reason above."
-            if not child.is_optional:
-                raise FatalError(message)
-            logger.warning("%s", message)
-            child.restart_at = math.inf
-            return
+        if status in (EXIT_HOPELESS, EXIT_NO_ROOM) and not child.restart_at:
+            raise FatalError(f"The {child.name} cannot start ({how}), for the reason above.")
         if (alibi := child.alibi()) not in (None, child.last_alibi):
             child.last_alibi, child.quick_deaths = alibi, 0
         is_quick_death = status != 0 and now - child.started_at < STABLE_AFTER

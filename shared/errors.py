@@ -11,6 +11,7 @@ class Code(StrEnum):
     INVALID_REQUEST = "invalid_request"
     INVALID_API_KEY = "invalid_api_key"
     CONTEXT_LENGTH_EXCEEDED = "context_length_exceeded"
+    FORBIDDEN = "forbidden"
     MODEL_NOT_FOUND = "model_not_found"
     NOT_FOUND = "not_found"
     METHOD_NOT_ALLOWED = "method_not_allowed"
@@ -19,6 +20,7 @@ class Code(StrEnum):
     REQUEST_TOO_LARGE = "request_too_large"
     IDEMPOTENCY_KEY_REUSED = "idempotency_key_reused"
     QUEUE_FULL = "queue_full"
+    RATE_LIMIT_EXCEEDED = "rate_limit_exceeded"
     INTERNAL = "internal_error"
     GENERATION_FAILED = "generation_failed"
     JOB_KILLED_WORKERS = "job_killed_workers"
@@ -55,6 +57,10 @@ class RequestError(Exception):
 
 class FatalError(Exception):
     """Ends the process, with one plain sentence for its operator and no traceback."""
+
+
+class NoRoomError(FatalError):
+    """The model does not fit in the memory that is free now."""
 
 
 def brief(error: BaseException) -> str:

@@ -10,6 +10,8 @@ from shared.keys import MODEL_NAME, MODELS
 from shared.link import Link
 
 WorkerState = Literal["loading", "ready", "draining", "failed"]
+# The buckets of the histograms in a model's totals, as in lua/counting.lua.
+BOUNDS_MS = (5, 10, 25, 50, 100, 250, 500, 1000, 2500, 5000, 10000, 30000, 60000)
 
 
 class WorkerStatus(BaseModel):
@@ -37,6 +39,8 @@ class ModelStatus(BaseModel):
     waiting: int
     running: int
     workers: list[WorkerStatus]
+    oldest_wait: float = Field(0, description="Seconds that the oldest waiting job has waited.")
+    totals: dict[str, int] = Field({}, description="The counts behind /metrics.")
 
     def count(self, state: WorkerState) -> int:
         return sum(worker.state == state for worker in self.workers)
@@ -53,7 +57,7 @@ async def model_names(link: Link) -> list[str]:
 
 async def survey_model(link: Link, model: str) -> ModelStatus | None:
     """None if nothing is left of the model but its name, or that name is served from another model's queue."""
-    has_card, unfinished, found = await scripts.survey(link, model)
+    has_card, unfinished, oldest_ms, totals, found = await scripts.survey(link, model)
     workers = [
         WorkerStatus.model_validate(
             {name: value for name, value in scripts.as_dict(fields).items() if value}
@@ -64,7 +68,14 @@ async def survey_model(link: Link, model: str) -> ModelStatus | None:
     if not (has_card or unfinished or workers):
         return None
     running = sum(worker.running for worker in workers)
-    return ModelStatus(id=model, waiting=max(unfinished - running, 0), running=running, workers=workers)
+    return ModelStatus(
+        id=model,
+        waiting=max(unfinished - running, 0),
+        running=running,
+        workers=workers,
+        oldest_wait=oldest_ms / 1000,
+        totals={name: int(count) for name, count in sorted(scripts.as_dict(totals).items()) if name != "v"},
+    )
 
 
 async def survey(link: Link) -> Fleet:

@@ -52,6 +52,12 @@ class Job(msgspec.Struct, frozen=True, omit_defaults=True, kw_only=True):
     alias: str | None = None
     adapter: str | None = None
     task: Task = "generate"
+    # The id of the API key that it is counted under. Keys share no prefix cache.
+    key: str = ""
+    # Whose turn it takes in the queue. A higher priority goes first, and the background runs only on idle capacity.
+    user: str = ""
+    priority: int = 0
+    is_background: bool = False
     dialect: str
     # What the dialect needs to know in order to render the reply. Workers do not read it.
     rendering: dict[str, Any] = {}

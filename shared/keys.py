@@ -4,6 +4,10 @@ import re
 from dataclasses import dataclass
 
 MODELS = "baton:models"
+API_KEYS = "baton:keys"
+OPEN_GATEWAYS = "baton:open-gateways"
+OPEN_BATCHES = "baton:open-batches"
+ERRORS = "baton:errors"
 MODEL_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9._/:@+-]{0,199}")
 
 
@@ -27,6 +31,10 @@ class ModelKeys:
     def dead(self) -> str:
         return self._key("dead")
 
+    @property
+    def usage(self) -> str:
+        return self._key("usage")
+
     def job(self, job_id: str) -> str:
         return self._key(f"job:{job_id}")
 
@@ -39,3 +47,23 @@ class ModelKeys:
 
 def response_key(response_id: str) -> str:
     return f"baton:response:{response_id}"
+
+
+def limit_keys(key_id: str, job_id: str) -> list[str]:
+    return [f"baton:limits:{{{key_id}}}{suffix}" for suffix in ("", ":open", f":charged:{job_id}")]
+
+
+def index_key(kind: str, owner: str) -> str:
+    return f"baton:{kind}-of:{owner}"
+
+
+def file_keys(file_id: str) -> list[str]:
+    """Its description and its parts. A batch's own files have its hash tag, so that one script can write to both."""
+    _, tag, *kind = file_id.split("-")
+    return [":".join([f"baton:file:{{{tag}}}", *kind, *suffix]) for suffix in ([], ["parts"])]
+
+
+def batch_keys(batch_id: str) -> list[str]:
+    tag = batch_id.removeprefix("batch_")
+    own_files = [file_keys(f"file-{tag}-{kind}")[1] for kind in ("output", "errors")]
+    return [f"baton:batch:{{{tag}}}", f"baton:batch:{{{tag}}}:finished", *own_files]

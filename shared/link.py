@@ -55,7 +55,7 @@ class Link:
         if self._checked:
             return
         try:
-            info = await self._server_info()
+            info = await self.server_info()
             async with self._checking:
                 if not self._checked:
                     await self._adapt_to(info)
@@ -128,16 +128,14 @@ class Link:
                     startup_nodes=[ClusterNode(*node) for node in url.nodes], require_full_coverage=False, **options
                 )
             if topology == "sentinel":
-                own = {name: options.pop(f"sentinel_{name}", None) for name in ("username", "password")}
-                tls = {name: value for name, value in options.items() if name.startswith("ssl")}
-                self._sentinel = Sentinel(url.nodes, sentinel_kwargs=transport | tls | own, **options)
+                self._sentinel = Sentinel(url.nodes, sentinel_kwargs=transport | url.sentinel_options, **options)
                 master: Redis = self._sentinel.master_for(url.service)
                 return master
             return Redis(host=url.nodes[0][0], port=url.nodes[0][1], **options)
         except (TypeError, *_FAILURES) as error:
             raise RedisUnsuitableError(f"The Redis URL has an option that does not apply: {brief(error)}.") from None
 
-    async def _server_info(self) -> dict[str, Any]:
+    async def server_info(self) -> dict[str, Any]:
         if isinstance(self._client, RedisCluster):
             await self._client.initialize()
         return dict(await self._client.info())

@@ -23,6 +23,7 @@ class RedisUrl:
     service: str
     # Arguments for redis-py: credentials, database, TLS and whatever the query string holds.
     options: dict[str, Any]
+    sentinel_options: dict[str, Any]
     # The address without its secrets, for messages.
     label: str
 
@@ -57,4 +58,6 @@ class RedisUrl:
             options["unix_socket_path"] = options.pop("path", "")
         elif scheme == "rediss":
             options["ssl"] = True
-        return cls(topology, nodes, service, options, label=parts["hosts"] or path)
+        own = {name: options.pop(f"sentinel_{name}", None) for name in ("username", "password")}
+        tls = {name: value for name, value in options.items() if name.startswith("ssl")}
+        return cls(topology, nodes, service, options, tls | own, label=parts["hosts"] or path)

@@ -12,22 +12,36 @@ from shared.link import Link
 
 
 class Script:
-    def __init__(self, name: str, flags: str = "allow-oom") -> None:
-        folder = files("shared") / "lua"
-        parts = [(folder / f"{part}.lua").read_text(encoding="utf-8") for part in ("prelude", name)]
+    def __init__(self, *names: str, flags: str = "allow-oom") -> None:
+        parts = [(files("shared") / "lua" / f"{name}.lua").read_text(encoding="utf-8") for name in names]
         self._source = "\n".join([f"#!lua flags={flags}", *parts])
         self._sha = hashlib.sha1(self._source.encode(), usedforsecurity=False).hexdigest()
 
-    async def __call__(self, link: Link, model: str, *texts: bytes, **options: Any) -> Any:
-        """Run on one model's keys. `options` become the script's `call` table; `texts` follow it, untouched."""
-        await link.connect()
-        publish = "SPUBLISH" if link.is_cluster else "PUBLISH"
-        call = encode({name: value for name, value in options.items() if value is not None})
-        arguments = (1, ModelKeys(model).jobs, publish, call, *texts)
+    async def run(self, link: Link, keys: list[str], *texts: bytes, **options: Any) -> Any:
+        """`options` become the script's `call` table; `texts` follow it, untouched."""
+        return await self._evaluate(link, len(keys), *keys, _as_call(options), *texts)
+
+    async def _evaluate(self, link: Link, *arguments: object) -> Any:
         try:
             return await link.call("EVALSHA", self._sha, *arguments)
         except NoScriptError:
             return await link.call("EVAL", self._source, *arguments)
+
+
+class ModelScript(Script):
+    """Runs on one model's keys."""
+
+    def __init__(self, *names: str, flags: str = "allow-oom") -> None:
+        super().__init__("prelude", *names, flags=flags)
+
+    async def __call__(self, link: Link, model: str, *texts: bytes, **options: Any) -> Any:
+        await link.connect()
+        publish = "SPUBLISH" if link.is_cluster else "PUBLISH"
+        return await self._evaluate(link, 1, ModelKeys(model).jobs, publish, _as_call(options), *texts)
+
+
+def _as_call(options: dict[str, Any]) -> bytes:
+    return encode({name: value for name, value in options.items() if value is not None})
 
 
 def as_dict(fields: list[bytes]) -> dict[str, str]:
@@ -36,12 +50,14 @@ def as_dict(fields: list[bytes]) -> dict[str, str]:
 
 
 # A full Redis refuses only new work: everything else may pass `maxmemory`, so that accepted jobs finish.
-submit = Script("ensure", flags="")
-ensure = Script("ensure")
-cancel = Script("cancel")
-claim = Script("claim")
-commit = Script("commit")
-beat = Script("beat")
-card = Script("card")
-drain = Script("drain")
-survey = Script("survey", flags="no-writes")
+submit = ModelScript("counting", "ensure", flags="")
+ensure = ModelScript("counting", "ensure")
+cancel = ModelScript("cancel")
+claim = ModelScript("claim")
+commit = ModelScript("counting", "commit")
+beat = ModelScript("beat")
+card = ModelScript("card")
+drain = ModelScript("drain")
+survey = ModelScript("survey", flags="no-writes")
+limits = Script("limits")
+batch = Script("batch")

@@ -44,16 +44,33 @@ class RedisSettings(Settings):
     log_level: Literal["debug", "info", "warning", "error"] = Field(
         "info", description="debug, info, warning or error."
     )
+    log_format: Literal["text", "json"] = Field("text", description="text, or json for one object a line.")
 
 
 class ModelsSettings(Settings):
     models_dir: Path | None = Field(None, description="A folder of model files, in YAML.")
 
 
-class GatewaySettings(RedisSettings, ModelsSettings):
+class RequestSettings(RedisSettings, ModelsSettings):
+    """For a request over HTTP, and for a line of a batch."""
+
+    max_body_bytes: int = Field(32 * 2**20, ge=1, description="The largest request body.")
+    max_image_bytes: int = Field(20 * 2**20, ge=1, description="The most that a request's image files may add up to.")
+    image_hosts: Words = Field(
+        [], description="Hosts that image URLs may point to, as HOST, HOST:PORT or *.DOMAIN. By default, none."
+    )
+
+
+class BatchSettings(RequestSettings):
+    rq_url: str | None = Field(None, description="A Redis server for rq, needed when --redis-url is a Cluster.")
+    batch_concurrency: int = Field(64, ge=1, description="The lines of a batch that may be queued or running at once.")
+
+
+class GatewaySettings(RequestSettings):
     host: str = Field("127.0.0.1", description="The address to listen on.")
     port: int = Field(8000, ge=0, le=65535, description="The port to listen on; 0 takes a free one.")
-    api_keys: Words = Field([], description="Keys, one of which every request but a health check must then have.")
+    auth: bool = Field(False, description="Every route but the health checks and the page needs an API key.")
+    api_keys: Words = Field([], description="Keys without limits, beside those of `baton keys`. It implies --auth.")
     tls_cert: FilePath | None = Field(
         None, description="A certificate chain in PEM. With it, the gateway speaks HTTPS."
     )
@@ -66,11 +83,6 @@ class GatewaySettings(RedisSettings, ModelsSettings):
     queue_timeout: float = Field(
         300, gt=0, description="Seconds that a job may go without a worker, or without Redis, before it fails."
     )
-    max_body_bytes: int = Field(32 * 2**20, ge=1, description="The largest request body.")
-    max_image_bytes: int = Field(20 * 2**20, ge=1, description="The most that a request's image files may add up to.")
-    image_hosts: Words = Field(
-        [], description="Hosts that image URLs may point to, as HOST, HOST:PORT or *.DOMAIN. By default, none."
-    )
     job_ttl: float = Field(15, ge=0.5, description="Seconds after a gateway's death at which its jobs lapse.")
     resume_grace: float = Field(
         60, gt=0, description="Seconds that a job with an Idempotency-Key runs on after its client has left."
@@ -79,7 +91,13 @@ class GatewaySettings(RedisSettings, ModelsSettings):
         3600, gt=0, description="Seconds that the result of an asynchronous or Idempotency-Key job is kept."
     )
     response_ttl: float = Field(3600, gt=0, description="Seconds that a response is kept for previous_response_id.")
+    max_file_bytes: int = Field(100 * 2**20, ge=1, description="The largest file that may be uploaded.")
+    file_ttl: int = Field(7 * 24 * 3600, ge=1, description="Seconds that files, and batches that have ended, are kept.")
     shutdown_grace: float = Field(5, ge=0, description="Seconds that a stopping gateway gives its open replies.")
+
+    @property
+    def checks_keys(self) -> bool:
+        return self.auth or bool(self.api_keys)
 
 
 class PullSettings(Settings):
@@ -179,8 +197,12 @@ class WorkerSettings(RedisSettings, ModelsSettings, PullSettings):
         return device
 
 
-class UpSettings(GatewaySettings, WorkerSettings):
+class UpSettings(GatewaySettings, WorkerSettings, BatchSettings):
     workers: int = Field(1, ge=1, description="Workers for each model.")
+    idle_timeout: float = Field(
+        300, gt=0, description="Seconds after which an unused model of --models-dir is stopped."
+    )
+    max_models: int = Field(2, ge=1, description="The models of --models-dir that may be loaded at once.")
     data_dir: Path | None = Field(
         None, description="Where the embedded Redis keeps its data. By default, the user's data folder."
     )
@@ -191,4 +213,5 @@ class UpSettings(GatewaySettings, WorkerSettings):
 
 class ChatSettings(Settings):
     url: str = Field("http://127.0.0.1:8000", description="The gateway to talk to.")
+    api_key: str | None = Field(None, description="Its API key, if it needs one.")
     system: str | None = Field(None, description="A system message.")

@@ -14,7 +14,13 @@ from api.dialects.blocks import Block, BlockReply, Event
 from api.errors import STATUS, error_response
 from shared.errors import Failure
 
-_ERROR_TYPES = {401: "authentication_error", 404: "not_found_error", 413: "request_too_large", 429: "rate_limit_error"}
+_ERROR_TYPES = {
+    401: "authentication_error",
+    403: "permission_error",
+    404: "not_found_error",
+    413: "request_too_large",
+    429: "rate_limit_error",
+}
 _STOP_REASONS = {"stop": "end_turn", "length": "max_tokens", "tool_calls": "tool_use"}
 # Clients send a thinking block back only if it has a signature. Baton does not check them.
 _SIGNATURE = "unsigned"

@@ -115,7 +115,7 @@ class ParrotEngine(Engine):
 
 def run_worker(name: str, folder: Path, quirks: Quirks, values: dict[str, Any]) -> None:
     settings, signals = WorkerSettings(**values), set[int]()
-    logs.configure("worker", settings.log_level)
+    logs.configure("worker", settings.log_level, settings.log_format)
     for number in (signal.SIGUSR1, signal.SIGUSR2):
         signal.signal(number, lambda received, _: signals.add(received))
 

@@ -22,8 +22,9 @@ class _RefusedError(Exception):
 
 def run(settings: ChatSettings, arguments: argparse.Namespace) -> None:
     base_url = settings.url.rstrip("/").removesuffix("/v1")
+    headers = {"authorization": f"Bearer {settings.api_key}"} if settings.api_key else {}
     try:
-        with httpx.Client(base_url=base_url, timeout=httpx.Timeout(None, connect=5)) as client:
+        with httpx.Client(base_url=base_url, headers=headers, timeout=httpx.Timeout(None, connect=5)) as client:
             _converse(client, _choose_model(client, arguments.model), settings.system)
     except (httpx.HTTPError, httpx.InvalidURL, json.JSONDecodeError) as error:
         raise FatalError(f"Cannot talk to a gateway at {base_url} ({brief(error)}). Is `baton up` running?") from None

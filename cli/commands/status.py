@@ -2,12 +2,15 @@
 
 import argparse
 import socket
+import time
+from collections.abc import Iterator
 
-from rich.console import Console
-from rich.table import Table
+from rich.console import Group, RenderableType
+from rich.live import Live
 from rich.text import Text
 
-from cli.connection import with_link
+from cli.connection import UnreachableError, with_link
+from cli.tables import new_console, table
 from shared.errors import FatalError
 from shared.fleet import Fleet, WorkerStatus, survey
 from shared.settings import RedisSettings
@@ -18,34 +21,57 @@ _COLOURS = {"ready": "green", "loading": "yellow", "draining": "yellow", "failed
 
 def run(settings: RedisSettings, arguments: argparse.Namespace) -> None:
     fleet = with_link(settings.redis_url, survey)
+    if arguments.watch:
+        _watch(settings.redis_url, fleet, as_json=arguments.json)
     if arguments.json:
         print(fleet.model_dump_json(indent=2))
     else:
-        _show(fleet)
+        new_console().print(Group(*_describe(fleet, {})))
     hosts = {worker.host for model in fleet.models for worker in model.workers if worker.state == "ready"}
     if arguments.check and socket.gethostname() not in hosts:
         raise FatalError("This host has no ready worker.")
 
 
-def _show(fleet: Fleet) -> None:
-    console = Console(markup=False, highlight=False, emoji=False)
-    if not console.is_terminal:
-        console.width = 1000  # So that grep finds a whole sentence on one line.
+def _watch(url: str, fleet: Fleet, *, as_json: bool) -> None:
+    """Until Ctrl-C. Into a pipe, each second's view follows the last."""
+    console, seen_at = new_console(), time.monotonic()
+    view: RenderableType = Group(*_describe(fleet, {}))
+    with Live(console=console, auto_refresh=False, redirect_stdout=False) as live:
+        while True:
+            if as_json:
+                print(fleet.model_dump_json(), flush=True)
+            elif console.is_terminal:
+                live.update(view, refresh=True)
+            else:
+                console.print(view)
+            time.sleep(1)
+            before = {model.id: model.totals.get("completion_tokens", 0) for model in fleet.models}
+            try:
+                fleet = with_link(url, survey)
+            except UnreachableError as error:
+                view = Text(str(error), "red")
+                continue
+            elapsed, seen_at = time.monotonic() - seen_at, time.monotonic()
+            made = {
+                model.id: model.totals.get("completion_tokens", 0) - before.get(model.id, 0) for model in fleet.models
+            }
+            view = Group(*_describe(fleet, {name: max(count, 0) / elapsed for name, count in made.items()}))
+
+
+def _describe(fleet: Fleet, speeds: dict[str, float]) -> Iterator[RenderableType]:
     if not fleet.models:
-        console.print("No models yet. Start one with `baton worker MODEL`.")
+        yield Text("No models yet. Start one with `baton worker MODEL`.")
     for model in fleet.models:
         summary = f": {model.waiting} waiting, {model.running} running" + ("" if model.workers else ", no workers")
-        console.print(Text.assemble((model.id, "bold"), summary))
+        summary += f", the oldest has waited {model.oldest_wait:.0f} s" if model.oldest_wait >= 1 else ""
+        summary += f", {speeds[model.id]:.0f} tokens/s" if model.id in speeds else ""
+        yield Text.assemble((model.id, "bold"), summary)
         if model.workers:
-            table = Table(*_COLUMNS, box=None, header_style="dim")
-            table.columns[0].no_wrap = True
-            for worker in model.workers:
-                numbers = map(str, (worker.pid, worker.running, worker.served))
-                table.add_row(worker.id, Text(worker.state, _COLOURS[worker.state]), *numbers, *_details(worker))
-            console.print(table)
+            yield table(_COLUMNS, map(_row, model.workers))
 
 
-def _details(worker: WorkerStatus) -> list[str | None]:
+def _row(worker: WorkerStatus) -> list[object]:
     engine = worker.engine and f"{worker.engine}/{worker.path}"
-    adapters = worker.adapters and f"adapters: {worker.adapters}"
-    return [engine, worker.device, worker.dtype, worker.error or worker.progress or adapters]
+    note = worker.error or worker.progress or (worker.adapters and f"adapters: {worker.adapters}")
+    state = Text(worker.state, _COLOURS[worker.state])
+    return [worker.id, state, worker.pid, worker.running, worker.served, engine, worker.device, worker.dtype, note]

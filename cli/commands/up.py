@@ -14,6 +14,7 @@ from api.listening import listen
 from cli.connection import UnreachableError, with_link
 from cli.flags import as_environment, flag_of, variable_of
 from cli.models import Served, find_models, require_packages
+from cli.scaler import Scaler
 from cli.supervisor import Child, Supervisor
 from shared import scripts
 from shared.errors import FatalError
@@ -37,7 +38,13 @@ def run(settings: UpSettings, arguments: argparse.Namespace) -> None:
     require_packages("all")
     from cli.embedded_redis import EmbeddedRedis  # It needs the packages just checked for.
 
-    if not (models := find_models(arguments.models or ([] if settings.models_dir else [DEFAULT_MODEL]), settings)):
+    kept = (
+        find_models(given, settings)
+        if (given := arguments.models or [DEFAULT_MODEL] * (not settings.models_dir))
+        else []
+    )
+    on_demand = [model for model in find_models([], settings) if model.name not in (one.name for one in kept)]
+    if not (models := kept + on_demand):
         raise FatalError(f"{settings.models_dir} holds no model file; each is NAME.yaml.")
     names = [model.name for model in models]
     if len(set(names)) < len(names):
@@ -48,11 +55,12 @@ def run(settings: UpSettings, arguments: argparse.Namespace) -> None:
         settings.port = listener.getsockname()[1]
     redis = None if "redis_url" in settings.model_fields_set else EmbeddedRedis(settings.data_dir, settings.redis_port)
 
-    supervisor = Supervisor()
+    supervisor, scaler = Supervisor(), Scaler(settings, {})
 
     def tend_until(condition: Callable[[], bool]) -> bool:
         while not supervisor.stop_requests and not condition():
             supervisor.tend()
+            scaler.tend()
             time.sleep(0.05)
         return not supervisor.stop_requests
 
@@ -64,27 +72,33 @@ def run(settings: UpSettings, arguments: argparse.Namespace) -> None:
                 return
         else:
             _answers(settings.redis_url)  # Refuses an unsuitable server. One that is down may start later.
-        _start_fleet(supervisor, settings, models)
-        if tend_until(lambda: _is_ready(settings, _remaining(names, supervisor), supervisor)):
+        scaler = _start_fleet(supervisor, settings, kept, on_demand)
+        if tend_until(lambda: _is_ready(settings, [model.name for model in kept], supervisor)):
+            # Not before, so that it takes no time from the loading of the models.
+            supervisor.start(
+                Child("batch worker", [*_BATON, "batch-worker"], as_environment(settings), is_optional=True)
+            )
             client = redis.client_command if redis else "redis-cli -u $BATON_REDIS_URL"
-            print(_welcome(settings, _remaining(names, supervisor)[0], client, is_embedded=bool(redis)), flush=True)
+            print(_welcome(settings, names[0], client, is_embedded=bool(redis)), flush=True)
         tend_until(lambda: False)
     finally:
         supervisor.stop()
 
 
-def _shares(settings: UpSettings, num_workers: int) -> dict[str, float]:
-    """Each worker would otherwise size itself as if it were alone."""
+def _shares(settings: UpSettings, num_kept: int, num_on_demand: int) -> dict[str, float]:
+    """Each worker would otherwise size itself as if it were alone. Models that come and go seldom work at the same
+    moment, so they share the memory but not the cores."""
     from worker.engine.hardware import available_cores
 
+    num_loaded = (num_kept + min(num_on_demand, settings.max_models)) * settings.workers
     memory = {
-        name: getattr(settings, name) / num_workers for name in ("cpu_memory_utilization", "gpu_memory_utilization")
+        name: getattr(settings, name) / num_loaded for name in ("cpu_memory_utilization", "gpu_memory_utilization")
     }
-    return memory | {"threads": max(available_cores() // num_workers, 1)}
+    return memory | {"threads": max(available_cores() // (max(num_kept, 1) * settings.workers), 1)}
 
 
-def _start_fleet(supervisor: Supervisor, settings: UpSettings, models: list[Served]) -> None:
-    environment, shares = as_environment(settings), _shares(settings, len(models) * settings.workers)
+def _start_fleet(supervisor: Supervisor, settings: UpSettings, kept: list[Served], on_demand: list[Served]) -> Scaler:
+    environment, shares = as_environment(settings), _shares(settings, len(kept), len(on_demand))
 
     def worker(model: Served) -> Child:
         own = {
@@ -93,28 +107,20 @@ def _start_fleet(supervisor: Supervisor, settings: UpSettings, models: list[Serv
             if not (model.file and name in model.file.worker)
         }
         return Child(
-            _worker_name(model.name),
+            f"worker for {model.name}",
             [*_BATON, "worker", "--", model.given],
             own | environment | {variable_of("name"): model.name},
             # The gateway stops first and ends its replies, so a worker need not wait for its own.
             signal.SIGINT,
             alibi=partial(_last_dead_job, settings.redis_url, model.name),
-            is_optional=bool(settings.models_dir and model.file),
+            is_optional=model in on_demand,
+            is_wanted=model in kept,
         )
 
-    supervisor.start(*(worker(model) for model in models for _ in range(settings.workers)))
+    workers = {model.name: [worker(model) for _ in range(settings.workers)] for model in kept + on_demand}
+    supervisor.start(*(child for own in workers.values() for child in own))
     supervisor.start(Child("gateway", [*_BATON, "api"], environment, stop_timeout=settings.shutdown_grace + 3))
-
-
-def _worker_name(model: str) -> str:
-    return f"worker for {model}"
-
-
-def _remaining(names: list[str], supervisor: Supervisor) -> list[str]:
-    """A folder of models is served without those that cannot start."""
-    if not (remaining := [name for name in names if _worker_name(name) in supervisor.names]):
-        raise FatalError("None of the models can start, for the reasons above.")
-    return remaining
+    return Scaler(settings, {model.name: workers[model.name] for model in on_demand})
 
 
 def _last_dead_job(url: str, model: str) -> object:
@@ -156,17 +162,19 @@ def _reachable(host: str) -> str:
 def _welcome(settings: UpSettings, model: str, redis_client: str, *, is_embedded: bool) -> str:
     host = _reachable(settings.host)
     url = f"{'https' if settings.tls_cert else 'http'}://{f'[{host}]' if ':' in host else host}:{settings.port}"
-    key = ' -H "Authorization: Bearer $API_KEY"' if settings.api_keys else ""
+    key = ' -H "Authorization: Bearer $API_KEY"' if settings.checks_keys else ""
     card = scripts.as_dict(with_link(settings.redis_url, lambda link: scripts.card(link, model)))
     route, question = _EXAMPLES["chat" if card.get("chat") == "1" else card.get("task", "generate")]
     body = shlex.quote(json.dumps({"model": model, **question}))
     lines = [
-        f"\nBaton is ready at {url}/v1 (its reference is at {url}/docs). Ctrl-C stops it.\n",
+        f"\nBaton is ready at {url}/v1 (watch it at {url}/, and read its reference at {url}/docs). Ctrl-C stops it.\n",
         "Ask it something:",
         f"  curl {url}/v1/{route} -H 'Content-Type: application/json'{key} -d {body}\n",
         "Look into its queue:",
         f"  {redis_client} XINFO CONSUMERS {shlex.quote(ModelKeys(model).jobs)} workers\n",
     ]
+    if settings.auth:
+        lines.append("Make an API key with `baton keys add NAME`.\n")
     if is_embedded:
         lines.append(f"More workers, and `baton status`, take --redis-url {settings.redis_url}\n")
     return "\n".join(lines)

@@ -42,6 +42,12 @@ end
 local function take(entry, id, record)
   create_group()
   redis.call('XCLAIM', jobs, GROUP, call.worker, 0, entry, 'FORCE', 'JUSTID')
+  local score, field = redis.call('ZSCORE', waiting, entry), record.band .. ':' .. record.user
+  if tonumber(score) ~= HANDED_OVER and redis.call('EXISTS', clocks) == 1 then
+    redis.call('HSET', clocks, record.band, score)
+    if tonumber(redis.call('HGET', clocks, field)) == tonumber(score) then redis.call('HDEL', clocks, field) end
+  end
+  if record.seq > 0 then redis.call('HINCRBY', stats, 'takeovers', 1) end
   redis.call('ZREM', waiting, entry)
   redis.call('HSET', record_key(id), 'owner', call.worker, 'lease', call.lease)
   redis.call('HDEL', record_key(id), 'prefer')
@@ -60,8 +66,9 @@ if redis.call('HGET', worker_key(call.worker), 'state') ~= 'ready' then return {
 
 local answer = 'none'
 -- A full worker still takes jobs that were handed over: their clients are in the middle of a reply.
-local candidates = redis.call('ZRANGE', waiting, '-inf', call.has_room and '+inf' or HANDED_OVER, 'BYSCORE',
-                              'LIMIT', 0, LOOK_AHEAD)
+-- `call.has_room` counts the places of background jobs as free, and `call.has_idle_room` does not.
+local last = call.has_idle_room and '+inf' or call.has_room and BACKGROUND * BAND_WIDTH - 1 or HANDED_OVER
+local candidates = redis.call('ZRANGE', waiting, '-inf', last, 'BYSCORE', 'LIMIT', 0, LOOK_AHEAD)
 for _, entry in ipairs(candidates) do
   local id, record = resolve(entry)
   if not id then

@@ -1,8 +1,11 @@
 -- Appends and publishes one chunk for each job of a worker's batch. `call.chunks[i]` describes the text in ARGV[2 + i].
 -- Returns the ids of the jobs that are no longer this worker's: ended, cancelled or taken over.
-local function commit(chunk, id, lease, seq, checksum, has_output, outcome)
+local now = now_ms()
+
+local function commit(chunk, id, lease, seq, checksum, has_output, outcome, prompt, completion, cached, steps)
   local key = record_key(id)
-  local stored_lease, stored_seq, entry = unpack(redis.call('HMGET', key, 'lease', 'seq', 'entry'))
+  local stored_lease, stored_seq, entry, api_key, quiet_since, fingerprint =
+    unpack(redis.call('HMGET', key, 'lease', 'seq', 'entry', 'key', 'quiet_since', 'fingerprint'))
   if stored_lease ~= lease then return false end
   if tonumber(stored_seq) == seq then return true end -- A repeat, after the reply was lost.
   if tonumber(stored_seq) ~= seq - 1 then -- Redis has lost writes; the job goes on from what it still has.
@@ -10,8 +13,14 @@ local function commit(chunk, id, lease, seq, checksum, has_output, outcome)
     return false
   end
   append(id, seq, chunk)
+  count_usage(id, api_key, prompt, completion)
   if has_output then
-    redis.call('HSET', key, 'seq', seq, 'checksum', checksum, 'strikes', 0, 'fingerprint', call.fingerprint)
+    redis.call('HSET', key, 'seq', seq, 'checksum', checksum, 'strikes', 0, 'fingerprint', call.fingerprint,
+               'quiet_since', math.floor(now))
+    count(stats, 'cached_tokens', cached)
+    if steps > 0 then
+      observe(fingerprint and 'between_tokens' or 'first_token', now - quiet_since, fingerprint and steps or 1)
+    end
   else
     redis.call('HSET', key, 'seq', seq)
   end
@@ -29,4 +38,5 @@ for i, fields in ipairs(call.chunks) do
   local succeeded, still_ours = pcall(commit, ARGV[2 + i], unpack(fields))
   if not (succeeded and still_ours) then forget[#forget + 1] = fields[1] end
 end
+write_counts()
 return forget

@@ -3,16 +3,30 @@
 -- `call.max_queue` marks a new request, and `call.probe` a call that only asks whether the log agrees.
 -- Returns {status, the stored request if asked for, chunks after call.seq}.
 local PAGE_CHUNKS, PAGE_BYTES = 128, 1048576
+local CLOCKS_MS = 3600000
 local id, request = call.job, ARGV[3]
 local key = record_key(id)
 
 local function logged_chunk(seq) return redis.call('XRANGE', log_key(id), '0-' .. seq, '0-' .. seq)[1][2][2] end
 local function checksum_of(chunk) return cjson.decode(chunk).checksum end
 
+-- Fair queueing. A user's waiting jobs are a step apart, and the first is half a step after the last one claimed, so
+-- it comes before anyone's backlog.
+local function fair_score()
+  if redis.call('EXISTS', waiting) == 0 then redis.call('DEL', clocks) end
+  local start, field = call.band * BAND_WIDTH, call.band .. ':' .. call.user
+  local claimed, own = unpack(redis.call('HMGET', clocks, call.band, field))
+  local score = math.max((claimed or start) + 0.5, (own or start - 1) + 1)
+  redis.call('HSET', clocks, field, score)
+  redis.call('PEXPIRE', clocks, CLOCKS_MS)
+  return score
+end
+
 local function submit()
   create_group()
-  redis.call('HSET', key, 'v', VERSION, 'request', request, 'seq', 0, 'checksum', 0, 'strikes', 0)
-  for _, name in ipairs({'digest', 'keep_ms', 'conversation', 'adapter'}) do
+  redis.call('HSET', key, 'v', VERSION, 'request', request, 'seq', 0, 'checksum', 0, 'strikes', 0,
+             'quiet_since', math.floor(now_ms()))
+  for _, name in ipairs({'digest', 'keep_ms', 'conversation', 'adapter', 'key', 'user', 'band', 'counted'}) do
     if call[name] then redis.call('HSET', key, name, call[name]) end
   end
   redis.call('PEXPIRE', key, call.ttl_ms)
@@ -23,13 +37,20 @@ local function submit()
     redis.call('HSET', key, 'prefer', holder)
   end
   -- A job that needs no place in a batch does not wait for one.
-  enqueue(id, nil, call.is_light and HANDED_OVER or now_ms())
+  enqueue(id, nil, call.is_light and HANDED_OVER or fair_score())
 end
 
 -- The reader is the authority on what the client saw, so the log is extended to match it.
 local function restore(record)
   if record.seq > 0 and checksum_of(ARGV[3 + record.seq]) ~= record.checksum then return false end
-  for seq = record.seq + 1, call.seq do append(id, seq, ARGV[3 + seq]) end
+  for seq = record.seq + 1, call.seq do
+    append(id, seq, ARGV[3 + seq])
+    -- Its usage was lost with it, unless the reply has only moved here from another id.
+    local chunk, num_tokens = cjson.decode(ARGV[3 + seq]), 0
+    for _, choice in ipairs(chunk.choices or {}) do num_tokens = num_tokens + #(choice.ids or {}) end
+    if not call.counted then count_usage(id, call.key, chunk.accepted and chunk.accepted.prompt_tokens or 0, num_tokens) end
+  end
+  write_counts()
   redis.call('HSET', key, 'seq', call.seq, 'checksum', call.checksum)
   if call.fingerprint then redis.call('HSET', key, 'fingerprint', call.fingerprint) end
   enqueue(id, record.entry, HANDED_OVER)
@@ -79,7 +100,7 @@ if not log_agrees(record) or (record.ended and record.seq == call.seq and not ca
 
 if not record.ended and not is_queued(record) then
   create_group()
-  enqueue(id, record.entry, record.seq > 0 and HANDED_OVER or now_ms())
+  enqueue(id, record.entry, record.seq > 0 and HANDED_OVER or record.band * BAND_WIDTH)
   record.owner = nil
 end
 if call.ttl_ms then

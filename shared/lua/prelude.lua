@@ -1,12 +1,15 @@
--- Stands before every script. KEYS[1] is a model's stream, ARGV[1] the command that publishes on this topology and
+-- Stands before every script of a model. KEYS[1] is a model's stream, ARGV[1] the command that publishes on this topology and
 -- ARGV[2] the call's options as JSON. Requests and chunks pass through as text, since cjson would change them.
 local VERSION, GROUP = 1, 'workers'
 local LARGEST_MESSAGE, DEAD_LETTERS = 65536, 1000
 local HANDED_OVER = 0 -- The score of a waiting job that has been started before: ahead of all others.
+-- Any other score is its band's start plus its user's virtual time. Bands 1 to 19 are the priorities 9 to -9.
+local BAND_WIDTH, BACKGROUND = 1e12, 20
 
 local jobs, publish_command, call = KEYS[1], ARGV[1], cjson.decode(ARGV[2])
 local prefix = string.sub(jobs, 1, -#'jobs' - 1)
 local waiting, card, dead, affinity = prefix .. 'waiting', prefix .. 'card', prefix .. 'dead', prefix .. 'affinity'
+local clocks, stats, usage = prefix .. 'clocks', prefix .. 'stats', prefix .. 'usage'
 local function record_key(id) return prefix .. 'job:' .. id end
 local function log_key(id) return prefix .. 'log:' .. id end
 local function worker_key(id) return prefix .. 'worker:' .. id end
@@ -25,7 +28,7 @@ end
 -- A record without its bulky request, or nil.
 local function read_record(id)
   local names = {'seq', 'checksum', 'v', 'entry', 'owner', 'lease', 'strikes', 'alone', 'fingerprint', 'ended',
-                 'digest', 'prefer', 'conversation', 'adapter'}
+                 'digest', 'prefer', 'conversation', 'adapter', 'user', 'band'}
   local values = redis.call('HMGET', record_key(id), unpack(names))
   if not values[1] then return nil end
   local record = {}
@@ -92,6 +95,9 @@ local function void_lease(id) redis.call('HDEL', record_key(id), 'owner', 'lease
 local function enqueue(id, old_entry, score)
   remove_entry(old_entry)
   void_lease(id)
+  if score == HANDED_OVER and tonumber(redis.call('HGET', record_key(id), 'band')) == BACKGROUND then
+    score = BACKGROUND * BAND_WIDTH -- Nobody is waiting for its next token.
+  end
   local entry = redis.call('XADD', jobs, '*', 'v', VERSION, 'job', id)
   redis.call('HSET', record_key(id), 'entry', entry)
   redis.call('ZADD', waiting, score, entry)
@@ -117,6 +123,7 @@ local function finish(id, outcome)
   remove_entry(entry)
   void_lease(id)
   redis.call('HSET', record_key(id), 'ended', outcome)
+  redis.call('HINCRBY', stats, 'ended:' .. outcome, 1)
   if keep then
     redis.call('PEXPIRE', record_key(id), keep)
     redis.call('PEXPIRE', log_key(id), keep)

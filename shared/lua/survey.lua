@@ -1,8 +1,16 @@
--- One model's queue and workers at one instant:
--- {has a card of its own, unfinished jobs, {{worker id, jobs held, fields}, ...}}.
-local workers = {}
+-- One model's queue and workers at one instant: {has a card of its own, unfinished jobs, the longest wait in ms,
+-- statistics, {{worker id, jobs held, fields}, ...}}.
+local workers, num_held, longest_wait = {}, 0, 0
 for _, consumer in ipairs(consumers()) do
   local fields = redis.call('HGETALL', worker_key(consumer.name))
   if #fields > 0 then workers[#workers + 1] = {consumer.name, consumer.pending, fields} end
+  num_held = num_held + consumer.pending
 end
-return {redis.call('EXISTS', card) - redis.call('HEXISTS', card, 'base'), redis.call('XLEN', jobs), workers}
+for _, entry in ipairs(redis.call('XRANGE', jobs, '-', '+', 'COUNT', num_held + 1)) do
+  if redis.call('ZSCORE', waiting, entry[1]) then
+    longest_wait = math.max(now_ms() - tonumber(string.match(entry[1], '%d+')), 0)
+    break
+  end
+end
+local has_card = redis.call('EXISTS', card) - redis.call('HEXISTS', card, 'base')
+return {has_card, redis.call('XLEN', jobs), longest_wait, redis.call('HGETALL', stats), workers}

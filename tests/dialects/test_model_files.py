@@ -250,6 +250,6 @@ def test_up_serves_a_folder_without_the_models_that_cannot_start(stack, folder):
     (folder / "old.yml").write_text("parameters: {model: old.bin}")
     up = stack.baton("up", forked=False, models_dir=folder, port=0, redis_port=0, data_dir=folder / "data")
     url = up.wait_for_log(r"ready at (\S+)")[1]
-    assert "convert_llama_ggml_to_gguf.py" in up.log
     replies = [http.post(f"{url}/completions", json={"model": name, "prompt": "a"}) for name in ("lunademo", "old")]
     assert (replies[0].status_code, replies[1].status_code, "old GGML" in replies[1].text) == (200, 503, True)
+    assert "convert_llama_ggml_to_gguf.py" in up.log

@@ -14,6 +14,7 @@ from shared.link import Link
 
 PREFIX = "baton:{m}:"
 LENGTH = 12
+NO_COUNTS = (0, 0, 0, 0)
 
 
 @dataclass
@@ -41,7 +42,7 @@ class World:
         return self.random.random() < chance
 
     async def ensure(self, job, *texts):
-        head = self.readers[job].head._asdict()
+        head = self.readers[job].head._asdict() | {"key": "k", "user": job[0], "band": 10}
         status, *rest = await scripts.ensure(self.link, "m", *texts, job=job, ttl_ms=60000, **head)
         self.seen[status.decode()] += 1
         return status, rest[1] if rest else []
@@ -88,7 +89,7 @@ class World:
 
     async def claim(self, worker, *, reply_is_lost=False, alone=False):
         options = {"worker": worker, "lease": self.name(), "fingerprint": "f", "load": 0, "has_room": True}
-        answer, *found = await scripts.claim(self.link, "m", alone=alone, **options)
+        answer, *found = await scripts.claim(self.link, "m", alone=alone, has_idle_room=True, **options)
         self.seen[answer.decode()] += 1
         if answer == b"suspect":
             await self.claim(worker, alone=True)
@@ -112,7 +113,10 @@ class World:
             for job, one in held.items()
             if self.redis.hget(f"{PREFIX}job:{job}", "lease") != one.lease
         }
-        described = [(job, one.lease, *one.head, True, "completed" * one.unconfirmed.done) for job, one in held.items()]
+        described = [
+            (job, one.lease, *one.head, True, "completed" * one.unconfirmed.done, *NO_COUNTS)
+            for job, one in held.items()
+        ]
         texts = [encode(one.unconfirmed) for one in held.values()]
         forget = await scripts.commit(self.link, "m", *texts, worker=worker, fingerprint="f", chunks=described)
         self.seen["fenced"] += len(fenced)

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from transformers import BitsAndBytesConfig, PreTrainedModel
 
-from shared.errors import FatalError
+from shared.errors import FatalError, NoRoomError
 from worker.engine.native.library import Kernels
 from worker.engine.options import EngineOptions
 from worker.engine.protocol import UnsupportedError
@@ -104,7 +104,7 @@ def check_fit(outline: PreTrainedModel, file_bytes: int, placement: Placement, o
     if needed > room:
         where, numerics = placement.labels
         remedies = "--quantize, --num-gpus or --cpu-offloading" if placement.device != _CPU else "--quantize"
-        raise FatalError(
+        raise NoRoomError(
             f"The model's weights take {size_of(needed)} in {numerics}, but {where} has room for {size_of(room)}; "
             f"see {remedies}."
         )

@@ -62,6 +62,8 @@ class Request:
     score_prompt: bool = False
     images: Images | None = None
     adapter: str | None = None
+    # Requests with different salts share nothing from a cache.
+    salt: str = ""
     constraint: Constraint | None = None
     # For a reranker: which text of the pair each token belongs to.
     token_types: list[int] = field(default_factory=list)

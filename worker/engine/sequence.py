@@ -42,8 +42,8 @@ class Sequence:
         return len(self.prompt_scores) if self.is_scoring_prompt else len(self.tokens) - 1
 
     def beside_tokens(self, start: int, end: int) -> bytes:
-        """All else that begins to shape keys and values between these positions: the adapter, and images."""
-        adapter = repr(self.request.adapter).encode() if start == 0 else b""
+        """All else that begins to shape keys and values between these positions: adapter, salt and images."""
+        adapter = repr((self.request.adapter, self.request.salt)).encode() if start == 0 else b""
         return adapter + b"".join(tile.digest for tile in self.tiles if start <= tile.start < end)
 
 

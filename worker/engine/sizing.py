@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from shared.errors import FatalError
+from shared.errors import FatalError, NoRoomError
 from worker.engine import drawing
 from worker.engine.attention import AttentionShape
 from worker.engine.batch import Batch, PagedModel
@@ -64,7 +64,7 @@ def size_pool(
     if capacity < context_length:
         sizes = f"{capacity} tokens ({capacity * token_bytes / 2**20:.0f} MiB)"
         if options.max_model_len or (capacity < _SHORTEST_USEFUL_CONTEXT and not options.kv_cache_tokens):
-            raise FatalError(f"The KV cache has room for {sizes}, less than one context of {context_length}.")
+            raise NoRoomError(f"The KV cache has room for {sizes}, less than one context of {context_length}.")
         logger.warning("The KV cache has room for %s, so that is the context, not %d.", sizes, context_length)
     return num_pages, min(capacity, context_length)
 

@@ -13,6 +13,7 @@ from shared.errors import Code, Failure, FatalError, RequestError, brief
 from shared.jobs import Job
 from shared.keys import ModelKeys
 from shared.link import TIMEOUT, RedisUnavailableError
+from shared.logs import JobLog
 from shared.waiting import back_off, wait_for_event
 from worker.model import Model
 from worker.queue.holdings import Claim, Holdings
@@ -81,14 +82,17 @@ class Claimer:
         try:
             _, claim = await self._claim(alone=True)
             if claim:
-                logger.warning("Job %s has outlived two workers, so it runs alone until its next token.", claim.job_id)
+                JobLog(logger, claim.job_id).warning(
+                    "it has outlived two workers, so it runs alone until its next token."
+                )
                 await claim.settled.wait()
         finally:
             self._runner.resume()
 
     async def _claim(self, *, alone: bool) -> tuple[str, Claim | None]:
         holdings, lease = self._holdings, secrets.token_hex(8)
-        num_sequences = sum(claim.num_slots for claim in holdings)
+        yielding = [claim for claim in holdings if claim.is_background]
+        num_live = sum(claim.num_slots for claim in holdings if not claim.is_background)
         async with holdings.lock:
             if self._presence.state != "ready":
                 return "none", None
@@ -100,7 +104,8 @@ class Claimer:
                 fingerprint=self._model.fingerprint,
                 adapters=" ".join(self._model.adapters),
                 load=len(holdings),
-                has_room=num_sequences < self._max_batch and not self._model.engine.is_starved,
+                has_room=num_live < self._max_batch and bool(yielding or not self._model.engine.is_starved),
+                has_idle_room=self._num_free > 0,
                 alone=alone,
             )
             if not found:
@@ -114,14 +119,30 @@ class Claimer:
         await asyncio.sleep(0)  # Lets it count its choices before the next claim.
         return "job", claim
 
+    @property
+    def _num_free(self) -> int:
+        free = self._max_batch - sum(claim.num_slots for claim in self._holdings)
+        return min(free, -1) if self._model.engine.is_starved else free
+
+    def _make_room(self) -> None:
+        """Background jobs give way, youngest first. The next beat puts them back in the queue, to go on later."""
+        excess = -self._num_free
+        for claim in reversed(list(self._holdings)):
+            if claim.is_background and excess > 0:
+                excess -= claim.num_slots
+                self._holdings.drop(claim)
+
     async def _admit(self, claim: Claim, request: bytes, log: list[bytes]) -> None:
         """The job's next chunk will accept it, or say why not."""
         try:
             if log:
                 claim.head = decode_chunk(log[-1]).head
-                logger.info("Job %s: taking over after chunk %d.", claim.job_id, claim.head.seq)
+                JobLog(logger, claim.job_id).info("taking over after chunk %d.", claim.head.seq)
             job = msgspec.json.decode(request, type=Job)
-            claim.num_choices = job.num_choices
+            claim.num_choices, claim.n, claim.is_background = job.num_choices, job.n, job.is_background
+            claim.is_counted = job.task != "tokenize"
+            if claim.is_counted and not job.is_background:
+                self._make_room()
             is_slow = log or job.images or job.tools or job.constraint or self._model.text.vocabulary.is_remote
             if is_slow or len(request) > _INLINE_BYTES:
                 work = await asyncio.wrap_future(self._readers.submit(self._prepare, job, log))
@@ -132,7 +153,7 @@ class Claimer:
         except FatalError:  # The worker's own trouble, so the job goes back to the queue.
             self._holdings.drop(claim)
         except Exception as error:
-            logger.warning("Job %s cannot be read: %s.", claim.job_id, brief(error))
+            JobLog(logger, claim.job_id).warning("it cannot be read: %s.", brief(error))
             claim.error, claim.is_done = Failure(Code.INTERNAL, f"The job cannot be read: {brief(error)}."), True
         else:
             if claim in self._holdings:

@@ -17,6 +17,11 @@ class Claim:
     lease: str
     head: Head = field(default_factory=Head)
     num_choices: int = 1
+    # Its choices for each prompt.
+    n: int = 1
+    is_background: bool = False
+    # One that only tokenises uses nothing of the model.
+    is_counted: bool = True
     generation: Generation | None = None
     accepted: Acceptance | None = None
     deltas: list[Delta] = field(default_factory=list)

@@ -7,6 +7,7 @@ from collections import deque
 from shared import scripts
 from shared.chunks import Chunk, encode
 from shared.link import RedisUnavailableError
+from shared.logs import JobLog
 from shared.waiting import back_off, wait_for_event
 from worker.queue.holdings import Claim, Holdings
 from worker.queue.presence import Presence
@@ -74,6 +75,8 @@ class Outbox:
                 self._holdings.served += chunk.done
                 if chunk.choices:
                     claim.settled.set()
+                if chunk.done and not claim.is_background:
+                    JobLog(logger, claim.job_id).info("%s.", _outcome(chunk))
                 if chunk.done or claim.job_id.encode() in forget:
                     self._holdings.drop(claim)
                 elif claim.has_news:
@@ -89,10 +92,18 @@ class Outbox:
                     if update.delta.finish_reason and not update.is_last:
                         self._holdings.wake.set()  # One choice's slot is free.
                 if update.error:
-                    logger.warning("Job %s: %s", claim.job_id, update.error.message)
+                    JobLog(logger, claim.job_id).warning("%s", update.error.message)
                 claim.error, claim.is_done = update.error, update.is_last
 
 
-def _describe(claim: Claim, chunk: Chunk) -> tuple[str, str, int, int, bool, str]:
-    outcome = chunk.error.code if chunk.error else "completed" if chunk.done else ""
-    return claim.job_id, claim.lease, chunk.seq, chunk.checksum, bool(chunk.choices), outcome
+def _outcome(chunk: Chunk) -> str:
+    return chunk.error.code if chunk.error else "completed" if chunk.done else ""
+
+
+def _describe(claim: Claim, chunk: Chunk) -> tuple[str | int, ...]:
+    """The arguments of `commit` in commit.lua."""
+    lengths = [len(delta.ids) for delta in chunk.choices if claim.is_counted]
+    prompt_tokens = chunk.accepted.prompt_tokens if chunk.accepted else 0
+    cached_tokens = sum(delta.cached_tokens for delta in chunk.choices if delta.index % claim.n == 0)
+    counts = (prompt_tokens, sum(lengths), cached_tokens, max(lengths, default=0))
+    return claim.job_id, claim.lease, chunk.seq, chunk.checksum, bool(chunk.choices), _outcome(chunk), *counts

@@ -63,6 +63,7 @@ class Choice:
             score_prompt=job.echo and job.logprobs is not None and not self.ids,
             images=self._images,
             adapter=job.adapter,
+            salt=job.key,
             constraint=self._grammar,
         )
 

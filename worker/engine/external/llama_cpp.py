@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from transformers.integrations.gguf.reader import read_gguf_metadata
 
-from shared.errors import FatalError, brief
+from shared.errors import FatalError, NoRoomError, brief
 from worker.engine.external.engine import Server, events, seed_of
 from worker.engine.external.llama_process import LlamaProcess
 from worker.engine.external.pieces import Pieces
@@ -89,6 +89,7 @@ class LlamaCpp(Server):
             # It sends none for a token that is part of a character.
             lacks=frozenset({"logprobs", "score_prompt"}),
         )
+        self._salts: set[str] = set()
         self.pieces = Pieces([])  # Its caller reads the vocabulary.
 
     @property
@@ -148,8 +149,11 @@ class LlamaCpp(Server):
 
     def _body(self, request: Request) -> dict[str, Any]:
         sampling = request.sampling
+        self._salts.add(request.salt)
         return vars(sampling) | {
             "prompt": request.prompt + request.output,
+            # It cannot keep caches apart, so once it serves several keys, no new reply starts from one.
+            "cache_prompt": len(self._salts) == 1 or bool(request.output),
             "seed": seed_of(request),
             "temperature": sampling.temperature if sampling.top_p else 0,
             "samplers": ["penalties", "temperature", "top_k", "top_p", "min_p"],
@@ -211,7 +215,7 @@ def _size_cache(facts: dict[str, Any], file_bytes: int, options: EngineOptions, 
     tokens = options.kv_cache_tokens or _USUAL_CACHE_TOKENS
     if not has_gpu:  # On a GPU, llama.cpp leaves in main memory whatever does not fit.
         if (free := free_memory(torch.device("cpu"))) < file_bytes:
-            raise FatalError(f"The model's weights take {size_of(file_bytes)}, but cpu has room for {size_of(free)}.")
+            raise NoRoomError(f"The model's weights take {size_of(file_bytes)}, but cpu has room for {size_of(free)}.")
         affordable = int((free - file_bytes) * options.cpu_memory_utilization) // _token_bytes(facts)
         tokens = options.kv_cache_tokens or min(tokens, affordable)
     return context, min(max(tokens // (context - _MARGIN), 1), options.max_batch)

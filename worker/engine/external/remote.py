@@ -37,6 +37,7 @@ class Vllm(Remote):
             "max_tokens": self.context_length - len(prompt),
             "seed": seed_of(request),
             "logprobs": request.logprobs,
+            "cache_salt": request.salt or None,
             "stream": True,
             "return_token_ids": True,
             "return_tokens_as_token_ids": True,
@@ -60,7 +61,7 @@ class Sglang(Remote):
         prompt, seen = request.prompt + request.output, 0
         limits = {"max_new_tokens": self.context_length - len(prompt), "sampling_seed": seed_of(request)}
         body = {"input_ids": prompt, "sampling_params": _sampling(request.sampling) | limits, "stream": True}
-        async for event in events(http, "/generate", body):
+        async for event in events(http, "/generate", body | ({"extra_key": request.salt} if request.salt else {})):
             # An event holds all the ids so far, or only the new ones, as the server was started.
             if (count := event["meta_info"]["completion_tokens"] - seen) > 0:
                 seen += count

@@ -1,0 +1,51 @@
+"""Lists a key's files or batches, newest first, a page at a time."""
+
+import time
+from collections.abc import Awaitable, Callable
+from typing import Any
+
+from starlette.datastructures import QueryParams
+
+from shared.errors import Code, RequestError
+from shared.keys import index_key
+from shared.link import Link
+
+MAX_PAGE = 10_000
+
+
+class Index:
+    def __init__(self, link: Link, kind: str) -> None:
+        self._link, self._kind = link, kind
+
+    async def add(self, owner: str, item_id: str, expires_at: int) -> None:
+        key = index_key(self._kind, owner)
+        await self._link.call("ZADD", key, "NX", time.time(), item_id)
+        for condition in ("NX", "GT"):  # It lasts as long as the last of its items.
+            await self._link.call("EXPIREAT", key, expires_at, condition)
+
+    async def page(
+        self,
+        owner: str,
+        query: QueryParams,
+        find: Callable[[str], Awaitable[Any]],
+        is_wanted: Callable[[Any], bool] = bool,
+    ) -> dict[str, Any]:
+        """`find` gives an item, or None if it is gone."""
+        key, given = index_key(self._kind, owner), query.get("limit", "100")
+        if not (given.isascii() and given.isdigit() and 1 <= (limit := int(given[:9])) <= MAX_PAGE):
+            raise RequestError(Code.INVALID_REQUEST, f"limit: It must be from 1 to {MAX_PAGE}.", "limit")
+        ids = [one.decode() for one in await self._link.call("ZRANGE", key, 0, -1)]
+        ids = ids if query.get("order") == "asc" else ids[::-1]
+        if after := query.get("after"):
+            ids = ids[ids.index(after) + 1 :] if after in ids else []
+        found: dict[str, Any] = {}
+        for item_id in ids:
+            if (item := await find(item_id)) is None:
+                await self._link.call("ZREM", key, item_id)
+            elif is_wanted(item):
+                found[item_id] = item
+            if len(found) > limit:
+                break
+        shown = list(found)[:limit]
+        ends = {"first_id": next(iter(shown), None), "last_id": next(reversed(shown), None)}
+        return {"object": "list", "data": [found[one] for one in shown], "has_more": len(found) > limit, **ends}

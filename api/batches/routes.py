@@ -1,0 +1,140 @@
+"""`/v1/files` and `/v1/batches`. Each belongs to the key that made it."""
+
+import time
+from collections.abc import AsyncIterator
+from functools import partial
+from typing import Annotated, Any, Literal
+
+import msgspec
+from fastapi import APIRouter, Request
+from pydantic import Field
+from starlette.datastructures import FormData, UploadFile
+from starlette.formparsers import MultiPartException, MultiPartParser
+from starlette.responses import Response, StreamingResponse
+
+from api.access import key_of
+from api.batches.files import PART_BYTES, Files
+from api.batches.store import WINDOW_SECONDS, Batches
+from api.body import read_json, stream_body, validate
+from api.dialects.base import Schema, refusal
+from api.errors import ErrorBody, json_response
+from shared.errors import Code, RequestError
+from shared.link import Link
+from shared.settings import GatewaySettings
+
+_FORM_BYTES = 64 * 1024  # Room for what surrounds the file in its form.
+
+
+class NewBatch(Schema):
+    input_file_id: str
+    endpoint: Literal["/v1/chat/completions", "/v1/completions", "/v1/embeddings", "/v1/responses", "/v1/rerank"]
+    completion_window: Literal["24h"] = "24h"
+    metadata: dict[Annotated[str, Field(max_length=64)], Annotated[str, Field(max_length=512)]] | None = Field(
+        None, max_length=16
+    )
+
+
+def file_routes(link: Link, settings: GatewaySettings) -> APIRouter:
+    router, files = APIRouter(tags=["Batches"], responses={"4XX": {"model": ErrorBody}}), Files(link)
+
+    @router.post("/v1/files")
+    async def upload_file(request: Request) -> Response:
+        """A form with `file`, in JSON Lines, and `purpose`, which is `batch`."""
+        form = await _read_form(request, settings.max_file_bytes)
+        try:
+            if not isinstance(upload := form.get("file"), UploadFile):
+                raise refusal("file", "Field required")
+            if (upload.size or 0) > settings.max_file_bytes:
+                raise RequestError(
+                    Code.REQUEST_TOO_LARGE, f"The file is over the limit of {settings.max_file_bytes} bytes."
+                )
+            if form.get("purpose") != "batch":
+                raise refusal("purpose", "Baton keeps files only for batches, so it must be batch")
+            asked = str(form.get("expires_after[seconds]", settings.file_ttl))
+            if not (asked.isascii() and asked.isdigit() and (ttl := min(int(asked[:12]), settings.file_ttl))):
+                raise refusal("expires_after.seconds", "It must be a positive whole number")
+            return json_response(
+                await files.add(key_of(request).id, (upload.filename or "")[:255], _parts(upload), ttl)
+            )
+        finally:
+            await form.close()
+
+    @router.get("/v1/files")
+    async def list_files(request: Request) -> Response:
+        owner, purpose = key_of(request).id, request.query_params.get("purpose")
+        find = partial(files.find, owner)
+        return json_response(
+            await files.index.page(owner, request.query_params, find, lambda file: purpose in (None, file.purpose))
+        )
+
+    @router.get("/v1/files/{file_id}")
+    async def read_file(file_id: str, request: Request) -> Response:
+        return json_response(await files.get(key_of(request).id, file_id))
+
+    @router.get("/v1/files/{file_id}/content")
+    async def download_file(file_id: str, request: Request) -> Response:
+        file = await files.get(key_of(request).id, file_id)
+        headers = {"content-length": str(file.bytes), "x-content-type-options": "nosniff"}
+        return StreamingResponse(files.content(file), headers=headers, media_type="application/octet-stream")
+
+    @router.delete("/v1/files/{file_id}")
+    async def delete_file(file_id: str, request: Request) -> Response:
+        await files.delete(key_of(request).id, file_id)
+        return json_response({"id": file_id, "object": "file", "deleted": True})
+
+    return router
+
+
+def batch_routes(link: Link, settings: GatewaySettings) -> APIRouter:
+    router, files, batches = (
+        APIRouter(tags=["Batches"], responses={"4XX": {"model": ErrorBody}}),
+        Files(link),
+        Batches(link),
+    )
+
+    @router.post("/v1/batches")
+    async def create_batch(request: Request) -> Response:
+        asked, key = validate(NewBatch, await read_json(request, _FORM_BYTES)), key_of(request)
+        file = await files.get(key.id, asked.input_file_id)
+        if file.expires_at < (needed_until := int(time.time()) + WINDOW_SECONDS + 3600):
+            await files.publish(key.id, msgspec.structs.replace(file, expires_at=needed_until))
+        return json_response(
+            (await batches.add(key, file.id, asked.endpoint, asked.metadata, settings.file_ttl)).shown()
+        )
+
+    @router.get("/v1/batches")
+    async def list_batches(request: Request) -> Response:
+        async def find(batch_id: str) -> dict[str, Any] | None:
+            return batch.shown() if (batch := await batches.find(key_of(request).id, batch_id)) else None
+
+        return json_response(await batches.index.page(key_of(request).id, request.query_params, find))
+
+    @router.get("/v1/batches/{batch_id}")
+    async def read_batch(batch_id: str, request: Request) -> Response:
+        return json_response((await batches.get(key_of(request).id, batch_id)).shown())
+
+    @router.post("/v1/batches/{batch_id}/cancel")
+    async def cancel_batch(batch_id: str, request: Request) -> Response:
+        """One that has already ended stays as it is."""
+        batch = await batches.get(key_of(request).id, batch_id)
+        return json_response(
+            (await batches.move(batch.id, ("validating", "in_progress"), "cancelling") or batch).shown()
+        )
+
+    return router
+
+
+async def _read_form(request: Request, max_bytes: int) -> FormData:
+    """The parser keeps a large file on disk."""
+    if not request.headers.get("content-type", "").startswith("multipart/form-data"):
+        raise refusal("file", "The request must be multipart/form-data")
+    body = stream_body(request, max_bytes, slack=_FORM_BYTES)
+    try:
+        return await MultiPartParser(request.headers, body, max_files=1, max_fields=16).parse()
+    except (MultiPartException, ValueError) as error:
+        raise refusal("file", f"The form cannot be read: {str(error).rstrip('.')}") from None
+
+
+async def _parts(upload: UploadFile) -> AsyncIterator[bytes]:
+    while part := await upload.read(PART_BYTES):
+        yield part

@@ -1,0 +1,191 @@
+"""Runs one batch for a turn. It may be stopped or killed at any point: the next turn goes on from what Redis holds.
+
+Each line's job has an id that follows from the line, so a later turn finds a job that an earlier one began, and each
+result is recorded together with the mark that its line is finished.
+"""
+
+import asyncio
+import hashlib
+import json
+import logging
+import secrets
+import time
+from collections.abc import AsyncIterator, Callable
+from typing import Any
+
+import msgspec
+
+from api.batches import lines
+from api.batches.files import File, Files
+from api.batches.lines import Line
+from api.batches.store import OPEN, Batch, Batches
+from api.body import validate
+from api.dialects import dialect_at
+from api.errors import STATUS, error_body
+from api.reader import Terms
+from api.relay import Relay, read_whole
+from shared import scripts
+from shared.chunks import encode
+from shared.errors import Code, RequestError
+from shared.link import RedisUnavailableError
+from shared.waiting import cancel
+
+logger = logging.getLogger(__name__)
+
+LEASE_SECONDS = 5
+# A turn ends after this long if other batches are waiting for one. Its jobs run on in the meantime.
+TURN_SECONDS = 5
+_OUTAGES = (Code.REDIS_UNAVAILABLE, Code.REDIS_FULL, Code.SHUTTING_DOWN)
+
+
+class Turn:
+    def __init__(self, relay: Relay, batch_id: str, concurrency: int, others_wait: Callable[[], bool]) -> None:
+        self._relay, self._id, self._concurrency, self._others_wait = relay, batch_id, concurrency, others_wait
+        self._batches, self._files = Batches(relay.link), Files(relay.link)
+        self._lease = secrets.token_hex(8)
+        self._batch = Batch(batch_id, {})
+
+    async def take(self) -> None:
+        if not await self._renew() or self._batch.status not in OPEN:
+            return
+        try:
+            if self._batch.status == "validating":
+                await self._while_leased(self._validate())
+            if self._batch.status == "in_progress" and not self._is_over:
+                await self._while_leased(self._run_lines(), may_stop=True)
+            if self._batch.status in OPEN and (self._is_over or self._is_whole):
+                await self._while_leased(self._finish())
+        except RequestError as error:
+            if error.failure.code in _OUTAGES:
+                raise RedisUnavailableError(error.failure.message) from None
+            problem = [{"code": error.failure.code, "message": error.failure.message, "line": None, "param": None}]
+            await self._end("failed", errors=json.dumps(problem))
+        await self._batches.change(self._id, lease=self._lease, lease_ms=0)
+
+    @property
+    def _is_over(self) -> bool:
+        return self._batch.status == "cancelling" or time.time() > self._batch.number("expires_at")
+
+    @property
+    def _is_whole(self) -> bool:
+        return 0 < self._batch.number("total") <= self._batch.number("completed") + self._batch.number("failed")
+
+    async def _renew(self) -> bool:
+        batch = await self._batches.change(self._id, lease=self._lease, lease_ms=LEASE_SECONDS * 1000)
+        self._batch = batch or self._batch
+        return batch is not None
+
+    async def _while_leased(self, work: Any, *, may_stop: bool = False) -> None:
+        task, started = asyncio.create_task(work), time.monotonic()
+        try:
+            while True:
+                await asyncio.wait([task], timeout=LEASE_SECONDS / 10)
+                if not await self._renew():
+                    raise RedisUnavailableError("another batch worker has taken the batch over")
+                if task.done():
+                    return task.result()
+                if may_stop and (self._is_over or (time.monotonic() - started > TURN_SECONDS and self._others_wait())):
+                    return None
+        finally:
+            await cancel(task)
+
+    async def _content(self) -> AsyncIterator[bytes]:
+        return self._files.content(await self._files.get(self._batch.key.id, self._batch.fields["input_file_id"]))
+
+    async def _validate(self) -> None:
+        longest = self._relay.settings.max_body_bytes
+        total, errors = await lines.check(await self._content(), self._batch.fields["endpoint"], longest)
+        if errors:
+            await self._batches.move(self._id, ("validating",), "failed", errors=json.dumps(errors))
+        else:
+            await self._batches.move(self._id, ("validating",), "in_progress", total=total)
+        logger.info("Batch %s: %s.", self._id, "its file has mistakes" if errors else f"running {total} requests")
+
+    async def _unfinished(self) -> AsyncIterator[Line]:
+        finished = await self._batches.finished_lines(self._id)
+        async for number, text in lines.texts(await self._content(), self._relay.settings.max_body_bytes):
+            if number not in finished:
+                yield lines.parse(number, text, self._batch.fields["endpoint"])
+
+    async def _run_lines(self) -> None:
+        running: set[asyncio.Task[None]] = set()
+
+        async def wait_for_fewer_than(count: int) -> None:
+            while len(running) >= count:
+                for task in (await asyncio.wait(running, return_when=asyncio.FIRST_COMPLETED))[0]:
+                    running.remove(task)
+                    task.result()
+
+        try:
+            async for line in self._unfinished():
+                running.add(asyncio.create_task(self._run_line(line)))
+                await wait_for_fewer_than(self._concurrency)
+            await wait_for_fewer_than(1)
+        finally:
+            await cancel(*running)
+
+    async def _run_line(self, line: Line) -> None:
+        relay, key, job_id = self._relay, self._batch.key, self._job_id(line)
+        dialect, queue = dialect_at(self._batch.fields["endpoint"]), None
+        # The job outlives this turn, and its result waits for the next.
+        keep_ms = max(self._batch.number("expires_at") - int(time.time()), 0) * 1000 + 60_000
+        try:
+            request = validate(dialect.request, line.body | {"stream": False})
+            job = msgspec.structs.replace(request.to_job(dialect.name), is_background=True, user=self._id)
+            job = await relay.prepare(job, request, key)
+            queue, reader = (
+                job.model,
+                await relay.open(job_id, job, Terms(keep_ms, keep_ms, digest=job_id, is_unique=True)),
+            )
+            try:
+                status, body = 200, dialect.reply(job_id, reader.job, None).whole(await read_whole(reader))
+            finally:
+                relay.release(reader)
+        except RequestError as error:
+            if error.failure.code in _OUTAGES:
+                raise
+            status, body = STATUS.get(error.failure.code, 500), error_body(error.failure)
+        await self._record(line, {"status_code": status, "request_id": job_id, "body": body}, None)
+        if queue:
+            await scripts.cancel(relay.link, queue, job=job_id)
+
+    async def _record(self, line: Line, response: dict[str, Any] | None, error: dict[str, str] | None) -> None:
+        result = {"id": f"batch_req_{self._job_id(line)}", "custom_id": line.custom_id, "line": line.number}
+        text = encode(result | {"response": response, "error": error}) + b"\n"
+        await self._batches.change(
+            self._id, text, line=line.number, has_failed=not response or response["status_code"] != 200
+        )
+
+    async def _finish(self) -> None:
+        status = "cancelled" if self._batch.status == "cancelling" else "completed" if self._is_whole else "expired"
+        if self._batch.number("total") and not self._is_whole:
+            await self._relay.catalog.refresh()
+            error, cards = (
+                {"code": f"batch_{status}", "message": f"The batch was {status} first."},
+                self._relay.catalog.cards,
+            )
+            async for line in self._unfinished():
+                if isinstance(name := line.body.get("model"), str) and name in cards:  # It may have been begun.
+                    await scripts.cancel(self._relay.link, cards[name].get("base", name), job=self._job_id(line))
+                await self._record(line, None, error)
+        await self._end(status)
+
+    async def _end(self, status: str, **fields: object) -> None:
+        await self._renew()
+        batch, now = self._batch, int(time.time())
+        for kind, outcome, field in (("output", "completed", "output_file_id"), ("errors", "failed", "error_file_id")):
+            if size := batch.number(f"{outcome}_bytes"):
+                file = File(
+                    batch.file_id(kind),
+                    size,
+                    f"{batch.id}_{kind}.jsonl",
+                    "batch_output",
+                    now,
+                    now + batch.number("file_ttl"),
+                )
+                fields[field] = (await self._files.publish(batch.key.id, file)).id
+        await self._batches.move(self._id, OPEN, status, finalizing_at=str(now), **fields)
+        logger.info("Batch %s: %s.", self._id, status)
+
+    def _job_id(self, line: Line) -> str:
+        return hashlib.sha256(f"{self._id} {line.number}".encode()).hexdigest()[:32]

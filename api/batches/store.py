@@ -1,0 +1,109 @@
+"""Batches in Redis."""
+
+import json
+import re
+import secrets
+import time
+from dataclasses import dataclass
+from typing import Any
+
+import msgspec
+
+from api.batches.index import Index
+from shared import scripts
+from shared.api_keys import ApiKey
+from shared.errors import Code, RequestError
+from shared.keys import OPEN_BATCHES, batch_keys
+from shared.link import Link
+
+WINDOW_SECONDS = 24 * 3600
+OPEN = ("validating", "in_progress", "cancelling")
+_STAGES = ("in_progress", "finalizing", "completed", "failed", "expired", "cancelling", "cancelled")
+
+
+@dataclass(frozen=True)
+class Batch:
+    id: str
+    fields: dict[str, str]
+
+    @property
+    def status(self) -> str:
+        return self.fields["status"]
+
+    @property
+    def key(self) -> ApiKey:
+        """As it was when the batch was made."""
+        return msgspec.json.decode(self.fields["key"], type=ApiKey)
+
+    def number(self, name: str) -> int:
+        return int(self.fields.get(name, 0))
+
+    def file_id(self, kind: str) -> str:
+        return f"file-{self.id.removeprefix('batch_')}-{kind}"
+
+    def shown(self) -> dict[str, Any]:
+        fields = self.fields
+        return {
+            "id": self.id,
+            "object": "batch",
+            "completion_window": "24h",
+            **{
+                name: fields.get(name)
+                for name in ("status", "endpoint", "input_file_id", "output_file_id", "error_file_id")
+            },
+            **{f"{stage}_at": self.number(f"{stage}_at") or None for stage in ("created", "expires", *_STAGES)},
+            "request_counts": {name: self.number(name) for name in ("total", "completed", "failed")},
+            "errors": {"object": "list", "data": json.loads(fields["errors"])} if "errors" in fields else None,
+            "metadata": json.loads(fields["metadata"]),
+        }
+
+
+class Batches:
+    def __init__(self, link: Link) -> None:
+        self._link = link
+        self.index = Index(link, "batches")
+
+    async def add(self, key: ApiKey, file_id: str, endpoint: str, metadata: object, ttl: int) -> Batch:
+        batch_id, now = f"batch_{secrets.token_hex(12)}", int(time.time())
+        fields = {"v": 1, "status": "validating", "key": msgspec.json.encode(key).decode(), "endpoint": endpoint}
+        fields |= {"input_file_id": file_id, "metadata": json.dumps(metadata), "file_ttl": ttl}
+        fields |= {"created_at": now, "expires_at": now + WINDOW_SECONDS}
+        # Listed as open first: a batch that exists is then sure to be run, and a name without one is dropped in time.
+        await self._link.call("ZADD", OPEN_BATCHES, now, batch_id)
+        await self._link.call("HSET", batch_keys(batch_id)[0], *(word for pair in fields.items() for word in pair))
+        await self._link.call("EXPIREAT", batch_keys(batch_id)[0], now + WINDOW_SECONDS + ttl)
+        await self.index.add(key.id, batch_id, now + WINDOW_SECONDS + ttl)
+        return Batch(batch_id, {name: str(value) for name, value in fields.items()})
+
+    async def change(self, batch_id: str, *texts: bytes, **options: Any) -> Batch | None:
+        """As batch.lua says. With no options, it only reads."""
+        fields = await scripts.batch.run(self._link, batch_keys(batch_id), *texts, **options)
+        return Batch(batch_id, scripts.as_dict(fields)) if fields else None
+
+    async def move(self, batch_id: str, origins: tuple[str, ...], status: str, **fields: object) -> Batch | None:
+        changes = {"status": status, f"{status}_at": str(int(time.time()))} | fields
+        return await self.change(batch_id, **{"from": origins, "set": changes})
+
+    async def find(self, owner: str, batch_id: str) -> Batch | None:
+        batch = await self.change(batch_id) if re.fullmatch(r"batch_[0-9a-f]{24}", batch_id) else None
+        return batch if batch and batch.key.id == owner else None
+
+    async def get(self, owner: str, batch_id: str) -> Batch:
+        if not (batch := await self.find(owner, batch_id)):
+            raise RequestError(Code.NOT_FOUND, f"There is no batch {batch_id[:100]!r}. It may have expired.")
+        return batch
+
+    async def unattended(self) -> list[str]:
+        """The open batches that no batch worker is running, oldest first."""
+        found = []
+        for member in await self._link.call("ZRANGE", OPEN_BATCHES, 0, -1):
+            batch = await self.change(member.decode())
+            if batch and batch.status in OPEN:
+                found += [] if batch.number("is_leased") else [batch.id]
+            elif batch or float(await self._link.call("ZSCORE", OPEN_BATCHES, member) or 0) < time.time() - 60:
+                await self._link.call("ZREM", OPEN_BATCHES, member)
+        return found
+
+    async def finished_lines(self, batch_id: str) -> set[int]:
+        bits = await self._link.call("GET", batch_keys(batch_id)[1]) or b""
+        return {8 * place + bit for place, byte in enumerate(bits) for bit in range(8) if byte & 0x80 >> bit}

@@ -1,0 +1,34 @@
+"""The page at `/`: a live view of the fleet, and a playground. Its files lie beside this one, as they are served."""
+
+from importlib.resources import files
+
+from fastapi import APIRouter
+from starlette.exceptions import HTTPException
+from starlette.responses import Response
+
+_TYPES = {"html": "text/html", "css": "text/css", "js": "text/javascript", "svg": "image/svg+xml"}
+_HEADERS = {
+    # Nothing comes from elsewhere, and no text that finds its way into the page can run.
+    "content-security-policy": "default-src 'self'; img-src 'self' data:; frame-ancestors 'none'; base-uri 'none'",
+    "x-content-type-options": "nosniff",
+    "cache-control": "no-cache",
+}
+
+
+def page_routes() -> APIRouter:
+    router = APIRouter(include_in_schema=False)
+    contents = {
+        file.name: file.read_bytes() for file in files(__name__).iterdir() if file.name.rpartition(".")[2] in _TYPES
+    }
+
+    @router.get("/page/{name}")
+    async def part(name: str) -> Response:
+        if name not in contents:
+            raise HTTPException(404)
+        return Response(contents[name], 200, _HEADERS, _TYPES[name.rpartition(".")[2]])
+
+    @router.get("/")
+    async def page() -> Response:
+        return await part("index.html")
+
+    return router

@@ -1,0 +1,84 @@
+"""`baton keys add|list|revoke`"""
+
+import argparse
+import re
+import sys
+import time
+from functools import partial
+
+import msgspec
+
+from cli.connection import with_link
+from cli.tables import new_console, table
+from shared.api_keys import HIGHEST_PRIORITY, LOWEST_PRIORITY, ApiKey, hashed, new_key, read_keys, write_key
+from shared.errors import FatalError
+from shared.keys import OPEN_GATEWAYS
+from shared.link import Link
+from shared.settings import RedisSettings
+
+_COLUMNS = ("id", "name", "models", "requests/min", "tokens/min", "concurrency", "priority", "")
+
+
+def run(settings: RedisSettings, arguments: argparse.Namespace) -> None:
+    action = {"add": _add, "list": _list, "revoke": _revoke}[arguments.action]
+    with_link(settings.redis_url, partial(action, arguments=arguments))
+
+
+async def _add(link: Link, arguments: argparse.Namespace) -> None:
+    if not re.fullmatch(r"[\w.@+ -]{1,64}", arguments.key):
+        raise FatalError("A key's name may have up to 64 letters, digits, spaces and .@+-_ in it.")
+    if arguments.key in (key.name for key in await _active(link)):
+        raise FatalError(f"There is already a key called {arguments.key}; revoke it, or choose another name.")
+    if not LOWEST_PRIORITY <= arguments.priority <= HIGHEST_PRIORITY:
+        raise FatalError(f"--priority must be from {LOWEST_PRIORITY} to {HIGHEST_PRIORITY}.")
+    limits = {name: getattr(arguments, name) for name in ("requests_per_minute", "tokens_per_minute", "concurrency")}
+    if any(limit is not None and not 0 < limit < 10**12 for limit in limits.values()):
+        raise FatalError("A limit must be a positive number; leave it out for none.")
+    models = None if arguments.models is None else [name.strip() for name in arguments.models.split(",")]
+    secret, key = new_key(
+        name=arguments.key, models=models, priority=arguments.priority, is_admin=arguments.admin, **limits
+    )
+    await write_key(link, hashed(secret), key)
+    print(secret)
+    print(f"That is the key of {key.name}, whose id is {key.id}. It is not stored, so copy it now.", file=sys.stderr)
+    if unguarded := await link.call("ZRANGEBYSCORE", OPEN_GATEWAYS, time.time(), "+inf"):
+        places = b", ".join(unguarded).decode()
+        print(
+            f"Warning: the gateway at {places} runs without --auth, so it needs no key and limits none.",
+            file=sys.stderr,
+        )
+
+
+async def _list(link: Link, arguments: argparse.Namespace) -> None:
+    keys = await _active(link)
+    if arguments.json:
+        print(msgspec.json.format(msgspec.json.encode(keys)).decode())
+    else:
+        new_console().print(
+            table(_COLUMNS, map(_row, keys)) if keys else "No keys yet. Make one with `baton keys add NAME`."
+        )
+
+
+async def _revoke(link: Link, arguments: argparse.Namespace) -> None:
+    for digest, key in (await read_keys(link)).items():
+        if not key.is_revoked and (arguments.key in (key.id, key.name) or hashed(arguments.key) == digest):
+            await write_key(link, digest, msgspec.structs.replace(key, is_revoked=True))
+            print(f"Revoked the key of {key.name}.")
+            return
+    raise FatalError("There is no such key; `baton keys list` shows those there are.")
+
+
+async def _active(link: Link) -> list[ApiKey]:
+    return sorted((key for key in (await read_keys(link)).values() if not key.is_revoked), key=lambda key: key.name)
+
+
+def _row(key: ApiKey) -> list[object]:
+    limits = (limit or "-" for limit in (key.requests_per_minute, key.tokens_per_minute, key.concurrency))
+    return [
+        key.id,
+        key.name,
+        "all" if key.models is None else ",".join(key.models),
+        *limits,
+        key.priority,
+        "admin" * key.is_admin,
+    ]

@@ -1,0 +1,2 @@
+name: smol
+source: HuggingFaceTB/SmolLM2-360M-Instruct

@@ -1,0 +1,126 @@
+"""OpenAI's Files and Batch API, through the official client."""
+
+import json
+
+import openai
+import pytest
+
+from bench.harness.processes import wait_until
+from bench.harness.workers import Quirks
+from tests.client import Stream, outcome, post, story
+
+
+def line(number, tokens=2, **fields):
+    body = story(f"é {number}", tokens) | fields
+    return json.dumps(
+        {"custom_id": str(number), "method": "POST", "url": "/v1/completions", "body": body}, ensure_ascii=False
+    )
+
+
+def submit(client, content):
+    data = content if isinstance(content, bytes) else "\n".join(content).encode()
+    file = client.files.create(file=("input.jsonl", data), purpose="batch")
+    return client.batches.create(input_file_id=file.id, endpoint="/v1/completions", completion_window="24h")
+
+
+def wait_for(client, batch, condition=lambda batch: batch.status in ("completed", "failed", "cancelled"), timeout=60):
+    def check():
+        try:
+            return condition(now := client.batches.retrieve(batch.id)) and now
+        except openai.InternalServerError:  # Redis is down.
+            return None
+
+    return wait_until(check, timeout)
+
+
+def results(client, file_id):
+    return [json.loads(text) for text in client.files.content(file_id).content.splitlines()]
+
+
+def test_a_batch_gives_what_its_requests_would_and_reports_each_bad_one_by_its_line(team):
+    team.worker(), team.batch_worker()
+    client = team.client(gateway := team.stack.gateway())
+    batch = wait_for(client, submit(client, [line(0, 9), "", line(1, temperature=9), line(2, model="none")]))
+    assert (batch.status, batch.request_counts.to_dict()) == ("completed", {"total": 3, "completed": 1, "failed": 2})
+    [good] = results(client, batch.output_file_id)
+    assert outcome(good["response"]["body"]) == outcome(post(gateway, story("é 0", 9)).json())
+    bad = sorted((one["line"], one["response"]["status_code"]) for one in results(client, batch.error_file_id))
+    assert bad == [(3, 400), (4, 404)]
+
+    broken = wait_for(client, submit(client, [line(0), "{", line(0), "[]", "[" * 10**5]))
+    assert (broken.status, [error.line for error in broken.errors.data]) == ("failed", [2, 3, 4, 5])
+    assert [one.id for one in client.batches.list(limit=1)] == [broken.id, batch.id]
+
+
+def test_json_lines_as_people_save_them_read_the_same(team):
+    team.worker(), team.batch_worker()
+    client, text = team.client(team.stack.gateway()), f"{line(0)}\n{line(1, prompt='a' + chr(0x2028))}"
+    windows = f"\n{text}  \n\n".replace("\n", "\r\n")
+    saved = [text.encode(), text.replace("\n", "\r").encode(), windows.encode("utf-8-sig"), windows.encode("utf-16")]
+    outputs = [results(client, wait_for(client, one).output_file_id) for one in [submit(client, x) for x in saved]]
+    clean, *others = [{one["custom_id"]: outcome(one["response"]["body"]) for one in output} for output in outputs]
+    assert (len(clean), others) == (2, [clean] * 3)
+
+
+def test_a_file_has_a_size_limit_and_an_expiry(team):
+    client = team.client(team.stack.gateway(max_file_bytes=1000, file_ttl=2))
+    with pytest.raises(openai.APIStatusError, match=r"413.*1000 bytes"):
+        client.files.create(file=("a", b"a" * 1001), purpose="batch")
+    file = client.files.create(file=("<a>.jsonl", b"a" * 1000), purpose="batch")
+    assert (client.files.retrieve(file.id).filename, client.files.content(file.id).text) == ("<a>.jsonl", "a" * 1000)
+    wait_until(lambda: not team.redis.client.keys("baton:file:*"), 5)
+    assert list(client.files.list()) == []
+
+
+def test_a_batch_fills_every_place_yields_to_live_requests_and_can_be_cancelled(team):
+    team.slow_worker(max_batch=2, worker_ttl=10), team.batch_worker()
+    client = team.client(gateway := team.stack.gateway())
+    batch = submit(client, [line(0, 1), *(line(number, 1900) for number in range(1, 6))])
+    wait_for(client, batch, lambda batch: batch.request_counts.completed and team.stack.status().running == 2)
+    assert all(stream.outcome for stream in [Stream(gateway, story(tokens=10)) for _ in range(2)])
+    assert client.batches.retrieve(batch.id).request_counts.completed == 1, "no line had to end first"
+
+    assert client.batches.cancel(batch.id).status == "cancelling"
+    batch = wait_for(client, batch)
+    assert (batch.status, len(results(client, batch.output_file_id))) == ("cancelled", 1)
+    assert [one["error"]["code"] for one in results(client, batch.error_file_id)] == ["batch_cancelled"] * 5
+    wait_until(lambda: not team.stack.leaks(team.redis.client), 5)
+
+
+def test_10000_lines_complete_once_each_though_every_process_is_killed_on_the_way(team):
+    worker, runner = team.worker(Quirks(is_free=True), max_batch=64), team.batch_worker()
+    client = team.client(team.stack.gateway())
+    batch = submit(client, [line(number, 1) for number in range(10_000)])
+
+    def reach(count):
+        assert wait_for(client, batch, lambda batch: batch.request_counts.completed >= count).status == "in_progress"
+
+    reach(500)
+    runner.kill()
+    runner = team.batch_worker()
+    reach(2000)
+    early = runner.resident_bytes
+    worker.kill()
+    team.worker(Quirks(is_free=True), max_batch=64)
+    reach(4000)
+    team.redis.process.kill()
+    team.redis.start()
+    reach(8000)
+    assert runner.resident_bytes - early < 20 * 2**20
+    assert len(team.redis.client.keys("baton:{tiny}:job:*")) < 200
+
+    batch = wait_for(client, batch)
+    assert (batch.status, batch.error_file_id) == ("completed", None)
+    assert sorted(int(one["custom_id"]) for one in results(client, batch.output_file_id)) == list(range(10_000))
+    assert team.usage()["anyone", "tiny"][::2] == (10_000, 10_000)
+
+
+def test_on_a_cluster_rq_takes_a_server_of_its_own(stack, tiny):
+    cluster, own = stack.redis(config="cluster-enabled yes\ncluster-announce-ip 127.0.0.1"), stack.redis()
+    cluster.client.execute_command("CLUSTER", "ADDSLOTSRANGE", 0, 16383)
+    wait_until(lambda: "ok" in str(cluster.client.execute_command("CLUSTER", "INFO"))[:30])
+    refused = stack.baton("batch-worker", redis_url=cluster.url)
+    assert (refused.wait(), "--rq-url" in refused.log) == (78, True)
+    stack.worker(tiny), stack.baton("batch-worker", redis_url=cluster.url, rq_url=own.url)
+    with openai.OpenAI(base_url=f"{stack.gateway().url}/v1", api_key="none") as client:
+        assert len(results(client, wait_for(client, submit(client, [line(0), line(1)])).output_file_id)) == 2

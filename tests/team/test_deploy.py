@@ -1,0 +1,42 @@
+"""The Kubernetes manifests fit their schemas, and Baton."""
+
+from pathlib import Path
+
+import kubernetes_validate
+import pytest
+import yaml
+
+from cli.main import build_parser
+from shared.keys import ModelKeys
+from shared.models_dir import read_models_dir
+
+DEPLOY = Path(__file__).parents[2] / "deploy"
+FILES = yaml.safe_load((DEPLOY / "kustomization.yaml").read_text())["resources"]
+OBJECTS = [one for name in FILES for one in yaml.safe_load_all((DEPLOY / name).read_text())]
+
+
+def of_kind(*kinds):
+    return [one for one in OBJECTS if one["kind"] in kinds]
+
+
+@pytest.mark.parametrize("manifest", of_kind("Service", "Deployment", "StatefulSet"))
+def test_a_manifest_fits_kubernetes_schema(manifest):
+    assert kubernetes_validate.validate(manifest, "1.32", strict=True)
+
+
+def test_each_command_is_batons_and_has_time_to_drain():
+    for deployment in of_kind("Deployment"):
+        pod = deployment["spec"]["template"]["spec"]
+        given = vars(build_parser().parse_args(pod["containers"][0]["args"]))
+        needed = float(given.get("drain_timeout") or given.get("shutdown_grace") or 0)
+        assert pod.get("terminationGracePeriodSeconds", 30) > needed
+
+
+def test_the_scaler_counts_the_stream_of_the_model_that_it_scales():
+    [scaler], [model] = of_kind("ScaledObject"), read_models_dir(DEPLOY / "models")
+    [target] = [
+        one for one in OBJECTS if one["kind"] == "Deployment" and one["metadata"] == scaler["spec"]["scaleTargetRef"]
+    ]
+    assert target["spec"]["template"]["spec"]["containers"][0]["args"][:2] == ["worker", model.name]
+    watched = scaler["spec"]["triggers"][0]["metadata"]
+    assert (watched["stream"], "consumerGroup" in watched) == (ModelKeys(model.name).jobs, False)
