@@ -52,15 +52,19 @@ class _Server(uvicorn.Server):
         await super().shutdown(sockets)
 
 
-async def serve(settings: GatewaySettings) -> None:
-    listener = listen(settings.host, settings.port)
-    address, settings.port, *_ = listener.getsockname()
+def warn_if_open(settings: GatewaySettings, address: str) -> None:
     if not settings.checks_keys and not ipaddress.ip_address(address).is_loopback:
         logger.warning(
             "WARNING: THIS GATEWAY IS OPEN TO ANYONE WHO CAN REACH %s. They can use every model, read every file and "
             "drain every worker. Start it with --auth, and make keys with `baton keys add NAME`.",
             settings.host,
         )
+
+
+async def serve(settings: GatewaySettings) -> None:
+    listener = listen(settings.host, settings.port)
+    address, settings.port, *_ = listener.getsockname()
+    warn_if_open(settings, address)
     relay = Relay(settings)
     try:
         await relay.link.connect()

@@ -46,6 +46,11 @@ class _Model:
     def is_busy(self) -> bool:
         return bool(self.status.waiting or self.status.running)
 
+    @property
+    def recency(self) -> tuple[float, int]:
+        """Two models may both have been used since the last look."""
+        return self.used_at, self.status.totals.get("last_job_ms", 0)
+
     def want(self, is_wanted: bool) -> None:
         self.ready_at = 0
         for worker in self.workers:
@@ -93,7 +98,7 @@ class Scaler:
             may_go = (
                 one for one in loaded if not one.is_busy or (is_overdue and 0 < one.ready_at < now - _TURN_SECONDS)
             )
-            if oldest := min(may_go, key=lambda other: (other.used_at, other.ready_at), default=None):
+            if oldest := min(may_go, key=lambda other: other.recency, default=None):
                 logger.info(
                     "%s was used least recently, so it is stopped to make room for %s.", oldest.name, model.name
                 )

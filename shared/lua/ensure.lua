@@ -30,6 +30,7 @@ local function submit()
     if call[name] then redis.call('HSET', key, name, call[name]) end
   end
   redis.call('PEXPIRE', key, call.ttl_ms)
+  redis.call('HSET', stats, 'v', VERSION, 'last_job_ms', math.floor(now_ms()))
   local holder = call.previous_turn and redis.call('HGET', affinity, call.previous_turn)
   if holder then
     -- Only one successor is steered, or a burst that shares its history would pile on one worker.

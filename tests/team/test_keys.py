@@ -8,6 +8,7 @@ import pytest
 
 from api.app import create_app
 from api.relay import Relay
+from api.server import warn_if_open
 from bench.harness.processes import wait_until
 from shared.settings import GatewaySettings
 from tests.client import Stream, http, post, story
@@ -47,12 +48,14 @@ def test_a_key_is_stored_hashed_and_outlives_redis_going_down(team):
     assert [http.get(f"{first.url}/docs", headers=bearer(one)).status_code for one in (key, "other")] == [200, 401]
 
 
-def test_an_open_gateway_draws_warnings(team):
+def test_an_open_gateway_draws_warnings(team, caplog):
     assert "OPEN TO ANYONE" not in team.stack.gateway().process.log
     wait_until(lambda: team.redis.client.exists("baton:open-gateways"))
     assert "runs without --auth" in team.command("keys", "add", "ada")
-    assert "OPEN TO ANYONE" in team.stack.gateway(host="0.0.0.0").process.log
-    assert "OPEN TO ANYONE" not in team.stack.gateway(host="0.0.0.0", auth=True).process.log
+    warn_if_open(GatewaySettings(auth=True), "0.0.0.0")
+    assert caplog.text == ""
+    warn_if_open(GatewaySettings(), "0.0.0.0")
+    assert "OPEN TO ANYONE" in caplog.text
 
 
 def test_a_key_has_only_its_models_and_only_an_admin_drains(team):

@@ -1,15 +1,31 @@
 """Checks a way of running a model against transformers' own forward pass, on a short input."""
 
 from collections.abc import Iterable
+from contextlib import nullcontext
 from itertools import cycle, islice
+from typing import Any
 
 import torch
+from torch.nn.functional import linear
+from torch.overrides import TorchFunctionMode
 from transformers import PreTrainedModel
 
 from worker.engine.batch import Batch, PagedModel
+from worker.engine.placement import torch_dtype_for
 from worker.engine.protocol import Request, UnsupportedError
 from worker.engine.sequence import Sequence, Span
 from worker.engine.weights import input_device
+
+
+class _InFloat32(TorchFunctionMode):
+    """torch is very slow to multiply a 16-bit type that the processor lacks, so this widens a slice at a time."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is not linear or kwargs or type(args[1]) is not torch.nn.Parameter or args[1].dtype == torch.float32:
+            return func(*args, **kwargs or {})
+        x, weight, bias = (*args, None)[:3]
+        out = torch.cat([linear(x.float(), rows.float()) for rows in weight.split(512)], dim=-1)
+        return (out if bias is None else out + bias).to(x.dtype)
 
 
 class SelfCheck:
@@ -20,7 +36,8 @@ class SelfCheck:
         length = max(min(300 if device.type == "cuda" else 20, context_length), 6)
         self._tokens = tokens = list(islice(cycle(sample), length))
         model.set_attn_implementation("eager")  # transformers' SDPA leaves soft-capping out.
-        self._expected = model(input_ids=torch.tensor([tokens], device=device), use_cache=False).logits[0].float()
+        with _InFloat32() if device.type == "cpu" and torch_dtype_for(device) != model.dtype else nullcontext():
+            self._expected = model(input_ids=torch.tensor([tokens], device=device), use_cache=False).logits[0].float()
         # Rounding alone moves 16-bit logits by a few percent, while a wrong layout or mask leaves nothing of them.
         self._tolerance = 0.002 if model.dtype == torch.float32 else 0.2
 
