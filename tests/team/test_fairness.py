@@ -1,5 +1,6 @@
 """Whose job goes next."""
 
+import signal
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -9,6 +10,14 @@ from tests.client import Stream, http, post, story
 from tests.team.conftest import bearer
 
 ASYNC = {"prefer": "respond-async"}
+
+
+@pytest.fixture(autouse=True)
+def known_model(team):
+    """Jobs can then queue before there is a worker."""
+    worker = team.worker()
+    worker.signal(signal.SIGTERM)
+    worker.wait()
 
 
 def queue(gateway, count, headers, **fields):

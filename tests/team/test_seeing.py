@@ -42,7 +42,8 @@ def test_every_gateway_gives_the_whole_fleets_metrics(team):
     expected |= {"first_token_seconds_count": 2, "jobs_ended_total completed": 2, "jobs_running": 0}
     assert {name: idle[name] for name in expected} == expected
     assert 95 < idle["between_tokens_seconds_count"] <= 103
-    assert idle["cached_tokens_total"] > 0
+    cached = post(second, story(prompt, 1)).json()["usage"]["prompt_tokens_details"]["cached_tokens"]
+    assert metrics(first)["cached_tokens_total"] - idle["cached_tokens_total"] == cached > 0
     wait_until(lambda: metrics(first) == metrics(second), 5)
 
 
