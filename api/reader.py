@@ -168,7 +168,7 @@ class Reader:
                 await asyncio.sleep(pause)
         return await self._ensure(scripts.submit, encode(self.job), **options)
 
-    async def _ensure(self, script: scripts.Script, *texts: bytes, **options: Any) -> tuple[str, bytes, list[bytes]]:
+    async def _ensure(self, script: scripts.ModelScript, *texts: bytes, **options: Any) -> tuple[str, bytes, list[bytes]]:
         terms, (seq, checksum) = self.terms, self.transcript.head
         options |= {"job": self._id, "seq": seq, "checksum": checksum, "adapter": self.job.adapter, **vars(terms)}
         if texts:  # Only a call that brings the request can make a record.

@@ -84,8 +84,8 @@ class Scaler:
                 logger.info("%s has been idle for %g s, so it is stopped.", model.name, self._settings.idle_timeout)
                 model.want(False)
         unserved = (model for model in self._models if model.status.waiting and not model.is_loaded)
-        if model := max(unserved, key=lambda model: model.status.oldest_wait, default=None):
-            self._start_or_make_room(model, now)
+        if longest_waiting := max(unserved, key=lambda model: model.status.oldest_wait, default=None):
+            self._start_or_make_room(longest_waiting, now)
 
     def _start_or_make_room(self, model: _Model, now: float) -> None:
         loaded = [other for other in self._models if other.is_loaded]

@@ -10,7 +10,7 @@ import json
 import logging
 import secrets
 import time
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Coroutine
 from typing import Any
 
 import msgspec
@@ -75,7 +75,7 @@ class Turn:
         self._batch = batch or self._batch
         return batch is not None
 
-    async def _while_leased(self, work: Any, *, may_stop: bool = False) -> None:
+    async def _while_leased(self, work: Coroutine[Any, Any, None], *, may_stop: bool = False) -> None:
         task, started = asyncio.create_task(work), time.monotonic()
         try:
             while True:

@@ -28,7 +28,7 @@ logger = logging.getLogger(__name__)
 QUEUE = "baton-batches"
 _SWEEP_EVERY = 0.5
 # A batch's lines wait for as long as the batch does, and their number is bounded by --batch-concurrency.
-_PATIENT = {"queue_timeout": 10**6, "max_queue": 10**9}
+_PATIENT: dict[str, Any] = {"queue_timeout": 10**6, "max_queue": 10**9}
 
 
 class _Worker(SimpleWorker):
@@ -94,7 +94,7 @@ async def _check_topology(settings: BatchSettings) -> None:
 
 def _connect(given: str) -> Redis:
     url = RedisUrl.parse(given)
-    options = {"socket_connect_timeout": 3, "socket_keepalive": True, "protocol": 2} | url.options
+    options: dict[str, Any] = {"socket_connect_timeout": 3, "socket_keepalive": True, "protocol": 2} | url.options
     if url.topology == "sentinel":
         master: Redis = Sentinel(
             url.nodes, sentinel_kwargs=url.sentinel_options | {"socket_timeout": 3}, **options

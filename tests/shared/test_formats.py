@@ -36,7 +36,8 @@ def test_a_stored_log_is_read_whole_and_its_checksums_hold():
 def test_a_url_gives_its_nodes_and_options_and_a_label_without_secrets():
     url = RedisUrl.parse("rediss+sentinel://me:p%40ss@a,[::1]:7/main/3?sentinel_password=other")
     assert (url.topology, url.nodes, url.service) == ("sentinel", [("a", 26379), ("::1", 7)], "main")
-    assert url.options == {"username": "me", "password": "p@ss", "db": 3, "ssl": True, "sentinel_password": "other"}
+    assert url.options == {"username": "me", "password": "p@ss", "db": 3, "ssl": True}
+    assert url.sentinel_options == {"username": None, "password": "other", "ssl": True}
     assert url.label == "a,[::1]:7"
 
 

@@ -23,7 +23,7 @@ class _InFloat32(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is not linear or kwargs or type(args[1]) is not torch.nn.Parameter or args[1].dtype == torch.float32:
             return func(*args, **kwargs or {})
-        x, weight, bias = (*args, None)[:3]
+        x, weight, bias = args[0], args[1], args[2] if len(args) > 2 else None
         out = torch.cat([linear(x.float(), rows.float()) for rows in weight.split(512)], dim=-1)
         return (out if bias is None else out + bias).to(x.dtype)
 
