@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+from itertools import starmap
 from typing import Any
 
 from fastapi import APIRouter, Request
@@ -95,12 +96,15 @@ def controller_routes(relay: Relay) -> APIRouter:
 
     @router.post("/api/v1/token_check")
     async def token_check(request: Request) -> dict[str, Any]:
-        async def check(one: PromptToCheck) -> dict[str, Any]:
-            result = await relay.run(one, "fastchat_count", key_of(request))
+        async def check(number: int, one: PromptToCheck) -> dict[str, Any]:
+            key = key_of(request).without_limits() if number else key_of(request)  # Together they are one request.
+            result = await relay.run(one, "fastchat_count", key)
             count, context = len(result.choices[0].ids), result.tally.context_length
             return {"fits": count + one.max_tokens <= context, "tokenCount": count, "contextLength": context}
 
-        return {"prompts": await asyncio.gather(*map(check, validate(TokenCheck, await body(request)).prompts))}
+        prompts = validate(TokenCheck, await body(request)).prompts
+        first = [await check(0, one) for one in prompts[:1]]
+        return {"prompts": first + await asyncio.gather(*starmap(check, enumerate(prompts[1:], 1)))}
 
     return router
 

@@ -72,7 +72,7 @@ class _FleetCollector(Collector):
 _GAUGES: dict[str, tuple[str, Callable[[ModelStatus], float]]] = {
     "jobs_waiting": ("Jobs that no worker holds.", lambda model: model.waiting),
     "jobs_running": ("Jobs that a worker holds.", lambda model: model.running),
-    "oldest_wait_seconds": ("How long the oldest waiting job has waited.", lambda model: model.oldest_wait),
+    "oldest_wait_seconds": ("How long the oldest live request has waited.", lambda model: model.oldest_wait),
     "kv_pages": ("Pages in the workers' KV caches.", lambda model: sum(one.kv_pages for one in model.workers)),
     "kv_pages_used": ("Those that running jobs hold.", lambda model: sum(one.kv_pages_used for one in model.workers)),
 }

@@ -56,7 +56,7 @@ class Reader:
         self.job = job
         self._link, self._subscriber, self._settings, self.terms = link, subscriber, settings, terms
         self._id = self.first_id = job_id
-        self._opened_at = time.monotonic()
+        self._opened_at = self._renewed_at = time.monotonic()
         self.transcript = Transcript()
         self._failure: Failure | None = None
         self._loop = asyncio.get_running_loop()
@@ -115,6 +115,18 @@ class Reader:
             with suppress(RedisUnavailableError):
                 await scripts.cancel(self._link, self.job.model, job=self._id)
 
+    async def watch(self) -> bool:
+        """After `close`: catch up with a job that runs on, without keeping it alive. Whether it still runs."""
+        transcript = self.transcript
+        while not transcript.has_ended:
+            _, *rest = await scripts.ensure(self._link, self.job.model, job=self._id, **transcript.head._asdict())
+            if not (rest and rest[1]):
+                return bool(rest)
+            for chunk in rest[1]:
+                transcript.add(chunk)
+            transcript.take_unread()
+        return False
+
     def on_message(self, message: bytes) -> None:
         if self.transcript.is_full:
             return
@@ -168,14 +180,20 @@ class Reader:
                 await asyncio.sleep(pause)
         return await self._ensure(scripts.submit, encode(self.job), **options)
 
-    async def _ensure(self, script: scripts.ModelScript, *texts: bytes, **options: Any) -> tuple[str, bytes, list[bytes]]:
+    async def _ensure(
+        self, script: scripts.ModelScript, *texts: bytes, **options: Any
+    ) -> tuple[str, bytes, list[bytes]]:
         terms, (seq, checksum) = self.terms, self.transcript.head
         options |= {"job": self._id, "seq": seq, "checksum": checksum, "adapter": self.job.adapter, **vars(terms)}
         if texts:  # Only a call that brings the request can make a record.
-            job, has_moved = self.job, self._id != self.first_id
+            # Its usage is still there if the job has only moved, or if its record has only lapsed in an outage.
+            has_lapsed = seq > 0 and time.monotonic() - self._renewed_at > terms.ttl_ms / 1000
+            job, is_counted = self.job, has_lapsed or self._id != self.first_id
             band = _BACKGROUND_BAND if job.is_background else 10 - job.priority
-            options |= {"key": job.key, "user": job.user, "band": band, "counted": 1 if has_moved else None}
+            options |= {"key": job.key, "user": job.user, "band": band, "counted": 1 if is_counted else None}
         status, *rest = await script(self._link, self.job.model, *texts, **options)
+        if rest or status == b"waiting":
+            self._renewed_at = time.monotonic()
         stored, chunks = rest or (b"", [])
         return status.decode(), stored, chunks
 

@@ -3,7 +3,7 @@
 import asyncio
 import hashlib
 from collections.abc import AsyncIterator, Coroutine
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from typing import Any
 
 import msgspec
@@ -22,11 +22,12 @@ from shared.chunks import Head, encode
 from shared.errors import Code, Failure, RequestError
 from shared.jobs import Job
 from shared.keys import ModelKeys
-from shared.link import Link
+from shared.link import Link, RedisUnavailableError
 from shared.models_dir import read_models_dir
 from shared.settings import GatewaySettings
 from shared.waiting import cancel
 
+_WATCH_EVERY = 0.5
 _SHUTTING_DOWN = Failure(Code.SHUTTING_DOWN, "The gateway is shutting down.")
 
 
@@ -98,14 +99,23 @@ class Relay:
             self.release(reader)
 
     def release(self, reader: Reader) -> None:
-        key, transcript = self._readers.pop(reader), reader.transcript
-        if key.is_limited:
-            tokens = 0 if reader.job.task == "tokenize" else transcript.prompt_tokens + transcript.completion_tokens
-            keep_ms, has_ended = reader.terms.keep_ms, transcript.has_ended
-            self._in_background(
-                self._limiter.settle(key, reader.first_id, tokens, keep_ms=keep_ms, has_ended=has_ended)
-            )
-        self._in_background(reader.close())
+        key = self._readers.pop(reader)
+        self._in_background(self._close_and_charge(reader, key) if key.is_limited else reader.close())
+
+    async def _close_and_charge(self, reader: Reader, key: ApiKey) -> None:
+        """A job that runs on without its client counts against the key's limits all the same."""
+        transcript, keep_ms = reader.transcript, reader.terms.keep_ms
+        is_running = bool(keep_ms) and not transcript.has_ended
+        if is_running:
+            await reader.close()
+            while is_running and not self._is_ending:
+                with suppress(RedisUnavailableError):
+                    is_running = await reader.watch()
+                await asyncio.sleep(_WATCH_EVERY * is_running)
+        else:
+            self._in_background(reader.close())
+        tokens = 0 if reader.job.task == "tokenize" else transcript.prompt_tokens + transcript.completion_tokens
+        await self._limiter.settle(key, reader.first_id, tokens, keep_ms=keep_ms, has_ended=not is_running)
 
     def follow_unread(self, reader: Reader) -> None:
         """See a job through for a client that will ask later, so that it too is restored and timed out."""

@@ -30,6 +30,7 @@ class _Model:
     status: ModelStatus
     used_at: float = 0
     ready_at: float = 0
+    stopped_at: float = -math.inf
     # How many other models were loaded when it started, and how many have proved too many for it to fit beside.
     company: int = 0
     crowd: float = math.inf
@@ -47,12 +48,19 @@ class _Model:
         return bool(self.status.waiting or self.status.running)
 
     @property
+    def waited(self) -> float:
+        """Since its last turn, however old its backlog is."""
+        return min(self.status.oldest_wait, time.monotonic() - self.stopped_at)
+
+    @property
     def recency(self) -> tuple[float, int]:
         """Two models may both have been used since the last look."""
         return self.used_at, self.status.totals.get("last_job_ms", 0)
 
     def want(self, is_wanted: bool) -> None:
         self.ready_at = 0
+        if not is_wanted:
+            self.stopped_at = time.monotonic()
         for worker in self.workers:
             worker.want(is_wanted)
 
@@ -84,7 +92,7 @@ class Scaler:
                 logger.info("%s has been idle for %g s, so it is stopped.", model.name, self._settings.idle_timeout)
                 model.want(False)
         unserved = (model for model in self._models if model.status.waiting and not model.is_loaded)
-        if longest_waiting := max(unserved, key=lambda model: model.status.oldest_wait, default=None):
+        if longest_waiting := max(unserved, key=lambda model: model.waited, default=None):
             self._start_or_make_room(longest_waiting, now)
 
     def _start_or_make_room(self, model: _Model, now: float) -> None:
@@ -94,7 +102,7 @@ class Scaler:
             model.company = len(loaded)
             model.want(True)
         elif all(other.is_wanted for other in loaded):  # Otherwise room is already being made.
-            is_overdue = model.status.oldest_wait > _TURN_SECONDS
+            is_overdue = model.waited > _TURN_SECONDS
             may_go = (
                 one for one in loaded if not one.is_busy or (is_overdue and 0 < one.ready_at < now - _TURN_SECONDS)
             )

@@ -6,6 +6,7 @@ import time
 
 import msgspec
 
+from shared import scripts
 from shared.keys import API_KEYS
 from shared.link import Link
 
@@ -31,6 +32,9 @@ class ApiKey(msgspec.Struct, frozen=True):
     @property
     def is_limited(self) -> bool:
         return bool(self.requests_per_minute or self.tokens_per_minute or self.concurrency)
+
+    def without_limits(self) -> "ApiKey":
+        return msgspec.structs.replace(self, requests_per_minute=None, tokens_per_minute=None, concurrency=None)
 
 
 # Every caller of a gateway that checks no keys.
@@ -58,4 +62,4 @@ async def read_keys(link: Link) -> dict[str, ApiKey]:
 
 
 async def write_key(link: Link, digest: str, key: ApiKey) -> None:
-    await link.call("HSET", API_KEYS, digest, msgspec.json.encode(key))
+    await scripts.write_key.run(link, [API_KEYS], msgspec.json.encode(key), digest=digest)

@@ -39,7 +39,7 @@ class ModelStatus(BaseModel):
     waiting: int
     running: int
     workers: list[WorkerStatus]
-    oldest_wait: float = Field(0, description="Seconds that the oldest waiting job has waited.")
+    oldest_wait: float = Field(0, description="Seconds that the oldest waiting job, batches aside, has waited.")
     totals: dict[str, int] = Field({}, description="The counts behind /metrics.")
 
     def count(self, state: WorkerState) -> int:

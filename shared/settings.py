@@ -92,6 +92,7 @@ class GatewaySettings(RequestSettings):
     )
     response_ttl: float = Field(3600, gt=0, description="Seconds that a response is kept for previous_response_id.")
     max_file_bytes: int = Field(100 * 2**20, ge=1, description="The largest file that may be uploaded.")
+    max_stored_bytes: int = Field(500 * 2**20, ge=1, description="The most that one key's files may add up to.")
     file_ttl: int = Field(7 * 24 * 3600, ge=1, description="Seconds that files, and batches that have ended, are kept.")
     shutdown_grace: float = Field(5, ge=0, description="Seconds that a stopping gateway gives its open replies.")
 

@@ -1,4 +1,4 @@
-"""Files in Redis: a hash that describes each, and a list of its parts."""
+"""Files in Redis: a description of each, and a list of its parts."""
 
 import re
 import secrets
@@ -69,6 +69,10 @@ class Files:
         if not (file := await self.find(owner, file_id)):
             raise RequestError(Code.NOT_FOUND, f"There is no file {file_id[:100]!r}. It may have expired.", "file_id")
         return file
+
+    async def bytes_of(self, owner: str) -> int:
+        files = [await self.find(owner, file_id) for file_id in await self.index.ids(owner)]
+        return sum(file.bytes for file in files if file)
 
     async def delete(self, owner: str, file_id: str) -> None:
         await self._link.call("UNLINK", *file_keys((await self.get(owner, file_id)).id))

@@ -23,6 +23,10 @@ class Index:
         for condition in ("NX", "GT"):  # It lasts as long as the last of its items.
             await self._link.call("EXPIREAT", key, expires_at, condition)
 
+    async def ids(self, owner: str) -> list[str]:
+        """Oldest first. Some may have expired."""
+        return [one.decode() for one in await self._link.call("ZRANGE", index_key(self._kind, owner), 0, -1)]
+
     async def page(
         self,
         owner: str,
@@ -34,7 +38,7 @@ class Index:
         key, given = index_key(self._kind, owner), query.get("limit", "100")
         if not (given.isascii() and given.isdigit() and 1 <= (limit := int(given[:9])) <= MAX_PAGE):
             raise RequestError(Code.INVALID_REQUEST, f"limit: It must be from 1 to {MAX_PAGE}.", "limit")
-        ids = [one.decode() for one in await self._link.call("ZRANGE", key, 0, -1)]
+        ids = await self.ids(owner)
         ids = ids if query.get("order") == "asc" else ids[::-1]
         if after := query.get("after"):
             ids = ids[ids.index(after) + 1 :] if after in ids else []

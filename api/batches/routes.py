@@ -48,6 +48,9 @@ def file_routes(link: Link, settings: GatewaySettings) -> APIRouter:
                 raise RequestError(
                     Code.REQUEST_TOO_LARGE, f"The file is over the limit of {settings.max_file_bytes} bytes."
                 )
+            if (upload.size or 0) + await files.bytes_of(key_of(request).id) > settings.max_stored_bytes:
+                message = f"This key's files would be over the limit of {settings.max_stored_bytes} bytes; delete some."
+                raise RequestError(Code.REQUEST_TOO_LARGE, message)
             if form.get("purpose") != "batch":
                 raise refusal("purpose", "Baton keeps files only for batches, so it must be batch")
             asked = str(form.get("expires_after[seconds]", settings.file_ttl))
@@ -79,6 +82,8 @@ def file_routes(link: Link, settings: GatewaySettings) -> APIRouter:
 
     @router.delete("/v1/files/{file_id}")
     async def delete_file(file_id: str, request: Request) -> Response:
+        if batch := await Batches(link).reading(key_of(request).id, file_id):
+            raise refusal("file_id", f"The batch {batch.id} is {batch.status}, and needs this file until it has ended")
         await files.delete(key_of(request).id, file_id)
         return json_response({"id": file_id, "object": "file", "deleted": True})
 

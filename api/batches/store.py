@@ -104,6 +104,14 @@ class Batches:
                 await self._link.call("ZREM", OPEN_BATCHES, member)
         return found
 
+    async def reading(self, owner: str, file_id: str) -> Batch | None:
+        """An open batch that has this file as its input."""
+        for member in await self._link.call("ZRANGE", OPEN_BATCHES, 0, -1):
+            batch = await self.find(owner, member.decode())
+            if batch and batch.status in OPEN and batch.fields["input_file_id"] == file_id:
+                return batch
+        return None
+
     async def finished_lines(self, batch_id: str) -> set[int]:
         bits = await self._link.call("GET", batch_keys(batch_id)[1]) or b""
         return {8 * place + bit for place, byte in enumerate(bits) for bit in range(8) if byte & 0x80 >> bit}

@@ -67,7 +67,7 @@ if redis.call('HGET', worker_key(call.worker), 'state') ~= 'ready' then return {
 local answer = 'none'
 -- A full worker still takes jobs that were handed over: their clients are in the middle of a reply.
 -- `call.has_room` counts the places of background jobs as free, and `call.has_idle_room` does not.
-local last = call.has_idle_room and '+inf' or call.has_room and BACKGROUND * BAND_WIDTH - 1 or HANDED_OVER
+local last = call.has_idle_room and '+inf' or call.has_room and LAST_LIVE or HANDED_OVER
 local candidates = redis.call('ZRANGE', waiting, '-inf', last, 'BYSCORE', 'LIMIT', 0, LOOK_AHEAD)
 for _, entry in ipairs(candidates) do
   local id, record = resolve(entry)

@@ -13,7 +13,7 @@ local function commit(chunk, id, lease, seq, checksum, has_output, outcome, prom
     return false
   end
   append(id, seq, chunk)
-  count_usage(id, api_key, prompt, completion)
+  count_usage(id, api_key or '', prompt, completion)
   if has_output then
     redis.call('HSET', key, 'seq', seq, 'checksum', checksum, 'strikes', 0, 'fingerprint', call.fingerprint,
                'quiet_since', math.floor(now))

@@ -86,7 +86,7 @@ if not record or record.seq < call.seq then
   if not record then
     if call.max_queue then
       drop_lapsed()
-      if redis.call('ZCARD', waiting) >= call.max_queue then return {'full'} end
+      if redis.call('ZCOUNT', waiting, '-inf', LAST_LIVE) >= call.max_queue then return {'full'} end
     end
     redis.call('DEL', log_key(id))
     submit()

@@ -4,7 +4,8 @@ local VERSION, GROUP = 1, 'workers'
 local LARGEST_MESSAGE, DEAD_LETTERS = 65536, 1000
 local HANDED_OVER = 0 -- The score of a waiting job that has been started before: ahead of all others.
 -- Any other score is its band's start plus its user's virtual time. Bands 1 to 19 are the priorities 9 to -9.
-local BAND_WIDTH, BACKGROUND = 1e12, 20
+local BAND_WIDTH, ORDINARY, BACKGROUND = 1e12, 10, 20
+local LAST_LIVE = BACKGROUND * BAND_WIDTH - 1
 
 local jobs, publish_command, call = KEYS[1], ARGV[1], cjson.decode(ARGV[2])
 local prefix = string.sub(jobs, 1, -#'jobs' - 1)
@@ -34,6 +35,7 @@ local function read_record(id)
   local record = {}
   for i, name in ipairs(names) do record[name] = values[i] or nil end
   record.seq, record.checksum = tonumber(record.seq), tonumber(record.checksum)
+  record.user, record.band = record.user or '', record.band or ORDINARY
   return record
 end
 

@@ -6,8 +6,10 @@ for _, consumer in ipairs(consumers()) do
   if #fields > 0 then workers[#workers + 1] = {consumer.name, consumer.pending, fields} end
   num_held = num_held + consumer.pending
 end
-for _, entry in ipairs(redis.call('XRANGE', jobs, '-', '+', 'COUNT', num_held + 1)) do
-  if redis.call('ZSCORE', waiting, entry[1]) then
+-- The lines of a batch are meant to wait, so they do not count.
+local num_background = redis.call('ZCOUNT', waiting, LAST_LIVE + 1, '+inf')
+for _, entry in ipairs(redis.call('XRANGE', jobs, '-', '+', 'COUNT', num_held + num_background + 1)) do
+  if tonumber(redis.call('ZSCORE', waiting, entry[1]) or LAST_LIVE + 1) <= LAST_LIVE then
     longest_wait = math.max(now_ms() - tonumber(string.match(entry[1], '%d+')), 0)
     break
   end

@@ -56,11 +56,12 @@ def test_up_serves_from_any_folder_restarts_each_child_and_leaves_nothing_after_
     [gateway] = [child for child in up.children if child.cmdline()[-1] == "api"]
     assert gateway.memory_info().rss < 150 * 2**20
 
+    up.process.wait_for_log("Running batches")
     for child in up.children:
         if "second" not in child.cmdline()[-1]:
             child.kill()
     wait_until(lambda: up.process.log.count("Listening") == 2)
-    assert up.process.log.count("ended with signal SIGKILL; restarting") == 3
+    assert up.process.log.count("ended with signal SIGKILL; restarting") == 4
     wait_until(lambda: http.get(f"{up.url}/v1/models").status_code == 200)
     assert Stream(up, story()).outcome == expected
 

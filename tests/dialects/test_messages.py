@@ -75,9 +75,7 @@ def test_history_reaches_the_prompt_and_a_last_assistant_message_is_continued(fl
         {"role": "assistant", "content": "I will"},
     ]
     message = create(fleet, history, system="Rules")
-    assert message.content[0].text.endswith(
-        "Error:\nFull\n</tool_response>[end]\n[start]user\nAgain[end]\n[start]assistant\nI will"
-    )
+    assert message.content[0].text.endswith("Error:\nFull\n</tool_response>\n\nAgain[end]\n[start]assistant\nI will")
     counted = fleet.anthropic.messages.count_tokens(model="parrot", messages=history, system="Rules")
     assert counted.input_tokens == message.usage.input_tokens
 

@@ -63,22 +63,28 @@ def test_json_lines_as_people_save_them_read_the_same(team):
 
 
 def test_a_file_has_a_size_limit_and_an_expiry(team):
-    client = team.client(team.stack.gateway(max_file_bytes=1000, file_ttl=2))
+    client = team.client(team.stack.gateway(max_file_bytes=1000, max_stored_bytes=1500, file_ttl=2))
     with pytest.raises(openai.APIStatusError, match=r"413.*1000 bytes"):
         client.files.create(file=("a", b"a" * 1001), purpose="batch")
     file = client.files.create(file=("<a>.jsonl", b"a" * 1000), purpose="batch")
     assert (client.files.retrieve(file.id).filename, client.files.content(file.id).text) == ("<a>.jsonl", "a" * 1000)
+    with pytest.raises(openai.APIStatusError, match="1500 bytes; delete some"):
+        client.files.create(file=("a", b"a" * 501), purpose="batch")
     wait_until(lambda: not team.redis.client.keys("baton:file:*"), 5)
     assert list(client.files.list()) == []
 
 
 def test_a_batch_fills_every_place_yields_to_live_requests_and_can_be_cancelled(team):
     team.slow_worker(max_batch=2, worker_ttl=10), team.batch_worker()
-    client = team.client(gateway := team.stack.gateway())
+    client = team.client(gateway := team.stack.gateway(max_queue=2))
     batch = submit(client, [line(0, 1), *(line(number, 1900) for number in range(1, 6))])
     wait_for(client, batch, lambda batch: batch.request_counts.completed and team.stack.status().running == 2)
     assert all(stream.outcome for stream in [Stream(gateway, story(tokens=10)) for _ in range(2)])
     assert client.batches.retrieve(batch.id).request_counts.completed == 1, "no line had to end first"
+
+    assert (team.stack.status().waiting >= 3, team.stack.status().oldest_wait) == (True, 0)
+    with pytest.raises(openai.BadRequestError, match="needs this file"):
+        client.files.delete(batch.input_file_id)
 
     assert client.batches.cancel(batch.id).status == "cancelling"
     batch = wait_for(client, batch)

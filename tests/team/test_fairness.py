@@ -58,3 +58,13 @@ def test_users_take_turns_and_a_higher_priority_goes_before_all(team):
                 break
     assert "".join(order.values()) == "!!!ababab"
     assert http.get(f"{gateway.url}/v1/jobs/{next(iter(order))}", headers=bearer(keys["!"])).json()["result"]
+
+
+def test_requests_that_were_cancelled_cost_their_user_no_turns(team):
+    gateway = team.stack.gateway(api_keys="one,two")
+    queue(gateway, 10, bearer("two"))
+    for url in queue(gateway, 10, bearer("one")):
+        http.delete(gateway.url + url, headers=bearer("one"))
+    [url] = queue(gateway, 1, bearer("one"))
+    entry = team.redis.client.hget(f"baton:{{tiny}}:job:{url.rpartition('/')[2]}", "entry")
+    assert team.redis.client.zrank("baton:{tiny}:waiting", entry) <= 1

@@ -2,6 +2,7 @@
 
 import json
 import re
+import time
 
 import openai
 import pytest
@@ -90,6 +91,42 @@ def test_limits_hold_across_gateways_and_say_when_to_come_back(team):
     assert "1 requests at once" in post(second, story(tokens=1), key).text
     running.finished()
     wait_until(lambda: post(second, story(tokens=1), key).is_success, 2)
+
+
+def test_a_job_that_runs_on_without_its_client_still_counts_against_the_limits(team):
+    team.slow_worker()
+    gateway = team.stack.gateway(auth=True, job_ttl=0.5)
+    key = bearer(team.key("ada", gateway, tpm=60, concurrency=1))
+    left = Stream(gateway, story(tokens=120), key | {"idempotency-key": "k"}, leave_after=1).finished()
+    wait_until(lambda: team.redis.client.xlen(f"baton:{{tiny}}:log:{left.job_id}") > 30)
+    assert "1 requests at once" in post(gateway, story(tokens=0), key).text
+    wait_until(lambda: "60 tokens a minute" in post(gateway, story(tokens=0), key).text, 10)
+
+
+def test_a_check_of_many_prompts_is_one_request(team):
+    team.worker()
+    gateway = team.stack.gateway(auth=True)
+    key, prompts = bearer(team.key("ada", gateway, rpm=1)), [{"model": "tiny", "prompt": "a", "max_tokens": 1}] * 5
+    replies = [http.post(f"{gateway.url}/api/v1/token_check", json={"prompts": prompts}, headers=key) for _ in "ab"]
+    assert (len(replies[0].json()["prompts"]), replies[1].status_code) == (5, 429)
+
+
+def test_a_key_can_be_revoked_while_redis_is_full(team):
+    team.key("ada")
+    team.redis.client.config_set("maxmemory", 1)
+    team.command("keys", "revoke", "ada")
+    assert json.loads(team.command("keys", "list", json=True).splitlines()[-1]) == []
+
+
+def test_usage_is_counted_once_through_an_outage_that_outlasts_the_jobs_record(team):
+    team.slow_worker()
+    stream = Stream(team.stack.gateway(job_ttl=1), story(tokens=100)).started(30)
+    team.redis.process.kill()
+    time.sleep(1.2)  # Nothing can be watched meanwhile: the record lapses while Redis is down.
+    team.redis.start()
+    _, prompt_tokens, _ = stream.outcome
+    requests, counted_prompt, counted_reply = team.usage()["anyone", "tiny"]
+    assert (requests, counted_prompt, counted_reply) == (1, prompt_tokens, 100)
 
 
 def test_usage_is_counted_once_through_a_takeover_a_resume_and_a_repeat(team):

@@ -2,7 +2,8 @@
 
 import json
 import re
-from functools import cached_property, lru_cache
+from contextlib import suppress
+from functools import lru_cache
 from itertools import takewhile
 from typing import Any
 
@@ -53,8 +54,13 @@ class Grammars:
     """Compiles them for one model. That takes time, but not the GIL, so other threads go on."""
 
     def __init__(self, vocabulary: Vocabulary, ends: frozenset[int], vocab_size: int) -> None:
-        self._vocabulary, self._ends, self._vocab_size = vocabulary, ends, vocab_size
+        """This does hold the GIL, for up to a second, so it is done while the model loads."""
+        self._vocabulary, self._ends = vocabulary, ends
         self._compile = lru_cache(32)(self._compile_anew)
+        self._tokenizer: LLTokenizer | None = None
+        with suppress(ValueError):
+            size, eos = max(vocab_size, vocabulary.size), sorted(token for token in ends if token < vocab_size)
+            self._tokenizer = LLTokenizer(vocabulary.as_json(), n_vocab=size, eos_token=eos)
 
     def for_job(self, job: Job, own: Format, *, is_thinking: bool) -> Grammar:
         """The caller copies it for each choice."""
@@ -71,21 +77,16 @@ class Grammars:
         """A grammar's text never matches these tokens, so they have to be named."""
         ids = {marker: self._vocabulary.id_of(marker) for marker in own.markers}
         return {
-            text: token for text, token in ids.items() if token is not None and self._tokens.is_special_token(token)
+            text: token for text, token in ids.items() if token is not None and self._tokens().is_special_token(token)
         }
 
-    @cached_property
     def _tokens(self) -> LLTokenizer:
-        """It takes tens of megabytes, which a worker that never meets a constraint is spared. It does hold the GIL."""
-        size = max(self._vocab_size, self._vocabulary.size)
-        eos = sorted(token for token in self._ends if token < self._vocab_size)
-        try:
-            return LLTokenizer(self._vocabulary.as_json(), n_vocab=size, eos_token=eos)
-        except ValueError:
-            raise ValueError("llguidance cannot read this model's tokeniser") from None
+        if self._tokenizer is None:
+            raise ValueError("llguidance cannot read this model's tokeniser")
+        return self._tokenizer
 
     def _compile_anew(self, source: str) -> Grammar:
-        matcher = LLMatcher(self._tokens, source, log_level=0, limits=LLParserLimits(verbose_errors=False))
+        matcher = LLMatcher(self._tokens(), source, log_level=0, limits=LLParserLimits(verbose_errors=False))
         matcher.compute_bitmask()  # The first mask is the slow one, and shows a grammar that matches nothing.
         if matcher.is_error():
             raise ValueError(_cause(matcher))

@@ -21,7 +21,8 @@ class NativeAttention:
 
     def allocate(self, num_pages: int) -> None:
         page_bytes = [PAGE_SIZE * shape.values_per_token * self._kernels.dtype.itemsize for shape in self._shapes]
-        self._pools = [reserve(num_pages * size) for size in page_bytes]
+        # The token that proves a worker would otherwise cost it a huge page in every layer, used or not.
+        self._pools = [reserve(num_pages * size, small_start=size) for size in page_bytes]
         self.layers = [_layer(pool, shape) for pool, shape in zip(self._pools, self._shapes, strict=True)]
 
     def prepare(self, batch: Batch) -> LayerAttention:

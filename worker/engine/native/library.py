@@ -108,11 +108,12 @@ def _as_argument(value: Structure | torch.Tensor | int) -> Any:
     return c_int64(value if isinstance(value, int) else value.data_ptr())
 
 
-def reserve(num_bytes: int) -> torch.Tensor:
-    """Zeroed bytes that take memory only once written, in huge pages where the system has them."""
+def reserve(num_bytes: int, *, small_start: int = 0) -> torch.Tensor:
+    """Zeroed bytes that take memory only once written: after `small_start`, in huge pages where there are any."""
     region = mmap.mmap(-1, num_bytes + _HUGE_PAGE, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
-    with suppress(AttributeError, OSError):
-        region.madvise(mmap.MADV_HUGEPAGE)
     memory = torch.frombuffer(region, dtype=torch.uint8)
-    start = -memory.data_ptr() % _HUGE_PAGE
+    start = -(memory.data_ptr() + small_start) % _HUGE_PAGE
+    with suppress(AttributeError, OSError, ValueError):
+        region.madvise(mmap.MADV_NOHUGEPAGE)
+        region.madvise(mmap.MADV_HUGEPAGE, start + small_start)
     return memory[start : start + num_bytes]
