@@ -28,7 +28,7 @@ def test_every_error_code_is_documented_with_its_status():
 def test_every_link_between_pages_leads_somewhere():
     for file in [ROOT / "README.md", *ROOT.glob("docs/*.md")]:
         for target, anchor in re.findall(r"\]\((?!http)([^)#]+)#?([^)]*)\)", file.read_text()):
-            headings = re.findall(r"^#+ (.*)", (file.parent / target).read_text(), re.MULTILINE)
+            headings = re.findall(r"^#+ (.*)", (file.parent / target).read_text(errors="replace"), re.MULTILINE)
             assert anchor in ["", *(heading.lower().replace(" ", "-") for heading in headings)]
 
 

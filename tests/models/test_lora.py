@@ -27,7 +27,9 @@ CONFIGS = {
 
 def adapted(base, folder, auto_class=AutoModelForCausalLM, **config):
     torch.manual_seed(len(str(config)))
-    model = peft.get_peft_model(auto_class.from_pretrained(base), peft.LoraConfig(init_lora_weights=False, **config))
+    model = peft.get_peft_model(
+        auto_class.from_pretrained(base), peft.LoraConfig(**{"init_lora_weights": False} | config)
+    )
     model.save_pretrained(folder)
     return model.eval()
 
