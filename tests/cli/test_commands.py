@@ -71,7 +71,7 @@ def test_up_serves_from_any_folder_restarts_each_child_and_leaves_nothing_after_
     children = up.children
     up.process.signal(signal.SIGINT)
     assert up.process.wait(10) == 0
-    assert len(children) == 4
+    assert len(children) == 5
     assert all_ended(children)
     assert "Traceback" not in up.process.log
 
