@@ -63,14 +63,14 @@ def test_json_lines_as_people_save_them_read_the_same(team):
 
 
 def test_a_file_has_a_size_limit_and_an_expiry(team):
-    client = team.client(team.stack.gateway(max_file_bytes=1000, max_stored_bytes=1500, file_ttl=2))
+    client = team.client(team.stack.gateway(max_file_bytes=1000, max_stored_bytes=1500, file_ttl=4))
     with pytest.raises(openai.APIStatusError, match=r"413.*1000 bytes"):
         client.files.create(file=("a", b"a" * 1001), purpose="batch")
     file = client.files.create(file=("<a>.jsonl", b"a" * 1000), purpose="batch")
     assert (client.files.retrieve(file.id).filename, client.files.content(file.id).text) == ("<a>.jsonl", "a" * 1000)
     with pytest.raises(openai.APIStatusError, match="1500 bytes; delete some"):
         client.files.create(file=("a", b"a" * 501), purpose="batch")
-    wait_until(lambda: not team.redis.client.keys("baton:file:*"), 5)
+    wait_until(lambda: not team.redis.client.keys("baton:file:*"), 7)
     assert list(client.files.list()) == []
 
 

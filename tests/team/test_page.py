@@ -53,6 +53,8 @@ def test_by_keyboard_a_drain_moves_a_reply_and_the_playground_marks_where(team, 
     page.keyboard.type(key)
     page.keyboard.press("Enter")
     expect(page.get_by_role("status")).to_have_text("Live")
+    # A random model could end its reply at any token.
+    page.route("**/completions", lambda to: to.continue_(post_data=to.request.post_data_json | {"ignore_eos": True}))
     reply = say(page, "Once")
     expect(page.locator(".model")).to_contain_text("1 running")
     second = team.slow_worker(worker_ttl=10)
