@@ -82,7 +82,8 @@ def test_a_batch_fills_every_place_yields_to_live_requests_and_can_be_cancelled(
     assert all(stream.outcome for stream in [Stream(gateway, story(tokens=10)) for _ in range(2)])
     assert client.batches.retrieve(batch.id).request_counts.completed == 1, "no line had to end first"
 
-    assert (team.stack.status().waiting >= 3, team.stack.status().oldest_wait) == (True, 0)
+    wait_until(lambda: team.stack.status().waiting >= 3)  # Lines that gave way are queued again by the next beat.
+    assert team.stack.status().oldest_wait == 0
     with pytest.raises(openai.BadRequestError, match="needs this file"):
         client.files.delete(batch.input_file_id)
 
