@@ -26,7 +26,7 @@ class Limiter:
         self._open: dict[str, tuple[ApiKey, Counter[str]]] = {}
 
     async def admit(self, key: ApiKey, job_id: str, *, is_resumed: bool) -> dict[str, str]:
-        """OpenAI's rate-limit headers. Unless this raises, the caller must `settle`."""
+        """OpenAI's rate-limit headers. Unless this raises, the caller must `settle` for a limited key."""
         if not key.is_limited:
             return {}
         refusal, *amounts = await self._run(key, admit=True, is_resumed=is_resumed, open=[job_id])
@@ -48,12 +48,10 @@ class Limiter:
 
     async def settle(self, key: ApiKey, job_id: str, tokens: int, *, keep_ms: int | None, has_ended: bool) -> None:
         """Charge a job's tokens. One that runs on without its client holds its place until that lapses."""
-        if not key.is_limited:
-            return
         self._open[key.id][1].subtract([job_id])
         self._open[key.id] = (key, +self._open[key.id][1])
         with suppress(RedisUnavailableError):
-            close = job_id if has_ended or not keep_ms else None
+            close = job_id if has_ended else None
             await self._run(key, job_id, close=close, charge=tokens if key.tokens_per_minute else None, keep_ms=keep_ms)
 
     async def keep_renewing(self) -> None:

@@ -103,6 +103,11 @@ class Job(msgspec.Struct, frozen=True, omit_defaults=True, kw_only=True):
         return self.alias or self.model
 
     @property
+    def is_bound(self) -> bool:
+        """The whole reply has to follow a grammar, where a strict tool binds only its calls."""
+        return bool(self.constraint) or self.tool_choice == "required"
+
+    @property
     def num_choices(self) -> int:
         return self.n * (len(self.prompts) or 1)
 

@@ -30,3 +30,8 @@ NAMED_TEMPLATES = {
     "llava_v1": chat_template(CURIOUS_HUMAN, VICUNA_TURNS, "ASSISTANT:", image="<image>\n"),
     "qwen-7b-chat": chat_template("You are a helpful assistant.", _CHATML_TURNS, "<|im_start|>assistant\n"),
 }
+
+
+def names_a_file(template: str) -> bool:
+    """A chat template is given as Jinja, by one of these names, or as the file that holds it."""
+    return not ("{{" in template or "{%" in template or template in NAMED_TEMPLATES)

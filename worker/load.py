@@ -63,9 +63,6 @@ def load_model(source: str, settings: WorkerSettings, report: Report, file: Mode
     text = with_tools(with_model_file(text, file) if file else text)
     if engine.info.task == "generate":
         text = replace(text, grammars=Grammars(text.vocabulary, text.eos_ids, engine.info.vocab_size))
-    from worker.engine.placement import release_memory
-
-    release_memory()
     return Model(engine, text, fingerprint.result(), tuple(adapters), tuple(settings.aliases))
 
 

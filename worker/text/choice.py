@@ -36,10 +36,9 @@ class Choice:
         self.limit = room if asked is None else min(asked, room)
 
         # The model's own stop words and tidying would cut a constrained reply short of its grammar.
-        is_bound = job.constraint or job.tool_choice == "required"
-        stops = job.stop + ([] if is_bound else profile.stops + (profile.chat_stops if job.messages else []))
+        stops = job.stop + ([] if job.is_bound else profile.stops + (profile.chat_stops if job.messages else []))
         self._stops = StopFilter(stops)
-        self._tidy = None if is_bound or job.is_streamed else profile.tidy
+        self._tidy = None if job.is_bound or job.is_streamed else profile.tidy
         self._untidy = ""
         # A special token is never in the text, so one that is given as a stop string is matched by its id.
         self._stop_ids = {token: stop for stop in stops if (token := vocabulary.id_of(stop)) in vocabulary.special_ids}

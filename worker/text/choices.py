@@ -20,11 +20,11 @@ MAX_LOGPROBS = 4_000_000
 def read_choices(job: Job, profile: TextProfile, engine: EngineInfo) -> list[Choice]:
     prompts = read_prompts(job, profile, engine.context_length)
     for prompt in prompts:
-        image_token = profile.images.token_id if prompt.images and profile.images else None
-        read = [token for token in prompt.ids if token != image_token]
+        images = profile.images if prompt.images else None
+        read = [token for token in prompt.ids if token != images.token_id] if images else prompt.ids
         check_embedded(read, profile, engine, "messages" if job.messages else "prompt")
     own, is_thinking = _format_of(job, profile, prompts[0].ids)
-    is_constrained = needs_grammar(job, own) and not (profile.declared_parser and _is_free(job))
+    is_constrained = job.is_bound if profile.declared_parser else needs_grammar(job, own)
     _check_honoured(job, engine, is_constrained)
     grammar = None
     if is_constrained:
@@ -47,10 +47,6 @@ def read_choices(job: Job, profile: TextProfile, engine: EngineInfo) -> list[Cho
         message = f"The reply could hold {asked_for} log-probabilities, over the limit of {MAX_LOGPROBS}."
         raise RequestError(Code.INVALID_REQUEST, f"{message} Lower logprobs, n or max_tokens.", "logprobs")
     return choices
-
-
-def _is_free(job: Job) -> bool:
-    return not job.constraint and job.tool_choice == "auto"
 
 
 def _format_of(job: Job, profile: TextProfile, prompt: list[int]) -> tuple[Format, bool]:

@@ -96,7 +96,7 @@ class Grammars:
 def needs_grammar(job: Job, own: Format) -> bool:
     """A call that the model is free to make is held to its schema only if the format marks where it starts."""
     is_strict = bool(own.opening) and any(tool.strict for tool in job.tools)
-    return bool(job.constraint) or job.tool_choice == "required" or is_strict
+    return job.is_bound or is_strict
 
 
 class _Writer:
@@ -111,7 +111,7 @@ class _Writer:
         if job.tool_choice != "required":
             options.append(f"{self._literal(own.answer_start)} {self._answer(job.constraint)}")
         if job.tools:
-            may_talk = job.tool_choice != "required" and not job.constraint and not own.answer_start
+            may_talk = not job.is_bound and not own.answer_start
             opening = self._up_to("talk", own.opening) if may_talk else self._literal(own.opening)
             options.append(f"{opening} {self._calls(job)}")
         thought = ""

@@ -9,7 +9,7 @@ from jinja2 import TemplateSyntaxError
 
 from shared.errors import FatalError
 from shared.text_files import read_text
-from shared.turns import NAMED_TEMPLATES
+from shared.turns import NAMED_TEMPLATES, names_a_file
 from worker.text.profile import Chat, ChatTemplate
 
 # A template's date must be the job's, or a worker that takes over after midnight would render another prompt.
@@ -26,8 +26,7 @@ def read_template(given: str) -> str:
     """What `--chat-template` gives: a template, the file that holds one, or the name of one of FastChat's."""
     from transformers.utils.chat_template_utils import _compile_jinja_template
 
-    given = NAMED_TEMPLATES.get(given, given)
-    source = given if "{{" in given or "{%" in given else read_text(Path(given).expanduser())
+    source = read_text(Path(given).expanduser()) if names_a_file(given) else NAMED_TEMPLATES.get(given, given)
     try:
         _compile_jinja_template(source)
     except TemplateSyntaxError as error:
