@@ -9,7 +9,7 @@ run: .venv/installed-all
 	@exec $(BIN)/baton up $(ARGS)
 
 test: .venv/installed-dev
-	$(BIN)/pytest $(ARGS)
+	$(BIN)/pytest --numprocesses 3 --dist worksteal $(ARGS)
 
 clients: .venv/installed-dev .venv/clients/installed .venv/fastchat/installed
 	$(BIN)/pytest -m clients tests/clients $(ARGS)

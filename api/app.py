@@ -1,6 +1,7 @@
 """Puts the gateway's routes together."""
 
 from contextlib import AbstractAsyncContextManager
+from functools import partial
 from importlib.metadata import version
 from typing import Any
 
@@ -11,31 +12,25 @@ from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 from starlette.responses import Response
 
-from api.access import KeyCheck
+from api.access import KeyCheck, Keyring, key_of
 from api.batches.routes import batch_routes, file_routes
 from api.body import read_json
 from api.controller import controller_routes
 from api.conversations import conversation_routes
+from api.delivery import HEADERS
 from api.dialects import DIALECTS, dialect_at
 from api.dialects.base import Dialect
-from api.errors import ErrorBody, error_response, failure_of
+from api.errors import ErrorBody, error_response, failure_of, headers_of
 from api.exchange import Exchange
+from api.gateway import Gateway
 from api.jobs import JobStatus, job_routes
-from api.limits import RateLimitError
 from api.metrics import keep_reporting, metrics_routes
 from api.page import page_routes
-from api.relay import Relay
 from api.status import status_routes
 from shared.errors import Code, Failure, RequestError
 from shared.link import RedisUnavailableError
 
 _REFERENCE = "#/components/schemas/{model}"
-_HEADERS = {
-    "Idempotency-Key": "The same request with the same key attaches to the same job, on any gateway.",
-    "Last-Event-ID": "With Idempotency-Key: resume a stream after this event.",
-    "Prefer": "`respond-async` returns 202 and the job's address at once. With Idempotency-Key, "
-    "`mark-workers` adds a comment to a stream for each worker that has a part in it.",
-}
 
 
 class _App(FastAPI):
@@ -49,23 +44,25 @@ class _App(FastAPI):
         return document
 
 
-def create_app(relay: Relay) -> FastAPI:
-    def lifespan(_: FastAPI) -> AbstractAsyncContextManager[None]:
-        return relay.following(relay.keyring.keep_fresh(), keep_reporting(relay.link))
+def create_app(gateway: Gateway) -> FastAPI:
+    settings, keyring = gateway.settings, Keyring(gateway.link, gateway.settings)
 
-    app, settings = _App(title="Baton", version=version("baton-llm"), lifespan=lifespan, redoc_url=None), relay.settings
+    def lifespan(_: FastAPI) -> AbstractAsyncContextManager[None]:
+        return gateway.running(keyring.keep_fresh(), keep_reporting(gateway.link))
+
+    app = _App(title="Baton", version=version("baton-llm"), lifespan=lifespan, redoc_url=None)
     for dialect in DIALECTS.values():
-        _add_dialect(app, relay, dialect)
-    app.include_router(status_routes(relay))
-    app.include_router(job_routes(relay))
-    app.include_router(conversation_routes(relay.conversations))
-    app.include_router(controller_routes(relay))
-    app.include_router(file_routes(relay.link, settings))
-    app.include_router(batch_routes(relay.link, settings))
-    app.include_router(metrics_routes(relay.link))
+        _add_dialect(app, gateway, dialect)
+    app.include_router(status_routes(gateway))
+    app.include_router(job_routes(gateway))
+    app.include_router(conversation_routes(gateway.conversations))
+    app.include_router(controller_routes(gateway))
+    app.include_router(file_routes(gateway.link, settings))
+    app.include_router(batch_routes(gateway.link, settings))
+    app.include_router(metrics_routes(gateway.link))
     app.include_router(page_routes())
     if settings.checks_keys:
-        app.add_middleware(KeyCheck, relay.keyring, _refuse_at)
+        app.add_middleware(KeyCheck, keyring, _refuse_at)
     if settings.cors_origins:
         app.add_middleware(
             CORSMiddleware,
@@ -73,18 +70,20 @@ def create_app(relay: Relay) -> FastAPI:
             allow_methods=settings.cors_methods or ["*"],
             allow_headers=settings.cors_headers or ["*"],
             allow_credentials=settings.cors_credentials,
-            expose_headers=["x-request-id", "retry-after", "location"],
+            expose_headers=["x-request-id", "request-id", "retry-after", "location"],
         )
     for kind in (RequestError, RedisUnavailableError, HTTPException, Exception):
         app.add_exception_handler(kind, _on_error)
     return app
 
 
-def _add_dialect(app: FastAPI, relay: Relay, dialect: Dialect) -> None:
+def _add_dialect(app: FastAPI, gateway: Gateway, dialect: Dialect) -> None:
     async def generate(request: Request) -> Response:
         try:
-            body = await read_json(request, relay.settings.max_body_bytes) | request.path_params
-            return Exchange(relay, dialect, request, body)
+            body = await read_json(request, gateway.settings.max_body_bytes) | request.path_params
+            if dialect.expand:
+                body = await dialect.expand(body, partial(gateway.conversations.read, owner=key_of(request).id))
+            return Exchange(gateway, dialect, request, body)
         except RequestError as error:
             return dialect.refuse(error.failure, request.headers, {})
 
@@ -106,7 +105,7 @@ def _add_dialect(app: FastAPI, relay: Relay, dialect: Dialect) -> None:
             "requestBody": {"required": True} | content("application/json", dialect.request),
             "parameters": [
                 {"name": name, "in": "header", "description": text, "schema": {"type": "string"}}
-                for name, text in _HEADERS.items()
+                for name, text in HEADERS.items()
             ],
         },
     )(generate)
@@ -120,7 +119,7 @@ def _refuse_at(path: str, failure: Failure, headers: Headers) -> Response:
 
 async def _on_error(request: Request, error: Exception) -> Response:
     if not isinstance(error, HTTPException):
-        return error_response(failure_of(error), error.headers if isinstance(error, RateLimitError) else None)
+        return error_response(failure_of(error), headers_of(error))
     code = Code.METHOD_NOT_ALLOWED if error.status_code == 405 else Code.NOT_FOUND
     message = f"There is no route {request.method} {request.url.path[:200]}; /docs lists those there are."
     return error_response(Failure(code, message), dict(error.headers or {}))

@@ -44,6 +44,11 @@ def parse_object(content: bytes, subject: str) -> dict[str, Any]:
     return parsed
 
 
+def whole_number(text: str) -> int:
+    """From a form or a query string; 0 if it is none. Digits past the twelfth make no difference to any limit."""
+    return int(text.lstrip("0")[:12] or 0) if text.isascii() and text.isdigit() else 0
+
+
 def _as_utf8(content: bytes) -> bytes:
     """`curl -d @file` sends a file as it was saved, and Windows tools save a byte order mark, or UTF-16."""
     if content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):

@@ -13,7 +13,7 @@ from api.body import read_json, validate
 from api.catalog import Card
 from api.dialects.base import Count, Schema, refusal
 from api.dialects.fastchat import CountTokenRequest
-from api.relay import Relay
+from api.gateway import Gateway
 from shared.fleet import survey
 
 
@@ -29,11 +29,11 @@ class TokenCheck(Schema):
     prompts: list[PromptToCheck] = Field(max_length=256, fail_fast=True)
 
 
-def controller_routes(relay: Relay) -> APIRouter:
-    router, catalog = APIRouter(tags=["FastChat"]), relay.catalog
+def controller_routes(gateway: Gateway) -> APIRouter:
+    router, catalog = APIRouter(tags=["FastChat"]), gateway.catalog
 
     async def body(request: Request) -> dict[str, Any]:
-        return await read_json(request, relay.settings.max_body_bytes)
+        return await read_json(request, gateway.settings.max_body_bytes)
 
     async def card_of(request: Request) -> tuple[str, Card]:
         await catalog.refresh()
@@ -78,7 +78,7 @@ def controller_routes(relay: Relay) -> APIRouter:
 
     @router.post("/worker_get_status")
     async def worker_get_status() -> dict[str, Any]:
-        models = (await survey(relay.link)).models
+        models = (await survey(gateway.link)).models
         return {
             "model_names": (await listed(vision=None))["models"],
             "speed": sum(model.count("ready") for model in models),
@@ -98,7 +98,7 @@ def controller_routes(relay: Relay) -> APIRouter:
     async def token_check(request: Request) -> dict[str, Any]:
         async def check(number: int, one: PromptToCheck) -> dict[str, Any]:
             key = key_of(request).without_limits() if number else key_of(request)  # Together they are one request.
-            result = await relay.run(one, "fastchat_count", key)
+            result = await gateway.run(one, "fastchat_count", key)
             count, context = len(result.choices[0].ids), result.tally.context_length
             return {"fits": count + one.max_tokens <= context, "tokenCount": count, "contextLength": context}
 

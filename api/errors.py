@@ -63,6 +63,10 @@ def failure_of(error: Exception) -> Failure:
     return Failure(Code.INTERNAL, f"The gateway failed with {type(error).__name__}; its log has the details.")
 
 
+def headers_of(error: Exception) -> dict[str, str]:
+    return error.headers if isinstance(error, RequestError) else {}
+
+
 def error_body(failure: Failure) -> ErrorBody:
     status = STATUS.get(failure.code, 500)
     kind = "server_error" if status >= 500 else "rate_limit_error" if status == 429 else "invalid_request_error"

@@ -1,8 +1,6 @@
 """One generation request over HTTP: streamed, whole or asynchronous, and cancelled if its client leaves."""
 
 import asyncio
-import hashlib
-import json
 from typing import Any
 
 import msgspec
@@ -13,51 +11,30 @@ from starlette.types import Receive, Scope, Send
 
 from api.access import key_of, secrets_of
 from api.body import validate
+from api.delivery import Delivery, short_hash
 from api.dialects.base import SSE, Dialect, Reply, StreamedReply
-from api.errors import failure_of, json_response
+from api.errors import failure_of, headers_of, json_response
+from api.gateway import Gateway
 from api.jobs import describe_job
-from api.limits import RateLimitError
-from api.reader import Reader, new_job_id
-from api.relay import Relay, read_whole
-from api.streaming import EventId, EventStream
-from shared.errors import Code, RequestError
+from api.reader import Reader
+from api.stored_job import StoredJob
+from api.streaming import EventStream
 from shared.waiting import cancel
-
-_MAX_KEY_LENGTH = 255
 
 
 class Exchange(Response):
-    def __init__(self, relay: Relay, dialect: Dialect, http: Request, body: dict[str, Any]) -> None:
+    def __init__(self, gateway: Gateway, dialect: Dialect, http: Request, body: dict[str, Any]) -> None:
         super().__init__()
         request, headers = validate(dialect.request, body), http.headers
-        self._relay, self._dialect, self._request = relay, dialect, request
+        self._gateway, self._dialect, self._request = gateway, dialect, request
         self._request_headers, self._key = headers, key_of(http)
         # Even where no key is checked, the one that is sent tells clients apart.
         caller = self._key.id or secrets_of(headers)
-        user = _hash([caller, _user_of(body, headers)])[:16]
+        user = short_hash([caller, _user_of(body, headers)])[:16]
         self._job = msgspec.structs.replace(request.to_job(dialect.name), user=user)
-        preferences = {
-            part.partition(";")[0].strip().lower() for part in ",".join(headers.getlist("prefer")).split(",")
-        }
-        self._marks_workers = "mark-workers" in preferences
-        self._is_async = "respond-async" in preferences
-        if self._is_async and request.stream:
-            raise RequestError(Code.INVALID_REQUEST, "stream: Prefer: respond-async cannot be streamed.", "stream")
-
-        self._id, digest, self._resume_after = new_job_id(), None, None
-        if key := headers.get("idempotency-key"):
-            if len(key) > _MAX_KEY_LENGTH:
-                raise RequestError(Code.INVALID_REQUEST, f"Idempotency-Key is over {_MAX_KEY_LENGTH} characters long.")
-            # With the credentials in it, one client cannot reach another's job by choosing the same key.
-            self._id, digest = _hash([caller, key]), _hash([dialect.name, body])
-        if (last_event_id := headers.get("last-event-id")) and request.stream:
-            if not key:
-                raise RequestError(
-                    Code.INVALID_REQUEST, "Last-Event-ID needs the Idempotency-Key of the first request."
-                )
-            self._resume_after = EventId.parse(last_event_id)
-        self._terms = relay.terms(digest=digest, is_async=self._is_async)
-        self._reply_headers = {"x-request-id": self._id}
+        self._delivery = Delivery.of(headers, caller, [dialect.name, body], is_streamed=request.stream)
+        self._id = self._delivery.job_id
+        self._reply_headers = {"x-request-id": self._id, "request-id": self._id}  # OpenAI's name, and Anthropic's.
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         async def until_client_leaves() -> None:
@@ -66,9 +43,9 @@ class Exchange(Response):
 
         async def serve() -> None:
             try:
-                response = await self._serve(send)
+                response = await self._answer(await self._submit(), send)
             except Exception as error:
-                headers = self._reply_headers | (error.headers if isinstance(error, RateLimitError) else {})
+                headers = self._reply_headers | headers_of(error)
                 response = self._dialect.refuse(failure_of(error), self._request_headers, headers)
             if response:
                 await response(scope, receive, send)
@@ -79,41 +56,49 @@ class Exchange(Response):
         finally:
             await cancel(*(task for task in tasks if not task.done()))
 
-    async def _serve(self, send: Send) -> Response | None:
+    async def _submit(self) -> Reader:
+        gateway, delivery = self._gateway, self._delivery
+        job, terms = await gateway.prepare(self._job, self._request, self._key), delivery.terms(gateway.settings)
+        earlier = await StoredJob.find(gateway.link, gateway.catalog, self._id) if delivery.digest else None
+        await delivery.confirm(earlier, job.model, terms)
+        admission = await gateway.limiter.admit(self._key, self._id, is_resumed=earlier is not None)
+        self._reply_headers |= admission.headers
+        return await gateway.relay.open(self._id, job, terms, admission.settle)
+
+    async def _answer(self, reader: Reader, send: Send) -> Response | None:
         """The response to send, or None if it has been streamed."""
-        relay = self._relay
-        job = await relay.prepare(self._job, self._request, self._key)
-        if self._resume_after:
-            await relay.confirm(self._id, job.model, self._terms, self._resume_after.head)
-        reader = await relay.open(self._id, job, self._terms, self._key, self._reply_headers)
-        if self._is_async:
+        relay = self._gateway.relay
+        if self._delivery.is_async:
             relay.follow_unread(reader)
             headers = {"location": f"/v1/jobs/{self._id}", "preference-applied": "respond-async"}
             return json_response(describe_job(self._id, reader.job, "queued"), 202, self._reply_headers | headers)
         try:
             if not self._request.stream:
                 return await self._whole(reader)
-            reply = self._dialect.reply(self._id, reader.job, self._request)
-            assert isinstance(reply, StreamedReply)
-            is_resumable = bool(self._terms.digest) and reply.media_type == SSE
-            stream = EventStream(
-                send, self._reply_headers, reply, is_resumable, self._resume_after, self._marks_workers
-            )
-            await stream.run(reader, before_end=lambda: self._keep(reply))
+            await self._stream(reader, send)
             return None
         finally:
             relay.release(reader)
 
     async def _whole(self, reader: Reader) -> Response:
         reply = self._dialect.reply(self._id, reader.job, None)
-        body = reply.whole(await read_whole(reader))
+        body = reply.whole(await reader.read_whole())
         await self._keep(reply)
         return json_response(body, 200, self._reply_headers)
+
+    async def _stream(self, reader: Reader, send: Send) -> None:
+        reply, delivery = self._dialect.reply(self._id, reader.job, self._request), self._delivery
+        assert isinstance(reply, StreamedReply)
+        is_resumable = bool(delivery.digest) and reply.media_type == SSE
+        stream = EventStream(
+            send, self._reply_headers, reply, is_resumable, delivery.resume_after, delivery.marks_workers
+        )
+        await stream.run(reader, before_end=lambda: self._keep(reply))
 
     async def _keep(self, reply: Reply) -> None:
         """Before the client has the reply's end, since it may go on from there at once."""
         if conversation := reply.conversation():
-            await self._relay.conversations.keep(conversation, self._key.id)
+            await self._gateway.conversations.keep(conversation, self._key.id)
 
 
 def _user_of(body: dict[str, Any], headers: Headers) -> object:
@@ -121,7 +106,3 @@ def _user_of(body: dict[str, Any], headers: Headers) -> object:
     metadata = body.get("metadata")
     anthropics = metadata.get("user_id") if isinstance(metadata, dict) else None
     return headers.get("x-openwebui-user-id") or body.get("user") or body.get("safety_identifier") or anthropics
-
-
-def _hash(value: object) -> str:
-    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:32]

@@ -3,20 +3,20 @@
 import re
 from typing import Any, Literal
 
-import msgspec
 from fastapi import APIRouter, Request
 from starlette.responses import Response
 from typing_extensions import TypedDict
 
 from api.access import key_of
 from api.dialects import DIALECTS
-from api.dialects.base import Result
 from api.errors import ErrorBody, ErrorDetail, error_body, json_response
-from api.relay import Relay
+from api.gateway import Gateway
+from api.results import Result
+from api.stored_job import JobGoneError, StoredJob
 from shared import scripts
 from shared.api_keys import ApiKey
-from shared.chunks import Head, decode_chunk
-from shared.errors import Code, RequestError
+from shared.chunks import Head
+from shared.errors import Code
 from shared.jobs import Job
 
 Status = Literal["queued", "running", "completed", "failed", "cancelled"]
@@ -46,63 +46,52 @@ def describe_job(job_id: str, job: Job, status: Status) -> JobStatus:
     }
 
 
-def job_routes(relay: Relay) -> APIRouter:
+def job_routes(gateway: Gateway) -> APIRouter:
     router = APIRouter(tags=["Jobs"], responses={"4XX": {"model": ErrorBody}})
+
+    async def find(job_id: str) -> StoredJob:
+        is_an_id = re.fullmatch(r"[0-9a-f]{32}", job_id)
+        if is_an_id and (stored := await StoredJob.find(gateway.link, gateway.catalog, job_id)):
+            return stored
+        raise JobGoneError
 
     @router.get("/v1/jobs/{job_id}", response_model=JobStatus)
     async def read_job(job_id: str, request: Request) -> Response:
         """A job's status. Once it has completed, `result` is what the request would have returned."""
-        return json_response(await _read(relay, job_id, await _model_of(relay, job_id), key_of(request)))
+        return json_response(await _describe(await find(job_id), key_of(request)))
 
     @router.delete("/v1/jobs/{job_id}", response_model=JobStatus)
     async def cancel_job(job_id: str, request: Request) -> Response:
         """Cancel a job. One that has already ended stays as it is."""
-        model = await _model_of(relay, job_id)
+        stored = await find(job_id)
         # Read first: a reader that hears of the cancellation may delete the job at once.
-        before = await _read(relay, job_id, model, key_of(request))
-        await scripts.cancel(relay.link, model, job=job_id, code=Code.CANCELLED, message="The job was cancelled.")
+        before = await _describe(stored, key_of(request))
+        await scripts.cancel(
+            gateway.link, stored.model, job=job_id, code=Code.CANCELLED, message="The job was cancelled."
+        )
         try:
-            return json_response(await _read(relay, job_id, model, key_of(request)))
-        except RequestError:
+            return json_response(await _describe(stored, key_of(request)))
+        except JobGoneError:
             return json_response(before | {"status": "cancelled"})
 
     return router
 
 
-def _not_found() -> RequestError:
-    return RequestError(Code.NOT_FOUND, "There is no such job. It may have expired.")
-
-
-async def _model_of(relay: Relay, job_id: str) -> str:
-    if re.fullmatch(r"[0-9a-f]{32}", job_id) and (model := await relay.find(job_id)):
-        return model
-    raise _not_found()
-
-
-async def _read(relay: Relay, job_id: str, model: str, key: ApiKey) -> JobStatus:
-    async def ensure(head: Head, **options: bool) -> list[Any]:
-        reply: list[Any] = await scripts.ensure(relay.link, model, job=job_id, **head._asdict(), **options)
-        if len(reply) == 1:
-            raise _not_found()
-        return reply
-
-    status, request, _ = await ensure(Head(), probe=True, want_request=True)
-    job = msgspec.json.decode(request, type=Job)
+async def _describe(stored: StoredJob, key: ApiKey) -> JobStatus:
+    status, job = await stored.read()
     if job.key != key.id:
-        raise _not_found()
-    if status != b"ended":
-        return describe_job(job_id, job, "running" if status == b"running" else "queued")
-    result, head = Result(job), Head()
-    while not result.is_done:
-        chunks = [decode_chunk(text) for text in (await ensure(head))[2]]
-        if not chunks:
-            raise _not_found()
+        raise JobGoneError
+    if status != "ended":
+        return describe_job(stored.id, job, "running" if status == "running" else "queued")
+    result = Result(job)
+    async for chunks in stored.chunks_after(Head()):
         result.extend(chunks)
-        head = chunks[-1].head
+    if not result.is_done:
+        raise JobGoneError
     if result.error:
-        described = describe_job(job_id, job, "cancelled" if result.error.code == Code.CANCELLED else "failed")
+        described = describe_job(stored.id, job, "cancelled" if result.error.code == Code.CANCELLED else "failed")
         described["error"] = error_body(result.error)["error"]
     else:
-        described = describe_job(job_id, job, "completed")
-        described["result"] = DIALECTS[job.dialect].reply(job_id, job, None).whole(result)
+        described = describe_job(stored.id, job, "completed")
+        described["result"] = DIALECTS[job.dialect].reply(stored.id, job, None).whole(result)
     return described

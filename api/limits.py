@@ -3,32 +3,40 @@
 import asyncio
 import math
 from collections import Counter
+from collections.abc import Callable
 from contextlib import suppress
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
+from api.reader import Reader
+from api.relay import OnRelease
+from api.results import Tally
+from api.stored_job import JobGoneError, StoredJob
 from shared import scripts
 from shared.api_keys import ApiKey
 from shared.errors import Code, RequestError
 from shared.keys import limit_keys
 from shared.link import Link, RedisUnavailableError
 
+_WATCH_EVERY = 0.5
 
-class RateLimitError(RequestError):
-    def __init__(self, message: str, headers: dict[str, str]) -> None:
-        super().__init__(Code.RATE_LIMIT_EXCEEDED, message)
-        self.headers = headers
+
+class Admission(NamedTuple):
+    # OpenAI's rate-limit headers.
+    headers: dict[str, str]
+    # To be called once the request is over.
+    settle: OnRelease | None
 
 
 class Limiter:
-    def __init__(self, link: Link, job_ttl: float) -> None:
+    def __init__(self, link: Link, job_ttl: float, is_ending: Callable[[], bool]) -> None:
         """The open requests of a gateway that has died stop counting after `job_ttl`, as its jobs do."""
-        self._link, self._ttl = link, job_ttl
+        self._link, self._ttl, self._is_ending = link, job_ttl, is_ending
         self._open: dict[str, tuple[ApiKey, Counter[str]]] = {}
 
-    async def admit(self, key: ApiKey, job_id: str, *, is_resumed: bool) -> dict[str, str]:
-        """OpenAI's rate-limit headers. Unless this raises, the caller must `settle` for a limited key."""
+    async def admit(self, key: ApiKey, job_id: str, *, is_resumed: bool = False) -> Admission:
         if not key.is_limited:
-            return {}
+            return Admission({}, None)
         refusal, *amounts = await self._run(key, admit=True, is_resumed=is_resumed, open=[job_id])
         headers, waits = {}, {"concurrency": 1.0}
         limits = {"requests": key.requests_per_minute, "tokens": key.tokens_per_minute}
@@ -42,17 +50,9 @@ class Limiter:
             what = f"{key.concurrency} requests at once" if kind == "concurrency" else f"{limits[kind]} {kind} a minute"
             wait = max(math.ceil(waits[kind]), 1)
             message = f"This key has reached its limit of {what}. Try again in {wait} s."
-            raise RateLimitError(message, headers | {"retry-after": str(wait)})
+            raise RequestError(Code.RATE_LIMIT_EXCEEDED, message, headers=headers | {"retry-after": str(wait)})
         self._open.setdefault(key.id, (key, Counter()))[1][job_id] += 1
-        return headers
-
-    async def settle(self, key: ApiKey, job_id: str, tokens: int, *, keep_ms: int | None, has_ended: bool) -> None:
-        """Charge a job's tokens. One that runs on without its client holds its place until that lapses."""
-        self._open[key.id][1].subtract([job_id])
-        self._open[key.id] = (key, +self._open[key.id][1])
-        with suppress(RedisUnavailableError):
-            close = job_id if has_ended else None
-            await self._run(key, job_id, close=close, charge=tokens if key.tokens_per_minute else None, keep_ms=keep_ms)
+        return Admission(headers, partial(self._settle, key))
 
     async def keep_renewing(self) -> None:
         while True:
@@ -61,6 +61,36 @@ class Limiter:
                 with suppress(RedisUnavailableError):
                     if jobs and key.concurrency:
                         await self._run(key, open=list(jobs))
+
+    async def _settle(self, key: ApiKey, reader: Reader) -> None:
+        """Charge a job's tokens. One that runs on without its client counts all the same, and holds its place."""
+        job_id, keep_ms, transcript = reader.first_id, reader.terms.keep_ms, reader.transcript
+        tally, has_ended = Tally(reader.job), transcript.has_ended or not keep_ms
+        tally.prompt_tokens, tally.completion_tokens = transcript.prompt_tokens, transcript.completion_tokens
+        has_ended = has_ended or await self._count_the_rest(reader, tally)
+        tokens = 0 if reader.job.task == "tokenize" else tally.total_tokens
+        self._open[key.id] = (key, self._open[key.id][1] - Counter([job_id]))
+        with suppress(RedisUnavailableError):
+            close = job_id if has_ended else None
+            await self._run(key, job_id, close=close, charge=tokens if key.tokens_per_minute else None, keep_ms=keep_ms)
+
+    async def _count_the_rest(self, reader: Reader, tally: Tally) -> bool:
+        """Whether the job has ended, as it will have unless this gateway stops first."""
+        stored, head = StoredJob(self._link, reader.job.model, reader.id), reader.transcript.head
+        while not self._is_ending():
+            try:
+                async for chunks in stored.chunks_after(head):
+                    for chunk in chunks:
+                        tally.count(chunk)
+                    head = chunks[-1].head
+                    if chunks[-1].done:
+                        return True
+            except JobGoneError:
+                return True
+            except RedisUnavailableError:
+                pass
+            await asyncio.sleep(_WATCH_EVERY)
+        return False
 
     async def _run(self, key: ApiKey, job_id: str = "", **options: Any) -> list[bytes]:
         limits = {"requests": key.requests_per_minute, "tokens": key.tokens_per_minute, "concurrency": key.concurrency}

@@ -12,9 +12,10 @@ from prometheus_client.registry import Collector
 from starlette.responses import Response
 
 from api.errors import REFUSALS
-from shared.fleet import BOUNDS_MS, Fleet, ModelStatus, WorkerState, survey
+from shared.fleet import Fleet, ModelStatus, WorkerState, survey
 from shared.keys import ERRORS
 from shared.link import Link, RedisUnavailableError
+from shared.scripts import BOUNDS_MS
 
 _COUNTERS = {
     "prompt_tokens": "Prompt tokens of the jobs that workers have accepted.",

@@ -12,6 +12,7 @@ from typing import Any
 import msgspec
 
 from api.errors import failure_of
+from api.results import Result
 from api.subscriber import Subscriber
 from api.transcript import ForkError, Transcript
 from shared import scripts
@@ -30,7 +31,6 @@ logger = logging.getLogger(__name__)
 _POLL_WITHOUT_PUBSUB = 0.2
 # A worker that is loading extends the queue timeout, but one that never finishes must not do so for ever.
 _LONGEST_LOAD = 3600
-_BACKGROUND_BAND = 20  # As in lua/prelude.lua.
 
 
 @dataclass(frozen=True)
@@ -41,8 +41,6 @@ class Terms:
     keep_ms: int | None = None
     # Of the request's body. A job that has one can be attached to by the same request.
     digest: str | None = None
-    # Its id cannot have been used for another model.
-    is_unique: bool = False
 
 
 def new_job_id() -> str:
@@ -55,7 +53,7 @@ class Reader:
     ) -> None:
         self.job = job
         self._link, self._subscriber, self._settings, self.terms = link, subscriber, settings, terms
-        self._id = self.first_id = job_id
+        self.id = self.first_id = job_id
         self._opened_at = self._renewed_at = time.monotonic()
         self.transcript = Transcript()
         self._failure: Failure | None = None
@@ -68,7 +66,7 @@ class Reader:
         self._waited_for_loading = 0.0
         self._keeper: asyncio.Task[None] | None = None
 
-    async def open(self, **hints: str | None) -> None:
+    async def open(self, **hints: object) -> None:
         """Submit the job, or attach to it if it is there already."""
         self._is_subscribed = await self._subscriber.subscribe(self._channel, self)
         try:
@@ -101,6 +99,14 @@ class Reader:
             self._needs_sync.set()
         return transcript.take_unread()
 
+    async def read_whole(self) -> Result:
+        result = Result(self.job)
+        while not result.is_done:
+            result.extend(await self.read())
+        if result.error:
+            raise RequestError.of(result.error)
+        return result
+
     def give_up(self, failure: Failure) -> None:
         self._failure = failure
         self._wake_client()
@@ -113,19 +119,7 @@ class Reader:
         self._subscriber.unsubscribe(self._channel, self)
         if not self.terms.keep_ms:
             with suppress(RedisUnavailableError):
-                await scripts.cancel(self._link, self.job.model, job=self._id)
-
-    async def watch(self) -> bool:
-        """After `close`: catch up with a job that runs on, without keeping it alive. Whether it still runs."""
-        transcript = self.transcript
-        while not transcript.has_ended:
-            _, *rest = await scripts.ensure(self._link, self.job.model, job=self._id, **transcript.head._asdict())
-            if not (rest and rest[1]):
-                return bool(rest)
-            for chunk in rest[1]:
-                transcript.add(chunk)
-            transcript.take_unread()
-        return False
+                await scripts.cancel(self._link, self.job.model, job=self.id)
 
     def on_message(self, message: bytes) -> None:
         if self.transcript.is_full:
@@ -143,7 +137,7 @@ class Reader:
 
     @property
     def _channel(self) -> str:
-        return ModelKeys(self.job.model).chunks(self._id)
+        return ModelKeys(self.job.model).chunks(self.id)
 
     def _log_end(self) -> None:
         job, transcript = self.job, self.transcript
@@ -167,7 +161,7 @@ class Reader:
         if not self._readable.done():
             self._readable.set_result(None)
 
-    async def _submit(self, hints: dict[str, str | None]) -> tuple[str, bytes, list[bytes]]:
+    async def _submit(self, hints: dict[str, object]) -> tuple[str, bytes, list[bytes]]:
         options = {"max_queue": self._settings.max_queue, "want_request": bool(self.terms.digest), **hints}
         # It may be only the reply that was lost, or this process that was held up, and submitting twice is safe.
         # A third try is made only if the first two failed quickly.
@@ -184,13 +178,13 @@ class Reader:
         self, script: scripts.ModelScript, *texts: bytes, **options: Any
     ) -> tuple[str, bytes, list[bytes]]:
         terms, (seq, checksum) = self.terms, self.transcript.head
-        options |= {"job": self._id, "seq": seq, "checksum": checksum, "adapter": self.job.adapter, **vars(terms)}
+        options |= {"job": self.id, "seq": seq, "checksum": checksum, "adapter": self.job.adapter, **vars(terms)}
         if texts:  # Only a call that brings the request can make a record.
             # Its usage is still there if the job has only moved, or if its record has only lapsed in an outage.
             has_lapsed = seq > 0 and time.monotonic() - self._renewed_at > terms.ttl_ms / 1000
-            job, is_counted = self.job, has_lapsed or self._id != self.first_id
-            band = _BACKGROUND_BAND if job.is_background else 10 - job.priority
-            options |= {"key": job.key, "user": job.user, "band": band, "counted": 1 if is_counted else None}
+            job, is_counted = self.job, has_lapsed or self.id != self.first_id
+            options |= {name: getattr(job, name) for name in ("key", "user", "priority", "is_background")}
+            options["counted"] = 1 if is_counted else None
         status, *rest = await script(self._link, self.job.model, *texts, **options)
         if rest or status == b"waiting":
             self._renewed_at = time.monotonic()
@@ -250,9 +244,9 @@ class Reader:
     async def _move_to_new_job(self) -> None:
         """The log tells another story than the client heard, so the client's goes on under a new id."""
         self._subscriber.unsubscribe(self._channel, self)
-        old_id, self._id = self._id, new_job_id()
+        old_id, self.id = self.id, new_job_id()
         self.on_unsubscribed()
-        JobLog(logger, old_id).info("Redis lost part of its log, so it goes on as %s.", self._id)
+        JobLog(logger, old_id).info("Redis lost part of its log, so it goes on as %s.", self.id)
         if not self.terms.keep_ms:
             await scripts.cancel(self._link, self.job.model, job=old_id)
 
@@ -269,7 +263,7 @@ class Reader:
             code, message = Code.NO_WORKER, f"No worker for {model} was running for {waited}."
             if causes := [worker.error for worker in (status.workers if status else ()) if worker.error]:
                 message += f" One failed: {causes[-1]}"
-        await scripts.cancel(self._link, model, job=self._id, code=code, message=message)
+        await scripts.cancel(self._link, model, job=self.id, code=code, message=message)
         self._needs_sync.set()
 
 

@@ -13,8 +13,8 @@ from contextlib import suppress
 import uvicorn
 
 from api.app import create_app
+from api.gateway import Gateway
 from api.listening import BACKLOG, listen
-from api.relay import Relay
 from shared.errors import FatalError, brief
 from shared.link import RedisUnavailableError, RedisUnsuitableError
 from shared.settings import GatewaySettings
@@ -23,19 +23,19 @@ logger = logging.getLogger(__name__)
 
 
 class _Server(uvicorn.Server):
-    def __init__(self, relay: Relay) -> None:
+    def __init__(self, gateway: Gateway) -> None:
         config = uvicorn.Config(
-            create_app(relay),
+            create_app(gateway),
             log_config=None,
             access_log=False,
             backlog=BACKLOG,
-            ssl_certfile=relay.settings.tls_cert,
-            ssl_keyfile=relay.settings.tls_key,
+            ssl_certfile=gateway.settings.tls_cert,
+            ssl_keyfile=gateway.settings.tls_key,
             # Longer than clients and load balancers keep an idle connection, so that they close it first.
             timeout_keep_alive=75,
-            timeout_graceful_shutdown=int(relay.settings.shutdown_grace) + 2,
+            timeout_graceful_shutdown=int(gateway.settings.shutdown_grace) + 2,
         )
-        if relay.settings.tls_key and not relay.settings.tls_cert:
+        if gateway.settings.tls_key and not gateway.settings.tls_cert:
             raise FatalError("--tls-key needs a --tls-cert.")
         try:
             config.load()
@@ -44,11 +44,11 @@ class _Server(uvicorn.Server):
                 f"--tls-cert and --tls-key are not a certificate and its key, in PEM: {brief(error)}."
             ) from None
         super().__init__(config)
-        self._relay = relay
+        self._gateway = gateway
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         # uvicorn would cut off the replies that outlast its patience; this way they end with an error.
-        asyncio.get_running_loop().call_later(self._relay.settings.shutdown_grace, self._relay.end_replies)
+        asyncio.get_running_loop().call_later(self._gateway.settings.shutdown_grace, self._gateway.relay.end_replies)
         await super().shutdown(sockets)
 
 
@@ -65,9 +65,9 @@ async def serve(settings: GatewaySettings) -> None:
     listener = listen(settings.host, settings.port)
     address, settings.port, *_ = listener.getsockname()
     warn_if_open(settings, address)
-    relay = Relay(settings)
+    gateway = Gateway(settings)
     try:
-        await relay.link.connect()
+        await gateway.link.connect()
     except RedisUnsuitableError:
         raise
     except RedisUnavailableError:
@@ -77,7 +77,7 @@ async def serve(settings: GatewaySettings) -> None:
         resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
     # uvicorn raises the signal again once it has shut down; this makes that a clean exit.
     signal.signal(signal.SIGTERM, lambda *_: None)
-    server = _Server(relay)
+    server = _Server(gateway)
     gc.freeze()
     gc.set_threshold(20_000)  # At the default, thousands of open requests are walked over and over.
     logger.info("Listening on %s port %d.", settings.host, listener.getsockname()[1])

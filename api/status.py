@@ -1,5 +1,6 @@
 """The routes that say what is served and whether it works."""
 
+from datetime import UTC, datetime
 from typing import Literal
 
 from fastapi import APIRouter, Request
@@ -8,7 +9,7 @@ from typing_extensions import TypedDict
 from api.access import key_of, may_use
 from api.catalog import Card
 from api.errors import ErrorBody
-from api.relay import Relay
+from api.gateway import Gateway
 from shared import scripts
 from shared.errors import Code, RequestError
 from shared.fleet import Fleet, model_names, survey
@@ -28,6 +29,11 @@ class ModelInfo(TypedDict):
     # Both are None until a worker has loaded it.
     task: str | None
     vision: bool | None
+    # As Anthropic's clients read it.
+    type: Literal["model"]
+    display_name: str
+    created_at: str
+    lifecycle: Literal["active"]
 
 
 class ModelList(TypedDict):
@@ -43,7 +49,7 @@ class DeadJob(TypedDict):
     cause: str
 
 
-def status_routes(relay: Relay) -> APIRouter:
+def status_routes(gateway: Gateway) -> APIRouter:
     router = APIRouter(tags=["Status"], responses={"4XX": {"model": ErrorBody}, 503: {"model": ErrorBody}})
 
     @router.get("/health")
@@ -56,14 +62,14 @@ def status_routes(relay: Relay) -> APIRouter:
     @router.get("/readyz", include_in_schema=False)
     async def ready() -> Health:
         """Redis answers, and some model has a ready worker."""
-        if not any(model.count("ready") for model in (await survey(relay.link)).models):
+        if not any(model.count("ready") for model in (await survey(gateway.link)).models):
             raise RequestError(Code.NO_WORKER, "No worker is ready.")
         return {"status": "ok"}
 
     @router.get("/v1/fleet")
     async def fleet() -> Fleet:
         """Each model's queue and workers."""
-        return await survey(relay.link)
+        return await survey(gateway.link)
 
     @router.get("/v1/fleet/dead")
     async def dead_jobs() -> list[DeadJob]:
@@ -76,8 +82,8 @@ def status_routes(relay: Relay) -> APIRouter:
                 worker=fields[b"worker"].decode(),
                 cause=fields[b"cause"].decode(),
             )
-            for model in await model_names(relay.link)
-            for entry, fields in await relay.link.call("XREVRANGE", ModelKeys(model).dead, "+", "-", "COUNT", 20)
+            for model in await model_names(gateway.link)
+            for entry, fields in await gateway.link.call("XREVRANGE", ModelKeys(model).dead, "+", "-", "COUNT", 20)
         ]
         return sorted(jobs, key=lambda job: -job["time"])
 
@@ -86,15 +92,15 @@ def status_routes(relay: Relay) -> APIRouter:
         """Ask a worker to hand over its jobs and stop. It needs an admin key."""
         if not key_of(request).is_admin:
             raise RequestError(Code.FORBIDDEN, "Draining a worker needs a key made with `baton keys add NAME --admin`.")
-        for model in (await survey(relay.link)).models:
+        for model in (await survey(gateway.link)).models:
             if any(worker.id == worker_id and worker.state != "failed" for worker in model.workers):
-                await scripts.drain(relay.link, model.id, worker=worker_id)
+                await scripts.drain(gateway.link, model.id, worker=worker_id)
                 return {"status": "ok"}
         raise RequestError(Code.NOT_FOUND, f"There is no worker {worker_id[:100]!r}.")
 
     async def cards_for(request: Request) -> dict[str, Card]:
-        await relay.catalog.refresh()
-        key, cards = key_of(request), relay.catalog.cards.items()
+        await gateway.catalog.refresh()
+        key, cards = key_of(request), gateway.catalog.cards.items()
         return {
             name: card for name, card in cards if may_use(key, name, None if card.get("adapter") else card.get("base"))
         }
@@ -108,7 +114,7 @@ def status_routes(relay: Relay) -> APIRouter:
     @router.get("/v1/models/{model:path}")
     async def read_model(model: str, request: Request) -> ModelInfo:
         if model not in (cards := await cards_for(request)):
-            raise relay.catalog.not_found(model)
+            raise gateway.catalog.not_found(model)
         return _describe(model, cards[model])
 
     return router
@@ -123,4 +129,8 @@ def _describe(name: str, card: Card) -> ModelInfo:
         "max_model_len": int(card["context_length"]) if "context_length" in card else None,
         "task": card.get("task"),
         "vision": card["vision"] == "1" if "vision" in card else None,
+        "type": "model",
+        "display_name": name,
+        "created_at": datetime.fromtimestamp(int(card.get("created", 0)), UTC).isoformat(),
+        "lifecycle": "active",
     }

@@ -10,7 +10,6 @@ from starlette.types import Send
 from api.dialects.base import StreamedReply
 from api.errors import failure_of
 from api.reader import Reader
-from api.relay import cannot_resume
 from shared.chunks import Chunk, Head, merge
 from shared.errors import Code, RequestError
 
@@ -32,6 +31,11 @@ class EventId(NamedTuple):
 
     def __str__(self) -> str:
         return f"{self.head.seq}-{self.head.checksum:08x}-{self.number}"
+
+
+def cannot_resume() -> RequestError:
+    message = "The job's log does not confirm this Last-Event-ID: the job has expired, or Redis has lost part of it."
+    return RequestError(Code.CANNOT_RESUME, message)
 
 
 class EventStream:
@@ -95,7 +99,7 @@ class EventStream:
             if seen and chunk.seq == seen.head.seq and chunk.head != seen.head:
                 raise cannot_resume()
             if chunk.accepted and self._marks_workers and (seen is None or chunk.seq > seen.head.seq):
-                events.append(f": worker {chunk.accepted.worker}\n\n".encode())
+                events.append(f": worker {chunk.accepted.worker}\n".encode())
             for number, event in enumerate(self._reply.events(chunk)):
                 if seen is None or (chunk.seq, number) > (seen.head.seq, seen.number):
                     events.append(f"id: {EventId(chunk.head, number)}\n".encode() + event)

@@ -11,6 +11,8 @@ from shared.conda import find_or_fetch
 from shared.errors import FatalError, brief
 
 LOOPBACK = "127.0.0.1"
+# Redis exits if the environment names a locale that is not installed, as one that ssh forwards often does.
+REDIS_ENVIRONMENT = {"LC_ALL": "C"}
 
 
 def free_port(preferred: int = 0) -> int:
@@ -51,6 +53,8 @@ class EmbeddedRedis:
             "logfile": self.log_file,
             "loglevel": "warning",
             "appendonly": "yes",
+            # Plain commands can be read by whichever version is on PATH next time, and a snapshot cannot.
+            "aof-use-rdb-preamble": "no",
             "save": "",
             "maxmemory-policy": "noeviction",
         }

@@ -107,25 +107,24 @@ _TRANSLATED: dict[str, dict[str, Callable[[Any], list[str]]]] = {
 }
 
 
-def translate(words: list[str]) -> list[str]:
+def translate(command: str, words: list[str]) -> list[str]:
     """The same command line, in Baton's own flags."""
-    if (command := words[0]) not in _TRANSLATED:
+    if command not in _TRANSLATED:
         return words
     translated, needless, refused = _TRANSLATED[command], _NEEDLESS[command], _REFUSED[command]
-    parser = argparse.ArgumentParser(f"baton {command}", argparse.SUPPRESS, add_help=False, allow_abbrev=False)
+    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False, exit_on_error=False)
     for flag in (*translated, *needless, *refused):
         # FastChat's --debug takes a value, and its forks' does not.
         options: dict[str, Any] = {"action": "store_true"} if flag in _SWITCHES else {}
         options = {"nargs": "?", "const": "True"} if flag == "--debug" else options
         parser.add_argument(flag, dest=flag, default=argparse.SUPPRESS, **options)
-    found, rest = parser.parse_known_args(words[1:])
+    try:
+        found, rest = parser.parse_known_args(words)
+    except argparse.ArgumentError as error:
+        raise FatalError(f"{error.argument_name}: {error.message}.") from None
     given = vars(found)
     for flag in (flag for flag in refused if flag in given):
         raise FatalError(f"{flag} is FastChat's; {refused[flag]}.")
     for flag in (flag for flag in needless if flag in given):
         print(f"baton {command}: {flag} is not needed: {needless[flag]}.", file=sys.stderr)
-    return [
-        command,
-        *(word for flag, convert in translated.items() if flag in given for word in convert(given[flag])),
-        *rest,
-    ]
+    return [word for flag, convert in translated.items() if flag in given for word in convert(given[flag])] + rest

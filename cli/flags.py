@@ -1,9 +1,11 @@
 """Command-line flags, made from the fields of a settings class."""
 
 import argparse
+import os
 from pathlib import Path
 from typing import Any, Literal, TypeVar, get_args, get_origin
 
+from dotenv import dotenv_values
 from pydantic import ValidationError
 from pydantic.fields import FieldInfo
 
@@ -46,6 +48,12 @@ def read_settings(settings: type[S], arguments: argparse.Namespace) -> S:
         (name, *_), problem = first_problem(error)
         source = flag_of(str(name)) if name in given else variable_of(str(name))
         raise FatalError(f"{source} is {error.errors()[0]['input']!r}, but {problem}.") from None
+
+
+def given_variables() -> set[str]:
+    """The names in the environment and in .env."""
+    saved = dotenv_values(_DOTENV, encoding=encoding_of(_DOTENV)) if _DOTENV.is_file() else {}
+    return {name.upper() for name in (*os.environ, *saved)}
 
 
 def as_environment(settings: Settings) -> dict[str, str]:

@@ -46,9 +46,18 @@ class Failure:
 class RequestError(Exception):
     """Ends one request, with a message for its client."""
 
-    def __init__(self, code: str, message: str, param: str | None = None, sizes: tuple[int, int] | None = None) -> None:
+    def __init__(
+        self,
+        code: str,
+        message: str,
+        param: str | None = None,
+        sizes: tuple[int, int] | None = None,
+        *,
+        headers: dict[str, str] | None = None,
+    ) -> None:
         super().__init__(message)
         self.failure = Failure(code, message, param, sizes)
+        self.headers = headers or {}
 
     @classmethod
     def of(cls, failure: Failure) -> "RequestError":

@@ -10,8 +10,6 @@ from shared.keys import MODEL_NAME, MODELS
 from shared.link import Link
 
 WorkerState = Literal["loading", "ready", "draining", "failed"]
-# The buckets of the histograms in a model's totals, as in lua/counting.lua.
-BOUNDS_MS = (5, 10, 25, 50, 100, 250, 500, 1000, 2500, 5000, 10000, 30000, 60000)
 
 
 class WorkerStatus(BaseModel):

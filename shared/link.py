@@ -60,11 +60,8 @@ class Link:
                 if not self._checked:
                     await self._adapt_to(info)
                     self._checked = True
-        except (exceptions.AuthenticationError, exceptions.NoPermissionError) as error:
-            message = f"Redis at {self._url.label} refused the URL's credentials: {brief(error)}."
-            raise RedisUnsuitableError(message) from None
         except _FAILURES as error:
-            raise self._failure(error) from error
+            raise self._unsuitable(error) or self._failure(error) from error
 
     async def call(self, *command: Any) -> Any:
         """Send one command. It is never retried here: only the caller knows whether that is safe."""
@@ -80,7 +77,7 @@ class Link:
             raise
         except exceptions.OutOfMemoryError as error:
             raise RedisFullError(f"Redis at {self._url.label} is out of memory") from error
-        except _FAILURES as error:
+        except (*_FAILURES, AttributeError) as error:  # The last is redis-py's, when sent to a node that has no slots.
             raise self._failure(error, is_stale=self._answered_at > sent_at) from error
         self._answered_at = time.monotonic()
         if self._lost:
@@ -156,9 +153,19 @@ class Link:
             await self._client.aclose()
             self._client = self._new_client("cluster")
 
+    def _unsuitable(self, error: Exception) -> RedisUnsuitableError | None:
+        """For a Cluster redis-py wraps the cause, and for Sentinels it only quotes it."""
+        refusals, cause = (exceptions.AuthenticationError, exceptions.NoPermissionError), error.__cause__
+        if isinstance(error, refusals) or isinstance(cause, refusals) or "AuthenticationError" in str(error):
+            return RedisUnsuitableError(f"Redis at {self._url.label} refused the URL's credentials.")
+        if "cluster mode" in str(error).lower():
+            return RedisUnsuitableError(f"The URL does not suit Redis at {self._url.label}: {brief(error)}.")
+        return None
+
     def _failure(self, error: Exception, *, is_stale: bool = False) -> RedisUnavailableError:
         """An outage is logged once. A command that fails after a later one was answered is no new outage."""
-        message = f"Redis at {self._url.label} is unavailable ({brief(error)})"
+        cause = "nothing listens there" if isinstance(error.__context__, ConnectionRefusedError) else brief(error)
+        message = f"Redis at {self._url.label} is unavailable ({cause})"
         if not self._lost and not is_stale:
             self._lost = True
             self._log(logging.WARNING, f"{message}. Retrying.")

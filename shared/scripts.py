@@ -10,11 +10,14 @@ from shared.chunks import encode
 from shared.keys import ModelKeys
 from shared.link import Link
 
+# The buckets of the histograms in a model's totals.
+BOUNDS_MS = (5, 10, 25, 50, 100, 250, 500, 1000, 2500, 5000, 10000, 30000, 60000)
+
 
 class Script:
     def __init__(self, *names: str, flags: str = "allow-oom") -> None:
         parts = [(files("shared") / "lua" / f"{name}.lua").read_text(encoding="utf-8") for name in names]
-        self._source = "\n".join([f"#!lua flags={flags}", *parts])
+        self._source = "\n".join([f"#!lua flags={flags}", *parts]).replace("$BOUNDS_MS", ", ".join(map(str, BOUNDS_MS)))
         self._sha = hashlib.sha1(self._source.encode(), usedforsecurity=False).hexdigest()
 
     async def run(self, link: Link, keys: list[str], *texts: bytes, **options: Any) -> Any:
@@ -54,6 +57,7 @@ submit = ModelScript("counting", "ensure", flags="")
 ensure = ModelScript("counting", "ensure")
 cancel = ModelScript("cancel")
 claim = ModelScript("claim")
+request = ModelScript("request", flags="no-writes")
 commit = ModelScript("counting", "commit")
 beat = ModelScript("beat")
 card = ModelScript("card")

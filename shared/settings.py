@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Annotated, Literal
 
 import platformdirs
-from pydantic import BeforeValidator, ByteSize, Field, FilePath, field_validator
+from pydantic import AfterValidator, BeforeValidator, ByteSize, Field, FilePath, field_validator
 from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
 
 from shared.keys import MODEL_NAME
@@ -24,6 +24,13 @@ def _split(given: object) -> list[str]:
     return [part for part in parts if part]
 
 
+def _is_a_model_name(name: str) -> str:
+    if not MODEL_NAME.fullmatch(name):
+        raise ValueError(f"a name must match {MODEL_NAME.pattern}")
+    return name
+
+
+ModelName = Annotated[str, AfterValidator(_is_a_model_name)]
 # Given with commas between, or as a flag that is repeated.
 Words = Annotated[list[str], NoDecode, BeforeValidator(_split)]
 
@@ -107,14 +114,18 @@ class PullSettings(Settings):
 
 
 class WorkerSettings(RedisSettings, ModelsSettings, PullSettings):
-    name: str | None = Field(None, description="The name to serve under, in place of the hub id or the folder's name.")
-    aliases: Words = Field([], description="Other names to serve it under.")
+    name: ModelName | None = Field(
+        None, description="The name to serve under, in place of the hub id or the folder's name."
+    )
+    aliases: Annotated[list[ModelName], NoDecode, BeforeValidator(_split)] = Field(
+        [], description="Other names to serve it under."
+    )
     task: Literal["auto", "generate", "embed", "rerank"] = Field(
         "auto", description="generate, embed or rerank. auto goes by the checkpoint."
     )
     chat_template: str | None = Field(None, description="A Jinja template, or its file, in place of the model's own.")
     lora: Words = Field([], description="A LoRA adapter to serve beside the model, as NAME=PATH. It may be repeated.")
-    engine: Literal["auto", "batching", "stock"] = Field(
+    engine: str = Field(
         "auto", description="batching or stock, for a transformers checkpoint. auto takes batching where it can."
     )
     engine_url: str | None = Field(None, description="A vLLM or SGLang server that runs the model for this worker.")
@@ -158,21 +169,9 @@ class WorkerSettings(RedisSettings, ModelsSettings, PullSettings):
         25, ge=0, description="Seconds that a draining worker spends on jobs that no peer can continue."
     )
 
-    @field_validator("name")
-    @classmethod
-    def _is_a_model_name(cls, name: str | None) -> str | None:
-        if name is not None and not MODEL_NAME.fullmatch(name):
-            raise ValueError(f"a name must match {MODEL_NAME.pattern}")
-        return name
-
     @property
     def adapters(self) -> dict[str, str]:
         return {name: path for name, _, path in (entry.partition("=") for entry in self.lora)}
-
-    @field_validator("aliases")
-    @classmethod
-    def _are_model_names(cls, names: list[str]) -> list[str]:
-        return list(filter(None, map(cls._is_a_model_name, names)))
 
     @field_validator("lora")
     @classmethod

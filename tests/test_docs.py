@@ -1,13 +1,19 @@
 """The manual says what the product does."""
 
+import json
 import re
+import shutil
 from pathlib import Path
 
+from safetensors.torch import load_file, save_file
+
 from api.errors import STATUS
+from bench.harness.processes import BATON
+from bench.harness.stack import Gateway
 from bench.harness.workers import Quirks
 from cli.reference import settings_page
 from shared.errors import Code
-from tests.client import Stream, story
+from tests.client import Stream, http, outcome, post, story
 
 ROOT = Path(__file__).parent.parent
 
@@ -51,3 +57,30 @@ def test_the_redis_cli_commands_work_and_every_key_and_field_is_documented(stack
         assert f"`{re.sub(r'(job|log|worker):.*', lambda kind: kind[1] + ':ID', key).replace('tiny', 'M')}`" in manual
     for field in redis.client.hkeys(f"baton:{{tiny}}:job:{running.job_id}") + redis.client.hkeys("baton:{tiny}:card"):
         assert f"`{field}`" in manual
+
+
+def test_a_dialect_an_engine_and_a_family_each_take_the_file_and_the_line_that_the_manual_shows(stack, tiny):
+    source, model = stack.folder / "source", Path(shutil.copytree(tiny, stack.folder / "alpaca"))
+    for package in ("api", "cli", "shared", "worker"):
+        shutil.copytree(ROOT / package, source / package)
+    for code, name in re.findall(r"```python\n(# (\S+)\n.*?)```", page("contributing.md"), re.DOTALL):
+        (file := source / name).write_text(code)
+        listing = file.with_name("__init__.py")
+        listing.write_text(listing.read_text().replace("_MODULES = [", f'_MODULES = ["{file.stem}", '))
+    weights, config = model / "model.safetensors", model / "config.json"
+    save_file({re.sub("^model", "body", name): one for name, one in load_file(tiny / weights.name).items()}, weights)
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"model_type": "alpaca"}))
+
+    environment = {"PYTHONPATH": str(source), "BATON_REDIS_URL": stack.redis().url, "BATON_DTYPE": "float32"}
+    api, *workers = [
+        stack.run([*BATON, *words], environment)
+        for words in (["api", "--port=0"], ["worker", str(tiny), "--name=echo", "--engine=echo"], ["worker", model])
+    ]
+    stack.worker(tiny)
+    gateway = Gateway(api, int(api.wait_for_log(r"port (\d+)")[1]))
+    for worker in workers:
+        worker.wait_for_log("Serving")
+    asked = http.post(f"{gateway.url}/ask", json={"model": "echo", "question": "abc"})
+    assert asked.json() == {"answer": "abcabcab"}
+    assert outcome(post(gateway, story(model="alpaca")).json()) == outcome(post(gateway, story()).json())
+    assert "/ask" in http.get(f"{gateway.url}/openapi.json").json()["paths"]

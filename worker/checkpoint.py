@@ -11,10 +11,11 @@ from safetensors import SafetensorError, safe_open
 from shared.errors import FatalError
 from shared.settings import PullSettings
 from worker.engine.files import adapter_weights, read_json, weight_files
+from worker.engine.protocol import Report
 from worker.hub import HUB_ID, SHARD_NUMBER, download
-from worker.model import Report
 
-_DESCRIBING = ["*config.json", "*token*", "chat_template.*", "vocab.*", "merges.txt", "modules.json", "[0-9]_*/*"]
+_DESCRIBING = ["*config.json", "*token*", "vocab.*", "merges.txt", "modules.json", "[0-9]_*/*"]
+_DESCRIBING += ["chat_template.*", "additional_chat_templates/*"]
 _GGML_SIGNATURES = (b"lmgg", b"fmgg", b"tjgg")
 
 

@@ -1,31 +1,33 @@
 """Downloads from the Hugging Face hub."""
 
+import os
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import errors, list_repo_files, snapshot_download
+from httpx2 import ProxyError
+from huggingface_hub import errors, list_repo_files, logging, snapshot_download
 from tqdm import tqdm
 
 from shared.errors import FatalError, brief
 from shared.settings import PullSettings
 from worker.engine.files import WEIGHT_PATTERNS, weight_files
-from worker.model import Report
+from worker.engine.protocol import Report
 
 # OWNER/NAME, OWNER/NAME:QUANTISATION or OWNER/NAME/FILE.gguf
 HUB_ID = re.compile(r"(?P<repo>\w[\w.-]*(/[\w.-]+)?)(:(?P<tag>[\w.-]+)|/(?P<file>[\w./+-]+\.gguf))?")
 SHARD_NUMBER = re.compile(r"-\d{5}-of-(\d{5})\.gguf$")
 
 _DESCRIPTIONS = ["*.json", "*.jinja", "*.txt", "*.model", "*.tiktoken"]
-# Subfolders hold other formats, but for sentence-transformers' numbered modules.
-_IGNORED = ["[!0-9]*/*", "consolidated*"]
 _USUAL_QUANTISATION = "Q4_K_M"
 
 
 def download(source: str, settings: PullSettings, report: Report, *, with_weights: bool) -> Path:
     """A checkpoint's folder, or a GGUF file."""
+    if "HF_HUB_VERBOSITY" not in os.environ:
+        logging.set_verbosity_error()
     parts = HUB_ID.fullmatch(source)
     assert parts
     repo = parts["repo"]
@@ -40,7 +42,12 @@ def download(source: str, settings: PullSettings, report: Report, *, with_weight
 
     def fetch(patterns: list[str], ignored: list[str]) -> Path:
         options: dict[str, Any] = {"allow_patterns": patterns, "ignore_patterns": ignored, "tqdm_class": Progress}
-        return Path(snapshot_download(repo, revision=settings.revision, **options))
+        try:
+            return Path(snapshot_download(repo, revision=settings.revision, **options))
+        except ProxyError:  # The one failure of the network on which the hub's client does not turn to its cache.
+            with suppress(errors.LocalEntryNotFoundError):
+                return Path(snapshot_download(repo, revision=settings.revision, local_files_only=True, **options))
+            raise
 
     report("looking for the model")
     with _explained(repo, settings.revision):
@@ -48,7 +55,7 @@ def download(source: str, settings: PullSettings, report: Report, *, with_weight
             descriptions = _DESCRIPTIONS + ["*.py"] * settings.trust_remote_code
             for weights in WEIGHT_PATTERNS:
                 wanted = [weights, weights.replace("pytorch", "adapter"), f"*/{weights}"] if with_weights else []
-                folder = fetch(descriptions + wanted, _IGNORED)
+                folder = fetch(descriptions + wanted, _other_formats(descriptions + wanted))
                 if weight_files(folder) or not with_weights:
                     return folder
         names = [name for name in _file_names(repo, settings.revision) if name.endswith(".gguf")]
@@ -56,6 +63,11 @@ def download(source: str, settings: PullSettings, report: Report, *, with_weight
             return folder
         name = parts["file"] or _choose_gguf(repo, names, parts["tag"])
         return fetch([SHARD_NUMBER.sub("-*.gguf", name)], []) / name
+
+
+def _other_formats(patterns: list[str]) -> list[str]:
+    """They lie in subfolders. But so do sentence-transformers' numbered modules, and a model's other templates."""
+    return ["consolidated*", *(f"[!0-9]*/{pattern}" for pattern in patterns if pattern != "*.jinja")]
 
 
 def _file_names(repo: str, revision: str | None) -> list[str]:

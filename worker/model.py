@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 
-from worker.engine.protocol import Engine
+from worker.engine.protocol import Engine, Report
 from worker.text.conversation import describe_conversation
 from worker.text.profile import TextProfile
 
@@ -35,6 +35,4 @@ class Model:
         }
 
 
-# Tells the fleet what loading is doing now.
-Report = Callable[[str], None]
 Loader = Callable[[Report], Model]

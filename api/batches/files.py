@@ -8,7 +8,7 @@ from typing import Literal
 
 import msgspec
 
-from api.batches.index import Index
+from api.batches.index import MAX_PAGE, Index
 from shared.errors import Code, RequestError
 from shared.keys import file_keys
 from shared.link import Link
@@ -38,7 +38,7 @@ class _Stored(msgspec.Struct):
 class Files:
     def __init__(self, link: Link) -> None:
         self._link = link
-        self.index = Index(link, "files")
+        self.index = Index(link, "files", usual_page=MAX_PAGE)
 
     async def add(self, owner: str, filename: str, parts: AsyncIterable[bytes], ttl: int) -> File:
         """It can be seen only once it is whole. What a broken upload leaves lapses."""
@@ -60,9 +60,8 @@ class Files:
         return file
 
     async def find(self, owner: str, file_id: str) -> File | None:
-        text = re.fullmatch(r"file-[0-9a-f]{24}(-output|-errors)?", file_id) and await self._link.call(
-            "GET", file_keys(file_id)[0]
-        )
+        is_an_id = re.fullmatch(r"file-[0-9a-f]{24}(-output|-errors)?", file_id)
+        text = is_an_id and await self._link.call("GET", file_keys(file_id)[0])
         return stored.file if text and (stored := msgspec.json.decode(text, type=_Stored)).owner == owner else None
 
     async def get(self, owner: str, file_id: str) -> File:

@@ -6,6 +6,7 @@ from typing import Any
 
 from starlette.datastructures import QueryParams
 
+from api.body import whole_number
 from shared.errors import Code, RequestError
 from shared.keys import index_key
 from shared.link import Link
@@ -14,8 +15,8 @@ MAX_PAGE = 10_000
 
 
 class Index:
-    def __init__(self, link: Link, kind: str) -> None:
-        self._link, self._kind = link, kind
+    def __init__(self, link: Link, kind: str, usual_page: int) -> None:
+        self._link, self._kind, self._usual_page = link, kind, usual_page
 
     async def add(self, owner: str, item_id: str, expires_at: int) -> None:
         key = index_key(self._kind, owner)
@@ -35,13 +36,15 @@ class Index:
         is_wanted: Callable[[Any], bool] = bool,
     ) -> dict[str, Any]:
         """`find` gives an item, or None if it is gone."""
-        key, given = index_key(self._kind, owner), query.get("limit", "100")
-        if not (given.isascii() and given.isdigit() and 1 <= (limit := int(given[:9])) <= MAX_PAGE):
+        key, limit = index_key(self._kind, owner), whole_number(query.get("limit", str(self._usual_page)))
+        if not 1 <= limit <= MAX_PAGE:
             raise RequestError(Code.INVALID_REQUEST, f"limit: It must be from 1 to {MAX_PAGE}.", "limit")
         ids = await self.ids(owner)
         ids = ids if query.get("order") == "asc" else ids[::-1]
         if after := query.get("after"):
-            ids = ids[ids.index(after) + 1 :] if after in ids else []
+            if after not in ids:  # An empty page would say that the list has ended.
+                raise RequestError(Code.INVALID_REQUEST, "after: It is not in the list; start again.", "after")
+            ids = ids[ids.index(after) + 1 :]
         found: dict[str, Any] = {}
         for item_id in ids:
             if (item := await find(item_id)) is None:

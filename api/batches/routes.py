@@ -14,8 +14,8 @@ from starlette.responses import Response, StreamingResponse
 
 from api.access import key_of
 from api.batches.files import PART_BYTES, Files
-from api.batches.store import WINDOW_SECONDS, Batches
-from api.body import read_json, stream_body, validate
+from api.batches.store import RUNNING, WINDOW_SECONDS, Batches
+from api.body import read_json, stream_body, validate, whole_number
 from api.dialects.base import Schema, refusal
 from api.errors import ErrorBody, json_response
 from shared.errors import Code, RequestError
@@ -25,10 +25,15 @@ from shared.settings import GatewaySettings
 _FORM_BYTES = 64 * 1024  # Room for what surrounds the file in its form.
 
 
+class Expiry(Schema):
+    seconds: int = Field(ge=1)
+
+
 class NewBatch(Schema):
     input_file_id: str
     endpoint: Literal["/v1/chat/completions", "/v1/completions", "/v1/embeddings", "/v1/responses", "/v1/rerank"]
     completion_window: Literal["24h"] = "24h"
+    output_expires_after: Expiry | None = None
     metadata: dict[Annotated[str, Field(max_length=64)], Annotated[str, Field(max_length=512)]] | None = Field(
         None, max_length=16
     )
@@ -53,8 +58,8 @@ def file_routes(link: Link, settings: GatewaySettings) -> APIRouter:
                 raise RequestError(Code.REQUEST_TOO_LARGE, message)
             if form.get("purpose") != "batch":
                 raise refusal("purpose", "Baton keeps files only for batches, so it must be batch")
-            asked = str(form.get("expires_after[seconds]", settings.file_ttl))
-            if not (asked.isascii() and asked.isdigit() and (ttl := min(int(asked[:12]), settings.file_ttl))):
+            asked = whole_number(str(form.get("expires_after[seconds]", settings.file_ttl)))
+            if not (ttl := min(asked, settings.file_ttl)):
                 raise refusal("expires_after.seconds", "It must be a positive whole number")
             return json_response(
                 await files.add(key_of(request).id, (upload.filename or "")[:255], _parts(upload), ttl)
@@ -91,11 +96,8 @@ def file_routes(link: Link, settings: GatewaySettings) -> APIRouter:
 
 
 def batch_routes(link: Link, settings: GatewaySettings) -> APIRouter:
-    router, files, batches = (
-        APIRouter(tags=["Batches"], responses={"4XX": {"model": ErrorBody}}),
-        Files(link),
-        Batches(link),
-    )
+    router = APIRouter(tags=["Batches"], responses={"4XX": {"model": ErrorBody}})
+    files, batches = Files(link), Batches(link)
 
     @router.post("/v1/batches")
     async def create_batch(request: Request) -> Response:
@@ -103,9 +105,8 @@ def batch_routes(link: Link, settings: GatewaySettings) -> APIRouter:
         file = await files.get(key.id, asked.input_file_id)
         if file.expires_at < (needed_until := int(time.time()) + WINDOW_SECONDS + 3600):
             await files.publish(key.id, msgspec.structs.replace(file, expires_at=needed_until))
-        return json_response(
-            (await batches.add(key, file.id, asked.endpoint, asked.metadata, settings.file_ttl)).shown()
-        )
+        ttl = min(expiry.seconds if (expiry := asked.output_expires_after) else settings.file_ttl, settings.file_ttl)
+        return json_response((await batches.add(key, file.id, asked.endpoint, asked.metadata, ttl)).shown())
 
     @router.get("/v1/batches")
     async def list_batches(request: Request) -> Response:
@@ -122,9 +123,7 @@ def batch_routes(link: Link, settings: GatewaySettings) -> APIRouter:
     async def cancel_batch(batch_id: str, request: Request) -> Response:
         """One that has already ended stays as it is."""
         batch = await batches.get(key_of(request).id, batch_id)
-        return json_response(
-            (await batches.move(batch.id, ("validating", "in_progress"), "cancelling") or batch).shown()
-        )
+        return json_response((await batches.move(batch.id, RUNNING, "cancelling") or batch).shown())
 
     return router
 

@@ -22,8 +22,8 @@ from api.batches.store import OPEN, Batch, Batches
 from api.body import validate
 from api.dialects import dialect_at
 from api.errors import STATUS, error_body
+from api.gateway import Gateway
 from api.reader import Terms
-from api.relay import Relay, read_whole
 from shared import scripts
 from shared.chunks import encode
 from shared.errors import Code, RequestError
@@ -39,9 +39,9 @@ _OUTAGES = (Code.REDIS_UNAVAILABLE, Code.REDIS_FULL, Code.SHUTTING_DOWN)
 
 
 class Turn:
-    def __init__(self, relay: Relay, batch_id: str, concurrency: int, others_wait: Callable[[], bool]) -> None:
-        self._relay, self._id, self._concurrency, self._others_wait = relay, batch_id, concurrency, others_wait
-        self._batches, self._files = Batches(relay.link), Files(relay.link)
+    def __init__(self, gateway: Gateway, batch_id: str, concurrency: int, others_wait: Callable[[], bool]) -> None:
+        self._gateway, self._id, self._concurrency, self._others_wait = gateway, batch_id, concurrency, others_wait
+        self._batches, self._files = Batches(gateway.link), Files(gateway.link)
         self._lease = secrets.token_hex(8)
         self._batch = Batch(batch_id, {})
 
@@ -59,7 +59,7 @@ class Turn:
             if error.failure.code in _OUTAGES:
                 raise RedisUnavailableError(error.failure.message) from None
             problem = [{"code": error.failure.code, "message": error.failure.message, "line": None, "param": None}]
-            await self._end("failed", errors=json.dumps(problem))
+            await self._end("cancelled" if self._batch.status == "cancelling" else "failed", errors=json.dumps(problem))
         await self._batches.change(self._id, lease=self._lease, lease_ms=0)
 
     @property
@@ -93,7 +93,7 @@ class Turn:
         return self._files.content(await self._files.get(self._batch.key.id, self._batch.fields["input_file_id"]))
 
     async def _validate(self) -> None:
-        longest = self._relay.settings.max_body_bytes
+        longest = self._gateway.settings.max_body_bytes
         total, errors = await lines.check(await self._content(), self._batch.fields["endpoint"], longest)
         if errors:
             await self._batches.move(self._id, ("validating",), "failed", errors=json.dumps(errors))
@@ -103,7 +103,7 @@ class Turn:
 
     async def _unfinished(self) -> AsyncIterator[Line]:
         finished = await self._batches.finished_lines(self._id)
-        async for number, text in lines.texts(await self._content(), self._relay.settings.max_body_bytes):
+        async for number, text in lines.texts(await self._content(), self._gateway.settings.max_body_bytes):
             if number not in finished:
                 yield lines.parse(number, text, self._batch.fields["endpoint"])
 
@@ -125,29 +125,27 @@ class Turn:
             await cancel(*running)
 
     async def _run_line(self, line: Line) -> None:
-        relay, key, job_id = self._relay, self._batch.key, self._job_id(line)
+        gateway, key, job_id = self._gateway, self._batch.key, self._job_id(line)
         dialect, queue = dialect_at(self._batch.fields["endpoint"]), None
         # The job outlives this turn, and its result waits for the next.
         keep_ms = max(self._batch.number("expires_at") - int(time.time()), 0) * 1000 + 60_000
         try:
             request = validate(dialect.request, line.body | {"stream": False})
             job = msgspec.structs.replace(request.to_job(dialect.name), is_background=True, user=self._id)
-            job = await relay.prepare(job, request, key)
-            queue, reader = (
-                job.model,
-                await relay.open(job_id, job, Terms(keep_ms, keep_ms, digest=job_id, is_unique=True)),
-            )
+            job = await gateway.prepare(job, request, key)
+            reader = await gateway.relay.open(job_id, job, Terms(keep_ms, keep_ms, digest=job_id))
+            queue = job.model
             try:
-                status, body = 200, dialect.reply(job_id, reader.job, None).whole(await read_whole(reader))
+                status, body = 200, dialect.reply(job_id, reader.job, None).whole(await reader.read_whole())
             finally:
-                relay.release(reader)
+                gateway.relay.release(reader)
         except RequestError as error:
             if error.failure.code in _OUTAGES:
                 raise
             status, body = STATUS.get(error.failure.code, 500), error_body(error.failure)
         await self._record(line, {"status_code": status, "request_id": job_id, "body": body}, None)
         if queue:
-            await scripts.cancel(relay.link, queue, job=job_id)
+            await scripts.cancel(gateway.link, queue, job=job_id)
 
     async def _record(self, line: Line, response: dict[str, Any] | None, error: dict[str, str] | None) -> None:
         result = {"id": f"batch_req_{self._job_id(line)}", "custom_id": line.custom_id, "line": line.number}
@@ -159,14 +157,12 @@ class Turn:
     async def _finish(self) -> None:
         status = "cancelled" if self._batch.status == "cancelling" else "completed" if self._is_whole else "expired"
         if self._batch.number("total") and not self._is_whole:
-            await self._relay.catalog.refresh()
-            error, cards = (
-                {"code": f"batch_{status}", "message": f"The batch was {status} first."},
-                self._relay.catalog.cards,
-            )
+            await self._gateway.catalog.refresh()
+            error = {"code": f"batch_{status}", "message": f"The batch was {status} first."}
+            cards = self._gateway.catalog.cards
             async for line in self._unfinished():
                 if isinstance(name := line.body.get("model"), str) and name in cards:  # It may have been begun.
-                    await scripts.cancel(self._relay.link, cards[name].get("base", name), job=self._job_id(line))
+                    await scripts.cancel(self._gateway.link, cards[name].get("base", name), job=self._job_id(line))
                 await self._record(line, None, error)
         await self._end(status)
 
@@ -175,14 +171,8 @@ class Turn:
         batch, now = self._batch, int(time.time())
         for kind, outcome, field in (("output", "completed", "output_file_id"), ("errors", "failed", "error_file_id")):
             if size := batch.number(f"{outcome}_bytes"):
-                file = File(
-                    batch.file_id(kind),
-                    size,
-                    f"{batch.id}_{kind}.jsonl",
-                    "batch_output",
-                    now,
-                    now + batch.number("file_ttl"),
-                )
+                name, expires_at = f"{batch.id}_{kind}.jsonl", now + batch.number("file_ttl")
+                file = File(batch.file_id(kind), size, name, "batch_output", now, expires_at)
                 fields[field] = (await self._files.publish(batch.key.id, file)).id
         await self._batches.move(self._id, OPEN, status, finalizing_at=str(now), **fields)
         logger.info("Batch %s: %s.", self._id, status)

@@ -10,14 +10,17 @@ from typing import Any
 
 import uvloop
 from redis import Redis, RedisError, Sentinel
+from redis.backoff import NoBackoff
+from redis.exceptions import AuthenticationError, NoPermissionError, OutOfMemoryError
+from redis.retry import Retry
 from rq import Queue, SimpleWorker
 from rq.job import Job
 from rq.serializers import JSONSerializer
 
 from api.batches.runner import Turn
 from api.batches.store import Batches
-from api.relay import Relay
-from shared.errors import FatalError
+from api.gateway import Gateway
+from shared.errors import FatalError, brief
 from shared.link import Link, RedisUnavailableError, RedisUnsuitableError
 from shared.redis_url import RedisUrl
 from shared.settings import BatchSettings, GatewaySettings
@@ -32,6 +35,8 @@ _PATIENT: dict[str, Any] = {"queue_timeout": 10**6, "max_queue": 10**9}
 
 
 class _Worker(SimpleWorker):
+    max_connection_wait_time = 1.0  # rq's pause between tries would grow to a minute.
+
     def _install_signal_handlers(self) -> None:
         """A turn is safe to end at any point, so a signal ends the process, where rq would wait for the turn."""
 
@@ -46,14 +51,14 @@ def serve(settings: BatchSettings) -> None:
     class TurnJob(Job):
         @property
         def func(self) -> Callable[..., None]:
-            """Whatever the job in Redis names, only this is ever run."""
+            """Whatever function the job in Redis names."""
             return take_turn
 
     def take_turn(batch_id: str) -> None:
         async def turn() -> None:
-            relay = Relay(as_gateway)
-            async with relay.following():
-                await Turn(relay, batch_id, settings.batch_concurrency, others_wait).take()
+            gateway = Gateway(as_gateway)
+            async with gateway.running():
+                await Turn(gateway, batch_id, settings.batch_concurrency, others_wait).take()
 
         with suppress(RedisUnavailableError):  # The link has logged it, and the batch will get another turn.
             uvloop.run(turn())
@@ -68,14 +73,21 @@ def serve(settings: BatchSettings) -> None:
     threading.Thread(target=lambda: uvloop.run(_keep_sweeping(settings, queue)), name="sweep", daemon=True).start()
     logging.getLogger("rq").setLevel(logging.CRITICAL)
     logger.info("Running batches.")
+    # rq takes its socket's timeout from worker_ttl, and by default would wait on a frozen server for seven minutes.
+    options: dict[str, Any] = {"serializer": JSONSerializer, "job_class": TurnJob, "worker_ttl": 20}
+    has_said_full = False
     for pause in back_off(0.2):
-        with suppress(RedisError):
-            options: dict[str, Any] = {
-                "serializer": JSONSerializer,
-                "job_class": TurnJob,
-                "exception_handlers": [_log_failure],
-            }
-            _Worker([queue], connection=connection, **options).work(logging_level="CRITICAL")
+        try:
+            worker = _Worker([queue], connection=connection, exception_handlers=[_log_failure], **options)
+            worker.work(logging_level="CRITICAL")
+        except (AuthenticationError, NoPermissionError) as error:
+            raise FatalError(f"Redis refused rq: {brief(error)}. An ACL user needs ~rq:* too.") from None
+        except OutOfMemoryError:
+            if not has_said_full:
+                logger.warning("Redis is out of memory, so batches wait until it has room.")
+            has_said_full = True
+        except RedisError:
+            pass  # The sweep's link logs an outage.
         time.sleep(pause)
 
 
@@ -94,7 +106,8 @@ async def _check_topology(settings: BatchSettings) -> None:
 
 def _connect(given: str) -> Redis:
     url = RedisUrl.parse(given)
-    options: dict[str, Any] = {"socket_connect_timeout": 3, "socket_keepalive": True, "protocol": 2} | url.options
+    options: dict[str, Any] = {"socket_connect_timeout": 3, "socket_keepalive": True, "protocol": 2}
+    options |= {"retry": Retry(NoBackoff(), 0)} | url.options
     if url.topology == "sentinel":
         master: Redis = Sentinel(
             url.nodes, sentinel_kwargs=url.sentinel_options | {"socket_timeout": 3}, **options

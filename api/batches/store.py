@@ -17,7 +17,8 @@ from shared.keys import OPEN_BATCHES, batch_keys
 from shared.link import Link
 
 WINDOW_SECONDS = 24 * 3600
-OPEN = ("validating", "in_progress", "cancelling")
+RUNNING = ("validating", "in_progress")
+OPEN = (*RUNNING, "cancelling")
 _STAGES = ("in_progress", "finalizing", "completed", "failed", "expired", "cancelling", "cancelled")
 
 
@@ -61,7 +62,7 @@ class Batch:
 class Batches:
     def __init__(self, link: Link) -> None:
         self._link = link
-        self.index = Index(link, "batches")
+        self.index = Index(link, "batches", usual_page=20)
 
     async def add(self, key: ApiKey, file_id: str, endpoint: str, metadata: object, ttl: int) -> Batch:
         batch_id, now = f"batch_{secrets.token_hex(12)}", int(time.time())
@@ -105,10 +106,11 @@ class Batches:
         return found
 
     async def reading(self, owner: str, file_id: str) -> Batch | None:
-        """An open batch that has this file as its input."""
+        """A batch that has yet to run this file. One that is being cancelled does not count: in a full Redis it
+        cannot end, and deleting files is the way to make room."""
         for member in await self._link.call("ZRANGE", OPEN_BATCHES, 0, -1):
             batch = await self.find(owner, member.decode())
-            if batch and batch.status in OPEN and batch.fields["input_file_id"] == file_id:
+            if batch and batch.status in RUNNING and batch.fields["input_file_id"] == file_id:
                 return batch
         return None
 

@@ -2,13 +2,24 @@
 
 import json
 from collections.abc import Iterator
+from itertools import groupby
 from typing import Annotated, Any, Literal
 
 import msgspec
-from pydantic import BeforeValidator, Field
+from pydantic import BeforeValidator, Field, field_validator
 
 from api.dialects.anthropic_reply import CountReply, MessageEvent, MessageObject, MessageReply, TokenCount, refuse
-from api.dialects.base import Count, Dialect, GenerationRequest, Schema, StopString, as_content, text_as_part
+from api.dialects.base import (
+    Count,
+    Dialect,
+    GenerationRequest,
+    Probability,
+    Schema,
+    StopString,
+    Temperature,
+    as_content,
+    text_as_part,
+)
 from api.dialects.tools import MAX_TOOLS, ToolName, call_message, json_constraint, reasoning_options, tool_fields
 from shared.jobs import Job, Sampling, Tool
 
@@ -40,14 +51,31 @@ class PlainText(Schema):
 class Document(Schema):
     type: Literal["document"]
     source: PlainText
+    title: str = ""
+    context: str = ""
+
+    @property
+    def text(self) -> str:
+        return "\n".join(filter(None, (self.title, self.context, self.source.data)))
+
+
+class SearchResult(Schema):
+    type: Literal["search_result"]
+    title: str
+    source: str
+    content: list[Text]
+
+    @property
+    def text(self) -> str:
+        return "\n".join([self.title, self.source, *(part.text for part in self.content)])
 
 
 class ToolReference(Schema):
     type: Literal["tool_reference"]
-    tool_name: str
+    text: str = Field(alias="tool_name")
 
 
-Shown = Text | Image | Document | ToolReference
+Shown = Text | Image | Document | SearchResult | ToolReference
 
 
 class ToolUse(Schema):
@@ -62,6 +90,7 @@ class ToolResult(Schema):
     tool_use_id: str
     content: Annotated[list[Annotated[Shown, Field(discriminator="type")]], text_as_part("text")] = []
     is_error: bool = False
+    status: Literal["completed", "failed"] = "completed"
 
 
 class Thinking(Schema):
@@ -84,7 +113,7 @@ class Message(Schema):
     def turns(self) -> Iterator[dict[str, Any]]:
         """A job has each tool's result as a message of its own."""
         for result in self.results:
-            parts = ["Error:"] * result.is_error + list(map(_part, result.content))
+            parts = ["Error:"] * (result.is_error or result.status == "failed") + list(map(_part, result.content))
             yield {"role": "tool", "tool_call_id": result.tool_use_id, "content": as_content(parts)}
         shown = [_part(block) for block in self.content if isinstance(block, Shown)]
         uses = [block for block in self.content if isinstance(block, ToolUse)]
@@ -132,6 +161,17 @@ class CountRequest(GenerationRequest):
     output_config: OutputConfig = OutputConfig()
     stream: Annotated[bool, BeforeValidator(lambda _: False)] = False
 
+    not_honoured = dict.fromkeys(["mcp_servers", "container", "thread"], ())
+
+    @field_validator("messages")
+    @classmethod
+    def _join_runs(cls, messages: list[Message]) -> list[Message]:
+        """Messages of one role in a row are one turn."""
+        return [
+            Message.model_construct(role=role, content=[block for message in run for block in message.content])
+            for role, run in groupby(messages, key=lambda message: message.role)
+        ]
+
     def to_job(self, dialect: str) -> Job:
         texts = [text for block in self.system if (text := _without_billing(block.text))]
         messages = [{"role": "system", "content": "\n\n".join(texts)}] if texts else []
@@ -152,7 +192,7 @@ class CountRequest(GenerationRequest):
             **tool_fields(
                 [Tool(tool.name, tool.description, tool.input_schema, tool.strict) for tool in self.tools],
                 choice.type if choice.type == "auto" or choice.type == "none" else "required",
-                (choice.name or "(none given)") if choice.type == "tool" else None,
+                forced=choice.name if choice.type == "tool" else None,
                 parallel=not choice.disable_parallel_tool_use,
             ),
         )
@@ -168,9 +208,9 @@ class CountRequest(GenerationRequest):
 
 class MessageRequest(CountRequest):
     stream: bool = False
-    max_tokens: Count = Field(ge=1)
-    temperature: float | None = Field(None, ge=0, le=2)
-    top_p: float | None = Field(None, ge=0, le=1)
+    max_tokens: Count = Field(ge=0, description="0 only fills the prefix cache.")
+    temperature: Temperature | None = None
+    top_p: Probability | None = None
     top_k: Count | None = Field(None, ge=0)
     stop_sequences: list[StopString] = Field([], max_length=64)
     output_format: OutputFormat | None = Field(None, description="The older place of output_config.format.")
@@ -188,9 +228,7 @@ class MessageRequest(CountRequest):
 
 
 def _part(block: Shown) -> str | None:
-    if isinstance(block, Document):
-        return block.source.data
-    return block.text if isinstance(block, Text) else block.tool_name if isinstance(block, ToolReference) else None
+    return None if isinstance(block, Image) else block.text
 
 
 def _without_billing(text: str) -> str:

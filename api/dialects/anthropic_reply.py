@@ -1,6 +1,5 @@
 """Anthropic's `/v1/messages` and its `count_tokens`: the replies."""
 
-import json
 from contextlib import suppress
 from typing import Any, Literal
 
@@ -9,9 +8,10 @@ from starlette.datastructures import Headers
 from starlette.responses import Response
 from typing_extensions import TypedDict
 
-from api.dialects.base import Reply, Result
+from api.dialects.base import Reply
 from api.dialects.blocks import Block, BlockReply, Event
 from api.errors import STATUS, error_response
+from api.results import Result
 from shared.errors import Failure
 
 _ERROR_TYPES = {
@@ -60,6 +60,8 @@ class MessageReply(BlockReply):
         tally, ending = self.tally, self.ending
         reason = _STOP_REASONS[str(ending.finish_reason)] if ending else None
         reason = "stop_sequence" if ending and ending.stop in self.job.stop else reason
+        if reason == "max_tokens" and tally.completion_tokens < (self.job.max_tokens or 0):
+            reason = "model_context_window_exceeded"
         return {
             "id": f"msg_{self.job_id}",
             "type": "message",
@@ -114,7 +116,7 @@ class CountReply(Reply):
 
 
 def refuse(failure: Failure, _request: Headers, headers: dict[str, str]) -> Response:
-    return error_response(failure, headers | {"request-id": headers.get("x-request-id", "")}, _error_body(failure))
+    return error_response(failure, headers, _error_body(failure))
 
 
 def _error_body(failure: Failure) -> Event:
@@ -132,9 +134,7 @@ def _content(block: Block) -> dict[str, Any]:
         return {"type": "thinking", "thinking": block.text, "signature": _SIGNATURE}
     arguments: dict[str, Any] = {}
     with suppress(ValueError, RecursionError):  # The arguments of a call that was cut short are not JSON.
-        # A model that writes a file often leaves its line breaks unescaped.
-        escaped = json.dumps(json.loads(block.text, strict=False))
-        arguments = msgspec.json.decode(escaped, type=dict[str, Any])
+        arguments = msgspec.json.decode(block.text, type=dict[str, Any])
     return {"type": "tool_use", "id": block.call_id, "name": block.name, "input": arguments}
 
 

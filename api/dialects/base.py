@@ -4,7 +4,7 @@ import hashlib
 import secrets
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable, Iterable
 from dataclasses import dataclass
 from typing import Annotated, Any, ClassVar
 
@@ -14,7 +14,8 @@ from starlette.responses import Response
 
 from api.conversations import Conversation
 from api.errors import error_response
-from shared.chunks import Chunk, Delta, encode, merge
+from api.results import Result, Tally
+from shared.chunks import Chunk, encode
 from shared.errors import Code, Failure, RequestError
 from shared.jobs import Job
 
@@ -23,7 +24,12 @@ _LARGEST_INT = 2**31 - 1
 
 # Any limit beyond the context means the same, so a huge one is cut to what JSON and Lua carry exactly.
 Count = Annotated[int, BeforeValidator(lambda value: min(value, _LARGEST_INT) if type(value) is int else value)]
+Temperature = Annotated[float, Field(ge=0, le=2, description="0 is greedy. Unset: the model's default, or 1.")]
+Probability = Annotated[float, Field(ge=0, le=1)]
+Seed = Annotated[int, Field(ge=-(2**63), lt=2**64)]
 StopString = Annotated[str, Field(max_length=1024)]
+# Reads a response that is kept for the caller, by its id.
+ReadKept = Callable[[str], Awaitable[Conversation]]
 
 
 class Schema(BaseModel):
@@ -109,42 +115,9 @@ def as_content(parts: list[str | None]) -> str | list[dict[str, str]]:
     return [{"type": "image"} if part is None else {"type": "text", "text": part} for part in parts]
 
 
-class Tally:
-    """Counts a job's tokens from its chunks, so that each is counted once however many workers had a part."""
-
-    def __init__(self, job: Job) -> None:
-        self.prompt_tokens = self.completion_tokens = self.cached_tokens = self.reasoning_tokens = 0
-        self.context_length = 0
-        self._n = job.n
-
-    def count(self, chunk: Chunk) -> None:
-        if chunk.accepted:
-            self.prompt_tokens, self.context_length = chunk.accepted.prompt_tokens, chunk.accepted.context_length
-        for delta in chunk.choices:
-            self.completion_tokens += len(delta.ids)
-            self.reasoning_tokens += delta.reasoning_tokens
-            if delta.index % self._n == 0:  # A prompt counts once, whatever its number of choices.
-                self.cached_tokens += delta.cached_tokens
-
-
-class Result:
-    """A whole job, gathered from its chunks."""
-
-    def __init__(self, job: Job) -> None:
-        self.tally = Tally(job)
-        self.error: Failure | None = None
-        self.is_done = False
-        self.deltas: list[Delta] = []
-
-    def extend(self, chunks: list[Chunk]) -> None:
-        for chunk in chunks:
-            self.tally.count(chunk)
-            self.deltas += chunk.choices
-            self.error, self.is_done = chunk.error, chunk.done
-
-    @property
-    def choices(self) -> list[Delta]:
-        return merge(self.deltas)
+def tiles_for(details: Iterable[str]) -> int | None:
+    """If every image of a request asks for low detail, none is cut into tiles."""
+    return 1 if set(details) == {"low"} else None
 
 
 class Reply(ABC):
@@ -172,7 +145,12 @@ class StreamedReply(Reply):
     """Renders one job, either whole or as a stream."""
 
     media_type: ClassVar[str] = SSE
-    keep_alive: ClassVar[bytes] = b": keep-alive\n\n"
+    # No blank line follows a comment: once a stream has had an `id:`, OpenAI's client takes one for an empty event.
+    keep_alive: ClassVar[bytes] = b": keep-alive\n"
+
+    def __init__(self, job_id: str, job: Job, request: Any) -> None:
+        super().__init__(job_id, job, request)
+        self.tally = Tally(job)
 
     @abstractmethod
     def events(self, chunk: Chunk) -> list[bytes]:
@@ -199,3 +177,5 @@ class Dialect:
     other_paths: tuple[str, ...] = ()
     # (failure, the request's headers, the reply's headers)
     refuse: Callable[[Failure, Headers, dict[str, str]], Response] = _as_openai
+    # Puts into a body what it only refers to.
+    expand: Callable[[dict[str, Any], ReadKept], Awaitable[dict[str, Any]]] | None = None

@@ -4,11 +4,16 @@ from abc import abstractmethod
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from api.dialects.base import Result, StreamedReply, Tally, one_line
+from api.dialects.base import StreamedReply, one_line
+from api.results import Result
 from shared.chunks import Chunk, Delta
 from shared.jobs import Job
 
 Event = dict[str, Any]
+
+
+def named_event(event: Event) -> bytes:
+    return b"event: %b\ndata: %b\n\n" % (event["type"].encode(), one_line(event))
 
 
 @dataclass
@@ -25,7 +30,6 @@ class BlockReply(StreamedReply):
     def __init__(self, job_id: str, job: Job, request: Any) -> None:
         super().__init__(job_id, job, request)
         self.blocks: list[Block] = []
-        self.tally = Tally(job)
         # The delta that ended the reply.
         self.ending: Delta | None = None
         self._has_begun = False
@@ -60,7 +64,7 @@ class BlockReply(StreamedReply):
         return [self.encode(event) for delta in chunk.choices for event in self._take(delta)]
 
     def encode(self, event: Event) -> bytes:
-        return b"event: %b\ndata: %b\n\n" % (event["type"].encode(), one_line(event))
+        return named_event(event)
 
     def _take(self, delta: Delta) -> list[Event]:
         events, self._has_begun = [] if self._has_begun else self.begun(), True

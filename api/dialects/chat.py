@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AliasChoices, Field, field_validator
 
-from api.dialects.base import Count, Dialect, Schema, as_content, refusal, text_as_part
+from api.dialects.base import Count, Dialect, Schema, as_content, refusal, text_as_part, tiles_for
 from api.dialects.chat_reply import ChatCompletion, ChatCompletionChunk, ChatReply
 from api.dialects.openai import MAX_LOGPROBS, OpenAIRequest
 from api.dialects.tools import MAX_TOOLS, Function, call_message, reasoning_options, tool_fields
@@ -12,8 +12,8 @@ from shared.jobs import Job
 
 
 class TextPart(Schema):
-    type: Literal["text"]
-    text: str
+    type: Literal["text", "refusal"]
+    text: str = Field(validation_alias=AliasChoices("text", "refusal"))
 
 
 class ImageUrl(Schema):
@@ -109,7 +109,7 @@ class ChatRequest(OpenAIRequest):
         if self.add_generation_prompt == self.continue_final_message:
             raise refusal("add_generation_prompt", "Baton supports it only as the opposite of continue_final_message")
         for index, message in enumerate(self.messages):
-            if message.role != "assistant" and "content" not in message.model_fields_set:
+            if message.role not in ("assistant", "function") and "content" not in message.model_fields_set:
                 raise refusal(f"messages[{index}].content", "Field required")
         return self._sampled(
             dialect,
@@ -119,7 +119,7 @@ class ChatRequest(OpenAIRequest):
             constraint=self.constraint,
             max_tokens=self.max_completion_tokens or self.max_tokens,
             logprobs=self.top_logprobs if self.logprobs else None,
-            max_tiles=1 if {image.detail for image in self._images().values()} == {"low"} else None,
+            max_tiles=tiles_for(image.detail for image in self._images().values()),
             **self._tools(),
         )
 
@@ -127,16 +127,15 @@ class ChatRequest(OpenAIRequest):
         if self.functions and not self.tools:
             tools, asked = [function.to_tool() for function in self.functions], self.function_call
             forced = None if isinstance(asked, str) else asked.name
-            return tool_fields(tools, asked if isinstance(asked, str) else "required", forced, parallel=False) | {
-                "rendering": {"functions": True}
-            }
+            fields = tool_fields(tools, asked if isinstance(asked, str) else "required", parallel=False, forced=forced)
+            return fields | {"rendering": {"functions": True}}
         tools, choice = [tool.function.to_tool() for tool in self.tools], self.tool_choice
         if isinstance(choice, NamedTool):
-            return tool_fields(tools, "required", choice.function.name or "(none given)", parallel=False)
+            return tool_fields(tools, "required", parallel=False, forced=choice.function.name)
         if isinstance(choice, AllowedTools):
-            names = {tool.function.name for tool in choice.allowed_tools.tools}
-            tools, choice = [tool for tool in tools if tool.name in names], choice.allowed_tools.mode
-        return tool_fields(tools, choice, None, parallel=self.parallel_tool_calls)
+            allowed = {tool.function.name for tool in choice.allowed_tools.tools}
+            return tool_fields(tools, choice.allowed_tools.mode, parallel=self.parallel_tool_calls, allowed=allowed)
+        return tool_fields(tools, choice, parallel=self.parallel_tool_calls)
 
     def image_urls(self) -> list[tuple[str, str]]:
         return [(field, image.url) for field, image in self._images().items()]

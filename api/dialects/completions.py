@@ -5,7 +5,7 @@ from typing import NotRequired
 from pydantic import Field, field_validator
 from typing_extensions import TypedDict
 
-from api.dialects.base import Count, Dialect
+from api.dialects.base import Count, Dialect, refusal
 from api.dialects.openai import (
     MAX_CHOICES,
     MAX_LOGPROBS,
@@ -16,7 +16,6 @@ from api.dialects.openai import (
     token_name,
 )
 from shared.chunks import Delta, FinishReason, TokenScore
-from shared.errors import Code, RequestError
 from shared.jobs import Job
 
 _DEFAULT_MAX_TOKENS = 16  # As OpenAI's.
@@ -49,9 +48,9 @@ class CompletionRequest(OpenAIRequest):
 
     def to_job(self, dialect: str) -> Job:
         if self.best_of not in (None, self.n):
-            raise RequestError(Code.INVALID_REQUEST, "best_of: Baton supports it only when it equals n.", "best_of")
+            raise refusal("best_of", "Baton supports it only when it equals n")
         if len(self.prompt) * self.n > MAX_CHOICES:
-            raise RequestError(Code.INVALID_REQUEST, f"n: Prompts times n may be at most {MAX_CHOICES}.", "n")
+            raise refusal("n", f"Prompts times n may be at most {MAX_CHOICES}")
         return self._sampled(
             dialect,
             prompts=self.prompt,

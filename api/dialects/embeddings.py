@@ -6,7 +6,8 @@ from typing import Literal
 from pydantic import Field, field_validator
 from typing_extensions import TypedDict
 
-from api.dialects.base import Dialect, GenerationRequest, Reply, Result
+from api.dialects.base import Dialect, GenerationRequest, Reply
+from api.results import Result
 from shared.jobs import Job
 
 MAX_TEXTS = 2048
@@ -62,12 +63,16 @@ class EmbeddingList(TypedDict):
 
 class EmbeddingReply(Reply):
     def whole(self, result: Result) -> EmbeddingList:
-        is_base64 = self.job.rendering["encoding_format"] == "base64"  # Which is how bytes are written as JSON.
         data: list[Embedding] = [
-            {"object": "embedding", "index": one.index, "embedding": one.vector if is_base64 else floats(one.vector)}
-            for one in result.choices
+            {"object": "embedding", "index": index, "embedding": vector}
+            for index, vector in enumerate(vectors(self.job, result))
         ]
         return {"object": "list", "model": self.job.name, "data": data, "usage": pooling_usage(result)}
+
+
+def vectors(job: Job, result: Result) -> list[list[float] | bytes]:
+    is_base64 = job.rendering["encoding_format"] == "base64"  # Which is how bytes are written as JSON.
+    return [one.vector if is_base64 else floats(one.vector) for one in result.choices]
 
 
 def floats(vector: bytes) -> list[float]:

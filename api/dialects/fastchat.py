@@ -8,24 +8,14 @@ from starlette.datastructures import Headers
 from starlette.responses import Response
 from typing_extensions import TypedDict
 
-from api.dialects.base import (
-    Count,
-    Dialect,
-    GenerationRequest,
-    Reply,
-    Result,
-    Schema,
-    StreamedReply,
-    Tally,
-    as_content,
-    refusal,
-)
+from api.dialects.base import Count, Dialect, GenerationRequest, Reply, Schema, StreamedReply, as_content, refusal
 from api.dialects.chat import ChatRequest, Message
 from api.dialects.chat_reply import ChatCompletion, ChatCompletionChunk, ChatReply
 from api.dialects.completions import CompletionLogprobs, completion_logprobs
-from api.dialects.embeddings import EmbeddingRequest, floats
+from api.dialects.embeddings import EmbeddingRequest, vectors
 from api.dialects.openai import MAX_LOGPROBS, SamplingRequest
 from api.errors import STATUS, error_response, json_response
+from api.results import Result, Tally
 from shared.chunks import Chunk, Delta, encode, merge
 from shared.errors import Code, Failure
 from shared.jobs import Job
@@ -106,15 +96,15 @@ class FrameReply(StreamedReply):
 
     def __init__(self, job_id: str, job: Job, request: Any) -> None:
         super().__init__(job_id, job, request)
-        self._so_far, self._tally = Delta(0), Tally(job)
+        self._so_far = Delta(0)
 
     def whole(self, result: Result) -> Frame:
         return _frame(result.choices[0], result.tally)
 
     def events(self, chunk: Chunk) -> list[bytes]:
-        self._tally.count(chunk)
+        self.tally.count(chunk)
         [self._so_far] = merge([self._so_far, *chunk.choices])
-        return [encode(_frame(self._so_far, self._tally)) + b"\0"] if chunk.choices else []
+        return [encode(_frame(self._so_far, self.tally)) + b"\0"] if chunk.choices else []
 
     def end(self, error: Failure | None) -> bytes:
         return encode(_error_frame(error)) + b"\0" if error else b"\0"
@@ -163,9 +153,7 @@ class WorkerEmbeddings(TypedDict):
 
 class WorkerEmbeddingReply(Reply):
     def whole(self, result: Result) -> WorkerEmbeddings:
-        is_base64 = self.job.rendering["encoding_format"] == "base64"
-        vectors = [one.vector if is_base64 else floats(one.vector) for one in result.choices]
-        return {"embedding": vectors, "token_num": result.tally.prompt_tokens}
+        return {"embedding": vectors(self.job, result), "token_num": result.tally.prompt_tokens}
 
 
 class CountTokenRequest(GenerationRequest):

@@ -11,16 +11,18 @@ from typing_extensions import TypedDict
 from api.dialects.base import (
     Count,
     GenerationRequest,
-    Result,
+    Probability,
     Schema,
+    Seed,
     StopString,
     StreamedReply,
-    Tally,
+    Temperature,
     one_line,
     refusal,
 )
 from api.dialects.tools import JsonSchema, json_constraint
 from api.errors import error_body
+from api.results import Result, Tally
 from shared.chunks import Candidate, Chunk, Delta
 from shared.errors import Failure
 from shared.jobs import Constraint, Job, Sampling
@@ -34,15 +36,15 @@ class StreamOptions(Schema):
 
 
 class SamplingRequest(GenerationRequest):
-    temperature: float | None = Field(None, ge=0, le=2, description="0 is greedy. Unset: the model's default, or 1.")
-    top_p: float | None = Field(None, ge=0, le=1)
+    temperature: Temperature | None = None
+    top_p: Probability | None = None
     top_k: Count | None = Field(None, ge=-1, description="0 and -1 keep every token.")
-    min_p: float | None = Field(None, ge=0, le=1)
+    min_p: Probability | None = None
     frequency_penalty: float | None = Field(None, ge=-2, le=2)
     presence_penalty: float | None = Field(None, ge=-2, le=2)
     repetition_penalty: float | None = Field(None, ge=0.01, le=10, description="Counts the prompt's tokens too.")
     logit_bias: dict[str, Annotated[float, Field(ge=-100, le=100)]] = Field({}, max_length=1024)
-    seed: int | None = Field(None, ge=-(2**63), lt=2**64)
+    seed: Seed | None = None
     n: int = Field(1, ge=1, le=128)
     stop: list[StopString] = Field([], max_length=64, description="A string, or a list of them.")
     stop_token_ids: list[Annotated[int, Field(ge=0, lt=2**31)]] = Field([], max_length=64)
@@ -97,9 +99,10 @@ class OpenAIRequest(SamplingRequest):
     not_honoured = {
         "modalities": (["text"],),
         "skip_special_tokens": (True,),
+        "web_search_options": (None,),  # Even an empty object asks for a search.
         **dict.fromkeys(["audio", "suffix", "min_tokens", "use_beam_search", "chat_template", "bad_words"], ()),
         **dict.fromkeys(["truncate_prompt_tokens", "include_stop_str_in_output", "allowed_token_ids"], ()),
-        **dict.fromkeys(["grammar", "guided_grammar"], ()),
+        **dict.fromkeys(["grammar", "guided_grammar", "moderation"], ()),
     }
 
     @property
@@ -152,7 +155,6 @@ class OpenAIReply(StreamedReply):
             id=f"{self.id_prefix}-{job_id}", object=self.event_object, created=job.created, model=job.name
         )
         self._includes_usage = bool(request and request.stream_options.include_usage)
-        self._tally = Tally(job)
         # All that surrounds the choice is the same in every event, so it is encoded once.
         empty = {**self._envelope, "choices": [], **({"usage": None} if self._includes_usage else {})}
         before, _, after = _event(empty).rpartition(b"[]")
@@ -170,13 +172,13 @@ class OpenAIReply(StreamedReply):
         return {**self._envelope, "object": self.whole_object, "choices": choices, "usage": _usage(result.tally)}
 
     def events(self, chunk: Chunk) -> list[bytes]:
-        self._tally.count(chunk)
+        self.tally.count(chunk)
         events = []
         for delta in chunk.choices:
             for choice in self.streamed_choices(delta):
                 events.append(self._before + one_line(choice) + self._after)
         if self._includes_usage and chunk.done and not chunk.error:
-            events.append(_event({**self._envelope, "choices": [], "usage": _usage(self._tally)}))
+            events.append(_event({**self._envelope, "choices": [], "usage": _usage(self.tally)}))
         return events
 
     def end(self, error: Failure | None) -> bytes:
@@ -199,7 +201,7 @@ def _usage(tally: Tally) -> Usage:
     return {
         "prompt_tokens": tally.prompt_tokens,
         "completion_tokens": tally.completion_tokens,
-        "total_tokens": tally.prompt_tokens + tally.completion_tokens,
+        "total_tokens": tally.total_tokens,
         "prompt_tokens_details": {"cached_tokens": tally.cached_tokens},
         "completion_tokens_details": {"reasoning_tokens": tally.reasoning_tokens},
     }

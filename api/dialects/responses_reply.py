@@ -7,8 +7,7 @@ from starlette.responses import Response
 from typing_extensions import TypedDict
 
 from api.conversations import Conversation
-from api.dialects.base import one_line
-from api.dialects.blocks import Block, BlockReply, Event
+from api.dialects.blocks import Block, BlockReply, Event, named_event
 from api.dialects.tools import call_message
 from api.errors import error_response
 from shared.errors import Code, Failure
@@ -47,7 +46,7 @@ class ResponseReply(BlockReply):
             "input_tokens_details": {"cached_tokens": tally.cached_tokens, "cache_write_tokens": 0},
             "output_tokens": tally.completion_tokens,
             "output_tokens_details": {"reasoning_tokens": tally.reasoning_tokens},
-            "total_tokens": tally.prompt_tokens + tally.completion_tokens,
+            "total_tokens": tally.total_tokens,
         }
         own: ResponseObject = {
             "id": f"resp_{self.job_id}",
@@ -154,5 +153,5 @@ def refuse(failure: Failure, request: Headers, headers: dict[str, str]) -> Respo
     if failure.code != Code.CONTEXT_LENGTH_EXCEEDED or not request.get("originator", "").startswith("codex"):
         return error_response(failure, headers)
     response = {"object": "response", "status": "failed", "error": {"code": failure.code, "message": failure.message}}
-    event = one_line({"type": "response.failed", "sequence_number": 0, "response": response})
-    return Response(b"event: response.failed\ndata: %b\n\n" % event, 200, headers, "text/event-stream")
+    event = named_event({"type": "response.failed", "sequence_number": 0, "response": response})
+    return Response(event, 200, headers, "text/event-stream")

@@ -6,8 +6,9 @@ import msgspec
 from pydantic import AliasChoices, Field
 from typing_extensions import TypedDict
 
-from api.dialects.base import Dialect, GenerationRequest, Reply, Result, refusal
+from api.dialects.base import Dialect, GenerationRequest, Reply, refusal
 from api.dialects.chat import ChatRequest, Message
+from api.results import Result
 from shared.jobs import Job
 
 

@@ -1,5 +1,6 @@
 """Tools and constraints, as every dialect hands them to a job."""
 
+from collections.abc import Collection
 from typing import Annotated, Any, Literal
 
 from pydantic import Field
@@ -29,13 +30,20 @@ class JsonSchema(Schema):
 
 
 def tool_fields(
-    tools: list[Tool], choice: Literal["auto", "none", "required"], forced: str | None, *, parallel: bool
+    tools: list[Tool],
+    choice: Literal["auto", "none", "required"],
+    *,
+    parallel: bool,
+    forced: str | None = None,
+    allowed: Collection[str] | None = None,
 ) -> dict[str, Any]:
+    """The model is shown only the `allowed` ones."""
+    tools = [tool for tool in tools if allowed is None or tool.name in allowed]
     names = [tool.name for tool in tools]
     if len(set(names)) < len(names):
         raise refusal("tools", f"Two are called {max(names, key=names.count)}")
-    if forced and forced not in names:
-        raise refusal("tool_choice", f"There is no tool called {forced[:128]}")
+    if forced is not None and forced not in names:
+        raise refusal("tool_choice", f"There is no tool called {forced[:128] or '(none given)'}")
     if choice == "required" and not tools:
         raise refusal("tool_choice", "It needs tools")
     if choice == "none":

@@ -10,7 +10,7 @@ from redis.backoff import NoBackoff
 from redis.retry import Retry
 
 from bench.harness.processes import Process, wait_until
-from cli.embedded_redis import LOOPBACK, free_port
+from cli.embedded_redis import LOOPBACK, REDIS_ENVIRONMENT, free_port
 from shared.conda import find_or_fetch
 
 
@@ -30,7 +30,8 @@ class RedisServer:
         self._folder.mkdir(exist_ok=True)
         config = self._folder / "redis.conf"
         config.write_text(f'bind {LOOPBACK}\nport {self.port}\nsave ""\nrepl-diskless-sync-delay 0\n{self._config}')
-        self.process = Process.run([str(self.program), str(config), *self._options], self._folder / "redis.log")
+        command = [str(self.program), str(config), *self._options]
+        self.process = Process.run(command, self._folder / "redis.log", REDIS_ENVIRONMENT)
         wait_until(self._answers, what=f"Redis on port {self.port}")
 
     def stop(self, *, keep_data: bool) -> None:

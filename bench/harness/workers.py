@@ -13,9 +13,9 @@ from typing import Any
 from cli.serving import serve
 from shared import logs
 from shared.settings import WorkerSettings
-from worker.engine.protocol import Engine, EngineInfo, Output, Request
+from worker.engine.protocol import Engine, EngineInfo, Output, Report, Request
 from worker.load import load_model
-from worker.model import Model, Report
+from worker.model import Model
 from worker.text.profile import TextProfile
 from worker.text.vocabulary import Vocabulary
 

@@ -1,8 +1,6 @@
 """`baton up`"""
 
 import argparse
-import json
-import shlex
 import signal
 import socket
 import sys
@@ -16,7 +14,7 @@ from cli.flags import as_environment, flag_of, variable_of
 from cli.models import Served, find_models, require_packages
 from cli.scaler import Scaler
 from cli.supervisor import Child, Supervisor
-from shared import scripts
+from cli.welcome import reachable, welcome
 from shared.errors import FatalError
 from shared.fleet import survey_model
 from shared.keys import ModelKeys
@@ -26,31 +24,13 @@ from shared.settings import DEFAULT_MODEL, UpSettings
 # -P keeps the current folder off the path, where a user's own api.py or worker/ would shadow ours.
 _BATON = [sys.executable, "-P", "-m", "cli"]
 _OF_ONE_MODEL = ("lora", "aliases", "revision", "engine_url")
-_EXAMPLES: dict[str, tuple[str, dict[str, object]]] = {
-    "chat": ("chat/completions", {"messages": [{"role": "user", "content": "Hello"}], "max_tokens": 64}),
-    "generate": ("completions", {"prompt": "Once upon a time", "max_tokens": 64}),
-    "embed": ("embeddings", {"input": "Hello"}),
-    "rerank": ("rerank", {"query": "What is a baton?", "documents": ["A fish.", "A stick passed in a relay."]}),
-}
 
 
 def run(settings: UpSettings, arguments: argparse.Namespace) -> None:
     require_packages("all")
-    from cli.embedded_redis import EmbeddedRedis  # It needs the packages just checked for.
+    from cli.embedded_redis import REDIS_ENVIRONMENT, EmbeddedRedis  # It needs the packages just checked for.
 
-    kept = (
-        find_models(given, settings)
-        if (given := arguments.models or [DEFAULT_MODEL] * (not settings.models_dir))
-        else []
-    )
-    on_demand = [model for model in find_models([], settings) if model.name not in (one.name for one in kept)]
-    if not (models := kept + on_demand):
-        raise FatalError(f"{settings.models_dir} holds no model file; each is NAME.yaml.")
-    names = [model.name for model in models]
-    if len(set(names)) < len(names):
-        raise FatalError(f"Two models would share the name {max(names, key=names.count)}; use --workers for copies.")
-    if len(models) > 1 and (own := [name for name in _OF_ONE_MODEL if getattr(settings, name)]):
-        raise FatalError(f"{flag_of(own[0])} belongs to one model, and {len(models)} were given.")
+    kept, on_demand = _choose_models(arguments.models, settings)
     with listen(settings.host, settings.port) as listener:  # Fails now, not after a download, if the port is taken.
         settings.port = listener.getsockname()[1]
     redis = None if "redis_url" in settings.model_fields_set else EmbeddedRedis(settings.data_dir, settings.redis_port)
@@ -67,7 +47,9 @@ def run(settings: UpSettings, arguments: argparse.Namespace) -> None:
     try:
         if redis:
             settings.redis_url = redis.url
-            supervisor.start(Child("Redis server", redis.command, hint=f" Its log is {redis.log_file}."))
+            supervisor.start(
+                Child("Redis server", redis.command, REDIS_ENVIRONMENT, hint=f" Its log is {redis.log_file}.")
+            )
             if not tend_until(lambda: _answers(redis.url)):
                 return
         else:
@@ -79,10 +61,24 @@ def run(settings: UpSettings, arguments: argparse.Namespace) -> None:
                 Child("batch worker", [*_BATON, "batch-worker"], as_environment(settings), is_optional=True)
             )
             client = redis.client_command if redis else "redis-cli -u $BATON_REDIS_URL"
-            print(_welcome(settings, names[0], client, is_embedded=bool(redis)), flush=True)
+            print(welcome(settings, (kept + on_demand)[0].name, client, is_embedded=bool(redis)), flush=True)
         tend_until(lambda: False)
     finally:
         supervisor.stop()
+
+
+def _choose_models(given: list[str], settings: UpSettings) -> tuple[list[Served], list[Served]]:
+    """Those that stay loaded, and those of --models-dir that start when they are asked for."""
+    given = given or ([] if settings.models_dir else [DEFAULT_MODEL])
+    kept = find_models(given, settings) if given else []
+    on_demand = [model for model in find_models([], settings) if model.name not in (one.name for one in kept)]
+    if not (names := [model.name for model in kept + on_demand]):
+        raise FatalError(f"{settings.models_dir} holds no model file; each is NAME.yaml.")
+    if len(set(names)) < len(names):
+        raise FatalError(f"Two models would share the name {max(names, key=names.count)}; use --workers for copies.")
+    if len(names) > 1 and (own := [name for name in _OF_ONE_MODEL if getattr(settings, name)]):
+        raise FatalError(f"{flag_of(own[0])} belongs to one model, and {len(names)} were given.")
+    return kept, on_demand
 
 
 def _shares(settings: UpSettings, num_kept: int, num_on_demand: int) -> dict[str, float]:
@@ -149,32 +145,7 @@ def _is_ready(settings: UpSettings, names: list[str], supervisor: Supervisor) ->
         return True
 
     try:
-        socket.create_connection((_reachable(settings.host), settings.port), timeout=1).close()
+        socket.create_connection((reachable(settings.host), settings.port), timeout=1).close()
         return with_link(settings.redis_url, has_ready_workers)
     except (OSError, UnreachableError):
         return False
-
-
-def _reachable(host: str) -> str:
-    return {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
-
-
-def _welcome(settings: UpSettings, model: str, redis_client: str, *, is_embedded: bool) -> str:
-    host = _reachable(settings.host)
-    url = f"{'https' if settings.tls_cert else 'http'}://{f'[{host}]' if ':' in host else host}:{settings.port}"
-    key = ' -H "Authorization: Bearer $API_KEY"' if settings.checks_keys else ""
-    card = scripts.as_dict(with_link(settings.redis_url, lambda link: scripts.card(link, model)))
-    route, question = _EXAMPLES["chat" if card.get("chat") == "1" else card.get("task", "generate")]
-    body = shlex.quote(json.dumps({"model": model, **question}))
-    lines = [
-        f"\nBaton is ready at {url}/v1 (watch it at {url}/, and read its reference at {url}/docs). Ctrl-C stops it.\n",
-        "Ask it something:",
-        f"  curl {url}/v1/{route} -H 'Content-Type: application/json'{key} -d {body}\n",
-        "Look into its queue:",
-        f"  {redis_client} XINFO CONSUMERS {shlex.quote(ModelKeys(model).jobs)} workers\n",
-    ]
-    if settings.auth:
-        lines.append("Make an API key with `baton keys add NAME`.\n")
-    if is_embedded:
-        lines.append(f"More workers, and `baton status`, take --redis-url {settings.redis_url}\n")
-    return "\n".join(lines)

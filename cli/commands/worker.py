@@ -2,19 +2,22 @@
 
 import argparse
 import logging
-from functools import partial
+from typing import TYPE_CHECKING
 
 from cli.models import find_models, require_packages
 from shared.errors import FatalError
 from shared.settings import WorkerSettings
+
+if TYPE_CHECKING:
+    from worker.engine.protocol import Report
+    from worker.model import Model
 
 logger = logging.getLogger(__name__)
 
 
 def run(settings: WorkerSettings, arguments: argparse.Namespace) -> None:
     require_packages("worker")
-    from cli.serving import serve  # These need the packages just checked for.
-    from worker.load import load_model
+    from cli.serving import serve  # It needs the packages just checked for.
 
     model, *others = find_models([arguments.model], settings)
     if others:
@@ -31,4 +34,10 @@ def run(settings: WorkerSettings, arguments: argparse.Namespace) -> None:
             logger.warning("%s", note)
     if len({model.name, *settings.aliases, *settings.adapters}) <= len(settings.aliases) + len(settings.adapters):
         raise FatalError(f"{model.name}, its aliases and its adapters each need a name of their own.")
-    serve(model.name, partial(load_model, file.source if file else model.given, settings, file=file), settings)
+
+    def load(report: "Report") -> "Model":
+        from worker.load import load_model  # It takes a while, in which the worker should show as loading.
+
+        return load_model(file.source if file else model.given, settings, report, file)
+
+    serve(model.name, load, settings)

@@ -5,6 +5,10 @@ local batch, call, time = KEYS[1], cjson.decode(ARGV[1]), redis.call('TIME')
 local now = time[1] * 1000 + math.floor(time[2] / 1000)
 local status, lease, leased_until = unpack(redis.call('HMGET', batch, 'status', 'lease', 'leased_until'))
 if not status then return {} end
+if redis.call('PTTL', batch) == -1 then -- Its making was cut short. Its results take their expiry from it.
+  local expires_at, ttl = unpack(redis.call('HMGET', batch, 'expires_at', 'file_ttl'))
+  redis.call('EXPIREAT', batch, string.format('%.0f', expires_at + ttl))
+end
 
 if call.lease then
   if lease ~= call.lease and tonumber(leased_until or 0) > now then return {} end

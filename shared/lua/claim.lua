@@ -1,6 +1,6 @@
 -- Gives the calling worker one waiting job under a new lease. Which job comes next is decided here and nowhere else.
--- Returns {'job', id, request, chunks}, or {'none'}, {'later'} (ask again soon) or {'suspect'} (ask again
--- with `call.alone`, once nothing else is running).
+-- Returns {'job', id, request, chunks}, or {'none'}, {'later'} (ask again soon) or {'suspect'} (ask again with
+-- `call.alone`, once nothing else is running). For a large request it gives only the size; request.lua has the rest.
 local LOOK_AHEAD = 32
 local COURTESY_MS = 500 -- How long a job is left for a better-placed worker, which may have just died.
 local STRIKES_BEFORE_TRIAL = 2
@@ -58,7 +58,8 @@ local function take(entry, id, record)
   end
   local chunks = {}
   for i, logged in ipairs(redis.call('XRANGE', log_key(id), '-', '+')) do chunks[i] = logged[2][2] end
-  return {'job', id, redis.call('HGET', record_key(id), 'request'), chunks}
+  local size = redis.call('HSTRLEN', record_key(id), 'request')
+  return {'job', id, size > PIECE_BYTES and size or redis.call('HGET', record_key(id), 'request'), chunks}
 end
 
 -- A worker without its key would lose the job at once, with a strike, and one that has failed would never run it.

@@ -2,10 +2,13 @@
 -- ARGV[3], if given, is the request, and the rest are all of the reader's chunks; it sends them when told 'behind'.
 -- `call.max_queue` marks a new request, and `call.probe` a call that only asks whether the log agrees.
 -- Returns {status, the stored request if asked for, chunks after call.seq}.
-local PAGE_CHUNKS, PAGE_BYTES = 128, 1048576
+local PAGE_CHUNKS = 128
 local CLOCKS_MS = 3600000
 local id, request = call.job, ARGV[3]
 local key = record_key(id)
+if request then call.band = call.is_background and BACKGROUND or ORDINARY - (call.priority or 0) end
+-- Redis 7.2.0 to 7.2.4 would pass a round number on as 1e+8, which is no integer to them.
+for _, name in ipairs({'ttl_ms', 'keep_ms'}) do call[name] = call[name] and string.format('%.0f', call[name]) end
 
 local function logged_chunk(seq) return redis.call('XRANGE', log_key(id), '0-' .. seq, '0-' .. seq)[1][2][2] end
 local function checksum_of(chunk) return cjson.decode(chunk).checksum end
@@ -117,7 +120,7 @@ elseif record.owner and redis.call('EXISTS', worker_key(record.owner)) == 1 then
 end
 local chunks, bytes = {}, 0
 for seq = call.seq + 1, call.probe and 0 or math.min(record.seq, call.seq + PAGE_CHUNKS) do
-  if bytes > PAGE_BYTES then break end
+  if bytes > PIECE_BYTES then break end
   chunks[#chunks + 1] = logged_chunk(seq)
   bytes = bytes + #chunks[#chunks]
 end

@@ -1,7 +1,8 @@
--- Stands before every script of a model. KEYS[1] is a model's stream, ARGV[1] the command that publishes on this topology and
--- ARGV[2] the call's options as JSON. Requests and chunks pass through as text, since cjson would change them.
+-- Stands before every script of a model. KEYS[1] is a model's stream, ARGV[1] the command that publishes on this
+-- topology and ARGV[2] the call's options as JSON. Requests and chunks pass through as text: cjson would change them.
 local VERSION, GROUP = 1, 'workers'
 local LARGEST_MESSAGE, DEAD_LETTERS = 65536, 1000
+local PIECE_BYTES = 1048576 -- A reply of about this size arrives within the link's timeout, even on a slow network.
 local HANDED_OVER = 0 -- The score of a waiting job that has been started before: ahead of all others.
 -- Any other score is its band's start plus its user's virtual time. Bands 1 to 19 are the priorities 9 to -9.
 local BAND_WIDTH, ORDINARY, BACKGROUND = 1e12, 10, 20

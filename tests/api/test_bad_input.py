@@ -48,6 +48,7 @@ REFUSED = [
     (CHAT | {"top_logprobs": 2}, "top_logprobs", "logprobs to be true"),
     (CHAT | {"guided_grammar": "root ::= 1"}, "guided_grammar", "does not support"),
     (TEXT | {"tools": [{"type": "function", "function": {"name": "f"}}]}, "tools", "does not support"),
+    (CHAT | {"web_search_options": {}}, "web_search_options", "does not support"),
     (CHAT | {"model": "gpt2"}, "messages", "no chat template"),
 ]
 

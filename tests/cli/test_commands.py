@@ -10,11 +10,10 @@ import pytest
 
 from bench.harness.checkpoints import write_tiny
 from bench.harness.processes import BATON, clean_environment, wait_until
-from cli.flags import read_settings
-from cli.main import build_parser
+from cli.arguments import read, warn_of_misspelt_variables
+from cli.main import COMMANDS, main
 from cli.supervisor import MAX_QUICK_DEATHS, Child, Supervisor
 from shared.errors import FatalError
-from shared.settings import WorkerSettings
 from tests.client import Stream, http, outcome, post, story
 
 
@@ -76,7 +75,8 @@ def test_up_serves_from_any_folder_restarts_each_child_and_leaves_nothing_after_
     assert "Traceback" not in up.process.log
 
 
-def test_even_sigkill_of_up_leaves_no_child(stack, tiny):
+def test_up_starts_whatever_locale_is_named_and_even_its_sigkill_leaves_no_child(stack, tiny, monkeypatch):
+    monkeypatch.setenv("LC_ALL", "xx_XX.UTF-8")
     process = stack.baton("up", str(tiny), forked=False, port=0, redis_port=0, data_dir=stack.folder)
     process.wait_for_log("(?s)Listening.*Loading|Loading.*Listening")
     children = psutil.Process(process.pid).children()
@@ -187,7 +187,7 @@ def test_a_flag_beats_the_environment_which_beats_a_dotenv_however_it_was_saved(
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("BATON_WORKER_TTL", "4")
     monkeypatch.setenv("BATON_COMPILE", "true")
-    settings = read_settings(WorkerSettings, build_parser().parse_args(["worker", "m", "--no-compile"]))
+    settings, _ = read("worker", ["m", "--no-compile"])
     expected = {"threads": 1, "max_batch": 2, "name": "n", "worker_ttl": 4, "compile": False}
     assert settings.model_dump(exclude_unset=True) == expected
 
@@ -212,3 +212,36 @@ def test_a_gateway_only_install_names_the_extra_that_a_command_needs(command, ex
 def test_the_gpu_tests_and_benchmark_need_none_of_the_servers_packages():
     packages = ["msgspec", "pydantic_settings", "platformdirs", "psutil", "redis", "fastapi", "uvloop", "hypothesis"]
     assert run_without(packages, "import bench.engine, tests.engine.test_cuda").stderr == ""
+
+
+@pytest.mark.parametrize(
+    ("line", "advice"),
+    [
+        ("serve", "Did you mean up?"),
+        ("stauts", "Did you mean status?"),
+        ("--port 1 up", "A command comes before its flags"),
+        ("up --prot 1", "Did you mean --port?"),
+        ("worker m --max_batch=1", "Did you mean --max-batch?"),
+        ("keys add ada --rmp 1", "Did you mean --rpm?"),
+        ("worker", "required: MODEL"),
+    ],
+)
+def test_a_slip_gets_one_line_with_what_was_meant(monkeypatch, capsys, line, advice):
+    monkeypatch.setattr(sys, "argv", ["baton", *line.split()])
+    monkeypatch.setattr("gc.disable", lambda: None)
+    with pytest.raises(SystemExit, match="2"):
+        main()
+    [said] = capsys.readouterr().err.splitlines()
+    assert advice in said
+
+
+def test_a_misspelt_variable_draws_a_warning_and_another_programs_does_not(tmp_path, monkeypatch, caplog):
+    (tmp_path / ".env").write_text("BATON_MAX_BACH=1\nBATON_MODEL=m\nBATON_MAX_BATCH=1\nBATON_ROUGE=1")
+    monkeypatch.chdir(tmp_path)
+    warn_of_misspelt_variables()
+    assert caplog.messages == ["BATON_MAX_BACH is not a setting, and has no effect. Did you mean BATON_MAX_BATCH?"]
+
+
+def test_help_needs_no_package_at_all():
+    result = run_without(["pydantic", "redis", "argparse"], "import cli.__main__")
+    assert (result.stderr, re.findall(r"^  (\S+)", result.stdout, re.MULTILINE)) == ("", list(COMMANDS))

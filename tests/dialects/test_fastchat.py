@@ -7,9 +7,7 @@ import shlex
 import pytest
 
 from bench.harness.workers import Quirks
-from cli import fastchat
-from cli.flags import read_settings
-from cli.main import COMMANDS, build_parser
+from cli.arguments import read
 from shared.errors import FatalError
 from tests.client import Stream, http, story
 from tests.dialects.samples import IMAGE, user
@@ -131,8 +129,8 @@ def test_tokens_are_counted_while_every_slot_is_taken_and_one_model_need_not_be_
 
 
 def settings_of(line):
-    arguments = build_parser().parse_args(fastchat.translate(shlex.split(line)))
-    settings = read_settings(COMMANDS[arguments.command][0], arguments)
+    command, *words = shlex.split(line)
+    settings, arguments = read(command, words)
     return settings.model_dump(exclude_unset=True) | ({"model": arguments.model} if "model" in arguments else {})
 
 

@@ -117,3 +117,34 @@ def test_errors_are_anthropics_and_an_overflow_is_in_the_words_that_its_agent_kn
         create(fleet, "Go", "claude")
     with pytest.raises(anthropic.BadRequestError, match=r"tools\[0\].type"):
         create(fleet, "Go", tools=[{"type": "web_search_20250305", "name": "web_search"}])
+
+
+def test_turns_in_a_row_are_one_and_no_text_of_a_block_is_lost(fleet):
+    text = {"type": "text", "text": "Found"}
+    blocks = [
+        {"type": "tool_result", "tool_use_id": "1", "content": "Late", "status": "failed"},
+        {"type": "document", "title": "Title", "context": "About", "source": {"type": "text", "data": "Body"}},
+        {"type": "search_result", "title": "Hit", "source": "Site", "content": [text]},
+    ]
+    prompt = create(fleet, user(blocks) + user("Go")).content[0].text
+    assert "Error:\nLate" in prompt
+    assert "Title\nAbout\nBody\nHit\nSite\nFound\nGo[end]" in prompt
+
+
+def test_a_full_context_is_told_from_a_limit_and_a_limit_may_be_none_at_all(fleet):
+    assert create(fleet, "a" * 2020).stop_reason == "model_context_window_exceeded"
+    warmed = create(fleet, "Go", max_tokens=0)
+    assert (warmed.stop_reason, warmed.usage.output_tokens) == ("max_tokens", 0)
+
+
+def test_models_and_request_ids_are_as_the_client_expects(fleet):
+    for model in http.get(f"{fleet.gateway.url}/v1/models").json()["data"]:
+        anthropic.types.ModelInfo.model_validate(model)
+    message = create(fleet, "«a»")
+    assert message.id == f"msg_{message._request_id}"
+
+
+@pytest.mark.parametrize("field", ["mcp_servers", "container", "thread"])
+def test_state_that_only_anthropic_holds_is_refused(fleet, field):
+    with pytest.raises(anthropic.BadRequestError, match=field):
+        create(fleet, "Go", extra_body={field: [{"id": "1"}]})

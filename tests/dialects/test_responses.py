@@ -128,3 +128,27 @@ def test_a_job_that_fails_in_the_middle_raises_in_the_client(fleet):
     wait_until(lambda: http.delete(f"{fleet.gateway.url}/v1/jobs/{job}").is_success)
     with pytest.raises(openai.APIError, match="cancelled"):
         list(stream)
+
+
+def test_an_item_of_a_kept_response_may_be_given_by_its_id(fleet):
+    [item] = create(fleet, "«Earlier»").output
+    by_id, whole = (
+        create(fleet, [*user("Go"), one, *user("More")]).output_text
+        for one in ({"type": "item_reference", "id": item.id}, item.model_dump())
+    )
+    assert (by_id, "Earlier" in by_id) == (whole, True)
+    assert raw(fleet, {"input": [{"type": "item_reference", "id": f"{item.id}9"}]}).status_code == 400
+    assert raw(fleet, {"input": [{"type": "item_reference", "id": "msg_*"}]}).status_code == 404
+
+
+def test_an_earlier_refusal_stays_in_the_prompt_and_what_cannot_be_honoured_is_named(fleet):
+    refused = [*user("Go"), {"role": "assistant", "content": [{"type": "refusal", "refusal": "Never"}]}, *user("Why")]
+    assert "Never" in create(fleet, refused).output_text
+    assert "Never" in fleet.openai.chat.completions.create(model="parrot", messages=refused).choices[0].message.content
+    for field, value in [
+        ("include", ["message.output_text.logprobs"]),
+        ("moderation", {"mode": "block"}),
+        ("context_management", [{"type": "compaction"}]),
+        ("tool_choice", {"type": "function", "name": ""}),
+    ]:
+        assert raw(fleet, {"input": "Go", "tools": [BOOK], field: value}).json()["error"]["param"] == field

@@ -4,12 +4,13 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from bench.harness.checkpoints import write_tiny
+from bench.harness.checkpoints import tiny_config, write_tiny
 from shared.errors import FatalError
 from tests.engine.support import engine_for, generate, random_prompts, reference_model, reference_tokens
 from worker.engine import hardware
 from worker.engine.native import fused
 from worker.engine.protocol import Request
+from worker.engine.sizing import context_limit
 
 GIB = 2**30
 
@@ -108,3 +109,9 @@ def test_a_containers_limits_bound_memory_and_cores(tmp_path, files):
         (tmp_path / name).write_text(f"{content}\n")
     assert hardware.available_memory(tmp_path, tmp_path / "self") == GIB // 2
     assert hardware.available_cores(tmp_path, tmp_path / "self") == 1
+
+
+@pytest.mark.parametrize("kind", ["linear", "yarn"])
+def test_a_context_that_the_config_scales_up_can_be_asked_for(kind):
+    config = tiny_config(rope_parameters={"rope_type": kind, "factor": 4.0, "rope_theta": 1e4})
+    assert (context_limit(config, None), context_limit(config, 8192)) == (2048, 8192)

@@ -9,7 +9,8 @@ from http.client import HTTPResponse
 import pytest
 
 from bench.harness.processes import wait_until
-from tests.client import Stream, http, post, story
+from shared.link import TIMEOUT
+from tests.client import Stream, http, outcome, post, story
 
 
 def open_request(gateway, body, receive_buffer=None):
@@ -161,3 +162,12 @@ def test_a_choice_that_has_ended_frees_its_slot(fleet):
     long = Stream(gateway, story(["x" * 2046, "y"], 900)).started()
     assert post(gateway, story(tokens=1)).status_code == 200
     assert not long.is_complete
+
+
+def test_a_request_that_takes_longer_to_fetch_than_any_one_call_may_still_reaches_its_worker(fleet):
+    size, proxy = 8 * 2**20, fleet.stack.proxy(fleet.redis.port)
+    proxy.seconds_per_byte = 1.2 * TIMEOUT / size
+    fleet.worker(redis_url=proxy.url)
+    chat = story(None, 3, messages=[{"role": "user", "content": "Hello"}])
+    reply = post(fleet.gateway(), chat | {"chat_template_kwargs": {"unused": "a" * size}})
+    assert outcome(reply.json()) == fleet.undisturbed(chat)

@@ -6,7 +6,9 @@ import pytest
 import trustme
 
 from bench.harness.processes import wait_until
+from cli.connection import with_link
 from cli.embedded_redis import free_port
+from shared.link import RedisUnsuitableError
 from tests.client import Stream, post, story
 from tests.faults.conftest import KINDS
 from tests.faults.test_workers import start
@@ -129,3 +131,16 @@ def test_an_old_server_or_a_wrong_password_is_refused_at_start_in_one_sentence(s
         assert cause in process.log.splitlines()[-1]
         assert "Traceback" not in process.log
         assert "hunter2" not in process.log
+
+
+def test_a_url_that_no_wait_will_mend_is_refused_on_a_cluster_and_a_sentinel_too(stack):
+    plain = stack.redis()
+    node = stack.redis(config=f"cluster-enabled yes\ncluster-port {free_port()}\nrequirepass right")
+    sentinel = stack.redis("--sentinel", config="requirepass right")
+    for url, cause in [
+        (f"redis+cluster://:hunter2@127.0.0.1:{node.port}", "credentials"),
+        (f"redis+sentinel://127.0.0.1:{sentinel.port}/main?sentinel_password=hunter2", "credentials"),
+        (f"redis+cluster://127.0.0.1:{plain.port}", "does not suit"),
+    ]:
+        with pytest.raises(RedisUnsuitableError, match=cause):
+            with_link(url, lambda link: link.call("PING"))

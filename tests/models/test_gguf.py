@@ -47,6 +47,8 @@ def file(smol, tmp_path_factory):
         [gguf.TokenType.CONTROL if n in control else gguf.TokenType.NORMAL for n in range(len(tokens))]
     )
     gguf.SpecialVocab(smol, load_merges=True).add_to_gguf(writer)
+    writer.add_sampling_top_k(7)
+    writer.add_string("tokenizer.chat_template.tool_use", "{{ tools[0].function.name }} {{ messages[-1].content }}")
     names, q8 = (
         gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config["num_hidden_layers"]),
         gguf.GGMLQuantizationType.Q8_0,
@@ -173,3 +175,9 @@ def test_a_stream_survives_the_death_of_its_worker_and_then_of_a_workers_server(
     child_of(third).kill()
     assert third.wait() == 1, "an idle worker notices too"
     wait_until(lambda: "llama-server ended" in stack.status_of(third).error)
+
+
+def test_the_files_own_sampling_and_its_template_for_tools_are_used(model):
+    assert model.text.default_sampling.top_k == 7
+    prompt = prompt_of(model, job_of(messages=QUESTION, tools=[Tool("visit", "", {})]))
+    assert model.text.vocabulary.decode(prompt) == f"visit {QUESTION[0]['content']}"

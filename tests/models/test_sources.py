@@ -7,6 +7,7 @@ from pathlib import Path
 import httpx2
 import pytest
 from huggingface_hub import errors
+from huggingface_hub.utils import filter_repo_objects
 
 from bench.harness.checkpoints import write_tiny
 from shared.errors import FatalError
@@ -121,3 +122,29 @@ def test_a_chat_template_is_read_as_it_was_saved_and_is_part_of_the_fingerprint(
 def test_a_bad_chat_template_is_refused_at_start(tiny, template, words):
     with pytest.raises(FatalError, match=words):
         load(tiny, chat_template=template)
+
+
+def test_a_models_other_templates_are_fetched_but_not_its_other_formats(tiny, monkeypatch):
+    wanted = ["config.json", "model.safetensors", "1_Pooling/config.json", "additional_chat_templates/tool_use.jinja"]
+    others = ["onnx/config.json", "original/model.safetensors", "consolidated.safetensors", "README.md"]
+    fetched = []
+
+    def download(_, allow_patterns, ignore_patterns, **__):
+        fetched.extend(
+            filter_repo_objects(wanted + others, allow_patterns=allow_patterns, ignore_patterns=ignore_patterns)
+        )
+        return tiny
+
+    monkeypatch.setattr(hub, "snapshot_download", download)
+    locate("org/model", print)
+    assert fetched == wanted
+
+
+def test_a_pulled_model_starts_behind_a_proxy_that_refuses_the_hub(tiny, monkeypatch):
+    def download(_, local_files_only=False, **__):
+        if not local_files_only:
+            raise httpx2.ProxyError("403 Forbidden")
+        return tiny
+
+    monkeypatch.setattr(hub, "snapshot_download", download)
+    assert locate("org/model", print) == tiny

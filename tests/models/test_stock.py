@@ -1,8 +1,10 @@
 """Models that the batching engine cannot run still give transformers' answers, with our sampler."""
 
+import json
+
 import pytest
 import torch
-from transformers import AutoModelForSeq2SeqLM, AutoTokenizer
+from transformers import AutoConfig, AutoModelForSeq2SeqLM, AutoTokenizer
 
 from bench.harness.checkpoints import write_tiny
 from bench.harness.workers import Quirks
@@ -68,3 +70,19 @@ def test_flan_t5_streams_transformers_words_with_their_spaces_through_a_takeover
     assert "gives no log-probabilities of the prompt" in post(gateway, body | {"echo": True, "logprobs": 1}).text
     status = stack.baton("status", redis_url=stack.redis_url)
     status.wait_for_log(r"ready .* stock/eager +cpu +float32")
+
+
+def test_a_forced_first_token_counts_though_only_an_old_config_gives_it(tmp_path):
+    sizes = {"d_model": 16, "encoder_layers": 1, "decoder_layers": 1, "encoder_ffn_dim": 16, "decoder_ffn_dim": 16}
+    model = AutoModelForSeq2SeqLM.from_config(AutoConfig.for_model("bart", vocab_size=258, init_std=0.5, **sizes))
+    model.save_pretrained(tmp_path)
+    (tmp_path / "generation_config.json").unlink()
+    config = json.loads((tmp_path / "config.json").read_text())
+    (tmp_path / "config.json").write_text(json.dumps(config | {"forced_bos_token_id": 77}))
+    [prompt], ids = random_prompts(9), [config["decoder_start_token_id"], 77]
+    with torch.inference_mode():
+        for _ in range(6):
+            ids.append(
+                int(model.eval()(torch.tensor([prompt]), decoder_input_ids=torch.tensor([ids])).logits[0, -1].argmax())
+            )
+    assert generate(engine_for(tmp_path), [prompt], 6) == [ids[2:]]

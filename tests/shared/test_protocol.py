@@ -42,7 +42,7 @@ class World:
         return self.random.random() < chance
 
     async def ensure(self, job, *texts):
-        head = self.readers[job].head._asdict() | {"key": "k", "user": job[0], "band": 10}
+        head = self.readers[job].head._asdict() | {"key": "k", "user": job[0]}
         status, *rest = await scripts.ensure(self.link, "m", *texts, job=job, ttl_ms=60000, **head)
         self.seen[status.decode()] += 1
         return status, rest[1] if rest else []

@@ -7,6 +7,7 @@ import pytest
 
 from bench.harness.processes import wait_until
 from bench.harness.workers import Quirks
+from shared.keys import batch_keys
 from tests.client import Stream, outcome, post, story
 
 
@@ -131,3 +132,34 @@ def test_on_a_cluster_rq_takes_a_server_of_its_own(stack, tiny):
     stack.worker(tiny), stack.baton("batch-worker", redis_url=cluster.url, rq_url=own.url)
     with openai.OpenAI(base_url=f"{stack.gateway().url}/v1", api_key="none") as client:
         assert len(results(client, wait_for(client, submit(client, [line(0), line(1)])).output_file_id)) == 2
+
+
+def test_results_expire_when_asked_and_outlast_a_batch_whose_making_was_cut_short(team):
+    team.worker()
+    client = team.client(team.stack.gateway())
+    file = client.files.create(file=("input.jsonl", line(0).encode()), purpose="batch")
+    expiry = {"output_expires_after": {"anchor": "created_at", "seconds": 3600}}
+    batch = client.batches.create(input_file_id=file.id, endpoint="/v1/completions", completion_window="24h", **expiry)
+    assert team.redis.client.persist(batch_keys(batch.id)[0])
+    team.batch_worker()
+    output = client.files.retrieve(wait_for(client, batch).output_file_id)
+    assert (len(results(client, output.id)), output.expires_at - output.created_at) == (1, 3600)
+    with pytest.raises(openai.BadRequestError, match="start again"):
+        client.files.list(after="file-gone")
+
+
+def test_a_batch_worker_says_what_its_acl_user_lacks(stack):
+    redis = stack.redis(config="user baton on >word ~baton:* &baton:* +@all -@dangerous +info")
+    process = stack.baton("batch-worker", redis_url=f"redis://baton:word@127.0.0.1:{redis.port}")
+    assert (process.wait(), "needs ~rq:*" in process.log) == (78, True)
+
+
+def test_in_a_full_redis_a_batch_can_be_cancelled_and_its_file_deleted_to_make_room(team):
+    client = team.client(team.stack.gateway())
+    batch = submit(client, [line(0)])
+    team.redis.client.config_set("maxmemory", 1)
+    team.batch_worker().wait_for_log("batches wait until it has room")
+    client.batches.cancel(batch.id)
+    assert client.files.delete(batch.input_file_id).deleted
+    team.redis.client.config_set("maxmemory", 0)
+    assert wait_for(client, batch).status == "cancelled"

@@ -6,7 +6,7 @@ import kubernetes_validate
 import pytest
 import yaml
 
-from cli.main import build_parser
+from cli.arguments import parse
 from shared.keys import ModelKeys
 from shared.models_dir import read_models_dir
 
@@ -27,7 +27,8 @@ def test_a_manifest_fits_kubernetes_schema(manifest):
 def test_each_command_is_batons_and_has_time_to_drain():
     for deployment in of_kind("Deployment"):
         pod = deployment["spec"]["template"]["spec"]
-        given = vars(build_parser().parse_args(pod["containers"][0]["args"]))
+        command, *words = pod["containers"][0]["args"]
+        given = vars(parse(command, words))
         needed = float(given.get("drain_timeout") or given.get("shutdown_grace") or 0)
         assert pod.get("terminationGracePeriodSeconds", 30) > needed
 

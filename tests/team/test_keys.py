@@ -8,7 +8,7 @@ import openai
 import pytest
 
 from api.app import create_app
-from api.relay import Relay
+from api.gateway import Gateway
 from api.server import warn_if_open
 from bench.harness.processes import wait_until
 from shared.settings import GatewaySettings
@@ -27,7 +27,7 @@ def routes_of(router):
 
 
 def test_no_route_is_open_but_the_health_checks_and_the_page_even_with_no_key_left(team):
-    gateway, routes = team.stack.gateway(auth=True), set(routes_of(create_app(Relay(GatewaySettings()))))
+    gateway, routes = team.stack.gateway(auth=True), set(routes_of(create_app(Gateway(GatewaySettings()))))
     revoked = team.key("ada", gateway)
     team.command("keys", "revoke", "ada")
     wait_until(lambda: http.get(f"{gateway.url}/v1/models", headers=bearer(revoked)).status_code == 401, 3)

@@ -33,6 +33,11 @@ REPLIES = [
     ("<tool_call>", f'<tool_call>{{"arguments": {ARGUMENTS}, "id": 3, "name": "book"}}</tool_call>', ("", "", [BOOK])),
     ("<tool_call>", f'<tool_call>{{"name": "book", "arguments": {json.dumps(ARGUMENTS)}}}', ("", "", [BOOK])),
     ("<tool_call>", "a <tool_call>{oops}</tool_call> <tool ", ("", "a <tool_call>{oops}</tool_call> <tool ", [])),
+    (
+        "<tool_call>",
+        '<tool_call>{"name": "book", "arguments": {\n"city": "a\n\\\\\t\\"b"\n}}</tool_call>',
+        ("", "", [("book", {"city": 'a\n\\\t"b'})]),
+    ),
     ("<tool_call>", "Wrap it in <tool_call> tags.", ("", "Wrap it in <tool_call> tags.", [])),
     (
         "<tool_call>",

@@ -19,6 +19,7 @@ from worker.text.loader import load_profile
 from worker.text.profile import Chat, TextProfile
 from worker.text.prompts import read_prompts
 from worker.text.stops import StopFilter
+from worker.text.templates import jinja_template
 from worker.text.tools import with_tools
 from worker.text.vocabulary import Vocabulary
 
@@ -179,3 +180,25 @@ def test_tool_arguments_that_are_not_sound_json_reach_the_template_as_text(edite
     for arguments, rendered in [('{"a": 1}', "{'a': 1}"), ('"\\ud800"', '"\\ud800"'), ("{", "{")]:
         messages = [{"role": "assistant", "content": "", "tool_calls": [{"function": {"arguments": arguments}}]}]
         assert profile.vocabulary.decode(prompt_ids(job_with(messages=messages), profile, 512)[0]) == rendered
+
+
+@pytest.mark.parametrize("content", ["{{ m.content }}", "{% for part in m.content %}{{ part.text }}{% endfor %}"])
+def test_a_vision_models_template_gets_text_in_whichever_form_it_reads(content):
+    render = jinja_template(byte_tokenizer(), "{% for m in messages %}" + content + "{% endfor %}", takes_parts=True)
+    assert render(Chat(HELLO, 0)) == HELLO[0]["content"]
+
+
+def test_tokens_that_the_publisher_suppresses_stay_so_beside_a_requests_own_bias(edited):
+    profile = edited(generation_config={"suppress_tokens": [5]})
+    job = job_with(messages=HELLO, sampling=Sampling(logit_bias={6: 1}))
+    assert Generation(job, [], profile, INFO).requests()[0].sampling.logit_bias == {5: -100, 6: 1}
+
+
+def test_mistrals_mistaken_pattern_is_corrected(tmp_path):
+    tokenizer = byte_tokenizer().backend_tokenizer
+    saved = json.loads(tokenizer.to_str())
+    saved["model"]["vocab"] |= {f"word{number}": number for number in range(256, 100_100)}
+    saved["added_tokens"] = []
+    (tmp_path / "tokenizer.json").write_text(json.dumps(saved))
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": "mistral", "transformers_version": "4.50.0"}))
+    assert "{Lu}" in load_profile(tmp_path, WorkerSettings()).vocabulary.as_json()

@@ -14,10 +14,10 @@ from worker.engine.lora import Adapters
 from worker.engine.options import EngineOptions
 from worker.engine.placement import place, release_memory
 from worker.engine.pooling_loader import load_pooling
-from worker.engine.protocol import Engine, EngineInfo, UnsupportedError
+from worker.engine.protocol import Engine, EngineInfo, Report, UnsupportedError
 from worker.engine.sizing import context_limit
 from worker.engine.stock import StockEngine
-from worker.engine.weights import Report, Weights, is_multimodal, read_config
+from worker.engine.weights import Weights, is_multimodal, read_config
 
 logger = logging.getLogger(__name__)
 
@@ -69,7 +69,9 @@ def _load_stock(
     config, decoder_start = weights.outline.config, []
     placement = place(config, options, wants_kernels=False)
     if config.is_encoder_decoder:
-        given = config.to_dict() | read_json(checkpoint.folder / "generation_config.json")
+        # Older checkpoints keep these in config.json, from which the config's class drops them.
+        saved = read_json(checkpoint.folder / "generation_config.json") or read_json(checkpoint.folder / "config.json")
+        given = config.to_dict() | saved
         start = given.get("decoder_start_token_id", given.get("bos_token_id"))
         decoder_start = [token for token in (start, given.get("forced_bos_token_id")) if token is not None]
     model = weights.read(placement)

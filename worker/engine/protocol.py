@@ -1,8 +1,11 @@
 """What the rest of a worker knows of an engine."""
 
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from typing import Any, Protocol
+
+# Tells the fleet what loading is doing now.
+Report = Callable[[str], None]
 
 
 class UnsupportedError(Exception):

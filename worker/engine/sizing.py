@@ -28,7 +28,7 @@ def context_limit(config: Any, max_model_len: int | None) -> int:
     if rope.get("rope_type") == "longrope":
         # Beyond this its frequencies follow the batch's longest sequence, so one request would change another.
         limit = rope.get("original_max_position_embeddings") or config.original_max_position_embeddings
-    elif rope.get("rope_type") == "yarn" and limit and max_model_len:
+    elif rope.get("rope_type") in ("yarn", "linear") and limit and max_model_len:
         # Publishers have users add this scaling to the config, and leave max_position_embeddings as it was.
         limit = max(limit, int((rope.get("factor") or 1) * rope.get("original_max_position_embeddings", limit)))
     if limit and max_model_len and max_model_len > limit:

@@ -3,7 +3,7 @@
 import mmap
 import os
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -16,8 +16,7 @@ from shared.errors import FatalError, brief
 from worker.engine.files import Checkpoint, read_json
 from worker.engine.options import EngineOptions
 from worker.engine.placement import Placement, check_fit
-
-Report = Callable[[str], None]
+from worker.engine.protocol import Report
 
 _GIB = 2**30
 _PACKAGES = {"gptq": "optimum gptqmodel", "awq": "gptqmodel", "bitsandbytes": "bitsandbytes"}

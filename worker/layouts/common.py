@@ -76,10 +76,8 @@ def split_qkv(tensors: Tensors, fused: str, split: Callable[[torch.Tensor], Any]
 
 def native_config(model_type: str, given: dict[str, Any], **changes: Any) -> Any:
     """Takes from `given` only what the native class knows, which leaves out the hooks for the publisher's code."""
-    known = {*AutoConfig.for_model(model_type).to_dict(), "rope_theta", "rope_scaling"} - {
-        "model_type",
-        "architectures",
-    }
+    known = {*AutoConfig.for_model(model_type).to_dict(), "rope_theta", "rope_scaling"}
+    known -= {"model_type", "architectures"}
     return AutoConfig.for_model(model_type, **{name: given[name] for name in known & given.keys()} | changes)
 
 
@@ -101,10 +99,8 @@ def read_tokenizer(original: Original, *extra_tokens: str, **named_tokens: str) 
 
 def _from_sentencepiece(original: Original, special: dict[str, Any]) -> Any:
     schema: Any = import_module("sentencepiece.sentencepiece_model_pb2")  # Its classes are made at run time.
-    model, added = (
-        schema.ModelProto.FromString((original.folder / "tokenizer.model").read_bytes()),
-        original.added_tokens,
-    )
+    model = schema.ModelProto.FromString((original.folder / "tokenizer.model").read_bytes())
+    added = original.added_tokens
     # InternLM gives its control tokens the ids of pieces that were left unused.
     texts = [added.get(number, piece.piece) for number, piece in enumerate(model.pieces)]
     vocabulary = {text: number for number, text in enumerate(texts)}

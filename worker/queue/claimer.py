@@ -132,12 +132,13 @@ class Claimer:
                 excess -= claim.num_slots
                 self._holdings.drop(claim)
 
-    async def _admit(self, claim: Claim, request: bytes, log: list[bytes]) -> None:
+    async def _admit(self, claim: Claim, found: bytes | int, log: list[bytes]) -> None:
         """The job's next chunk will accept it, or say why not."""
         try:
             if log:
                 claim.head = decode_chunk(log[-1]).head
                 JobLog(logger, claim.job_id).info("taking over after chunk %d.", claim.head.seq)
+            request = await self._fetch(claim, found) if isinstance(found, int) else found
             job = msgspec.json.decode(request, type=Job)
             claim.num_choices, claim.n, claim.is_background = job.num_choices, job.n, job.is_background
             claim.is_counted = job.task != "tokenize"
@@ -150,7 +151,7 @@ class Claimer:
                 work = self._prepare(job, log)
         except RequestError as error:
             claim.error, claim.is_done = error.failure, True
-        except FatalError:  # The worker's own trouble, so the job goes back to the queue.
+        except (FatalError, RedisUnavailableError):  # The worker's own trouble, so the job goes back to the queue.
             self._holdings.drop(claim)
         except Exception as error:
             JobLog(logger, claim.job_id).warning("it cannot be read: %s.", brief(error))
@@ -159,6 +160,15 @@ class Claimer:
             if claim in self._holdings:
                 self._start(claim, work)
         self._outbox.hurry()
+
+    async def _fetch(self, claim: Claim, size: int) -> bytes:
+        """In pieces, between which the worker's beats get through."""
+        link, name, request = self._presence.link, self._presence.model_name, bytearray()
+        while len(request) < size:
+            if not (piece := await scripts.request(link, name, job=claim.job_id, start=len(request))):
+                raise RedisUnavailableError("the job is gone")
+            request += piece
+        return bytes(request)
 
     def _prepare(self, job: Job, log: list[bytes]) -> Generation | Delta:
         """What the engine is to run, or the job's whole answer."""

@@ -52,6 +52,7 @@ class Choice:
     def request(self) -> Request:
         job, profile = self._job, self._profile
         asked = {name: value for name, value in msgspec.structs.asdict(job.sampling).items() if value is not None}
+        asked["logit_bias"] = profile.default_sampling.logit_bias | job.sampling.logit_bias
         return Request(
             id=self,
             prompt=self.prompt,

@@ -52,15 +52,17 @@ def read_choices(job: Job, profile: TextProfile, engine: EngineInfo) -> list[Cho
 def _format_of(job: Job, profile: TextProfile, prompt: list[int]) -> tuple[Format, bool]:
     """The format of the reply, and whether the prompt leaves it inside a block of reasoning."""
     own = profile.reply_format
-    if not job.messages or job.is_continued:
-        return HERMES if own.answer_start or not job.messages else dataclasses.replace(own, thought=None), False
+    without_thought = dataclasses.replace(own, thought=None)
+    if not job.messages:
+        return HERMES, False
+    if job.is_continued:
+        return (HERMES if own.answer_start else without_thought), False
     if not own.thought or own.answer_start:
         return own, False
-    ending = profile.vocabulary.decode(prompt[-16:]).rstrip()
-    # A template turns reasoning off by writing an empty block of it.
-    return dataclasses.replace(own, thought=None) if ending.endswith(own.thought[1]) else own, ending.endswith(
-        own.thought[0]
-    )
+    (opening, closing), ending = own.thought, profile.vocabulary.decode(prompt[-16:]).rstrip()
+    if ending.endswith(closing):  # A template turns reasoning off by writing an empty block of it.
+        return without_thought, False
+    return own, ending.endswith(opening)
 
 
 def _check_honoured(job: Job, engine: EngineInfo, is_constrained: bool) -> None:

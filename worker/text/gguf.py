@@ -7,13 +7,18 @@ from typing import Any
 from tokenizers import Tokenizer
 from transformers import PreTrainedTokenizerFast
 from transformers.integrations.gguf.gguf_tokenizer_mapping import convert_gguf_tokenizer, get_gguf_tokenizer
+from transformers.integrations.gguf.reader import read_gguf_metadata
 
+from worker.engine.protocol import Sampling
 from worker.text.profile import TextProfile
-from worker.text.templates import jinja_template
+from worker.text.templates import jinja_template, joined
 from worker.text.vocabulary import Vocabulary
 
 # (text, whether to add special tokens) -> ids
 Tokenize = Callable[[str, bool], list[int]]
+# The publisher's defaults, by llama.cpp's names and ours.
+_SAMPLING = {"temp": "temperature", "penalty_repeat": "repetition_penalty"}
+_SAMPLING |= {name: name for name in ("top_k", "top_p", "min_p")}
 
 
 class ServedVocabulary(Vocabulary):
@@ -37,12 +42,17 @@ def load_gguf_profile(
     tokenizer: Any = PreTrainedTokenizerFast(
         tokenizer_object=backend, bos_token=config["bos_token"], eos_token=config["eos_token"]
     )
-    source = chat_template or config.get("chat_template")
+    facts, _ = read_gguf_metadata(str(file))
+    source: Any = chat_template or config.get("chat_template")
+    if source and not chat_template and (for_tools := facts.get("tokenizer.chat_template.tool_use")):
+        source = {"default": source, "tool_use": for_tools}
+    given = {ours: facts.get(f"general.sampling.{theirs}") for theirs, ours in _SAMPLING.items()}
     return TextProfile(
         vocabulary=ServedVocabulary(backend, tokenize),
         chat_template=jinja_template(tokenizer, source) if source else None,
         eos_ids=eos_ids,
         bos_id=description.get("bos_token_id"),
         frames_chat=True,
-        template_source=source or "",
+        default_sampling=Sampling(**{name: value for name, value in given.items() if value is not None}),
+        template_source=joined(source),
     )

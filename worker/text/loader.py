@@ -16,7 +16,7 @@ from worker.engine.protocol import Sampling
 from worker.engine.weights import is_multimodal, read_config
 from worker.text.processor import ImageReader, load_processor
 from worker.text.profile import TextProfile
-from worker.text.templates import jinja_template
+from worker.text.templates import jinja_template, joined
 from worker.text.vocabulary import Vocabulary
 
 _DEFAULTS = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
@@ -25,7 +25,7 @@ _DEFAULTS = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
 def load_profile(folder: Path, settings: WorkerSettings, chat_template: str | None = None) -> TextProfile:
     """`chat_template` is used in place of the model's own."""
     config = read_config(Checkpoint(folder, []), trust_remote_code=settings.trust_remote_code)
-    processor = load_processor(folder, config) if is_multimodal(config) else None
+    processor = load_processor(folder, config, **_corrections(config)) if is_multimodal(config) else None
     tokenizer = processor.tokenizer if processor else _load_tokenizer(folder, config, settings)
     vocabulary = Vocabulary(tokenizer.backend_tokenizer)
     # Given no files, transformers builds a tokeniser that has only its special tokens.
@@ -36,6 +36,7 @@ def load_profile(folder: Path, settings: WorkerSettings, chat_template: str | No
     defaults = {name: generation[name] for name in _DEFAULTS if generation.get(name) is not None}
     if generation.get("do_sample") is False:
         defaults["temperature"] = 0
+    defaults["logit_bias"] = dict.fromkeys(generation.get("suppress_tokens") or (), -100.0)
     # Publishers put the end of a turn in any one of these.
     ends = [tokenizer.eos_token_id, saved.get("eos_token_id"), generation.get("eos_token_id")]
     source = chat_template or (processor and processor.chat_template) or tokenizer.chat_template
@@ -52,20 +53,26 @@ def load_profile(folder: Path, settings: WorkerSettings, chat_template: str | No
         frames_chat=bool(processor or config.is_encoder_decoder),
         continues_prompt=not config.is_encoder_decoder,
         images=images if settings.vision else None,
-        template_source="".join(source.values()) if isinstance(source, dict) else source or "",
+        template_source=joined(source),
         declared_parser=partial(ResponseParser, tokenizer.response_template) if tokenizer.response_template else None,
         pooling_prefix=_default_prompt(folder),
     )
 
 
 def _load_tokenizer(folder: Path, config: Any, settings: WorkerSettings) -> Any:
-    tokenizer: Any = AutoTokenizer.from_pretrained(folder, config=config, trust_remote_code=settings.trust_remote_code)
+    options = _corrections(config) | {"trust_remote_code": settings.trust_remote_code}
+    tokenizer: Any = AutoTokenizer.from_pretrained(folder, config=config, **options)
     if not hasattr(tokenizer, "backend_tokenizer"):
         raise FatalError("The model's tokeniser cannot be run by the tokenizers library; it needs a tokenizer.json.")
     if read_json(folder / "sentence_bert_config.json").get("do_lower_case"):
         backend = tokenizer.backend_tokenizer
         backend.normalizer = normalizers.Sequence([normalizers.Lowercase(), *filter(None, [backend.normalizer])])
     return tokenizer
+
+
+def _corrections(config: Any) -> dict[str, bool]:
+    """Some of Mistral's tokenisers were published with a wrong pattern. transformers knows which, if it is asked."""
+    return {"fix_mistral_regex": True} if config.model_type in ("mistral", "mistral3", "ministral", "pixtral") else {}
 
 
 def _default_prompt(folder: Path) -> str:

@@ -1,5 +1,6 @@
 """Collects what a format finds in a reply: its answer, its reasoning and its tool calls."""
 
+import json
 from typing import Any
 
 from shared.chunks import CallPart, Delta
@@ -23,6 +24,26 @@ class _Trimmed:
         return kept
 
 
+class _Escaped:
+    """JSON in which a string holds no raw line break. A model that writes a file often leaves them unescaped."""
+
+    def __init__(self) -> None:
+        self._is_quoted = self._follows_backslash = False
+
+    def push(self, text: str) -> str:
+        return "".join(map(self._letter, text))
+
+    def _letter(self, letter: str) -> str:
+        if self._follows_backslash:
+            self._follows_backslash = False
+        elif letter == '"':
+            self._is_quoted = not self._is_quoted
+        elif self._is_quoted:
+            self._follows_backslash = letter == "\\"
+            return json.dumps(letter)[1:-1] if letter < " " else letter
+        return letter
+
+
 class Parts:
     def __init__(self, job: Job) -> None:
         self.schemas: dict[str, Any] = {tool.name: tool.parameters for tool in job.tools}
@@ -31,7 +52,7 @@ class Parts:
         self.is_full = False
         self._job = job
         self._text, self._reasoning = _Trimmed(trims_start=False), _Trimmed(trims_start=True)
-        self._has_arguments = False
+        self._arguments: _Escaped | None = None
         self._found = Delta(0)
 
     def take(self, *, is_last: bool) -> Delta:
@@ -56,13 +77,13 @@ class Parts:
         self.is_full |= self.num_calls > 0 and not self._job.parallel_calls
         if not self.is_full:
             self._found.calls.append(CallPart(self.num_calls, name))
-            self.num_calls, self._has_arguments = self.num_calls + 1, False
+            self.num_calls, self._arguments = self.num_calls + 1, None
 
     def arguments(self, text: str) -> None:
         if text and not self.is_full:
-            self._found.calls.append(CallPart(self.num_calls - 1, arguments=text))
-            self._has_arguments = True
+            self._arguments = self._arguments or _Escaped()
+            self._found.calls.append(CallPart(self.num_calls - 1, arguments=self._arguments.push(text)))
 
     def end_call(self, *, was_cut: bool = False) -> None:
-        if not self._has_arguments and not was_cut:
+        if not self._arguments and not was_cut:
             self.arguments("{}")

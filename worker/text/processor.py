@@ -17,12 +17,12 @@ from worker.text.images import as_seen, open_image
 from worker.text.profile import Chat, ChatTemplate
 
 
-def load_processor(folder: Path, config: Any) -> Any:
+def load_processor(folder: Path, config: Any, **options: bool) -> Any:
     whole: Any = PROCESSOR_MAPPING[type(config)]
     # A video processor needs torchvision, and we take no video.
     parts = [part for part in whole.get_attributes() if part != "video_processor"]
     images_only: Any = type(whole.__name__, (whole,), {"get_attributes": classmethod(lambda _: parts)})
-    return images_only.from_pretrained(folder)
+    return images_only.from_pretrained(folder, **options)
 
 
 class ImageReader:

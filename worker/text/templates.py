@@ -42,11 +42,12 @@ def jinja_template(tokenizer: Any, sources: str | dict[str, str], *, takes_parts
     reserved = {"messages", "job_clock", "conversations", *signature(tokenizer.apply_chat_template).parameters}
     # A model can ask that control tokens in messages be read as plain text. That takes transformers' own tokenising.
     tokenize = bool(tokenizer.sanitize_control_tokens) and not takes_parts
+    needs_parts = takes_parts and not _reads_strings(tokenizer, named["default"])
 
     def adapt(message: dict[str, Any]) -> dict[str, Any]:
         if message["role"] == "developer" and not knows_developer:
             message = message | {"role": "system"}
-        if takes_parts and isinstance(message["content"], str):
+        if needs_parts and isinstance(message["content"], str):
             message = message | {"content": [{"type": "text", "text": message["content"]}]}
         return message
 
@@ -65,3 +66,18 @@ def jinja_template(tokenizer: Any, sources: str | dict[str, str], *, takes_parts
         return prompt
 
     return render
+
+
+def _reads_strings(tokenizer: Any, source: str) -> bool:
+    """If so it must be given them: such templates often print a system message or a tool's result just as it is."""
+    marks = {"user": "\ue000\ue001", "assistant": "\ue002\ue003"}
+    chat = [{"role": role, "content": mark} for role, mark in marks.items()]
+    try:
+        prompt = tokenizer.apply_chat_template(chat, chat_template=source, tokenize=False)
+    except Exception:
+        return False
+    return all(mark in prompt for mark in marks.values())
+
+
+def joined(sources: str | dict[str, str] | None) -> str:
+    return "".join(sources.values()) if isinstance(sources, dict) else sources or ""

@@ -5,7 +5,7 @@ import re
 import shlex
 import subprocess
 import time
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +20,7 @@ from worker.engine.external.llama_process import LlamaProcess
 from worker.engine.external.pieces import Pieces
 from worker.engine.options import EngineOptions
 from worker.engine.placement import free_memory, size_of
-from worker.engine.protocol import EngineInfo, Output, Request
+from worker.engine.protocol import EngineInfo, Output, Report, Request
 
 logger = logging.getLogger(__name__)
 
@@ -29,37 +29,15 @@ _USUAL_CONTEXT = 8192
 _USUAL_CACHE_TOKENS = 32768
 # It stops short of its context's end, and holds back the tokens of a character that is not yet whole.
 _MARGIN = 8
-_FILE_TYPES = dict(
-    enumerate(
-        [
-            "F32",
-            "F16",
-            "Q4_0",
-            "Q4_1",
-            "-",
-            "-",
-            "-",
-            "Q8_0",
-            "Q5_0",
-            "Q5_1",
-            "Q2_K",
-            "Q3_K_S",
-            "Q3_K_M",
-            "Q3_K_L",
-            "Q4_K_S",
-            "Q4_K_M",
-        ]
-    )
-)
-_FILE_TYPES |= {16: "Q5_K_S", 17: "Q5_K_M", 18: "Q6_K", 32: "BF16", 38: "MXFP4"}
+_FILE_TYPES = {0: "F32", 1: "F16", 2: "Q4_0", 3: "Q4_1", 7: "Q8_0", 8: "Q5_0", 9: "Q5_1", 10: "Q2_K", 11: "Q3_K_S"}
+_FILE_TYPES |= {12: "Q3_K_M", 13: "Q3_K_L", 14: "Q4_K_S", 15: "Q4_K_M", 16: "Q5_K_S", 17: "Q5_K_M", 18: "Q6_K"}
+_FILE_TYPES |= {32: "BF16", 38: "MXFP4"}
 
 
 class LlamaCpp(Server):
     label = "llama-server"
 
-    def __init__(
-        self, program: Path, shards: list[Path], options: EngineOptions, report: Callable[[str], None]
-    ) -> None:
+    def __init__(self, program: Path, shards: list[Path], options: EngineOptions, report: Report) -> None:
         """Returns once the model is loaded."""
         facts = _read_facts(shards[0])
         gpus = _find_gpus(program, options)

@@ -1,14 +1,14 @@
 """vLLM and SGLang servers, which the user runs."""
 
 import time
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator
 from typing import Any
 
 import httpx
 
 from shared.errors import FatalError, brief
 from worker.engine.external.engine import Server, events, seed_of
-from worker.engine.protocol import EngineInfo, Output, Request, Sampling, Score
+from worker.engine.protocol import EngineInfo, Output, Report, Request, Sampling, Score
 
 
 class Remote(Server):
@@ -71,7 +71,7 @@ class Sglang(Remote):
 _BY_OWNER: dict[str, type[Vllm | Sglang]] = {"vllm": Vllm, "sglang": Sglang}
 
 
-def connect(url: str, api_key: str | None, names: set[str], report: Callable[[str], None]) -> Remote:
+def connect(url: str, api_key: str | None, names: set[str], report: Report) -> Remote:
     """Waits for the server, which may start after its worker. `names` are what it might call the model."""
     address: dict[str, Any] = {"base_url": url, "headers": {"authorization": f"Bearer {api_key}"} if api_key else {}}
     with httpx.Client(**address) as http:

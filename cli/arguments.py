@@ -1,0 +1,108 @@
+"""What each subcommand takes: a class of settings, and a few arguments of its own."""
+
+import argparse
+import logging
+from typing import Any, NoReturn
+
+from cli import fastchat
+from cli.flags import add_flags, given_variables, read_settings, variable_of
+from cli.main import COMMANDS
+from cli.spelling import suggestion
+from shared.settings import (
+    DEFAULT_MODEL,
+    BatchSettings,
+    ChatSettings,
+    GatewaySettings,
+    PullSettings,
+    RedisSettings,
+    Settings,
+    UpSettings,
+    WorkerSettings,
+)
+
+logger = logging.getLogger(__name__)
+
+# Any other command takes RedisSettings.
+_SETTINGS: dict[str, type[Settings]] = {
+    "up": UpSettings,
+    "api": GatewaySettings,
+    "worker": WorkerSettings,
+    "chat": ChatSettings,
+    "batch-worker": BatchSettings,
+    "pull": PullSettings,
+}
+_MODEL = "A hub id, a folder, a GGUF file, a model file, or a name in --models-dir."
+_OWN: dict[str, dict[str, dict[str, Any]]] = {
+    "up": {"models": {"metavar": "MODEL", "nargs": "*", "help": f"{_MODEL} [{DEFAULT_MODEL}]"}},
+    "worker": {"model": {"metavar": "MODEL", "help": _MODEL}},
+    "pull": {"model": {"metavar": "MODEL", "help": "A hub id."}},
+    "chat": {"model": {"metavar": "MODEL", "nargs": "?", "help": "Needed only if several are served."}},
+    "drain": {"worker": {"metavar": "WORKER", "help": "Its id, as `baton status` shows it."}},
+    "status": {
+        "--json": {"action": "store_true", "help": "Print what /v1/fleet returns."},
+        "--check": {"action": "store_true", "help": "Fail unless this host has a ready worker."},
+        "--watch": {"action": "store_true", "help": "Keep it up to date, until Ctrl-C."},
+    },
+    "usage": {"--json": {"action": "store_true", "help": "Print it as JSON."}},
+}
+_EPILOG = "A setting such as --redis-url can also be given as BATON_REDIS_URL, in the environment or in .env."
+
+
+class _Parser(argparse.ArgumentParser):
+    def __init__(self, prog: str, description: str) -> None:
+        super().__init__(prog, description=description, epilog=_EPILOG, allow_abbrev=False)
+
+    def error(self, message: str) -> NoReturn:
+        """One line, where argparse would bury it under every flag that there is."""
+        end = "" if message.endswith((".", "?")) else "."
+        self.exit(2, f"{self.prog}: {message[0].upper()}{message[1:]}{end} See `{self.prog} --help`.\n")
+
+    def parse_known_args(self, args: Any = None, namespace: Any = None) -> Any:
+        known, unknown = super().parse_known_args(args, namespace)
+        if flags := [word.partition("=")[0] for word in unknown if word.startswith("-")]:
+            self.error(f"there is no flag {flags[0]}.{suggestion(flags[0], self._option_string_actions)}")
+        return known, unknown
+
+
+def read(command: str, words: list[str]) -> tuple[Settings, argparse.Namespace]:
+    arguments = parse(command, words)
+    return read_settings(_SETTINGS.get(command, RedisSettings), arguments), arguments
+
+
+def parse(command: str, words: list[str]) -> argparse.Namespace:
+    parser = _Parser(f"baton {command}", COMMANDS[command])
+    for name, options in _OWN.get(command, {}).items():
+        parser.add_argument(name, **options)
+    for leaf in _add_key_actions(parser) if command == "keys" else [parser]:
+        add_flags(leaf, _SETTINGS.get(command, RedisSettings))
+    # Models may stand on both sides of a flag.
+    parse_words = parser.parse_intermixed_args if command == "up" else parser.parse_args
+    return parse_words(fastchat.translate(command, words))
+
+
+def warn_of_misspelt_variables() -> None:
+    """Only of a near miss: a variable that is like none of ours may be another program's, as Compose's are."""
+    known = {variable_of(name) for settings in _SETTINGS.values() for name in settings.model_fields}
+    for name in sorted(given_variables() - known - {"BATON_MODEL"}):
+        if name.startswith("BATON_") and (hint := suggestion(name, sorted(known), cutoff=0.9)):
+            logger.warning("%s is not a setting, and has no effect.%s", name, hint)
+
+
+def _add_key_actions(keys: argparse.ArgumentParser) -> list[argparse.ArgumentParser]:
+    actions = keys.add_subparsers(dest="action", metavar="add|list|revoke", required=True)
+    summaries = {
+        "add": "Make a key, and print it once.",
+        "list": "Show the keys.",
+        "revoke": "End a key, within seconds.",
+    }
+    add, listing, revoke = (actions.add_parser(name, help=text, description=text) for name, text in summaries.items())
+    add.add_argument("key", metavar="NAME", help="Whose it is.")
+    add.add_argument("--models", help="The models that it may use, with commas between. By default, all.")
+    add.add_argument("--requests-per-minute", "--rpm", type=int, metavar="N")
+    add.add_argument("--tokens-per-minute", "--tpm", type=int, metavar="N", help="Of prompts and replies together.")
+    add.add_argument("--concurrency", type=int, metavar="N", help="Requests that may be waiting or running at once.")
+    add.add_argument("--priority", type=int, default=0, metavar="N", help="From -9 to 9; a higher one goes first. [0]")
+    add.add_argument("--admin", action="store_true", help="It may drain workers.")
+    listing.add_argument("--json", action="store_true", help="Print them as JSON.")
+    revoke.add_argument("key", metavar="KEY", help="Its name, its id or the key itself.")
+    return [add, listing, revoke]
