@@ -35,10 +35,10 @@ _REFERENCE = "#/components/schemas/{model}"
 
 class _App(FastAPI):
     def openapi(self) -> dict[str, Any]:
-        """The dialects read and stream their own bodies, so FastAPI has to be told of those schemas."""
+        """The dialects read and write their own bodies, so their schemas are needed only now, and not at start."""
         document = super().openapi()
         for dialect in DIALECTS.values():
-            for shape in filter(None, (dialect.request, dialect.event_schema)):
+            for shape in filter(None, (dialect.request, dialect.reply_schema, dialect.event_schema)):
                 schema = TypeAdapter(shape).json_schema(ref_template=_REFERENCE)
                 document["components"]["schemas"] |= schema.pop("$defs", {}) | {shape.__name__: schema}
         return document
@@ -87,30 +87,30 @@ def _add_dialect(app: FastAPI, gateway: Gateway, dialect: Dialect) -> None:
         except RequestError as error:
             return dialect.refuse(error.failure, request.headers, {})
 
-    def content(media_type: str, shape: type) -> dict[str, Any]:
-        return {"content": {media_type: {"schema": {"$ref": _REFERENCE.format(model=shape.__name__)}}}}
-
-    app.post(
-        dialect.path,
-        name=dialect.name,
-        tags=["Generation"],
-        response_model=dialect.reply_schema,
-        responses={
-            200: content("text/event-stream", dialect.event_schema) if dialect.event_schema else {},
-            202: {"model": JobStatus},
-            "4XX": {"model": ErrorBody},
-            "5XX": {"model": ErrorBody},
-        },
-        openapi_extra={
-            "requestBody": {"required": True} | content("application/json", dialect.request),
-            "parameters": [
-                {"name": name, "in": "header", "description": text, "schema": {"type": "string"}}
-                for name, text in HEADERS.items()
-            ],
-        },
-    )(generate)
+    app.post(dialect.path, name=dialect.name, tags=["Generation"], openapi_extra=_describe(dialect))(generate)
     for path in dialect.other_paths:
         app.post(path, include_in_schema=False)(generate)
+
+
+def _describe(dialect: Dialect) -> dict[str, Any]:
+    def holding(description: str, whole: type, streamed: type | None = None) -> dict[str, Any]:
+        shapes = {"application/json": whole} | ({"text/event-stream": streamed} if streamed else {})
+        content = {kind: {"schema": {"$ref": _REFERENCE.format(model=one.__name__)}} for kind, one in shapes.items()}
+        return {"description": description, "content": content}
+
+    return {
+        "parameters": [
+            {"name": name, "in": "header", "description": text, "schema": {"type": "string"}}
+            for name, text in HEADERS.items()
+        ],
+        "requestBody": holding("The request.", dialect.request) | {"required": True},
+        "responses": {
+            "200": holding("The reply.", dialect.reply_schema, dialect.event_schema),
+            "202": holding("With Prefer: respond-async.", JobStatus),
+            "4XX": holding("The request is at fault.", ErrorBody),
+            "5XX": holding("The server is at fault.", ErrorBody),
+        },
+    }
 
 
 def _refuse_at(path: str, failure: Failure, headers: Headers) -> Response:

@@ -1,3 +1,4 @@
+import gc
 import signal
 
 import pytest
@@ -14,6 +15,10 @@ settings.register_profile(
 settings.load_profile("seeded")
 # A shell's background job ignores Ctrl-C, and would hand that down to the processes that tests send it to.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Each model that is loaded starts a collection, which need not walk all that has been imported.
 
 
 @pytest.fixture(scope="session")

@@ -9,7 +9,7 @@ from collections import Counter
 from pathlib import Path
 
 from bench.chaos.faults import FAULTS
-from bench.chaos.run import run_chaos
+from bench.chaos.run import Plan, run_chaos
 from bench.load import percentile
 from bench.report import print_hardware, print_table
 
@@ -22,9 +22,7 @@ def main() -> None:
     arguments = parser.parse_args()
     print_hardware()
     folder = Path(tempfile.mkdtemp(prefix="baton-chaos-"))
-    verdict = asyncio.run(
-        run_chaos(folder, seed=arguments.seed, min_streams=arguments.streams, num_faults=arguments.faults)
-    )
+    verdict = asyncio.run(run_chaos(folder, Plan(arguments.seed, arguments.streams, arguments.faults)))
 
     strikes, pauses = Counter(name for name, *_ in verdict.strikes), verdict.pauses()
     rows = (

@@ -19,7 +19,7 @@ from bench.harness.processes import wait_until
 from bench.harness.stack import Stack
 from bench.load import session
 
-_CONCURRENT_CLIENTS = 24
+_TWINS_AT_ONCE = 24
 _CALM_BETWEEN_FAULTS = 0.4
 
 
@@ -44,13 +44,21 @@ def _fault_order(seed: int) -> Iterator[str]:
         yield from generator.sample(list(FAULTS), len(FAULTS))
 
 
-async def run_chaos(folder: Path, *, seed: int, min_streams: int, num_faults: int) -> Verdict:
+@dataclass(frozen=True)
+class Plan:
+    seed: int
+    min_streams: int
+    num_faults: int
+    open_streams: int = 24
+
+
+async def run_chaos(folder: Path, plan: Plan) -> Verdict:
     model, verdict = write_tiny(folder / "tiny"), Verdict()
     (model / "chat_template.jinja").write_text(THINKING_TEMPLATE)
     async with session() as http:
         with Stack(folder) as stack:
-            fleet = Fleet(stack, model, seed)
-            await _disturbed(fleet, http, verdict, seed, min_streams, num_faults)
+            fleet = Fleet(stack, model, plan.seed)
+            await _disturbed(fleet, http, verdict, plan)
             with suppress(TimeoutError):  # Kept results have three seconds to live.
                 wait_until(lambda: not stack.leaks(fleet.redis.client), timeout=10)
             verdict.problems += [f"left behind: {leak}" for leak in stack.leaks(fleet.redis.client)]
@@ -62,11 +70,9 @@ async def run_chaos(folder: Path, *, seed: int, min_streams: int, num_faults: in
     return verdict
 
 
-async def _disturbed(
-    fleet: Fleet, http: aiohttp.ClientSession, verdict: Verdict, seed: int, min_streams: int, num_faults: int
-) -> None:
+async def _disturbed(fleet: Fleet, http: aiohttp.ClientSession, verdict: Verdict, plan: Plan) -> None:
     def strike() -> None:
-        for name in islice(_fault_order(seed), num_faults):
+        for name in islice(_fault_order(plan.seed), plan.num_faults):
             start = time.monotonic()
             hit = FAULTS[name](fleet)
             fleet.heal()
@@ -74,9 +80,9 @@ async def _disturbed(
             time.sleep(_CALM_BETWEEN_FAULTS)
 
     async def keep_streaming() -> None:
-        while not striking.done() or (len(verdict.clients) < min_streams and not striking.exception()):
+        while not striking.done() or (len(verdict.clients) < plan.min_streams and not striking.exception()):
             number = next(numbers)
-            client = Client(request_number(seed, number), key=f"chaos {number}" if number // 4 % 2 else None)
+            client = Client(request_number(plan.seed, number), key=f"chaos {number}" if number // 4 % 2 else None)
             verdict.clients.append(client)
             fleet.open_clients.append(client)
             urls = [gateway.url for gateway in fleet.gateways]
@@ -84,7 +90,7 @@ async def _disturbed(
             fleet.open_clients.remove(client)
 
     numbers, striking = count(), asyncio.ensure_future(asyncio.to_thread(strike))
-    await asyncio.gather(striking, *(keep_streaming() for _ in range(_CONCURRENT_CLIENTS)))
+    await asyncio.gather(striking, *(keep_streaming() for _ in range(plan.open_streams)))
 
 
 async def _compare_with_twins(url: str, http: aiohttp.ClientSession, verdict: Verdict) -> None:
@@ -98,4 +104,4 @@ async def _compare_with_twins(url: str, http: aiohttp.ClientSession, verdict: Ve
                 verdict.problems.append(f"stream {number} is {client.outcome}, but its twin is {twin.outcome}")
 
     queue = enumerate(verdict.clients)
-    await asyncio.gather(*(compare(queue) for _ in range(_CONCURRENT_CLIENTS)))
+    await asyncio.gather(*(compare(queue) for _ in range(_TWINS_AT_ONCE)))

@@ -26,9 +26,9 @@ _FORKS.set_forkserver_preload(["bench.harness.preloaded"])
 def wait_until(condition: Callable[[], T | None], timeout: float = 30, what: str = "") -> T:
     deadline = time.monotonic() + timeout
     while not (result := condition()):
-        if time.monotonic() > deadline:
+        if (left := deadline - time.monotonic()) < 0:
             raise TimeoutError(f"waited {timeout} s for {what or condition}")
-        time.sleep(0.01)
+        time.sleep(min(0.01 + (timeout - left) / 20, 0.1))  # Asking takes time from the processes that are awaited.
     return result
 
 

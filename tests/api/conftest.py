@@ -11,7 +11,7 @@ from bench.harness.stack import Stack
 def _served(tmp_path_factory, smol, gpt2):
     with Stack(tmp_path_factory.mktemp("served")) as stack:
         redis = stack.redis()
-        settings = {"wait": False, "threads": 2, "worker_ttl": 10, "kv_cache_tokens": 8192}
+        settings = {"wait": False, "worker_ttl": 10, "kv_cache_tokens": 8192}
         workers = {
             name: stack.worker(folder, name=name, **settings) for name, folder in (("smol", smol), ("gpt2", gpt2))
         }

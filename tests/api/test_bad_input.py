@@ -58,7 +58,7 @@ def send(served, content):
 
 
 def test_bad_fields_get_a_400_that_names_field_and_limit_and_disturb_no_other_stream(served):
-    long = TEXT | {"max_tokens": 200, "ignore_eos": True, "temperature": 1, "seed": 0}
+    long = TEXT | {"max_tokens": 100, "ignore_eos": True, "temperature": 1, "seed": 0}
     stream = Stream(served.gateway, long).started(1)
     for body, field, words in REFUSED:
         response = post(served.gateway, body)

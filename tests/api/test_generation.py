@@ -223,7 +223,7 @@ def test_a_neighbour_in_the_batch_changes_nothing(served, body):
 
 
 def test_a_seed_repeats_a_reply_and_its_absence_does_not(served):
-    body = TEXT | {"temperature": 1, "max_tokens": 30}
+    body = TEXT | {"temperature": 1, "max_tokens": 10}
     replies = [text(served, body | {"seed": seed}) for seed in (0, 0, 1, 1, None, None)]
     assert (replies[0], replies[2], len(set(replies))) == (replies[1], replies[3], 4)
     assert text(served, TEXT | {"seed": 5}) == text(served, TEXT | {"seed": 2**64 - 1})

@@ -150,7 +150,7 @@ def test_a_worker_holds_one_copy_of_the_weights(stack, tiny, smol):
 
 def test_chat_keeps_the_conversation_and_clears_it(stack, smol):
     stack.redis()
-    stack.worker(smol, dtype="bfloat16", max_model_len=96, threads=2)
+    stack.worker(smol, dtype="bfloat16", max_model_len=96)
     gateway = stack.gateway()
     long = "Say yes. " * 13
     forgotten = baton("chat", "--url", gateway.url, cwd=stack.folder, text=f"{long}\n/clear\n{long}\n")

@@ -53,7 +53,7 @@ def folder(tmp_path, tiny):
 def loaded(folder, more=""):
     (folder / "luna.yaml").write_text((folder / "luna.yaml").read_text() + more)
     [file] = read_models_dir(folder)
-    return load_model(file.source, WorkerSettings(**file.worker, dtype="float32"), lambda _: None, file)
+    return load_model(file.source, WorkerSettings(**file.worker, dtype="float32", threads=1), lambda _: None, file)
 
 
 def text_of(model, **fields):

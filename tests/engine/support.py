@@ -10,8 +10,8 @@ from worker.engine.protocol import Request
 
 
 def engine_for(folder, **settings):
-    values = {"device": "cpu", "dtype": "float32", "max_step_tokens": 48, "kv_cache_tokens": 1024} | settings
-    return load_engine(Checkpoint.of(folder), EngineOptions(**values), list(range(40, 60)), lambda _: None)
+    values = {"device": "cpu", "dtype": "float32", "max_step_tokens": 48, "kv_cache_tokens": 1024, "threads": 1}
+    return load_engine(Checkpoint.of(folder), EngineOptions(**values | settings), list(range(40, 60)), lambda _: None)
 
 
 def run(engine, requests, length):

@@ -1,5 +1,7 @@
 """Every way of running a model gives what transformers' own `generate` gives."""
 
+from functools import cache
+
 import pytest
 import torch
 from transformers import AutoTokenizer
@@ -19,6 +21,7 @@ from worker.engine.protocol import Request, Sampling
 from worker.engine.scheduler import Scheduler
 
 LENGTH = 24
+MIXED = random_prompts(70, 1, 17, 32, 5)
 FAMILIES = {
     "llama": {"attention_bias": True, "mlp_bias": True},
     "qwen2": {"tie_word_embeddings": True},
@@ -42,8 +45,16 @@ FAMILIES = {
 PATHS = {"fused": {}, "fused-avx2": {"simd": "avx2"}, "packed": {}, "eager": {"compile": False}}
 
 
-def check_parity(engine, model, prompts, monkeypatch):
-    expected = [reference_tokens(model, prompt, LENGTH) for prompt in prompts]
+@cache
+def expected_of_tiny(model):
+    return expected_of(model, MIXED)
+
+
+def expected_of(model, prompts):
+    return [reference_tokens(model, prompt, LENGTH) for prompt in prompts]
+
+
+def check_parity(engine, prompts, expected, monkeypatch):
     assert len({token for tokens in expected for token in tokens}) > 10, "the model must not just repeat itself"
     assert generate(engine, prompts[:1], LENGTH) == expected[:1], "alone"
 
@@ -70,20 +81,23 @@ def test_greedy_output_of_each_family_equals_transformers(family, path, monkeypa
         monkeypatch.setattr(paths, "can_fuse", lambda _: False)
     engine = engine_for(folder, kv_cache_tokens=176, **PATHS[path])
     assert engine.info.name == path.partition("-")[0]
-    check_parity(engine, model, random_prompts(70, 1, 17, 32, 5), monkeypatch)
+    check_parity(engine, MIXED, expected_of_tiny(model), monkeypatch)
 
 
-@pytest.mark.parametrize(("name", "path"), [("smol", "fused"), ("gpt2", "packed"), ("gpt2", "eager")])
-def test_greedy_output_of_real_models_equals_transformers(name, path, request, monkeypatch):
+@pytest.mark.parametrize(("name", "ways"), [("smol", ["fused"]), ("gpt2", ["packed", "eager"])])
+def test_greedy_output_of_real_models_equals_transformers(name, ways, request, monkeypatch):
     folder = request.getfixturevalue(name)
     texts = [
         "A relay race is won or lost in the twenty metres where the baton changes hands, and so the coach said that",
         "def fibonacci(n):",
         "The capital of France is",
     ]
-    engine = engine_for(folder, kv_cache_tokens=64, **PATHS[path])
-    assert engine.info.name == path
-    check_parity(engine, reference_model(folder), AutoTokenizer.from_pretrained(folder)(texts).input_ids, monkeypatch)
+    prompts = AutoTokenizer.from_pretrained(folder)(texts).input_ids
+    expected = expected_of(reference_model(folder), prompts)
+    for path in ways:
+        engine = engine_for(folder, kv_cache_tokens=64, **PATHS[path])
+        assert engine.info.name == path
+        check_parity(engine, prompts, expected, monkeypatch)
 
 
 MIXTURES = {
@@ -99,7 +113,7 @@ def test_mixtures_of_experts_and_attention_sinks_equal_transformers(tmp_path, mo
     folder = write_tiny(tmp_path, model_type, **MIXTURES[model_type])
     engine = engine_for(folder, kv_cache_tokens=176, **PATHS[path])
     assert (engine.info.kind, engine.info.name) == ("batching", path)
-    check_parity(engine, reference_model(folder), random_prompts(70, 1, 17, 32, 5), monkeypatch)
+    check_parity(engine, MIXED, expected_of(reference_model(folder), MIXED), monkeypatch)
 
 
 def test_scaled_rope_equals_transformers(tmp_path):
@@ -120,6 +134,12 @@ def test_prompt_scores_equal_a_plain_forward_pass_though_the_prompt_is_cached_an
     own = expected.gather(1, torch.tensor(prompt[1:] + output.tokens)[:, None]).flatten()
     assert [score.logprob for score in scores] == pytest.approx(own.tolist(), abs=1e-3)
     assert [[token for token, _ in score.top] for score in scores] == expected.topk(3).indices.tolist()
+
+
+def test_threads_share_the_work_of_the_packed_path_without_changing_it(tiny, monkeypatch):
+    monkeypatch.setattr(paths, "can_fuse", lambda _: False)
+    prompts = random_prompts(70, 1, 17)
+    assert generate(engine_for(tiny, threads=3), prompts, 6) == generate(engine_for(tiny), prompts, 6)
 
 
 def test_repetition_penalty_equals_transformers(tiny):
@@ -146,7 +166,7 @@ def test_narrow_types_stay_close_to_float32(family, simd, numerics):
 
 
 @pytest.mark.parametrize("settings", [{}, {"simd": "avx2"}, {"quantize": "int8"}])
-def test_in_bfloat16_scores_are_the_same_to_the_bit_however_tokens_are_batched(family, settings):
+def test_in_bfloat16_scores_are_the_same_to_the_bit_however_tokens_are_batched_and_threads_share_them(family, settings):
     prompts = random_prompts(70, 1, 17, 32, 5)
 
     def scores(batch, **more):
@@ -154,7 +174,7 @@ def test_in_bfloat16_scores_are_the_same_to_the_bit_however_tokens_are_batched(f
         requests = [Request(number, prompt, logprobs=2) for number, prompt in enumerate(batch)]
         return [score for output in run(engine, requests, LENGTH)[0] for score in output.scores][:LENGTH]
 
-    assert scores(prompts[:1], max_step_tokens=1, speculate=False) == scores(prompts, max_step_tokens=29)
+    assert scores(prompts[:1], max_step_tokens=1, speculate=False) == scores(prompts, max_step_tokens=29, threads=3)
 
 
 @pytest.mark.parametrize(

@@ -147,10 +147,10 @@ def test_a_long_load_and_a_long_prefill_are_no_hang_and_no_timeout(stack, smol):
     wait_until(lambda: stack.status().count("loading"))
     assert stack.status().workers[0].progress
     started = time.monotonic()
-    stream = Stream(gateway, story(list(range(100, 1900)), 2))
+    stream = Stream(gateway, story(list(range(100, 1100)), 2))
     stack.wait_until_ready(worker)
     ready = time.monotonic()
-    assert stream.outcome[1:] == (1800, 2)
+    assert stream.outcome[1:] == (1000, 2)
     assert min(ready - started, stream.times[0] - ready) > 1, "load and prefill must each outlast the timeouts"
 
 

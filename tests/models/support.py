@@ -15,8 +15,8 @@ from worker.text.generation import Generation
 
 
 def load(source, report=lambda _: None, **settings):
-    values = {"device": "cpu", "dtype": "float32", "kv_cache_tokens": 2048, "max_model_len": 512} | settings
-    return load_model(str(source), WorkerSettings(**values), report)
+    values = {"device": "cpu", "dtype": "float32", "kv_cache_tokens": 2048, "max_model_len": 512, "threads": 1}
+    return load_model(str(source), WorkerSettings(**values | settings), report)
 
 
 def job_of(**fields):

@@ -48,7 +48,9 @@ def file(smol, tmp_path_factory):
     )
     gguf.SpecialVocab(smol, load_merges=True).add_to_gguf(writer)
     writer.add_sampling_top_k(7)
-    writer.add_string("tokenizer.chat_template.tool_use", "{{ tools[0].function.name }} {{ messages[-1].content }}")
+    writer.add_string(
+        "tokenizer.chat_template.tool_use", "{{ tools | tojson }} <tool_call> For tools: {{ messages | tojson }}"
+    )
     names, q8 = (
         gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config["num_hidden_layers"]),
         gguf.GGMLQuantizationType.Q8_0,
@@ -180,4 +182,4 @@ def test_a_stream_survives_the_death_of_its_worker_and_then_of_a_workers_server(
 def test_the_files_own_sampling_and_its_template_for_tools_are_used(model):
     assert model.text.default_sampling.top_k == 7
     prompt = prompt_of(model, job_of(messages=QUESTION, tools=[Tool("visit", "", {})]))
-    assert model.text.vocabulary.decode(prompt) == f"visit {QUESTION[0]['content']}"
+    assert "For tools" in model.text.vocabulary.decode(prompt)

@@ -54,7 +54,7 @@ def test_flan_t5_streams_transformers_words_with_their_spaces_through_a_takeover
     tokenizer, reference = AutoTokenizer.from_pretrained(folder), AutoModelForSeq2SeqLM.from_pretrained(folder)
     with torch.inference_mode():
         expected = tokenizer.decode(
-            reference.generate(**tokenizer(prompt, return_tensors="pt"))[0], skip_special_tokens=True
+            reference.generate(**tokenizer(prompt, return_tensors="pt"), max_new_tokens=30)[0], skip_special_tokens=True
         )
     stack.redis()
     first, gateway = stack.worker(folder, Quirks(0.15)), stack.gateway()

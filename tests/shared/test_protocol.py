@@ -192,8 +192,8 @@ def ids_of(chunks):
     return [token for chunk in chunks for delta in chunk.choices for token in delta.ids]
 
 
-@pytest.mark.parametrize("program", ["redis-server", "valkey-server"])
-def test_through_any_interleaving_each_reader_gets_each_token_once_and_nothing_is_left(stack, program):
+@pytest.mark.parametrize(("program", "seeds"), [("redis-server", range(6)), ("valkey-server", range(6, 12))])
+def test_through_any_interleaving_each_reader_gets_each_token_once_and_nothing_is_left(stack, program, seeds):
     server, seen = stack.redis(program=program), Counter()
 
     async def play(seed):
@@ -211,7 +211,7 @@ def test_through_any_interleaving_each_reader_gets_each_token_once_and_nothing_i
             assert error is None or error.code == "job_killed_workers"
         seen.update(world.seen)
 
-    for seed in range(12):
+    for seed in seeds:
         asyncio.run(play(seed))
     assert all(seen[situation] for situation in ("behind", "conflict", "fenced", "ended")), seen
 

@@ -6,6 +6,7 @@ import shlex
 import shutil
 import subprocess
 import tempfile
+from functools import cache
 from pathlib import Path
 
 from shared.errors import brief
@@ -20,7 +21,7 @@ def build(options: EngineOptions, *, bfloat16: bool) -> Path:
     """The path of the library. Its name covers the processor's features, so machines can share a cache."""
     compiler = _find_compiler()
     target = "-march=native"
-    features = _run([*compiler, target, "-dM", "-E", "-x", "c++", os.devnull])
+    features = _predefined(*compiler, target)
     if options.simd == "avx2" and "__AVX512F__" in features:
         target = "-march=x86-64-v3"
     flags = [*_FLAGS, target, f"-DSTORE_BF16={int(bfloat16)}"]
@@ -46,6 +47,12 @@ def _find_compiler() -> list[str]:
         if shutil.which(command[0]):
             return command
     raise UnsupportedError("there is no C++ compiler (install g++, or set CXX)")
+
+
+@cache
+def _predefined(*compiler: str) -> str:
+    """Its macros, which name its version and the processor's features."""
+    return _run([*compiler, "-dM", "-E", "-x", "c++", os.devnull])
 
 
 def _run(command: list[str]) -> str:
