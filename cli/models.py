@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
 
-from shared.errors import FatalError
+from shared.errors import FatalError, install_line
 from shared.keys import MODEL_NAME
 from shared.model_files import ModelFile
 from shared.models_dir import is_model_file, read_model_file, read_models_dir
@@ -60,4 +60,4 @@ def served_name(source: str, name: str | None) -> str:
 
 def require_packages(extra: str) -> None:
     if missing := [package for package in _PACKAGES[extra] if not find_spec(package)]:
-        raise FatalError(f"This needs {missing[0]}; install it with: pip install '.[{extra}]'.")
+        raise FatalError(f"This needs {missing[0]}; install it with: {install_line(extra)}")

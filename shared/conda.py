@@ -5,7 +5,7 @@ import logging
 import shutil
 from pathlib import Path
 
-from shared.errors import FatalError, brief
+from shared.errors import FatalError, brief, install_line
 from shared.settings import cache_dir
 
 logger = logging.getLogger(__name__)
@@ -29,7 +29,7 @@ def find_or_fetch(program: str, *alternatives: str, package: str | None = None) 
                     asyncio.run(_install(package, prefix))
                     finished.touch()
         except ImportError:
-            message = f"{program} is not on PATH. Install it, or let Baton fetch it: pip install '.[all]'."
+            message = f"{program} is not on PATH. Install it, or let Baton fetch it: {install_line('all')}"
             raise FatalError(message) from None
         except Exception as error:
             raise FatalError(

@@ -1,5 +1,7 @@
 """The two kinds of error that people see: one ends a request, the other a process."""
 
+import shlex
+import sys
 from dataclasses import dataclass
 from enum import StrEnum
 from typing import Any
@@ -76,6 +78,11 @@ def brief(error: BaseException) -> str:
     """An exception as one line, to be quoted inside a sentence."""
     lines = str(error).strip().splitlines()
     return lines[0].rstrip(". ")[:300] if lines else type(error).__name__
+
+
+def install_line(extra: str) -> str:
+    """It works from any folder, and however Baton was installed: this Python's pip has it, and adds only the extra."""
+    return shlex.join([sys.executable, "-m", "pip", "install", f"baton-llm[{extra}]"])
 
 
 def first_problem(error: Any) -> tuple[tuple[int | str, ...], str]:

@@ -2,6 +2,7 @@
 
 import os
 import re
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -21,6 +22,7 @@ HUB_ID = re.compile(r"(?P<repo>\w[\w.-]*(/[\w.-]+)?)(:(?P<tag>[\w.-]+)|/(?P<file
 SHARD_NUMBER = re.compile(r"-\d{5}-of-(\d{5})\.gguf$")
 
 _DESCRIPTIONS = ["*.json", "*.jinja", "*.txt", "*.model", "*.tiktoken"]
+_REPORT_EVERY = 5.0
 _USUAL_QUANTISATION = "Q4_K_M"
 
 
@@ -33,9 +35,13 @@ def download(source: str, settings: PullSettings, report: Report, *, with_weight
     repo = parts["repo"]
 
     class Progress(tqdm):  # type: ignore[type-arg]
+        shown_at = 0.0
+
         def display(self, *_: Any, **__: Any) -> None:
-            if self.desc.startswith("Reconstructing") and self.total and self.total > 2**24:
-                report(f"downloading, {int(self.n / self.total * 20) * 5}% of {self.total / 1e6:.0f} MB")
+            is_due = time.monotonic() - self.shown_at > _REPORT_EVERY
+            if is_due and self.desc.startswith("Reconstructing") and self.total and self.total > 2**24:
+                self.shown_at = time.monotonic()
+                report(f"downloading, {self.n / self.total:.0%} of {self.total / 1e6:.0f} MB")
 
         def close(self) -> None:
             self.disable = True

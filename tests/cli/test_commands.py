@@ -206,7 +206,8 @@ def run_without(packages, code):
 def test_a_gateway_only_install_names_the_extra_that_a_command_needs(command, extra):
     code = f"sys.argv[1:] = ['{command}', 'm']; import cli.__main__"
     result = run_without(["torch", "transformers", "tokenizers", "numpy", "psutil", "filelock"], code)
-    assert result.stderr == f"baton {command}: This needs torch; install it with: pip install '.[{extra}]'.\n"
+    line = f"{sys.executable} -m pip install 'baton-llm[{extra}]'"
+    assert result.stderr == f"baton {command}: This needs torch; install it with: {line}\n"
 
 
 def test_the_gpu_tests_and_benchmark_need_none_of_the_servers_packages():

@@ -4,14 +4,13 @@ import base64
 import json
 import shutil
 from concurrent.futures import ThreadPoolExecutor
+from importlib import import_module
 from types import SimpleNamespace
 
 import numpy as np
 import openai
 import pytest
 import torch
-from sentence_transformers import CrossEncoder, SentenceTransformer
-from sentence_transformers.sentence_transformer import modules
 
 from bench.harness.processes import wait_until
 from bench.harness.stack import Stack
@@ -35,6 +34,11 @@ SOURCES = {
 }
 
 
+def peer():
+    """Its import takes seconds, which the processes that run other tests need not spend."""
+    return import_module("sentence_transformers")
+
+
 @pytest.fixture(scope="module")
 def fleet(tmp_path_factory):
     folders = {name: locate(source, print) for name, source in SOURCES.items()}
@@ -55,7 +59,7 @@ def embed(fleet, texts, model="minilm", **fields):
 
 @pytest.mark.parametrize("name", ["minilm", "e5"])
 def test_vectors_equal_sentence_transformers(fleet, name):
-    vectors, expected = embed(fleet, TEXTS, name), SentenceTransformer(str(fleet.folders[name])).encode(TEXTS)
+    vectors, expected = embed(fleet, TEXTS, name), peer().SentenceTransformer(str(fleet.folders[name])).encode(TEXTS)
     assert np.linalg.norm(vectors, axis=1) == pytest.approx(1, abs=1e-5)
     assert (vectors * expected).sum(axis=1).min() > 0.9999
 
@@ -63,8 +67,9 @@ def test_vectors_equal_sentence_transformers(fleet, name):
 @pytest.mark.parametrize("mode", ["cls", "max", "mean_sqrt_len_tokens", "weightedmean", "lasttoken"])
 def test_the_models_own_pooling_dense_layer_and_prompt_are_used(minilm, tmp_path, mode):
     torch.manual_seed(0)
+    modules = peer().sentence_transformer.modules
     stages = [modules.Transformer(str(minilm)), modules.Pooling(384, mode), modules.Dense(384, 24)]
-    reference = SentenceTransformer(modules=stages, prompts={"query": "Find: "}, default_prompt_name="query")
+    reference = peer().SentenceTransformer(modules=stages, prompts={"query": "Find: "}, default_prompt_name="query")
     reference.save(str(tmp_path), create_model_card=False)
     replies = run_jobs(load(tmp_path), *(job_of(task="embed", prompts=[text]) for text in TEXTS[:3]))
     vectors = np.array([np.frombuffer(reply.vector, "<f4") for reply in replies])
@@ -78,7 +83,7 @@ def test_an_older_pooling_file_that_says_cls_is_followed(minilm, tmp_path):
         json.dumps(json.loads(file.read_text()) | {"pooling_mode_cls_token": True, "pooling_mode_mean_tokens": False})
     )
     [reply] = run_jobs(load(tmp_path), job_of(task="embed", prompts=TEXTS[1:2]))
-    assert np.frombuffer(reply.vector, "<f4") @ SentenceTransformer(str(tmp_path)).encode(TEXTS[1]) > 0.9999
+    assert np.frombuffer(reply.vector, "<f4") @ peer().SentenceTransformer(str(tmp_path)).encode(TEXTS[1]) > 0.9999
 
 
 def test_base64_is_the_float_reply_in_little_endian_float32(fleet):
@@ -106,7 +111,7 @@ def test_a_vector_does_not_depend_on_its_neighbours(fleet):
 
 def test_a_long_text_is_refused_unless_the_client_asks_to_have_it_cut(fleet):
     assert post(fleet.gateway, {"model": "minilm", "input": "a " * 254}).json()["usage"]["prompt_tokens"] == 256
-    reference = SentenceTransformer(str(fleet.folders["minilm"]))
+    reference = peer().SentenceTransformer(str(fleet.folders["minilm"]))
     for words in (255, 511, 3000, 10**6):
         body = {"model": "minilm", "input": ["cat", "a " * words]}
         error = post(fleet.gateway, body).json()["error"]
@@ -142,7 +147,7 @@ def test_what_cannot_be_honoured_gets_a_400(fleet, body, words):
 
 def test_rerank_scores_equal_sentence_transformers(fleet):
     query, documents = "What is passed in a relay?", [*TEXTS, "Runners pass a baton in a relay race."]
-    expected = CrossEncoder(str(fleet.folders["ranker"])).predict([(query, text) for text in documents])
+    expected = peer().CrossEncoder(str(fleet.folders["ranker"])).predict([(query, text) for text in documents])
     body = {"model": "ranker", "query": query, "documents": documents}
     results = post(fleet.gateway, body).json()["results"]
     assert [one["index"] for one in results] == np.argsort(-expected).tolist()

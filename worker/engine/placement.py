@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from transformers import BitsAndBytesConfig, PreTrainedModel
 
-from shared.errors import FatalError, NoRoomError
+from shared.errors import FatalError, NoRoomError, install_line
 from worker.engine.native.library import Kernels
 from worker.engine.options import EngineOptions
 from worker.engine.protocol import UnsupportedError
@@ -70,7 +70,7 @@ class Placement:
         if self.library_quantizes and not self.is_prequantized:
             if not find_spec("bitsandbytes"):
                 message = f"--quantize {self.quantization} needs bitsandbytes here; install it with: "
-                raise FatalError(f"{message}pip install '.[quantize]'.")
+                raise FatalError(message + install_line("quantize"))
             logging.getLogger("bitsandbytes").setLevel(logging.ERROR)  # It warns of each cast, in every layer and step.
             arguments["quantization_config"] = BitsAndBytesConfig(
                 load_in_8bit=self.quantization == "int8",
