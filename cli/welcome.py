@@ -37,7 +37,5 @@ def welcome(settings: UpSettings, model: str, redis_client: str, *, is_embedded:
     if settings.auth:
         lines.append("Make an API key with `baton keys add NAME`.\n")
     if is_embedded:
-        lines.append(
-            f"More workers and the other commands, such as `baton status`, take --redis-url {settings.redis_url}\n"
-        )
+        lines.append(f"`baton worker`, `baton status` and the like take --redis-url {settings.redis_url}\n")
     return "\n".join(lines)

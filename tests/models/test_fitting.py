@@ -52,7 +52,7 @@ def test_quantised_weights_are_smaller_and_stay_close(tmp_path, settings, share,
 
 def test_a_missing_quantiser_is_named_with_its_install_line(tiny, monkeypatch):
     monkeypatch.setattr(placement, "find_spec", lambda name: name != "bitsandbytes")
-    with pytest.raises(FatalError, match=r"needs bitsandbytes.*pip install '.\[quantize\]'"):
+    with pytest.raises(FatalError, match=r"needs bitsandbytes.*pip install 'baton-llm\[quantize\]'"):
         engine_for(tiny, quantize="int4")
 
 

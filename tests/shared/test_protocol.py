@@ -237,3 +237,36 @@ async def test_a_claim_that_arrives_after_its_worker_has_failed_takes_nothing(st
     await world.claim("a")
     await world.link.close()
     assert (world.workers["a"], server.client.zcard(f"{PREFIX}waiting")) == ({}, 1)
+
+
+@pytest.fixture
+async def running(stack):
+    """A world whose one job is held by worker a."""
+    server = stack.redis()
+    world = World(Link(server.url), server.client, 0)
+    await world.submit()
+    await world.beat("a")
+    await world.claim("a")
+    yield world, *world.readers
+    await world.link.close()
+
+
+async def test_a_commit_that_is_repeated_is_counted_and_published_once(running):
+    world, job = running
+    chunk = Chunk(*Head().after([Delta(0, [0])]), choices=[Delta(0, [0])])
+    described = [(job, world.workers["a"][job].lease, *chunk.head, True, "", 5, 1, 0, 1)]
+    for _ in range(2):
+        assert await scripts.commit(world.link, "m", encode(chunk), worker="a", fingerprint="f", chunks=described) == []
+    assert world.redis.hmget(f"{PREFIX}usage", "k:prompt_tokens", "k:completion_tokens") == ["5", "1"]
+    assert world.redis.info("commandstats")["cmdstat_publish"]["calls"] == 1
+
+
+async def test_a_job_that_makes_a_token_between_deaths_is_never_suspected(running):
+    world, job = running
+    for dead, heir in ("ab", "bc"):
+        world.redis.delete(f"{PREFIX}worker:{dead}")
+        for step in (world.beat, world.beat, world.claim):
+            await step(heir)
+        assert world.redis.hget(f"{PREFIX}job:{job}", "strikes") == "1"
+        await world.commit(heir)
+    assert (world.redis.hget(f"{PREFIX}job:{job}", "strikes"), world.seen["suspect"]) == ("0", 0)

@@ -5,9 +5,12 @@ import json
 import openai
 import pytest
 
+from api.batches.store import Batches
 from bench.harness.processes import wait_until
 from bench.harness.workers import Quirks
+from shared.api_keys import ANYONE
 from shared.keys import batch_keys
+from shared.link import Link
 from tests.client import Stream, outcome, post, story
 
 
@@ -163,3 +166,17 @@ def test_in_a_full_redis_a_batch_can_be_cancelled_and_its_file_deleted_to_make_r
     assert client.files.delete(batch.input_file_id).deleted
     team.redis.client.config_set("maxmemory", 0)
     assert wait_for(client, batch).status == "cancelled"
+
+
+async def test_a_batch_has_one_runner_at_a_time_and_a_line_that_is_recorded_twice_counts_once(stack):
+    batches = Batches(link := Link(stack.redis().url))
+    batch = await batches.add(ANYONE, "file", "/v1/completions", None, 60)
+    assert [bool(await batches.change(batch.id, lease=lease, lease_ms=60_000)) for lease in "aba"] == [
+        True,
+        False,
+        True,
+    ]
+    for _ in range(2):
+        batch = await batches.change(batch.id, b"result", line=1)
+    await link.close()
+    assert (batch.number("completed"), batch.number("completed_bytes")) == (1, 6)

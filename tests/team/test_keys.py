@@ -7,10 +7,14 @@ import time
 import openai
 import pytest
 
+from api.access import check_model
 from api.app import create_app
 from api.gateway import Gateway
 from api.server import warn_if_open
 from bench.harness.processes import wait_until
+from shared.api_keys import ApiKey
+from shared.errors import RequestError
+from shared.jobs import Job
 from shared.settings import GatewaySettings
 from tests.client import Stream, http, post, story
 from tests.team.conftest import bearer
@@ -170,3 +174,10 @@ def test_no_key_reaches_anothers_jobs_files_batches_responses_or_cache(team, tin
 
     usages = [post(gateway, story("a long secret " * 20, 1), bearer(key)).json()["usage"] for key in (ada, bob, ada)]
     assert [bool(usage["prompt_tokens_details"]["cached_tokens"]) for usage in usages] == [False, False, True]
+
+
+def test_a_key_for_a_model_does_not_open_its_adapters():
+    job = Job(model="base", alias="legal", adapter="legal", dialect="chat", created=0, seed=0)
+    check_model(ApiKey("id", models=["legal"]), job)
+    with pytest.raises(RequestError, match="may not use legal"):
+        check_model(ApiKey("id", models=["base"]), job)
