@@ -270,3 +270,10 @@ async def test_a_job_that_makes_a_token_between_deaths_is_never_suspected(runnin
         assert world.redis.hget(f"{PREFIX}job:{job}", "strikes") == "1"
         await world.commit(heir)
     assert (world.redis.hget(f"{PREFIX}job:{job}", "strikes"), world.seen["suspect"]) == ("0", 0)
+
+
+async def test_a_log_that_is_as_long_as_the_readers_but_another_is_a_conflict(running):
+    world, job = running
+    await world.commit("a")
+    world.readers[job].add(encode(Chunk(*Head().after([Delta(0, [7])]), choices=[Delta(0, [7])])))
+    assert (await world.ensure(job))[0] == b"conflict"
