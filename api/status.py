@@ -106,6 +106,7 @@ def status_routes(gateway: Gateway) -> APIRouter:
         }
 
     @router.get("/v1/models")
+    @router.get("/v1/models/", include_in_schema=False)
     @router.get("/models", include_in_schema=False)
     async def list_models(request: Request) -> ModelList:
         """The models that this key's requests are queued for, whether or not a worker is running now."""

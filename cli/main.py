@@ -1,6 +1,7 @@
 """The `baton` command. It imports next to nothing until it knows its subcommand, so that `--help` is quick."""
 
 import importlib
+import os
 import sys
 
 from cli.spelling import suggestion
@@ -37,6 +38,10 @@ def main() -> None:
         else:
             print(f"baton: {_not_a_command(command)} See `baton --help`.", file=sys.stderr)
             sys.exit(2)
+        sys.stdout.flush()
+    except BrokenPipeError:  # Whoever was reading, such as head, has seen enough.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        sys.exit(141)
     except KeyboardInterrupt:
         sys.exit(130)
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from shared.errors import FatalError, install_line
 from shared.keys import MODEL_NAME
 from shared.model_files import ModelFile
-from shared.models_dir import is_model_file, read_model_file, read_models_dir
+from shared.models_dir import as_hub_id, is_model_file, read_model_file, read_models_dir
 from shared.settings import WorkerSettings
 
 _WORKER_PACKAGES = ["torch", "transformers", "psutil", "PIL", "llguidance"]
@@ -43,9 +43,10 @@ def _find(given: str, name: str | None, declared: list[ModelFile]) -> list[Serve
             raise FatalError(f"{given} has no model called {name}.")
     else:
         files = [file for file in declared if given in (file.name, *file.aliases)]
-    return [Served(name or file.name, str(file.path), file) for file in files] or [
-        Served(served_name(given, name), given)
-    ]
+    if files:
+        return [Served(name or file.name, str(file.path), file) for file in files]
+    source = as_hub_id(given) or given
+    return [Served(served_name(source, name), source)]
 
 
 def served_name(source: str, name: str | None) -> str:

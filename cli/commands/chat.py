@@ -22,6 +22,7 @@ class _RefusedError(Exception):
 
 def run(settings: ChatSettings, arguments: argparse.Namespace) -> None:
     base_url = settings.url.rstrip("/").removesuffix("/v1")
+    base_url = base_url if "://" in base_url else f"http://{base_url}"
     headers = {"authorization": f"Bearer {settings.api_key}"} if settings.api_key else {}
     try:
         with httpx.Client(base_url=base_url, headers=headers, timeout=httpx.Timeout(None, connect=5)) as client:

@@ -5,6 +5,7 @@ import sys
 from functools import cache
 
 from cli.models import require_packages
+from shared.models_dir import as_hub_id
 from shared.settings import PullSettings
 
 
@@ -16,4 +17,4 @@ def run(settings: PullSettings, arguments: argparse.Namespace) -> None:
     def report(progress: str) -> None:
         print(f"{arguments.model}: {progress}.", file=sys.stderr)
 
-    print(pull(arguments.model, settings, report))
+    print(pull(as_hub_id(arguments.model) or arguments.model, settings, report))

@@ -140,7 +140,8 @@ def _is_ready(settings: UpSettings, names: list[str], supervisor: Supervisor) ->
         for name in names:
             status = await survey_model(link, name)
             # Keys left by the workers of an earlier run do not count.
-            if not status or not any(w.state == "ready" and w.pid in supervisor.pids for w in status.workers):
+            own = [worker for worker in (status.workers if status else ()) if worker.pid in supervisor.pids]
+            if sum(worker.state == "ready" for worker in own) < settings.workers:
                 return False
         return True
 

@@ -1,4 +1,5 @@
 import json
+import os
 import re
 import signal
 import socket
@@ -12,8 +13,10 @@ from bench.harness.checkpoints import write_tiny
 from bench.harness.processes import BATON, clean_environment, wait_until
 from cli.arguments import read, warn_of_misspelt_variables
 from cli.main import COMMANDS, main
+from cli.models import find_models
 from cli.supervisor import MAX_QUICK_DEATHS, Child, Supervisor
 from shared.errors import FatalError
+from shared.settings import WorkerSettings
 from tests.client import Stream, http, outcome, post, story
 
 
@@ -155,7 +158,7 @@ def test_chat_keeps_the_conversation_and_clears_it(stack, smol):
     long = "Say yes. " * 13
     forgotten = baton("chat", "--url", gateway.url, cwd=stack.folder, text=f"{long}\n/clear\n{long}\n")
     assert (forgotten.returncode, bool(forgotten.stdout.strip())) == (0, True)
-    remembered = baton("chat", "--url", gateway.url, cwd=stack.folder, text=f"{long}\n{long}\n")
+    remembered = baton("chat", "--url", f"127.0.0.1:{gateway.port}", cwd=stack.folder, text=f"{long}\n{long}\n")
     assert (remembered.returncode, "maximum context length is 96" in remembered.stderr) == (1, True)
 
 
@@ -246,3 +249,24 @@ def test_a_misspelt_variable_draws_a_warning_and_another_programs_does_not(tmp_p
 def test_help_needs_no_package_at_all():
     result = run_without(["pydantic", "redis", "argparse"], "import cli.__main__")
     assert (result.stderr, re.findall(r"^  (\S+)", result.stdout, re.MULTILINE)) == ("", list(COMMANDS))
+
+
+def test_output_that_nobody_reads_ends_a_command_quietly():
+    reading, writing = os.pipe()
+    os.close(reading)
+    with os.fdopen(writing) as closed:
+        assert subprocess.run([*BATON, "--help"], stdout=closed, stderr=subprocess.PIPE).stderr == b""
+
+
+@pytest.mark.parametrize(
+    ("pasted", "meant"),
+    [
+        ("https://huggingface.co/org/model", "org/model"),
+        ("https://huggingface.co/org/model/tree/main/", "org/model"),
+        ("hf.co/org/model:Q8_0", "org/model:Q8_0"),
+        ("https://huggingface.co/org/model/resolve/main/m.gguf?download=true", "org/model/m.gguf"),
+    ],
+)
+def test_a_models_address_on_the_hub_stands_for_its_id(pasted, meant):
+    [model] = find_models([pasted], WorkerSettings())
+    assert (model.name, model.given) == (meant, meant)

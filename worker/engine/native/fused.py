@@ -67,13 +67,13 @@ class FusedModel:
 
         self._logit_cap = getattr(config, "final_logit_softcapping", None)
         self._vocabulary = model.lm_head.out_features
-        head = self._matrix(model.lm_head.weight, model.lm_head.bias)
+        head = self._matrix(model.lm_head)
         is_tied = body.embed_tokens.weight is model.lm_head.weight
         self._decoder = CDecoder(
             layers=ctypes.addressof(self._layers),
             ropes=ctypes.addressof(self._ropes),
             final_norm=self._norm(body.norm),
-            embedding=head if is_tied else self._matrix(body.embed_tokens.weight, None),
+            embedding=head if is_tied else self._matrix(body.embed_tokens),
             head=head,
             num_layers=len(self._layers),
             num_ropes=len(self._ropes),
@@ -104,17 +104,16 @@ class FusedModel:
 
     def _layer(self, layer: Any, rope: int) -> CLayer:
         attention, mlp, sandwich = layer.self_attn, layer.mlp, self._family.sandwich_norms
-        qkv, qkv_bias = _merged(attention, "qkv_proj", "q_proj", "k_proj", "v_proj")
-        if len(qkv) % 32:
+        qkv = _merged(attention, "qkv_proj", "q_proj", "k_proj", "v_proj")
+        if sum(len(linear.weight) for linear in qkv) % 32:
             raise UnsupportedError("its attention's width is not a multiple of 32")
-        gate_up, gate_up_bias = _merged(mlp, "gate_up_proj", "gate_proj", "up_proj")
         # A vector of gates, then the vector that it gates, and so on.
-        order = torch.arange(len(gate_up)).view(2, -1, self._packer.kernels.lanes).transpose(0, 1).flatten()
+        order = torch.arange(2 * mlp.down_proj.in_features).view(2, -1, self._packer.kernels.lanes).transpose(0, 1)
         return CLayer(
-            qkv=self._matrix(qkv, qkv_bias),
-            out=self._matrix(attention.o_proj.weight, attention.o_proj.bias),
-            gate_up=self._matrix(gate_up[order], None if gate_up_bias is None else gate_up_bias[order]),
-            down=self._matrix(mlp.down_proj.weight, mlp.down_proj.bias),
+            qkv=self._matrix(*qkv),
+            out=self._matrix(attention.o_proj),
+            gate_up=self._matrix(*_merged(mlp, "gate_up_proj", "gate_proj", "up_proj"), order=order.flatten()),
+            down=self._matrix(mlp.down_proj),
             attention_norm=self._norm(layer.input_layernorm),
             query_norm=self._norm(getattr(attention, "q_norm", None)),
             key_norm=self._norm(getattr(attention, "k_norm", None)),
@@ -133,8 +132,9 @@ class FusedModel:
         frequencies, scale = getattr(rotary, f"{name}inv_freq"), getattr(rotary, f"{name}attention_scaling")
         return CRope(self._floats(frequencies), len(frequencies), self._family.interleaved_rope, scale)
 
-    def _matrix(self, weight: torch.Tensor, bias: torch.Tensor | None) -> CMatrix:
-        matrix = self._packer.pack(weight, bias)
+    def _matrix(self, *modules: Any, order: torch.Tensor | None = None) -> CMatrix:
+        bias = None if getattr(modules[0], "bias", None) is None else torch.cat([module.bias for module in modules])
+        matrix = self._packer.pack(*(module.weight for module in modules), bias=bias, order=order)
         self._kept.append(matrix)
         return matrix.struct
 
@@ -147,8 +147,6 @@ class FusedModel:
         return copy.data_ptr()
 
 
-def _merged(module: Any, whole: str, *parts: str) -> tuple[torch.Tensor, torch.Tensor | None]:
-    """The weight and bias of projections that read the same input, whether the family merges them or not."""
-    linears = [getattr(module, name) for name in ([whole] if hasattr(module, whole) else parts)]
-    bias = None if linears[0].bias is None else torch.cat([linear.bias for linear in linears])
-    return torch.cat([linear.weight for linear in linears]), bias
+def _merged(module: Any, whole: str, *parts: str) -> list[Any]:
+    """The projections that read the same input, whether the family merges them or not."""
+    return [getattr(module, name) for name in ([whole] if hasattr(module, whole) else parts)]

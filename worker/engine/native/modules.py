@@ -68,7 +68,7 @@ class PackedExperts(nn.Module):
         weights = getattr(experts, name).mT if experts.is_transposed else getattr(experts, name)
         biases = getattr(experts, f"{name}_bias") if experts.has_bias else [None] * len(weights)
         delattr(experts, name)
-        matrices = (packer.pack(weight, bias) for weight, bias in zip(weights, biases, strict=True))
+        matrices = (packer.pack(weight, bias=bias) for weight, bias in zip(weights, biases, strict=True))
         return [PackedLinear(packer.kernels, matrix, torch.float32) for matrix in matrices]
 
 
@@ -84,7 +84,7 @@ def pack_modules(model: PreTrainedModel, packer: Packer) -> None:
         if weight.shape[1] % 2 == 0 and weight.dtype == packer.kernels.dtype:
             # GPT-2's logits lie near -100, where bfloat16 has steps of a half.
             out_dtype = torch.float32 if module is model.get_output_embeddings() else weight.dtype
-            model.set_submodule(name, PackedLinear(packer.kernels, packer.pack(weight, module.bias), out_dtype))
+            model.set_submodule(name, PackedLinear(packer.kernels, packer.pack(weight, bias=module.bias), out_dtype))
     if is_tied and isinstance(head := model.get_output_embeddings(), PackedLinear):
         model.set_input_embeddings(TiedEmbedding(head))
     # What is left may still point into the checkpoint's file, and would keep all of it mapped.

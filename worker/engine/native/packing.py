@@ -27,34 +27,41 @@ class Packer:
         self._int8 = int8
         self._free = torch.empty(0, dtype=torch.uint8)
 
-    def pack(self, weight: torch.Tensor, bias: torch.Tensor | None = None) -> PackedMatrix:
-        """`weight` is [outputs, depth], and its depth must be even."""
-        outputs, depth = weight.shape
-        panel = 2 * self.kernels.lanes
-        padded = outputs + -outputs % panel
+    def pack(
+        self, *weights: torch.Tensor, bias: torch.Tensor | None = None, order: torch.Tensor | None = None
+    ) -> PackedMatrix:
+        """One matrix of all the rows of `weights`, taken in `order`. Each is [outputs, depth], with an even depth."""
+        outputs, depth = sum(map(len, weights)), weights[0].shape[1]
+        padded = outputs + -outputs % (2 * self.kernels.lanes)
         stored = torch.int8 if self._int8 else self.kernels.dtype
         packed = self._take(padded * depth * stored.itemsize).view(stored).view(padded, depth)
-        scales = torch.ones(padded) if self._int8 else None
-        # In slices, so that loading never needs room for a second copy of a large matrix.
-        for start in range(0, padded, _ROWS_AT_A_TIME):
-            rows = weight[start : start + _ROWS_AT_A_TIME]
-            if len(rows) % panel:
-                rows = pad(rows, (0, 0, 0, -len(rows) % panel))
-            if scales is not None:
-                rows, scales[start : start + len(rows)] = _quantize(rows)
-            self._interleave(rows, packed[start : start + len(rows)])
-        bias = None if bias is None else pad(bias.float(), (0, padded - outputs))
+        rows, scales = slice(None) if order is None else order, None
+        if self._int8:
+            scales = self._quantize_into(packed, (torch.cat(weights) if weights[1:] else weights[0])[rows])
+        else:
+            self._copy_into(packed, [weight.contiguous() for weight in weights], rows)
+        bias = None if bias is None else pad(bias[rows].float(), (0, padded - outputs))
         addresses = (None if tensor is None else tensor.data_ptr() for tensor in (packed, scales, bias))
         return PackedMatrix(CMatrix(*addresses, padded, depth), outputs, (packed, scales, bias))
 
-    def _interleave(self, rows: torch.Tensor, out: torch.Tensor) -> None:
-        lanes, per_lane = self.kernels.lanes, 4 // self.kernels.dtype.itemsize
-        steps = rows.shape[1] // per_lane
-        if self._int8:  # [panel, vector, lane, step, value] -> [panel, step, vector, value, lane]
-            source = rows.reshape(-1, 2, lanes, steps, per_lane).permute(0, 3, 1, 4, 2)
-        else:  # [panel, column, step] -> [panel, step, column], a whole lane at a time
-            source = rows.contiguous().view(torch.int32).view(-1, 2 * lanes, steps).transpose(1, 2)
-        out.view(source.dtype).view(source.shape).copy_(source)
+    def _copy_into(self, packed: torch.Tensor, weights: list[torch.Tensor], rows: torch.Tensor | slice) -> None:
+        """The kernels are given each row's address, so nothing is copied on the way."""
+        kernels, row_bytes = self.kernels, packed[0].nbytes
+        assert all(weight[0].nbytes == row_bytes for weight in weights)
+        starts = torch.cat([weight.data_ptr() + row_bytes * torch.arange(len(weight)) for weight in weights])[rows]
+        kernels.run("run_packing", starts, len(starts), row_bytes, packed, kernels.threads)
+
+    def _quantize_into(self, packed: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
+        lanes, per_lane, scales = self.kernels.lanes, 4 // self.kernels.dtype.itemsize, torch.ones(len(packed))
+        # In slices, so that loading never needs room for a second copy of a large matrix.
+        for start in range(0, len(packed), _ROWS_AT_A_TIME):
+            rows = weight[start : start + _ROWS_AT_A_TIME]
+            rows = pad(rows, (0, 0, 0, -len(rows) % (2 * lanes)))
+            rows, scales[start : start + len(rows)] = _quantize(rows)
+            # [panel, vector, lane, step, value] -> [panel, step, vector, value, lane]
+            source = rows.reshape(-1, 2, lanes, rows.shape[1] // per_lane, per_lane).permute(0, 3, 1, 4, 2)
+            packed[start : start + len(rows)].view(source.shape).copy_(source)
+        return scales
 
     def _take(self, num_bytes: int) -> torch.Tensor:
         if len(self._free) < num_bytes:

@@ -32,6 +32,10 @@ bool run_linear(const Matrix* matrix, const Operand* x, int64_t rows, float* out
   return guarded([&] { run_team(threads, [&](Team& team) { multiply_into(team, *matrix, x, rows, out); }); });
 }
 
+bool run_packing(const char* const* starts, int64_t rows, int64_t row_bytes, char* packed, int64_t threads) {
+  return guarded([&] { run_team(threads, [&](Team& team) { pack_rows(team, starts, rows, row_bytes, packed); }); });
+}
+
 bool run_embedding(const Matrix* matrix, const int64_t* ids, int64_t count, float* out) {
   for (int64_t i = 0; i < count; i++) read_row(*matrix, ids[i], out + i * matrix->depth);
   return true;

@@ -59,6 +59,16 @@ inline void multiply_into(Team& team, const Matrix& matrix, const Operand* x, in
   });
 }
 
+// Lays out the rows that begin at `starts`, four bytes of each in turn. `packed` is zeroed, which pads the last panel.
+inline void pack_rows(Team& team, const char* const* starts, int64_t rows, int64_t row_bytes, char* packed) {
+  team.distribute(blocks_of(PANEL, rows), [&](int64_t panel) {
+    const int64_t count = std::min<int64_t>(PANEL, rows - panel * PANEL);
+    char* out = packed + panel * PANEL * row_bytes;
+    for (int64_t at = 0; at < row_bytes; at += 4)
+      for (int64_t row = 0; row < count; row++) memcpy(out + at * PANEL + row * 4, starts[panel * PANEL + row] + at, 4);
+  });
+}
+
 // One row of the matrix as it was before packing. Tied embeddings are read this way, so they need no copy.
 inline void read_row(const Matrix& matrix, int64_t row, float* out) {
   const int64_t start = row / PANEL * PANEL * matrix.depth + row % PANEL / LANES * LANES * DEPTH, lane = row % LANES;
