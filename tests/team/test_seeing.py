@@ -26,7 +26,8 @@ def test_every_gateway_gives_the_whole_fleets_metrics(team):
     victim, first, second = team.slow_worker(max_batch=1), team.stack.gateway(), team.stack.gateway()
     prompt = "a long prompt " * 10
     streams = [Stream(first, story(prompt, 100)).started(), Stream(second, story(prompt, 5))]
-    busy = wait_until(lambda: (now := metrics(first))["oldest_wait_seconds"] > 0 and now)
+    # The queue is read as it stands, but pages are reported by the worker's next beat.
+    busy = wait_until(lambda: (now := metrics(first))["oldest_wait_seconds"] > 0 and now["kv_pages_used"] > 0 and now)
     assert (busy["jobs_running"], busy["jobs_waiting"], busy["workers ready"]) == (1, 1, 1)
     assert 0 < busy["kv_pages_used"] < busy["kv_pages"]
     victim.kill()
