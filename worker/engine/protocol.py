@@ -42,6 +42,9 @@ class Constraint(Protocol):
     def allowed(self, after: list[int]) -> bytes:
         """A byte for each token, 0 if it may not follow once `after` has been added."""
 
+    def allowed_bits(self, after: list[int]) -> bytes:
+        """The same with a bit for each token, lowest first, which is an eighth as much to send to a device."""
+
     def count_allowed(self, tokens: list[int]) -> int:
         """How many of them, from the first, may follow."""
 
@@ -108,6 +111,8 @@ class EngineInfo:
     capacity: int | None = None
     # The fields of a Request that it cannot honour.
     lacks: frozenset[str] = frozenset()
+    # Why it runs in a slower way than it should, as a sentence for the operator.
+    fallback: str = ""
 
 
 class Engine(Protocol):

@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections.abc import Callable
 from contextlib import suppress
 from functools import lru_cache
 from itertools import takewhile
@@ -33,10 +34,10 @@ class Grammar:
             raise ValueError(f"its constraint cannot be followed any further ({_cause(self._matcher)})")
 
     def allowed(self, after: list[int]) -> bytes:
-        self._matcher.consume_tokens(after)
-        mask = self._matcher.compute_logit_bias()
-        self._matcher.rollback(len(after))
-        return mask
+        return self._mask_after(after, self._matcher.compute_logit_bias)
+
+    def allowed_bits(self, after: list[int]) -> bytes:
+        return self._mask_after(after, self._matcher.compute_bitmask)
 
     def count_allowed(self, tokens: list[int]) -> int:
         count = self._matcher.validate_tokens(list(takewhile(lambda token: token not in self._ends, tokens)))
@@ -48,6 +49,12 @@ class Grammar:
     def guess(self, otherwise: list[int]) -> list[int]:
         guesses = self._matcher.compute_ff_tokens() or otherwise[: self.count_allowed(otherwise)]
         return [] if self._ends.intersection(guesses) else guesses
+
+    def _mask_after(self, tokens: list[int], compute: Callable[[], bytes]) -> bytes:
+        self._matcher.consume_tokens(tokens)
+        mask = compute()
+        self._matcher.rollback(len(tokens))
+        return mask
 
 
 class Grammars:
