@@ -25,6 +25,7 @@ from bench.harness.stack import MODEL, Stack
 from bench.load import session
 from bench.report import print_hardware, print_table
 from worker.checkpoint import locate
+from worker.engine.fallbacks import Fallbacks
 from worker.engine.files import Checkpoint
 from worker.engine.native.packing import Packer
 from worker.engine.options import EngineOptions
@@ -73,7 +74,7 @@ def linear_bytes(folder: Path, quantize: str | None) -> int:
     """Of the layers' linear weights as a worker holds them, with their scales."""
     options = EngineOptions(device="cpu", quantize=quantize)
     weights = Weights(Checkpoint.of(folder), AutoModelForCausalLM, options, lambda _: None)
-    placement = place(weights.outline.config, options, wants_kernels=True)
+    placement = place(weights.outline.config, options, Fallbacks(options.path), wants_kernels=True)
     assert placement.kernels
     packer, total = Packer(placement.kernels, int8=placement.kernels_quantize), 0
     for layer in weights.read(placement).get_decoder().modules():

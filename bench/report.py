@@ -18,10 +18,12 @@ def ratio(ours: list[float], theirs: list[float]) -> str:
     return f"{statistics.median(ours) / statistics.median(theirs):.2f}x"
 
 
+def table(header: list[str], rows: Iterable[list[str]]) -> str:
+    return "\n".join(f"| {' | '.join(row)} |" for row in [header, ["---"] * len(header), *rows])
+
+
 def print_table(header: list[str], rows: Iterable[list[str]]) -> None:
-    print()
-    for row in [header, ["---"] * len(header), *rows]:
-        print(f"| {' | '.join(row)} |", flush=True)
+    print(f"\n{table(header, rows)}", flush=True)
 
 
 def print_hardware() -> None:

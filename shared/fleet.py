@@ -24,6 +24,7 @@ class WorkerStatus(BaseModel):
     error: str | None = Field(None, description="Why it failed.")
     engine: str | None = Field(None, description="batching, stock, pooling or external.")
     path: str | None = Field(None, description="How the engine runs this model, such as fused or llama.cpp.")
+    fallback: str | None = Field(None, description="The faster ways that it had to give up, and why.")
     device: str | None = None
     dtype: str | None = None
     adapters: str | None = Field(None, description="The names of its LoRA adapters, with spaces between.")

@@ -128,6 +128,11 @@ class WorkerSettings(RedisSettings, ModelsSettings, PullSettings):
     engine: str = Field(
         "auto", description="batching or stock, for a transformers checkpoint. auto takes batching where it can."
     )
+    path: Literal["auto", "fused", "packed", "triton", "triton-attention", "eager"] = Field(
+        "auto",
+        description="fused, packed, triton, triton-attention or eager: how the engine runs the model. "
+        "With any but auto, falling back is an error.",
+    )
     engine_url: str | None = Field(None, description="A vLLM or SGLang server that runs the model for this worker.")
     engine_api_key: str | None = Field(None, description="That server's API key.")
     llama_arguments: str | None = Field(None, description="More of llama-server's arguments, for a GGUF file.")

@@ -68,6 +68,9 @@ def _describe(fleet: Fleet, speeds: dict[str, float]) -> Iterator[RenderableType
         yield Text.assemble((model.id, "bold"), summary)
         if model.workers:
             yield table(_COLUMNS, map(_row, model.workers))
+        for worker in model.workers:
+            if worker.fallback:
+                yield Text(f"{worker.id}: {worker.fallback}", "yellow")
 
 
 def _row(worker: WorkerStatus) -> list[object]:

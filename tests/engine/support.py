@@ -8,6 +8,33 @@ from worker.engine.loader import load_engine
 from worker.engine.options import EngineOptions
 from worker.engine.protocol import Request
 
+# What to change in a tiny model of each, so that between them they use all that a fast path can do.
+FAMILIES = {
+    "llama": {"attention_bias": True, "mlp_bias": True},
+    "qwen2": {"tie_word_embeddings": True},
+    "qwen3": {"head_dim": 48},
+    "mistral": {"sliding_window": 21, "num_key_value_heads": 1},
+    "gemma3_text": {
+        "sliding_window": 21,
+        "layer_types": ["sliding_attention", "full_attention"],
+        "query_pre_attn_scalar": 24,
+        "tie_word_embeddings": False,
+    },
+    "gemma2": {
+        "sliding_window": 21,
+        "attn_logit_softcapping": 1.5,
+        "final_logit_softcapping": 4.0,
+        "tie_word_embeddings": False,
+    },
+    "glm": {},
+    "phi3": {"num_key_value_heads": 4},
+}
+MIXTURES = {
+    "gpt_oss": {"num_local_experts": 4, "num_experts_per_tok": 2, "sliding_window": 21},
+    "mixtral": {"num_local_experts": 4},
+    "qwen3_moe": {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32},
+}
+
 
 def engine_for(folder, **settings):
     values = {"device": "cpu", "dtype": "float32", "max_step_tokens": 48, "kv_cache_tokens": 1024, "threads": 1}

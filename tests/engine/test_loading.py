@@ -8,7 +8,7 @@ from bench.harness.checkpoints import tiny_config, write_tiny
 from shared.errors import FatalError
 from tests.engine.support import engine_for, generate, random_prompts, reference_model, reference_tokens
 from worker.engine import hardware
-from worker.engine.native import fused
+from worker.engine.decoder import families
 from worker.engine.protocol import Request
 from worker.engine.sizing import context_limit
 
@@ -23,7 +23,7 @@ def test_without_a_compiler_it_runs_eagerly_and_says_so_once(tiny, monkeypatch, 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_a_fast_path_that_gives_other_logits_is_dropped_with_a_warning(tiny, monkeypatch, caplog, dtype):
-    monkeypatch.setitem(fused.FAMILIES, "llama", fused.Family(interleaved_rope=True))
+    monkeypatch.setitem(families.FAMILIES, "llama", families.Family(interleaved_rope=True))
     assert engine_for(tiny, dtype=dtype).info.name == "packed"
     assert "Falling back from the fused path: its logits differ" in caplog.text
 

@@ -8,6 +8,8 @@ from transformers import AutoTokenizer
 
 from bench.harness.checkpoints import write_tiny
 from tests.engine.support import (
+    FAMILIES,
+    MIXTURES,
     engine_for,
     generate,
     random_prompts,
@@ -16,33 +18,12 @@ from tests.engine.support import (
     run,
     tokens_of,
 )
-from worker.engine import paths
 from worker.engine.protocol import Request, Sampling
 from worker.engine.scheduler import Scheduler
 
 LENGTH = 24
 MIXED = random_prompts(70, 1, 17, 32, 5)
-FAMILIES = {
-    "llama": {"attention_bias": True, "mlp_bias": True},
-    "qwen2": {"tie_word_embeddings": True},
-    "qwen3": {"head_dim": 48},
-    "mistral": {"sliding_window": 21, "num_key_value_heads": 1},
-    "gemma3_text": {
-        "sliding_window": 21,
-        "layer_types": ["sliding_attention", "full_attention"],
-        "query_pre_attn_scalar": 24,
-        "tie_word_embeddings": False,
-    },
-    "gemma2": {
-        "sliding_window": 21,
-        "attn_logit_softcapping": 1.5,
-        "final_logit_softcapping": 4.0,
-        "tie_word_embeddings": False,
-    },
-    "glm": {},
-    "phi3": {"num_key_value_heads": 4},
-}
-PATHS = {"fused": {}, "fused-avx2": {"simd": "avx2"}, "packed": {}, "eager": {"compile": False}}
+PATHS = {"fused": {}, "fused-avx2": {"simd": "avx2"}, "packed": {"path": "packed"}, "eager": {"compile": False}}
 
 
 @cache
@@ -77,8 +58,6 @@ def family(request, tmp_path_factory):
 @pytest.mark.parametrize("path", PATHS)
 def test_greedy_output_of_each_family_equals_transformers(family, path, monkeypatch):
     folder, model = family
-    if path == "packed":
-        monkeypatch.setattr(paths, "can_fuse", lambda _: False)
     engine = engine_for(folder, kv_cache_tokens=176, **PATHS[path])
     assert engine.info.name == path.partition("-")[0]
     check_parity(engine, MIXED, expected_of_tiny(model), monkeypatch)
@@ -98,13 +77,6 @@ def test_greedy_output_of_real_models_equals_transformers(name, ways, request, m
         engine = engine_for(folder, kv_cache_tokens=64, **PATHS[path])
         assert engine.info.name == path
         check_parity(engine, prompts, expected, monkeypatch)
-
-
-MIXTURES = {
-    "gpt_oss": {"num_local_experts": 4, "num_experts_per_tok": 2, "sliding_window": 21},
-    "mixtral": {"num_local_experts": 4},
-    "qwen3_moe": {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32},
-}
 
 
 @pytest.mark.parametrize("path", ["packed", "eager"])
@@ -136,10 +108,10 @@ def test_prompt_scores_equal_a_plain_forward_pass_though_the_prompt_is_cached_an
     assert [[token for token, _ in score.top] for score in scores] == expected.topk(3).indices.tolist()
 
 
-def test_threads_share_the_work_of_the_packed_path_without_changing_it(tiny, monkeypatch):
-    monkeypatch.setattr(paths, "can_fuse", lambda _: False)
+def test_threads_share_the_work_of_the_packed_path_without_changing_it(tiny):
     prompts = random_prompts(70, 1, 17)
-    assert generate(engine_for(tiny, threads=3), prompts, 6) == generate(engine_for(tiny), prompts, 6)
+    alone, shared = (generate(engine_for(tiny, path="packed", threads=count), prompts, 6) for count in (1, 3))
+    assert shared == alone
 
 
 def test_repetition_penalty_equals_transformers(tiny):

@@ -3,14 +3,20 @@ from collections import Counter
 
 import pytest
 import torch
-from transformers import MinPLogitsWarper, TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
+from transformers import (
+    MinPLogitsWarper,
+    RepetitionPenaltyLogitsProcessor,
+    TemperatureLogitsWarper,
+    TopKLogitsWarper,
+    TopPLogitsWarper,
+)
 
-from tests.engine.support import engine_for, generate, random_prompts, run, tokens_of
-from worker.engine import drawing
-from worker.engine.drawing import NO_TOKEN, Draw
+from tests.engine.support import engine_for, generate, random_prompts, reference_model, run, tokens_of
 from worker.engine.native.library import Kernels
 from worker.engine.options import EngineOptions
 from worker.engine.protocol import Request, Sampling
+from worker.engine.sampling import drawing
+from worker.engine.sampling.drawing import NO_TOKEN, Draw
 
 SAMPLINGS = [
     Sampling(),
@@ -72,3 +78,21 @@ def test_frequency_grows_with_each_use_and_presence_does_not(tiny):
 
     assert uses(presence_penalty=2) == 40
     assert 10 < uses(frequency_penalty=2) < 20
+
+
+@pytest.mark.parametrize("path", ["fused", "eager"])
+def test_running_counts_equal_a_count_of_the_whole_history_through_wrong_guesses_and_reused_rows(tiny, path):
+    sampling = Sampling(temperature=0, repetition_penalty=1.05, frequency_penalty=0.3, presence_penalty=-1.5)
+    engine, model = engine_for(tiny, path=path), reference_model(tiny)
+
+    def expected(prompt):
+        tokens = list(prompt)
+        for _ in range(30):
+            logits = RepetitionPenaltyLogitsProcessor(1.05)(ids := torch.tensor([tokens]), model(ids).logits[:, -1])[0]
+            uses = torch.bincount(ids[0, len(prompt) :], minlength=len(logits))
+            tokens.append(int((logits - 0.3 * uses + 1.5 * (uses > 0)).argmax()))
+        return tokens[len(prompt) :]
+
+    for seed in (0, 1):
+        prompts = [[*prompt, *expected(prompt)[:6], *prompt] for prompt in random_prompts(4, 9, seed=seed)]
+        assert generate(engine, prompts, 30, sampling=sampling) == list(map(expected, prompts))

@@ -9,10 +9,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.engine.support import generate, run
-from worker.engine import drawing
+from worker.engine.batch import PagedModel
 from worker.engine.batching import BatchingEngine
 from worker.engine.pages import PagePool
 from worker.engine.protocol import Request
+from worker.engine.sampling import drawing
+from worker.engine.sampling.sampler import Sampler
 from worker.engine.scheduler import Scheduler
 
 PAGE, VOCABULARY, CONTEXT = 4, 3, 48
@@ -22,12 +24,13 @@ def next_token(tokens):
     return zlib.crc32(array("i", tokens)) % VOCABULARY
 
 
-class PageModel:
+class PageModel(PagedModel):
     """A slot holds the whole prefix that was written there, so a stale, shared or misplaced page is caught."""
 
     page_size = PAGE
 
-    def __init__(self):
+    def __init__(self, is_asynchronous):
+        self.is_asynchronous = is_asynchronous
         self.slots, self.step_sizes, self.fails = {}, [], False
 
     def forward(self, batch):
@@ -35,6 +38,9 @@ class PageModel:
             raise RuntimeError
         self.step_sizes.append(len(batch.ids))
         contexts = []
+        ids = [
+            batch.drawn[row].item() if row >= 0 else one for one, row in zip(batch.ids, batch.pending_rows, strict=True)
+        ]
         for pages, start, end in zip(batch.page_table, batch.span_starts, batch.span_starts[1:], strict=False):
             prefix = ()
             for position in range(batch.positions[start]):
@@ -42,18 +48,18 @@ class PageModel:
                 assert held[:-1] == prefix
                 prefix = held
             for token in range(start, end):
-                prefix = self.slots[batch.slots[token]] = (*prefix, batch.ids[token])
+                prefix = self.slots[batch.slots[token]] = (*prefix, ids[token])
                 contexts.append(prefix)
         assert len(set(batch.slots)) == len(batch.slots)
         return torch.eye(VOCABULARY)[[next_token(contexts[token]) for token in batch.wanted]]
 
 
-def engine_with(num_pages=64, budget=16, spare_rows=0):
-    model = PageModel()
+def engine_with(num_pages=64, budget=16, spare_rows=0, is_asynchronous=False):
+    model = PageModel(is_asynchronous)
     scheduler = Scheduler(
         PagePool(num_pages), page_size=PAGE, budget=budget, context_length=CONTEXT, spare_rows=spare_rows
     )
-    return BatchingEngine(None, model, scheduler, drawing.draw), model
+    return BatchingEngine(None, model, scheduler, Sampler(drawing)), model
 
 
 prompts = st.builds(
@@ -64,21 +70,22 @@ prompts = st.builds(
 arrivals = st.tuples(prompts, st.integers(1, 16), st.booleans())
 
 
-@settings(max_examples=250)
+@settings(max_examples=500)
 @given(
     st.lists(arrivals | st.integers(0, 30) | st.none(), max_size=40),
     st.integers(CONTEXT // PAGE, 24),
     st.integers(1, 20),
     st.integers(0, 12),
+    st.booleans(),
 )
 def test_any_mix_of_arrivals_aborts_and_preemptions_gives_the_right_tokens_and_leaks_no_page(
-    events, num_pages, budget, spare_rows
+    events, num_pages, budget, spare_rows, is_asynchronous
 ):
-    engine, model = engine_with(num_pages, budget, spare_rows)
+    engine, model = engine_with(num_pages, budget, spare_rows, is_asynchronous)
     live = {}
 
     def step():
-        num_steps = len(model.step_sizes)
+        num_steps = len(model.step_sizes) - bool(engine._ahead)
         for output in engine.step():
             tokens, length, num_scores = live[output.id]
             assert len(output.prompt_scores) == num_scores
@@ -128,6 +135,17 @@ def test_the_prefix_used_longest_ago_is_evicted_first():
         return run(engine, [Request(0, [token] * 17)], 1)[0][0].cached_tokens
 
     assert [cached(token) for token in (0, 1, 0, 2, 0, 1)] == [0, 0, 16, 0, 16, 12]
+
+
+def test_a_request_that_is_added_again_gets_nothing_from_the_step_that_was_launched_for_it():
+    engine, _ = engine_with(is_asynchronous=True)
+    engine.add(Request("other", [2]))
+    engine.add(Request("again", [1]))
+    engine.step()
+    engine.abort("again")
+    engine.add(Request("again", [0, 0]))
+    assert [output.id for output in engine.step()] == ["other"]
+    assert engine.step()[1].tokens == [next_token([0, 0])]
 
 
 def test_pages_of_a_failed_step_are_never_served_from_the_cache():

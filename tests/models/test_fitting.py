@@ -11,8 +11,10 @@ from bench.harness.checkpoints import write_tiny
 from shared.errors import FatalError
 from tests.engine.support import engine_for, generate, random_prompts, reference_model, reference_tokens, run
 from worker.engine import batching_loader, hardware, placement
+from worker.engine.fallbacks import Fallbacks
 from worker.engine.options import EngineOptions
 from worker.engine.protocol import Request
+from worker.engine.sizing import spare_memory
 
 GIB = 2**30
 
@@ -93,11 +95,19 @@ def test_each_gpu_is_given_its_share_and_main_memory_the_rest(monkeypatch):
         monkeypatch.setattr(torch.cuda, name, lambda *_, answer=answer: answer)
     monkeypatch.setattr(hardware, "available_memory", lambda: 64 * GIB)
     options = EngineOptions(device="cuda:1", dtype="float16", num_gpus=3, max_gpu_memory=15 * GIB, cpu_offloading=True)
-    placed = placement.place(None, options, wants_kernels=True)
+    placed = placement.place(None, options, Fallbacks("auto"), wants_kernels=True)
     assert placed.labels == ("cuda:1+cuda:2+cuda:3+cpu", "float16")
     assert placed.loading_arguments(options)["max_memory"] == {1: 15 * GIB, 2: 15 * GIB, 3: 15 * GIB, "cpu": 64 * GIB}
     with pytest.raises(FatalError, match="--num-gpus is 4, but torch sees 4"):
-        placement.place(None, dataclasses.replace(options, num_gpus=4), wants_kernels=True)
+        placement.place(None, dataclasses.replace(options, num_gpus=4), Fallbacks("auto"), wants_kernels=True)
+
+
+@pytest.mark.parametrize(
+    ("free", "ours", "utilization", "expected"),
+    [(59, 20, 0.9, 51), (30, 20, 0.9, 22), (33, 10, 0.45, 25), (59, 20, 1.0, 58.5), (69, 10, 0.25, 10)],
+)
+def test_the_pool_keeps_to_its_share_and_never_takes_the_last_of_a_shared_gpu(free, ours, utilization, expected):
+    assert spare_memory(free * GIB, 80 * GIB, ours * GIB, utilization) / GIB == pytest.approx(expected)
 
 
 def test_layers_that_are_offloaded_or_have_pages_on_another_device_equal_transformers(tmp_path, monkeypatch):

@@ -12,7 +12,6 @@ from shared.errors import RequestError
 from tests.models.support import about, assert_same_reply, job_of, load, noise, prompt_of, run_jobs, saved
 from tests.models.vision_checkpoints import write_vision
 from worker.checkpoint import locate
-from worker.engine import paths
 from worker.engine.vision import VisionTower
 from worker.text.images import as_seen, open_image
 from worker.text.processor import load_processor
@@ -38,16 +37,16 @@ def check(delta, folder, messages, images, **options):
     [
         ("llava", "batching", "fused"),
         ("llava", "batching", "packed"),
+        ("llava", "batching", "triton"),
         ("internvl", "batching", "fused"),
         ("internvl", "batching", "eager"),
         ("gemma3", "stock", "eager"),
         ("qwen2_vl", "stock", "eager"),
     ],
 )
-def test_several_images_and_turns_in_one_batch_equal_transformers(tmp_path, monkeypatch, family, engine, path):
-    if path == "packed":
-        monkeypatch.setattr(paths, "can_fuse", lambda _: False)
-    model = load(write_vision(tmp_path, family), compile=path != "eager", max_step_tokens=11)
+def test_several_images_and_turns_in_one_batch_equal_transformers(tmp_path, family, engine, path):
+    forced = {"path": path} if path in ("packed", "triton", "triton-attention") else {"compile": path != "eager"}
+    model = load(write_vision(tmp_path, family), max_step_tokens=11, **forced)
     assert (model.engine.info.kind, model.engine.info.name) == (engine, path)
     cases = [(ONE, [FIRST]), (TWO, [FIRST, SECOND]), (ONE, [SECOND]), ([about("No image.")], [])]
     jobs = [asking(messages, *images) for messages, images in cases]

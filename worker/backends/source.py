@@ -18,7 +18,7 @@ from worker.imports import importing_transformers
 from worker.text.profile import TextProfile
 
 # Settings that only our own engines can follow.
-_OURS_ONLY = ("lora", "quantize", "max_gpu_memory", "engine", "task")
+_OURS_ONLY = ("lora", "quantize", "max_gpu_memory", "engine", "path", "task")
 
 
 @dataclass(frozen=True)

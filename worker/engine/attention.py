@@ -37,6 +37,8 @@ class AttentionShape:
 
 class AttentionBackend(Protocol):
     page_size: int
+    # Of its first layer.
+    device: torch.device
 
     def allocate(self, num_pages: int) -> None: ...
 
@@ -44,29 +46,24 @@ class AttentionBackend(Protocol):
         """Do once what every layer of this step would otherwise repeat."""
 
 
-class TorchPages:
-    """For each layer, keys and values as [2, page, offset, kv head, dim]."""
+class SdpaAttention:
+    """Gathers each sequence's pages and calls SDPA on them. It runs on any device, in any type."""
 
     page_size = 16
 
     def __init__(self, shapes: list[AttentionShape], dtype: torch.dtype) -> None:
         self.shapes, self.device, self.dtype = shapes, shapes[0].device, dtype
-        self.pools: list[torch.Tensor] = []
+        self.pools: list[torch.Tensor] = []  # For each layer: [key or value, page, offset, kv head, dim].
 
     def allocate(self, num_pages: int) -> None:
         self.pools = []
-        # The extra page takes the writes of the tokens that pad a CUDA graph's batch.
-        sizes = [(2, num_pages + 1, self.page_size, shape.kv_heads, shape.dim) for shape in self.shapes]
+        sizes = [(2, num_pages, self.page_size, shape.kv_heads, shape.dim) for shape in self.shapes]
         self.pools = [torch.empty(size, device=self.device, dtype=self.dtype) for size in sizes]
 
     def write(self, layer: int, slots: torch.Tensor, key: torch.Tensor, value: torch.Tensor) -> None:
         keys, values = self.pools[layer].flatten(1, 2)
         keys.index_copy_(0, slots, key.to(self.dtype))
         values.index_copy_(0, slots, value.to(self.dtype))
-
-
-class SdpaAttention(TorchPages):
-    """Gathers each sequence's pages and calls SDPA on them. It runs on any device, in any type."""
 
     def prepare(self, batch: Batch) -> LayerAttention:
         slots = torch.from_numpy(batch.slots).to(self.device, torch.int64)
@@ -78,7 +75,7 @@ class SdpaAttention(TorchPages):
                 end = min(start + size, last)
                 spans.append((start, end, total - (last - end), pages))
         masks = {
-            window: [self._mask(end - start, length, window) for start, end, length, _ in spans]
+            window: [self._mask(end - start, length, batch.window(window)) for start, end, length, _ in spans]
             for window in {shape.window for shape in self.shapes}
         }
 
@@ -94,12 +91,12 @@ class SdpaAttention(TorchPages):
 
         return attend
 
-    def _mask(self, num_queries: int, length: int, window: int | None) -> torch.Tensor | None:
-        if num_queries == 1 and length <= (window or length):
+    def _mask(self, num_queries: int, length: int, window: int) -> torch.Tensor | None:
+        if num_queries == 1 and length <= window:
             return None
         positions = torch.arange(length, device=self.device)
         distance = positions[-num_queries:, None] - positions
-        return (distance >= 0) & (distance < (window or length))
+        return (distance >= 0) & (distance < window)
 
 
 def _attention(
@@ -129,7 +126,7 @@ class SplitAttention:
         runs = [list(run) for _, run in groupby(shapes, key=lambda shape: shape.device)]
         self._backends = [new_backend(run) for run in runs]
         self._places = [(backend, layer) for backend, run in enumerate(runs) for layer in range(len(run))]
-        self.page_size = self._backends[0].page_size
+        self.page_size, self.device = self._backends[0].page_size, self._backends[0].device
 
     def allocate(self, num_pages: int) -> None:
         for backend in self._backends:

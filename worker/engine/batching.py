@@ -1,17 +1,25 @@
-"""The batching engine. A step is: schedule, run the model once, sample, and hand each sequence its tokens."""
+"""The batching engine. A step is: schedule, run the model once, sample, and hand each sequence its tokens.
+
+On a GPU the next step's model is launched before this step's tokens are read, and takes them from the device. So the
+caller detokenises one step, and the engine prepares the one after the next, while the GPU runs the one between.
+"""
 
 from collections.abc import Hashable
-from itertools import islice
+from typing import NamedTuple
 
 import torch
 
 from worker.engine.batch import Batch, PagedModel
-from worker.engine.lora import Adapters
 from worker.engine.protocol import Engine, EngineInfo, Output, Request
-from worker.engine.sampler import DrawFunction, advance, sample
+from worker.engine.sampling.sampler import Sampler, advance
 from worker.engine.scheduler import Scheduler
 from worker.engine.sequence import Sequence, Span
 from worker.engine.vision import VisionTower
+
+
+class _Launched(NamedTuple):
+    spans: list[Span]
+    logits: torch.Tensor
 
 
 class BatchingEngine(Engine):
@@ -20,17 +28,16 @@ class BatchingEngine(Engine):
         info: EngineInfo,
         model: PagedModel,
         scheduler: Scheduler,
-        draw: DrawFunction,
-        adapters: Adapters | None = None,
+        sampler: Sampler,
         vision: VisionTower | None = None,
     ) -> None:
         self.info = info
         self._model = model
         self._scheduler = scheduler
-        self._draw = draw
-        self._adapters = adapters or Adapters(None, {})
+        self._sampler = sampler
         self._vision = vision
         self._sequences: dict[Hashable, Sequence] = {}
+        self._ahead: _Launched | None = None
 
     @property
     def progress(self) -> int:
@@ -49,27 +56,40 @@ class BatchingEngine(Engine):
         self._scheduler.add(self._sequences[request.id])
 
     def abort(self, request_id: Hashable) -> None:
+        """A step that is already launched may still write to its pages, but does so before their next user's."""
         if sequence := self._sequences.pop(request_id, None):
+            sequence.is_aborted = True
             self._scheduler.remove(sequence)
+            self._sampler.forget(sequence)
+            if self._ahead and all(span.sequence.is_aborted for span in self._ahead.spans):
+                self._ahead = None
 
     @torch.inference_mode()
     def step(self) -> list[Output]:
         try:
-            spans = self._scheduler.schedule()
-            if not spans:
+            launched, self._ahead = self._ahead or self._launch(self._scheduler.schedule()), None
+            if launched is None:
                 return []
-            logits = self._model.forward(self._prepare(spans))
-            picks = iter(sample(logits, spans, self._draw) if len(logits) else ())
+            spans, logits = launched
+            # Only now, since a grammar's mask needs the token that the caller was given last.
+            drawn = self._sampler.launch(logits, spans) if len(logits) else None
+            if self._model.is_asynchronous:
+                self._ahead = self._launch(self._scheduler.schedule_after(spans), drawn.tokens if drawn else None)
+            picks = drawn.collect() if drawn else []
         except Exception:
+            self._ahead = None
             # Pages were offered for sharing before they were written.
             self._scheduler.pool.forget_cached()
             raise
-        outputs = [advance(span, list(islice(picks, len(span.wanted)))) for span in spans]
-        return [output for output in outputs if output.tokens]
+        outputs, row = [], 0
+        for span in spans:
+            own, row = picks[row : row + len(span.wanted)], row + len(span.wanted)
+            if not span.sequence.is_aborted and (output := advance(span, own)).tokens:
+                outputs.append(output)
+        return outputs
 
-    def _prepare(self, spans: list[Span]) -> Batch:
-        batch = Batch.of(spans, self._model.page_size)
-        if self._vision:
-            batch = self._vision.embed(batch, spans, self._adapters)
-        self._adapters.use_for_rows([span.sequence.request.adapter for span in spans], batch.span_starts)
-        return batch
+    def _launch(self, spans: list[Span], drawn: torch.Tensor | None = None) -> _Launched | None:
+        if not spans:
+            return None
+        batch = Batch.of(spans, self._model.page_size, drawn=drawn)
+        return _Launched(spans, self._model.forward(self._vision.embed(batch, spans) if self._vision else batch))

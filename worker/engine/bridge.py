@@ -8,8 +8,10 @@ import torch
 from transformers import AttentionInterface, PreTrainedModel
 
 from worker.engine.attention import AttentionBackend, AttentionShape, LayerAttention
-from worker.engine.batch import Batch
+from worker.engine.batch import Batch, PagedModel
+from worker.engine.lora import Adapters
 from worker.engine.protocol import UnsupportedError
+from worker.engine.transfer import upload
 from worker.engine.weights import input_device
 
 _NAME = "baton"
@@ -32,16 +34,14 @@ def _call(
     model: PreTrainedModel,
     tokens: torch.Tensor,
     positions: torch.Tensor,
-    wanted: torch.Tensor,
+    wanted: torch.Tensor | list[int],
     step: Callable[..., Any],
 ) -> torch.Tensor:
     """`tokens` is their ids, or their embeddings."""
     inputs = {"inputs_embeds" if tokens.is_floating_point() else "input_ids": tokens[None]}
-    # A split model ends on another device than it starts on, and a list can index a tensor on any.
-    rows = wanted.tolist() if len(getattr(model, "hf_device_map", ())) > 1 else wanted
-    output = model(**inputs, position_ids=positions[None], use_cache=False, logits_to_keep=rows, step=step)
+    output = model(**inputs, position_ids=positions[None], use_cache=False, logits_to_keep=wanted, step=step)
     logits: torch.Tensor = output.logits[0]
-    return logits.float()
+    return logits
 
 
 def check_class(model: PreTrainedModel) -> None:
@@ -76,7 +76,7 @@ def install_attention(model: PreTrainedModel) -> list[AttentionShape]:
 
     model.set_attn_implementation(_NAME)
     zero = torch.zeros(1, dtype=torch.int64, device=input_device(model))
-    _call(model, zero, zero, zero, observe)
+    _call(model, zero, zero, [0], observe)
     if len(shapes) < config.num_hidden_layers:
         raise UnsupportedError("some of its layers are not attention")
     if (window := getattr(config, "sliding_window", None)) and not any(shape.window for shape in shapes):
@@ -87,28 +87,36 @@ def install_attention(model: PreTrainedModel) -> list[AttentionShape]:
     return shapes
 
 
-class BridgedModel:
-    def __init__(self, model: PreTrainedModel, attention: AttentionBackend) -> None:
+class BridgedModel(PagedModel):
+    progress = 0
+
+    def __init__(self, model: PreTrainedModel, attention: AttentionBackend, adapters: Adapters) -> None:
         self.page_size = attention.page_size
-        self.progress = 0
-        self._model = model
+        self._model, self._attention, self._adapters = model, attention, adapters
         self._device = input_device(model)
-        self._attention = attention
 
     def allocate(self, num_pages: int) -> None:
         self._attention.allocate(num_pages)
 
     def forward(self, batch: Batch) -> torch.Tensor:
-        arrays = (batch.ids, batch.positions, batch.wanted)
-        ids, positions, wanted = (torch.from_numpy(array).to(self._device, torch.int64) for array in arrays)
-        if batch.embeddings is not None:
-            tokens = self._model.get_input_embeddings()(ids.clamp(min=0))
-            tokens[ids < 0] = batch.embeddings.to(tokens)
-            return self.run(tokens, positions, wanted, self._attention.prepare(batch))
-        return self.run(ids, positions, wanted, self._attention.prepare(batch))
+        ids, positions = (upload(array, self._device).long() for array in (batch.ids, batch.positions))
+        self._adapters.use_for(batch, self._device)
+        # A split model ends on another device than it starts on, and a list can index a tensor on any.
+        logits = self.run(
+            self.embed(ids, batch.embeddings), positions, batch.wanted.tolist(), self._attention.prepare(batch)
+        )
+        return logits.to(self._attention.device, torch.float32).contiguous()
+
+    def embed(self, ids: torch.Tensor, given: torch.Tensor | None) -> torch.Tensor:
+        """The ids themselves, unless some stand for rows of `given`."""
+        if given is None:
+            return ids
+        tokens: torch.Tensor = self._model.get_input_embeddings()(ids.clamp(min=0))
+        ids = ids.to(tokens.device)
+        return tokens.where((ids >= 0)[:, None], given.to(tokens)[(-1 - ids).clamp(min=0)])
 
     def run(
-        self, tokens: torch.Tensor, positions: torch.Tensor, wanted: torch.Tensor, attend: LayerAttention
+        self, tokens: torch.Tensor, positions: torch.Tensor, wanted: torch.Tensor | list[int], attend: LayerAttention
     ) -> torch.Tensor:
         layers = count()
 

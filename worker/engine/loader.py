@@ -9,10 +9,11 @@ import transformers
 
 from shared.errors import FatalError
 from worker.engine.batching_loader import load_batching
+from worker.engine.fallbacks import Fallbacks
 from worker.engine.files import Checkpoint, read_json
 from worker.engine.lora import Adapters
 from worker.engine.options import EngineOptions
-from worker.engine.placement import place, release_memory
+from worker.engine.placement import Placement, place, release_memory
 from worker.engine.pooling_loader import load_pooling
 from worker.engine.protocol import Engine, EngineInfo, Report, UnsupportedError
 from worker.engine.sizing import context_limit
@@ -29,19 +30,35 @@ def load_engine(checkpoint: Checkpoint, options: EngineOptions, sample: list[int
     config = read_config(checkpoint, trust_remote_code=options.trust_remote_code)
     task = _task_of(checkpoint, config) if options.task == "auto" else options.task
     weights = Weights(checkpoint, _auto_class(config, task), options, report)
-    if task != "generate":
-        return load_pooling(checkpoint, weights, task, options, sample)
+    fallbacks = Fallbacks(options.path)
+    if task == "generate":
+        engine = _load_generating(checkpoint, weights, options, sample, fallbacks)
+    else:
+        engine = load_pooling(checkpoint, weights, task, options, sample, fallbacks)
+    engine.info = dataclasses.replace(engine.info, fallback=str(fallbacks))
+    return engine
+
+
+def _load_generating(
+    checkpoint: Checkpoint, weights: Weights, options: EngineOptions, sample: list[int], fallbacks: Fallbacks
+) -> Engine:
+    config = weights.outline.config
     context_length = context_limit(config.get_text_config(), options.max_model_len)
     if options.engine != "stock":
-        report("preparing kernels")
+        weights.report("preparing kernels")
         try:
-            return load_batching(weights, place(config, options, wants_kernels=True), options, context_length, sample)
+            placement = place(config, options, fallbacks, wants_kernels=True)
+            return load_batching(weights, placement, options, context_length, sample, fallbacks)
         except UnsupportedError as error:
-            if options.engine == "batching":
-                raise FatalError(f"The batching engine cannot run this {config.model_type} model: {error}.") from None
-            logger.info("This %s model runs on the stock engine, which is slower: %s.", config.model_type, error)
+            if options.engine == "batching" or options.path != "auto":
+                way = "batching engine" if options.path == "auto" else f"{options.path} path"
+                raise FatalError(f"The {way} cannot run this {config.model_type} model: {error}.") from None
+            fallbacks.add("the batching engine to the stock engine, which is slower", str(error))
         release_memory()
-    return _load_stock(checkpoint, weights, options, context_length, sample)
+    elif options.path not in ("auto", "eager"):
+        raise FatalError(f"--path is {options.path}, but the stock engine has only the eager path.")
+    placement = place(config, options, fallbacks, wants_kernels=False)
+    return _load_stock(checkpoint, weights, placement, options, context_length, sample)
 
 
 def _task_of(checkpoint: Checkpoint, config: Any) -> str:
@@ -64,10 +81,14 @@ def _auto_class(config: Any, task: str) -> Any:
 
 
 def _load_stock(
-    checkpoint: Checkpoint, weights: Weights, options: EngineOptions, context_length: int, sample: list[int]
+    checkpoint: Checkpoint,
+    weights: Weights,
+    placement: Placement,
+    options: EngineOptions,
+    context_length: int,
+    sample: list[int],
 ) -> StockEngine:
     config, decoder_start = weights.outline.config, []
-    placement = place(config, options, wants_kernels=False)
     if config.is_encoder_decoder:
         # Older checkpoints keep these in config.json, from which the config's class drops them.
         saved = read_json(checkpoint.folder / "generation_config.json") or read_json(checkpoint.folder / "config.json")

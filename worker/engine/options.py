@@ -10,6 +10,7 @@ class EngineOptions:
 
     task: str = "auto"
     engine: str = "auto"
+    path: str = "auto"
     vision: bool = True
     trust_remote_code: bool = False
     # The folder of each LoRA adapter, by its name.

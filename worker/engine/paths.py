@@ -3,73 +3,116 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
+from importlib.util import find_spec
 from typing import Any
 
-import torch
 from transformers import PreTrainedModel
 
-from worker.engine import drawing
+from shared.errors import FatalError, install_line
 from worker.engine.attention import AttentionShape, SdpaAttention, SplitAttention
 from worker.engine.batch import PagedModel
 from worker.engine.bridge import BridgedModel
+from worker.engine.decoder.families import describe, has_spec
+from worker.engine.decoder.source import ModuleWeights
+from worker.engine.lora import Adapters
 from worker.engine.native.attention import NativeAttention
-from worker.engine.native.fused import FusedModel, can_fuse
-from worker.engine.native.library import Kernels
+from worker.engine.native.fused import FusedModel
 from worker.engine.native.modules import pack_modules
 from worker.engine.native.packing import Packer
 from worker.engine.options import EngineOptions
 from worker.engine.placement import Placement
-from worker.engine.sampler import DrawFunction
+from worker.engine.protocol import UnsupportedError
+from worker.engine.sampling import drawing
+from worker.engine.sampling.sampler import SamplingKernels
 
 Shapes = list[AttentionShape]
+Built = tuple[PagedModel, SamplingKernels]
 
 
 @dataclass(frozen=True)
 class Path:
     name: str
-    # May take the model apart: the next path gets a fresh one.
-    build: Callable[[PreTrainedModel, Shapes], PagedModel]
-    draw: DrawFunction = drawing.draw
+    build: Callable[[PreTrainedModel, Shapes, Adapters], Built]
+    # Why it is not for this model or these settings. That is no fault, so passing over it is no falling back.
+    obstacle: str | None
     # The size of step that costs little more than one token, and so the room for speculation.
     spare_rows: int = 0
+    # It takes the model's weights away as it packs them.
+    consumes: bool = False
 
 
-def paths_for(config: Any, options: EngineOptions, placement: Placement, context_length: int) -> list[Path]:
-    # Only a model that is no more than its plain weights, on one device, can be taken apart or recorded.
-    is_plain = not (options.adapters or placement.library_quantizes or placement.is_split)
-    fast = []
-    if placement.kernels:
-        fast = _cpu_paths(placement.kernels, int8=placement.kernels_quantize, fuse=is_plain and can_fuse(config))
-    elif placement.device.type == "cuda" and placement.dtype != torch.float32:
-        fast = _cuda_paths(options, placement.dtype, context_length, record=is_plain and options.compile)
-
-    def eager(model: PreTrainedModel, shapes: Shapes) -> PagedModel:
-        return BridgedModel(model, SplitAttention(shapes, partial(SdpaAttention, dtype=placement.dtype)))
-
-    return fast if placement.kernels_quantize else [*fast, Path("eager", eager)]
-
-
-def _cpu_paths(kernels: Kernels, *, int8: bool, fuse: bool) -> list[Path]:
-    def fused(model: PreTrainedModel, shapes: Shapes) -> PagedModel:
-        return FusedModel(model, NativeAttention(kernels, shapes), Packer(kernels, int8=int8))
-
-    def packed(model: PreTrainedModel, shapes: Shapes) -> PagedModel:
-        attention = NativeAttention(kernels, shapes)
-        pack_modules(model, Packer(kernels, int8=int8))
-        return BridgedModel(model, attention)
-
-    builders = [fused, packed] if fuse else [packed]
-    return [Path(build.__name__, build, kernels.draw, spare_rows=kernels.lanes) for build in builders]
+def paths_for(config: Any, options: EngineOptions, placement: Placement) -> list[Path]:
+    """Those that apply; or the one that --path names, or a FatalError that says why it does not."""
+    paths = [
+        *_cpu_paths(config, options, placement),
+        *_triton_paths(config, options, placement),
+        _eager_path(placement),
+    ]
+    if options.path == "auto":
+        return [path for path in paths if not path.obstacle]
+    path = next(path for path in paths if path.name == options.path)
+    if path.obstacle:
+        raise FatalError(f"--path is {path.name}, but {path.obstacle}.")
+    return [path]
 
 
-def _cuda_paths(options: EngineOptions, dtype: torch.dtype, context_length: int, *, record: bool) -> list[Path]:
-    from worker.engine.cuda import GraphedModel, VarlenAttention, cuda_capture  # Slow to import, and a CPU needs none.
+def _cpu_paths(config: Any, options: EngineOptions, placement: Placement) -> list[Path]:
+    def packer() -> Packer:
+        assert placement.kernels
+        return Packer(placement.kernels, int8=placement.kernels_quantize)
 
-    def graphs(model: PreTrainedModel, shapes: Shapes) -> PagedModel:
-        attention, largest = VarlenAttention(shapes, dtype), max(options.max_batch, 32)
-        return GraphedModel(model, attention, cuda_capture, max_tokens=largest, context_length=context_length)
+    def fused(model: PreTrainedModel, *_: object) -> Built:
+        source, packing = ModuleWeights(model), packer()
+        return FusedModel(describe(model.config, source), source, packing), packing.kernels
 
-    def flash(model: PreTrainedModel, shapes: Shapes) -> PagedModel:
-        return BridgedModel(model, SplitAttention(shapes, partial(VarlenAttention, dtype=dtype)))
+    def packed(model: PreTrainedModel, shapes: Shapes, adapters: Adapters) -> Built:
+        packing = packer()
+        attention = NativeAttention(packing.kernels, shapes)
+        pack_modules(model, packing)
+        return BridgedModel(model, attention, adapters), packing.kernels
 
-    return [Path(build.__name__, build, spare_rows=32) for build in ([graphs, flash] if record else [flash])]
+    obstacle = None if placement.kernels else "that path is for a CPU, with its compiled kernels"
+    unfused = obstacle or _why_no_spec(config, placement, "packed")
+    if not unfused and options.adapters:
+        unfused = "that path takes no adapters; try --path packed"
+    elif not unfused and (config.hidden_size % 32 or config.intermediate_size % 16):
+        unfused = "this model's layers are not a multiple of 32 wide; try --path packed"
+    rows = placement.kernels.lanes if placement.kernels else 0
+    return [Path("fused", fused, unfused, rows, consumes=True), Path("packed", packed, obstacle, rows, consumes=True)]
+
+
+def _triton_paths(config: Any, options: EngineOptions, placement: Placement) -> list[Path]:
+    def build(model: PreTrainedModel, shapes: Shapes, adapters: Adapters, *, has_spec: bool) -> Built:
+        if not find_spec("triton"):
+            raise UnsupportedError(f"Triton is not installed (install it with: {install_line('triton')})")
+        from worker.engine.cuda.build import build_on_triton  # Slow to import, and a CPU worker needs none of it.
+
+        return build_on_triton(model, shapes, adapters, placement, has_spec=has_spec)
+
+    obstacle = None if _wants_triton(options, placement) else "that path is for a GPU"
+    unfused = obstacle or _why_no_spec(config, placement, "triton-attention")
+    return [
+        Path("triton", partial(build, has_spec=True), unfused, spare_rows=32),
+        Path("triton-attention", partial(build, has_spec=False), obstacle, spare_rows=32),
+    ]
+
+
+def _wants_triton(options: EngineOptions, placement: Placement) -> bool:
+    """The interpreter is far too slow to choose unasked."""
+    return placement.device.type == "cuda" or options.path != "auto"
+
+
+def _eager_path(placement: Placement) -> Path:
+    def eager(model: PreTrainedModel, shapes: Shapes, adapters: Adapters) -> Built:
+        attention = SplitAttention(shapes, partial(SdpaAttention, dtype=placement.dtype))
+        return BridgedModel(model, attention, adapters), drawing
+
+    return Path("eager", eager, "the CPU kernels do the quantising" if placement.kernels_quantize else None)
+
+
+def _why_no_spec(config: Any, placement: Placement, other_path: str) -> str | None:
+    if not has_spec(config):
+        return f"that path does not know this {config.model_type} model; try --path {other_path}"
+    if placement.library_quantizes or placement.is_split:
+        return f"that path takes only plain weights on one device; try --path {other_path}"
+    return None

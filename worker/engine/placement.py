@@ -3,24 +3,26 @@
 import ctypes
 import gc
 import logging
+import os
 from contextlib import suppress
 from dataclasses import dataclass
 from importlib.util import find_spec
+from pathlib import Path
 from typing import Any
 
 import torch
 from transformers import BitsAndBytesConfig, PreTrainedModel
 
-from shared.errors import FatalError, NoRoomError, install_line
+from shared.errors import FatalError, NoRoomError, brief, install_line
+from worker.engine.fallbacks import Fallbacks
 from worker.engine.native.library import Kernels
 from worker.engine.options import EngineOptions
 from worker.engine.protocol import UnsupportedError
 
-logger = logging.getLogger(__name__)
-
 _BITS = {"int8": 8, "int4": 4.25}  # With their scales.
 _CPU = torch.device("cpu")
 _SPLIT_WEIGHTS_SHARE = 0.8
+_NVIDIA_DRIVER = Path("/dev/nvidiactl")
 
 
 @dataclass(frozen=True)
@@ -84,9 +86,9 @@ class Placement:
         return arguments
 
 
-def place(config: Any, options: EngineOptions, *, wants_kernels: bool) -> Placement:
-    devices = _choose_devices(options)
-    dtype, kernels = _choose_numerics(options, devices[0], wants_kernels)
+def place(config: Any, options: EngineOptions, fallbacks: Fallbacks, *, wants_kernels: bool) -> Placement:
+    devices = _choose_devices(options, fallbacks)
+    dtype, kernels = _choose_numerics(options, devices[0], fallbacks, wants_kernels)
     saved_as = (getattr(config, "quantization_config", None) or {}).get("quant_method")
     if saved_as and options.quantize:
         raise FatalError(f"The checkpoint is already quantised, by {saved_as}; leave --quantize out.")
@@ -132,11 +134,20 @@ def torch_dtype_for(device: torch.device) -> torch.dtype:
     return torch.bfloat16 if torch.cpu._is_avx512_bf16_supported() else torch.float32
 
 
-def _choose_devices(options: EngineOptions) -> list[torch.device]:
+def _choose_devices(options: EngineOptions, fallbacks: Fallbacks) -> list[torch.device]:
     if options.device == "cpu" or (options.device == "auto" and not torch.cuda.is_available()):
         if options.num_gpus > 1:
             raise FatalError(f"--num-gpus is {options.num_gpus}, but the device is the CPU.")
+        is_hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
+        if options.device == "auto" and _NVIDIA_DRIVER.exists() and not is_hidden:
+            fallbacks.add("the GPU", _why_no_gpu())
         return [_CPU]
+    if not torch.cuda.is_available():
+        raise FatalError(f"--device is {options.device}, but {_why_no_gpu()}.")
+    # transformers loads all the weights into one block. Only this lets the holes that merging leaves be given back.
+    if "PYTORCH_ALLOC_CONF" not in os.environ:
+        os.environ.setdefault("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True")
+    torch.backends.cuda.enable_cudnn_sdp(False)  # cuDNN plans anew for each length, which stalls every step.
     first = int(options.device.partition(":")[2] or 0)
     if first + options.num_gpus > torch.cuda.device_count():
         asked = f"--device is {options.device}" if options.num_gpus == 1 else f"--num-gpus is {options.num_gpus}"
@@ -146,17 +157,25 @@ def _choose_devices(options: EngineOptions) -> list[torch.device]:
     return [*gpus, _CPU] if options.cpu_offloading else gpus
 
 
+def _why_no_gpu() -> str:
+    try:
+        torch.cuda.init()
+    except (AssertionError, RuntimeError) as error:
+        return f"torch {torch.__version__} cannot use a GPU here ({brief(error)})"
+    return "torch sees 0 GPUs"
+
+
 def _choose_numerics(
-    options: EngineOptions, device: torch.device, wants_kernels: bool
+    options: EngineOptions, device: torch.device, fallbacks: Fallbacks, wants_kernels: bool
 ) -> tuple[torch.dtype, Kernels | None]:
     asked: torch.dtype | None = None if options.dtype == "auto" else getattr(torch, options.dtype)
-    if device == _CPU and options.compile and wants_kernels:
+    if device == _CPU and options.compile and wants_kernels and options.path in ("auto", "fused", "packed"):
         try:
             # The kernels widen bfloat16 as they read it, so it wins even where the processor cannot multiply it.
             kernels = Kernels(asked or torch.bfloat16, options)
             return kernels.dtype, kernels
         except UnsupportedError as error:
-            logger.warning("Running eagerly, which is several times slower, because %s.", error)
+            fallbacks.add("the CPU kernels, which are several times faster", str(error))
     return asked or torch_dtype_for(device), None
 
 

@@ -1,11 +1,11 @@
 """Builds the pooling engine, on prepacked weights where they give transformers' own answers."""
 
 import dataclasses
-import logging
 
 import torch
 
-from shared.errors import brief
+from shared.errors import FatalError, brief
+from worker.engine.fallbacks import Fallbacks
 from worker.engine.files import Checkpoint, read_json
 from worker.engine.heads import EmbeddingHead, ScoreHead
 from worker.engine.lora import Adapters
@@ -18,16 +18,16 @@ from worker.engine.protocol import EngineInfo, Request, UnsupportedError
 from worker.engine.sizing import context_limit
 from worker.engine.weights import Weights
 
-logger = logging.getLogger(__name__)
-
 
 def load_pooling(
-    checkpoint: Checkpoint, weights: Weights, task: str, options: EngineOptions, sample: list[int]
+    checkpoint: Checkpoint, weights: Weights, task: str, options: EngineOptions, sample: list[int], fallbacks: Fallbacks
 ) -> PoolingEngine:
     config, folder = weights.outline.config, checkpoint.folder
     if options.dtype == "auto" and (options.device == "cpu" or not torch.cuda.is_available()):
         options = dataclasses.replace(options, dtype="float32")  # Vectors that are stored are compared for years.
-    placement = place(config, options, wants_kernels=True)
+    placement = place(config, options, fallbacks, wants_kernels=True)
+    if options.path not in ("auto", "eager") and not (options.path == "packed" and placement.kernels):
+        raise FatalError(f"--path is {options.path}, but this model takes only eager, or packed on a CPU's kernels.")
     head = EmbeddingHead(folder) if task == "embed" else ScoreHead(folder)
     longest = min(
         context_limit(config, None), read_json(folder / "tokenizer_config.json").get("model_max_length", 2**30)
@@ -56,5 +56,5 @@ def load_pooling(
     try:
         return build(placement)
     except UnsupportedError as error:
-        logger.warning("Falling back from the packed path: %s.", error)
+        fallbacks.add("the packed path", str(error))
     return build(dataclasses.replace(placement, kernels=None))

@@ -40,7 +40,7 @@ class Scheduler:
         # The oldest go first. Only the youngest can be behind by many tokens, so the others never wait for a prompt.
         while budget and scoring_budget and (sequence := self._next(len(spans))):
             start = sequence.num_computed
-            count = min(len(sequence.tokens) - start, budget)
+            count = min(sequence.length - start, budget)
             if sequence.is_scoring_prompt:
                 count = min(count, scoring_budget)
                 scoring_budget -= count
@@ -52,21 +52,37 @@ class Scheduler:
             tile_budget -= len(tiles)
             if count == 0:
                 break
-            spans.append(Span(sequence, start, start + count, []))
+            spans.append(Span(sequence, start, start + count))
             # Shared at once: each layer writes all of a step's keys before it reads any, so the choices of one
             # prompt compute it only once.
-            self._share_full_pages(sequence, start + count)
-        spare = self._spare_rows - (self._budget - budget)
-        if spans and spare >= len(spans) and not self._waiting:
+            self._share_full_pages(sequence, min(start + count, len(sequence.tokens)))
+        if limit := self._guess_limit(len(spans), self._budget - budget):
             for span in spans:
-                self._add_guesses(span, spare // len(spans))
+                self._add_guesses(span, limit)
         return spans
+
+    def schedule_after(self, running: list[Span]) -> list[Span]:
+        """The step after one whose tokens are still on the device; or nothing, if it has to wait for them."""
+        may_guess = self._guess_limit(len(running), len(running)) > 0
+        for span in running:
+            # How many guesses hold decides where a sequence goes on, and a grammar guesses from its last token.
+            if span.guesses or span.sequence.is_scoring_prompt or (may_guess and span.sequence.request.constraint):
+                return []
+        row = 0
+        for span in running:
+            span.sequence.num_computed = span.end
+            if span.wanted:
+                span.sequence.pending_row, row = row, row + 1
+        return self.schedule()
+
+    def _guess_limit(self, num_spans: int, num_tokens: int) -> int:
+        return 0 if self._waiting or not num_spans else max(self._spare_rows - num_tokens, 0) // num_spans
 
     def _next(self, index: int) -> Sequence | None:
         """The index-th running sequence, with pages for all its tokens; after those, one that was waiting."""
         while index < len(self._running):
             sequence = self._running[index]
-            if self._grow(sequence, len(sequence.tokens)):
+            if self._grow(sequence, sequence.length):
                 return sequence
             self._preempt(self._running.pop())
         if self._waiting and not self.is_starved:
@@ -90,7 +106,9 @@ class Scheduler:
 
     def _grow(self, sequence: Sequence, num_tokens: int) -> bool:
         missing = self._pages_for(num_tokens) - len(sequence.pages)
-        pages = self.pool.take(missing) if missing > 0 else []
+        if missing <= 0:
+            return True
+        pages = self.pool.take(missing)
         sequence.pages.extend(pages or ())
         return pages is not None
 
@@ -105,13 +123,13 @@ class Scheduler:
 
     def _add_guesses(self, span: Span, limit: int) -> None:
         sequence = span.sequence
-        if span.end == len(sequence.tokens) and not sequence.is_scoring_prompt:
-            limit = min(limit, self._context_length - span.end)
-            guesses = sequence.lookup.guess(sequence.tokens, limit)
+        if span.end == sequence.length and not sequence.is_scoring_prompt:
+            limit, num_pending = min(limit, self._context_length - span.end), span.end - len(sequence.tokens)
+            guesses = sequence.lookup.guess(sequence.tokens, limit + num_pending)[num_pending:]
             if constraint := sequence.request.constraint:
-                guesses = constraint.guess(guesses)[:limit]
+                guesses = [] if num_pending else constraint.guess(guesses)[:limit]
             if self._grow(sequence, span.end + len(guesses)):
-                span.guesses.extend(guesses)
+                span.guess(guesses)
 
     def _share_full_pages(self, sequence: Sequence, num_tokens: int) -> None:
         num_full = num_tokens // self._page_size

@@ -35,11 +35,19 @@ class Sequence:
         self.prompt_scores: list[Score] = []
         self.is_scoring_prompt = request.score_prompt
         self.lookup = PromptLookup()
+        # While its next token is drawn on the device but not yet seen here: its row among that step's draws.
+        self.pending_row: int | None = None
+        self.is_aborted = False
+
+    @property
+    def length(self) -> int:
+        """Its tokens, with any that is pending."""
+        return len(self.tokens) + (self.pending_row is not None)
 
     @property
     def first_wanted(self) -> int:
         """The first position whose logits are still needed. Nothing from here on can come from the cache."""
-        return len(self.prompt_scores) if self.is_scoring_prompt else len(self.tokens) - 1
+        return len(self.prompt_scores) if self.is_scoring_prompt else self.length - 1
 
     def beside_tokens(self, start: int, end: int) -> bytes:
         """All else that begins to shape keys and values between these positions: adapter, salt and images."""
@@ -47,20 +55,16 @@ class Sequence:
         return adapter + b"".join(tile.digest for tile in self.tiles if start <= tile.start < end)
 
 
-@dataclass(frozen=True)
 class Span:
     """The part of a sequence that one step computes: `tokens[start:end]`, then any guesses at what follows."""
 
-    sequence: Sequence
-    start: int
-    end: int
-    guesses: list[int]
+    __slots__ = ("end", "guesses", "sequence", "start", "wanted")
 
-    @property
-    def ids(self) -> list[int]:
-        return self.sequence.tokens[self.start : self.end] + self.guesses
+    def __init__(self, sequence: Sequence, start: int, end: int) -> None:
+        self.sequence, self.start, self.end = sequence, start, end
+        self.guesses: list[int] = []
+        # The positions whose logits are needed.
+        self.wanted = range(max(start, sequence.first_wanted), end)
 
-    @property
-    def wanted(self) -> range:
-        """The positions whose logits are needed."""
-        return range(max(self.start, self.sequence.first_wanted), self.end + len(self.guesses))
+    def guess(self, tokens: list[int]) -> None:
+        self.guesses, self.wanted = tokens, range(self.wanted.start, self.end + len(tokens))

@@ -2,14 +2,15 @@
 
 import logging
 from collections import Counter
+from contextlib import suppress
+from itertools import count, islice
 from typing import Any
 
 import torch
 
 from shared.errors import FatalError, NoRoomError
-from worker.engine import drawing
 from worker.engine.attention import AttentionShape
-from worker.engine.batch import Batch, PagedModel
+from worker.engine.batch import Batch, PagedModel, StepSize
 from worker.engine.options import EngineOptions
 from worker.engine.placement import free_memory
 from worker.engine.protocol import Request
@@ -20,6 +21,7 @@ logger = logging.getLogger(__name__)
 
 _SHORTEST_USEFUL_CONTEXT = 256
 _USUAL_CONTEXT = 2048
+_LEAST_HEADROOM = 512 * 2**20
 
 
 def context_limit(config: Any, max_model_len: int | None) -> int:
@@ -45,7 +47,12 @@ def step_budget(options: EngineOptions, device: torch.device) -> int:
 
 
 def size_pool(
-    model: PagedModel, options: EngineOptions, shapes: list[AttentionShape], dtype: torch.dtype, context_length: int
+    model: PagedModel,
+    graphs: list[StepSize],
+    options: EngineOptions,
+    shapes: list[AttentionShape],
+    dtype: torch.dtype,
+    context_length: int,
 ) -> tuple[int, int]:
     """The number of pages, and the context length, cut down if one sequence would not fit."""
     page_size, device, shares = model.page_size, shapes[0].device, Counter[torch.device]()
@@ -55,7 +62,7 @@ def size_pool(
     if options.kv_cache_tokens:
         num_pages = -(-options.kv_cache_tokens // page_size)
     elif device.type == "cuda":
-        _run_largest_step(model, options, device, context_length)
+        _run_largest_steps(model, graphs, options, context_length)
         num_pages = min(_spare_memory(gpu, options) // (share * page_size) for gpu, share in shares.items())
     else:
         affordable = int(free_memory(device) * options.cpu_memory_utilization) // (token_bytes * page_size)
@@ -69,23 +76,34 @@ def size_pool(
     return num_pages, min(capacity, context_length)
 
 
-def _run_largest_step(model: PagedModel, options: EngineOptions, device: torch.device, context_length: int) -> None:
-    length = min(step_budget(options, device), context_length)
-    pages = -(-length // model.page_size)
-    count = -(-step_budget(options, device) // length)
-    model.allocate(pages * count)
-    spans = []
-    for index in range(count):
-        sequence = Sequence(Request(index, [0] * length))
-        sequence.pages.extend(range(index * pages, (index + 1) * pages))
-        spans.append(Span(sequence, 0, length, []))
-    logits = model.forward(Batch.of(spans, model.page_size))[:1].repeat(options.max_batch + MAX_SCORED_TOKENS, 1)
-    logprobs = logits.log_softmax(dim=-1)
-    drawing.draw(logprobs, [drawing.Draw(temperature=1, top_p=0.5)] * options.max_batch)
+def _run_largest_steps(model: PagedModel, graphs: list[StepSize], options: EngineOptions, context_length: int) -> None:
+    """The allocator keeps what they used, so it will not be counted as free."""
+    budget = step_budget(options, torch.device("cuda"))
+    lengths = [min(context_length, budget - start) for start in range(0, budget, context_length)]
+    pages, spans = count(), []
+    for length in lengths:
+        sequence = Sequence(Request(None, [0] * length))
+        sequence.pages.extend(islice(pages, -(-length // model.page_size)))
+        spans.append(Span(sequence, 0, length))
+    spans[0].wanted = range(lengths[0])[-(options.max_batch + MAX_SCORED_TOKENS) :]
+    model.allocate(next(pages))
+    if graphs:
+        with suppress(Exception):  # The loader reports it, when it records them all.
+            model.record(graphs[:1], context_length)
+    logits = model.forward(Batch.of(spans, model.page_size))
+    # The sampler's: a copy of the rows to score, their log-probabilities, token counts, and a sort in torch's draw.
+    rows = options.max_batch
+    logits.new_empty(2 * (rows + MAX_SCORED_TOKENS) + (2 if model.is_asynchronous else 18) * rows, logits.shape[1])
+
+
+def spare_memory(free: int, total: int, ours: int, utilization: float) -> int:
+    """What the KV cache may take of a GPU: what is left of our share, and never the last of what is free. Libraries
+    and graphs allocate past torch, and other programs on the GPU grow."""
+    headroom = max(min(1 - utilization, 0.1) * total, _LEAST_HEADROOM)
+    return int(min(total * utilization - ours, free - headroom))
 
 
 def _spare_memory(device: torch.device, options: EngineOptions) -> int:
-    """What is left of a GPU's allowed share. What a step has used stays with the allocator, and is not free."""
     torch.cuda.synchronize(device)
-    free, total = torch.cuda.mem_get_info(device)
-    return int(min(free, total * options.gpu_memory_utilization - torch.cuda.memory_reserved(device)))
+    ours = torch.cuda.memory_reserved(device)
+    return spare_memory(*torch.cuda.mem_get_info(device), ours, options.gpu_memory_utilization)

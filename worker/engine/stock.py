@@ -10,11 +10,11 @@ from typing import Any
 import torch
 from transformers import GenerationConfig
 
-from worker.engine import drawing
 from worker.engine.lora import Adapters
 from worker.engine.progress import LayerCount
 from worker.engine.protocol import Engine, EngineInfo, Output, Request
-from worker.engine.sampler import advance, sample
+from worker.engine.sampling import drawing
+from worker.engine.sampling.sampler import Sampler, advance
 from worker.engine.sequence import Sequence, Span
 from worker.engine.weights import input_device
 
@@ -30,6 +30,7 @@ class StockEngine(Engine):
         # Ours is the only sampler, and a static cache would be shared between sequences.
         model.generation_config = GenerationConfig(decoder_start_token_id=next(iter(decoder_start), None))
         self._layers = LayerCount(model)
+        self._sampler = Sampler(drawing)
         self._sequences: dict[Hashable, Sequence] = {}
         self._steps: dict[Hashable, Steps] = {}
 
@@ -41,7 +42,8 @@ class StockEngine(Engine):
         self._sequences[request.id] = Sequence(request)
 
     def abort(self, request_id: Hashable) -> None:
-        self._sequences.pop(request_id, None)
+        if sequence := self._sequences.pop(request_id, None):
+            self._sampler.forget(sequence)
         self._steps.pop(request_id, None)
 
     @torch.inference_mode()
@@ -71,8 +73,9 @@ class StockEngine(Engine):
         else:
             steps = self._steps[request.id] = self._start(request)
             logits = next(steps)
-        span = Span(sequence, sequence.num_computed, len(sequence.tokens), [])
-        return advance(span, sample(logits[-len(span.wanted) :].to(torch.float32, copy=True), [span], drawing.draw))
+        span = Span(sequence, sequence.num_computed, len(sequence.tokens))
+        wanted = logits[-len(span.wanted) :].to(torch.float32, copy=True)
+        return advance(span, self._sampler.launch(wanted, [span]).collect())
 
     def _start(self, request: Request) -> Steps:
         """transformers prepares cache, positions and encoder as for `generate`, and then calls our loop."""

@@ -46,8 +46,9 @@ def take_language_model(model: Any) -> PreTrainedModel:
 
 
 class VisionTower:
-    def __init__(self, model: Any) -> None:
+    def __init__(self, model: Any, adapters: Adapters) -> None:
         """`model` is what `take_language_model` has left."""
+        self._adapters = adapters
         self._device = input_device(model)
         if self._device.type == "cpu" and torch_dtype_for(self._device) == torch.float32:
             torch.nn.Module.float(model)
@@ -73,14 +74,14 @@ class VisionTower:
             for index, (run, digest) in enumerate(zip(np.split(positions, len(digests)), digests, strict=True))
         ]
 
-    def embed(self, batch: Batch, spans: list[Span], adapters: Adapters) -> Batch:
+    def embed(self, batch: Batch, spans: list[Span]) -> Batch:
         """Only tiles that the step reaches are embedded, so one that is in the prefix cache never is."""
         pieces, count = [], 0
         for span, offset in zip(spans, batch.span_starts.tolist(), strict=False):
             for tile in span.sequence.tiles:
                 start, end = max(tile.start, span.start), min(tile.end, span.end)
                 if start < end:
-                    adapters.use(span.sequence.request.adapter)
+                    self._adapters.use(span.sequence.request.adapter)
                     embeddings = self._embed(tile) if tile.embeddings is None else tile.embeddings
                     tile.embeddings = embeddings if end < tile.end else None
                     pieces.append(embeddings[start - tile.start : end - tile.start])

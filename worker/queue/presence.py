@@ -50,7 +50,7 @@ class Presence:
         self._model, self._progress = model, ""
         self._fields |= {"engine": info.kind, "path": info.name, "device": info.device, "dtype": info.dtype}
         self._fields |= {"capacity": capacity, "kv_pages": info.kv_pages, "fingerprint": model.fingerprint}
-        self._fields["adapters"] = " ".join(model.adapters)
+        self._fields |= {"adapters": " ".join(model.adapters), "fallback": info.fallback}
         self._become("ready")
         details = f"{info.dtype} on {info.device}, {info.kind} engine, {info.name} path, context {info.context_length}"
         logger.info("Serving %s as %s: %s.", self.model_name, self.id, details)

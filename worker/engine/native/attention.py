@@ -10,6 +10,7 @@ from worker.engine.protocol import UnsupportedError
 
 class NativeAttention:
     page_size = PAGE_SIZE
+    device = torch.device("cpu")
 
     def __init__(self, kernels: Kernels, shapes: list[AttentionShape]) -> None:
         if any(shape.dim % 16 for shape in shapes):

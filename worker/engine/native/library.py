@@ -4,16 +4,19 @@ import ctypes
 import mmap
 from collections.abc import Sequence
 from contextlib import suppress
-from ctypes import Structure, c_float, c_int32, c_int64, c_uint32, c_void_p
+from ctypes import Structure, c_float, c_int64, c_void_p
 from typing import Any
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from worker.engine.batch import Batch
-from worker.engine.drawing import Draw
 from worker.engine.native.build import build
 from worker.engine.options import EngineOptions
 from worker.engine.protocol import UnsupportedError
+from worker.engine.sampling.drawing import DRAW, Draw
+from worker.engine.sampling.penalties import ADJUSTMENT, Adjustment
 
 PAGE_SIZE = 16
 _HUGE_PAGE = 2 * 2**20
@@ -29,13 +32,13 @@ class CMatrix(Structure):
 
 class CBatch(Structure):
     _fields_ = _fields(c_void_p, "positions slots span_starts page_table") + _fields(
-        c_int64, "num_tokens num_spans table_width"
+        c_int64, "num_tokens num_spans table_width max_window"
     )
 
     @classmethod
     def of(cls, batch: Batch) -> "CBatch":
         arrays = (batch.positions, batch.slots, batch.span_starts, batch.page_table)
-        return cls(*(array.ctypes.data for array in arrays), len(batch.ids), *batch.page_table.shape)
+        return cls(*(array.ctypes.data for array in arrays), len(batch.ids), *batch.page_table.shape, batch.max_window)
 
 
 class CAttention(Structure):
@@ -70,10 +73,6 @@ class CDecoder(Structure):
     )
 
 
-class CDraw(Structure):
-    _fields_ = _fields(c_float, "temperature top_p min_p") + _fields(c_int32, "top_k") + _fields(c_uint32 * 2, "key")
-
-
 class Kernels:
     def __init__(self, dtype: torch.dtype, options: EngineOptions) -> None:
         if dtype not in (torch.float32, torch.bfloat16):
@@ -94,11 +93,17 @@ class Kernels:
         if not function(*map(_as_argument, arguments)):
             raise MemoryError("the kernels could not get their working memory")
 
+    def adjust(
+        self, logits: torch.Tensor, adjustments: Sequence[Adjustment], counts: torch.Tensor, masks: NDArray[np.int32]
+    ) -> None:
+        table, sizes = np.array(adjustments, ADJUSTMENT), (len(adjustments), logits.stride(0), logits.shape[1])
+        self.run("run_adjustments", logits, *sizes, table.ctypes.data, counts, masks.ctypes.data, self.threads)
+
     def draw(self, logits: torch.Tensor, draws: Sequence[Draw]) -> torch.Tensor:
         rows, vocabulary = logits.shape
-        table = (CDraw * rows)(*(CDraw(*draw) for draw in draws))
+        table = np.array(draws, DRAW)
         tokens = torch.empty(rows, dtype=torch.int64)
-        self.run("run_draws", logits, rows, logits.stride(0), vocabulary, ctypes.addressof(table), tokens, self.threads)
+        self.run("run_draws", logits, rows, logits.stride(0), vocabulary, table.ctypes.data, tokens, self.threads)
         return tokens
 
 

@@ -11,7 +11,7 @@ struct Batch {
   const int32_t* slots;        // [token]: page * PAGE + offset
   const int32_t* span_starts;  // [span + 1]
   const int32_t* page_table;   // [span][table_width]
-  int64_t num_tokens, num_spans, table_width;
+  int64_t num_tokens, num_spans, table_width, max_window;
 };
 
 struct Attention {
@@ -23,7 +23,9 @@ struct Attention {
   int64_t width() const { return (heads + 2 * kv_heads) * dim; }
   Stored* keys(int64_t page, int64_t head) const { return pages + (page * kv_heads + head) * 2 * PAGE * dim; }
   Stored* values(int64_t page, int64_t head) const { return keys(page, head) + PAGE * dim; }
-  int64_t first_visible(int64_t position) const { return window ? std::max<int64_t>(position + 1 - window, 0) : 0; }
+  int64_t first_visible(const Batch& batch, int64_t position) const {
+    return window ? std::max<int64_t>(position + 1 - std::min(window, batch.max_window), 0) : 0;
+  }
 };
 
 // Writes one token's keys and values, from its row of [queries | keys | values].
@@ -129,7 +131,7 @@ void attend_tile(const Attention& layer, const Batch& batch, const AttentionPlan
     for (int64_t d = 0; d < dim; d += LANES)
       store_as(queries + row * dim + d, load(qkv + token[row] * layer.width() + column[row] + d));
   }
-  const int64_t begin = layer.first_visible(batch.positions[token[0]]) / PAGE * PAGE;
+  const int64_t begin = layer.first_visible(batch, batch.positions[token[0]]) / PAGE * PAGE;
   const int64_t last = batch.positions[token[ROWS - 1]], end = (last / LANES + 1) * LANES;
   const auto page_at = [&](int64_t position) { return pages[std::min(position, last) / PAGE]; };
   const auto keys_at = [&](int64_t position) { return layer.keys(page_at(position), tile.kv_head); };
@@ -150,8 +152,9 @@ void attend_tile(const Attention& layer, const Batch& batch, const AttentionPlan
   for (int row = 0; row < ROWS; row++) {
     const int64_t position = batch.positions[token[row]];
     if (layer.softcap) soften(scores + row * stride, begin, end, layer.scale, layer.softcap);
-    totals[row] = softmax(scores + row * stride, weights + row * stride, begin, end, layer.first_visible(position),
-                          position, layer.scale, layer.sinks ? layer.sinks + column[row] / dim : nullptr);
+    totals[row] = softmax(scores + row * stride, weights + row * stride, begin, end,
+                          layer.first_visible(batch, position), position, layer.scale,
+                          layer.sinks ? layer.sinks + column[row] / dim : nullptr);
   }
 
   for (int64_t d = 0; d < dim; d += PANEL) {

@@ -1,4 +1,4 @@
-// Draws a token from a row of logits, without sorting. drawing.py has the same rule in torch, and explains it.
+// Adjusts a row of logits, and draws a token from it without sorting. drawing.py has the same rules in torch.
 #pragma once
 #include "simd.h"
 
@@ -7,6 +7,29 @@ struct Draw {
   int32_t top_k;
   uint32_t key[2];
 };
+
+struct Adjustment {
+  int32_t row, counts, mask;  // Rows of the logits, the token counts and the masks. The last two may be -1.
+  float repetition, frequency, presence;
+};
+
+inline void penalize(float* logits, int64_t vocabulary, const Adjustment& rule, const int32_t* counts) {
+  for (int64_t start = 0; start < vocabulary; start += 64) {
+    const int64_t end = std::min(start + 64, vocabulary);
+    int32_t any = 0;
+    for (int64_t token = start; token < end; token++) any |= counts[token];
+    for (int64_t token = start; any && token < end; token++) {
+      float& logit = logits[token];
+      if (counts[token]) logit = logit > 0 ? logit / rule.repetition : logit * rule.repetition;
+      if (const int32_t uses = counts[token] >> 1) logit -= rule.frequency * uses + rule.presence;
+    }
+  }
+}
+
+inline void forbid(float* logits, int64_t vocabulary, const uint32_t* mask) {
+  for (int64_t token = 0; token < vocabulary; token++)
+    logits[token] = mask[token / 32] >> token % 32 & 1 ? logits[token] : -INFINITY;
+}
 
 INLINE Bits scramble(Bits x) {
   x = (x ^ x >> 16) * 0x7feb352d;

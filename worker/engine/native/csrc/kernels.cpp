@@ -56,6 +56,20 @@ bool run_attention(const Attention* layer, const Batch* batch, const float* qkv,
   });
 }
 
+bool run_adjustments(float* logits, int64_t rows, int64_t stride, int64_t vocabulary, const Adjustment* rules,
+                     const int32_t* counts, const uint32_t* masks, int64_t threads) {
+  return guarded([&] {
+    run_team(rows > 1 ? threads : 1, [&](Team& team) {
+      team.distribute(rows, [&](int64_t index) {
+        const Adjustment& rule = rules[index];
+        float* row = logits + rule.row * stride;
+        if (rule.counts >= 0) penalize(row, vocabulary, rule, counts + rule.counts * vocabulary);
+        if (rule.mask >= 0) forbid(row, vocabulary, masks + rule.mask * blocks_of(32, vocabulary));
+      });
+    });
+  });
+}
+
 bool run_draws(const float* logits, int64_t rows, int64_t stride, int64_t vocabulary, const Draw* draws,
                int64_t* tokens, int64_t threads) {
   return guarded([&] {

@@ -1,4 +1,4 @@
-"""Draws a token from each row of logits, in torch. The compiled kernels follow the same rule.
+"""Adjusts each row of logits and draws a token from it, in torch. The compiled kernels follow the same rules.
 
 Every token gets a weight, exp((logit - largest) / temperature). top_k, then top_p, then min_p raise a floor under the
 weights. Each token above it draws an exponential variate from a hash of its id and the row's key, and the largest
@@ -11,9 +11,13 @@ import struct
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from worker.engine.protocol import Sampling
+from worker.engine.sampling.penalties import NONE, Adjustment
+from worker.engine.transfer import upload
 
 NO_TOKEN = -1
 _COLDEST = 1e-5
@@ -30,10 +34,30 @@ class Draw(NamedTuple):
     @classmethod
     def of(cls, sampling: Sampling, seed: tuple[int, int], token_number: int) -> "Draw":
         if sampling.temperature < _COLDEST or sampling.top_p < _COLDEST or sampling.top_k == 1:
-            return cls()
+            return GREEDY
         digest = hashlib.blake2b(repr((seed, token_number)).encode(), digest_size=8).digest()
         top_k = min(max(sampling.top_k, 0), 2**30)
         return cls(sampling.temperature, sampling.top_p, sampling.min_p, top_k, struct.unpack("<II", digest))
+
+
+GREEDY = Draw()
+# The kernels read a table of draws.
+DRAW = np.dtype("f4,f4,f4,i4,(2,)u4")
+
+
+def adjust(
+    logits: torch.Tensor, adjustments: Sequence[Adjustment], counts: torch.Tensor, masks: NDArray[np.int32]
+) -> None:
+    """Apply penalties, and rule out each token whose bit in the row's mask is 0."""
+    for rule in adjustments:
+        row = logits[rule.row]
+        if rule.counts != NONE:
+            uses = counts[rule.counts] >> 1
+            repeated = torch.where(row > 0, row / rule.repetition, row * rule.repetition)
+            row[:] = repeated.where(counts[rule.counts] > 0, row) - (rule.frequency * uses + rule.presence * (uses > 0))
+        if rule.mask != NONE:
+            allowed = np.unpackbits(masks[rule.mask].view(np.uint8), count=len(row), bitorder="little")
+            row.masked_fill_(upload(allowed == 0, row.device), -torch.inf)
 
 
 def draw(logits: torch.Tensor, draws: Sequence[Draw]) -> torch.Tensor:

@@ -1,0 +1,116 @@
+"""Runs the GPU's tests, then measures the engine on random weights, and writes one report."""
+
+import argparse
+import os
+import statistics
+import subprocess
+import sys
+import time
+from importlib.metadata import version
+from importlib.util import find_spec
+from pathlib import Path
+
+import torch
+
+from bench.gpu import measure
+from bench.gpu.measure import GREEDY, Sizes
+from bench.gpu.shapes import config_of, engine_on, random_model
+from bench.report import summary, table
+from worker.engine.options import EngineOptions
+from worker.engine.placement import release_memory
+from worker.engine.protocol import Sampling
+
+ROOT = Path(__file__).parents[2]
+SAMPLED = Sampling(temperature=0.8, top_k=40, top_p=0.9, repetition_penalty=1.1)
+DECODE = ["Decoding", "Sequences", "Step, ms", "Tokens/s", "Reading once, ms", "Share", "`generate`, ms", "Ratio"]
+PREFILL = ["Prefill", "Tokens", "First token, ms", "Products alone, ms", "Share", "`generate`, ms", "Ratio"]
+
+
+def run_tests() -> tuple[bool, str]:
+    """Whether they passed, and pytest's account. Those that need no GPU are left to `make test`."""
+    command = [sys.executable, "-m", "pytest", "--noconftest", "-q", "--tb=short", "-rfEs", "--disable-warnings"]
+    command += ["tests/engine/cuda", "--ignore=tests/engine/cuda/test_without_a_gpu.py"]
+    if find_spec("xdist"):  # Most of their time goes on compiling.
+        command += ["--numprocesses", str(min(os.cpu_count() or 1, 12)), "--dist", "worksteal"]
+    result = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=False)
+    return result.returncode == 0, (result.stdout + result.stderr).strip()
+
+
+def milliseconds(values: list[float]) -> str:
+    return summary([1000 * value for value in values])
+
+
+@torch.inference_mode()
+def measure_shape(
+    name: str, batches: list[int], sizes: Sizes, bandwidth: float
+) -> tuple[list[list[str]], list[str], str]:
+    """Its rows for decoding, its row for prefill, and a line about its start."""
+    model, most = random_model(config_of(name), sizes.device, torch.bfloat16), max(batches)
+    # Random weights repeat themselves, so speculation would flatter us.
+    settings = {"path": "triton", "device": sizes.device, "dtype": "bfloat16", "speculate": False, "max_batch": most}
+    tokens = max(most * (sizes.context + sizes.steps + 32), 2 * sizes.prefill)
+    started = time.perf_counter()
+    engine = engine_on(model, EngineOptions(**settings, kv_cache_tokens=tokens))  # type: ignore[arg-type]
+    start = (
+        f"{name} took {time.perf_counter() - started:.1f} s to compile its kernels, record its graphs and be checked."
+    )
+
+    loads = [(count, GREEDY) for count in batches] + [(count, SAMPLED) for count in batches[:2]]
+    steps = [[measure.decode_step(engine, count, sizes, how) for _ in range(sizes.rounds)] for count, how in loads]
+    products = measure.products(model, sizes)
+    _, *turns = [(measure.prefill(engine, sizes), products()) for _ in range(sizes.rounds + 1)]
+    del engine, products
+    release_memory()
+
+    model.set_attn_implementation("sdpa")
+    rows = []
+    for (count, how), times in zip(loads, steps, strict=True):
+        ours, floor = statistics.median(times), measure.bytes_read(model, count, sizes.context) / bandwidth
+        row = [name if how is GREEDY else f"{name}, sampled", str(count), milliseconds(times), f"{count / ours:,.0f}"]
+        theirs = measure.generate_step(model, count, sizes) if how is GREEDY and count in batches[:2] else None
+        peer = [f"{1000 * theirs:.1f}", f"{theirs / ours:.1f}x"] if theirs else ["", ""]
+        rows.append([*row, f"{1000 * floor:.2f}", f"{floor / ours:.0%}", *peer])
+    prefills, alone = (list(values) for values in zip(*turns, strict=True))
+    ours, theirs = statistics.median(prefills), measure.generate_prefill(model, sizes)
+    shares = [f"{statistics.median(alone) / ours:.0%}", f"{1000 * theirs:.1f}", f"{theirs / ours:.2f}x"]
+    return rows, [name, str(sizes.prefill), milliseconds(prefills), milliseconds(alone), *shares], start
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--report", type=Path, default=Path("gpu-report.md"))
+    parser.add_argument("--only", choices=["tests", "speed"])
+    arguments, started = parser.parse_args(), time.perf_counter()
+    if torch.cuda.is_available():
+        sizes, names, batches = Sizes(), ["Llama-3-8B", "Qwen3-0.6B"], [1, 32, 256]
+        machine = torch.cuda.get_device_name()
+    elif os.environ.get("TRITON_INTERPRET") == "1":
+        sizes, names, batches = Sizes("cpu", 20, 2, 40, 1, 2**24), ["tiny"], [1, 2]
+        machine = "A rehearsal in Triton's interpreter, whose times mean nothing"
+    else:
+        sys.exit("torch sees no GPU. To rehearse on a CPU at tiny sizes, set TRITON_INTERPRET=1.")
+
+    def add(section: str) -> None:
+        print(section, end="\n\n", flush=True)
+        with arguments.report.open("a", encoding="utf-8") as report:
+            print(section, end="\n\n", file=report)
+
+    arguments.report.write_text("", encoding="utf-8")
+    add(f"# {machine}\n\n" + ", ".join(f"{name} {version(name)}" for name in ("torch", "triton", "transformers")))
+    has_passed = True
+    if arguments.only != "speed":
+        has_passed, account = run_tests()
+        add(f"## Tests\n\n```\n{account}\n```")
+    if arguments.only != "tests":
+        bandwidth = measure.bandwidth(sizes)
+        add(f"## Speed\n\nbfloat16, contexts of {sizes.context}. Memory moves {bandwidth / 1e9:,.0f} GB/s.")
+        for name in names:
+            decoding, prefill, start = measure_shape(name, batches, sizes, bandwidth)
+            add(f"{table(DECODE, decoding)}\n\n{table(PREFILL, [prefill])}\n\n{start}")
+            release_memory()
+    add(f"All this took {time.perf_counter() - started:.0f} s.")
+    sys.exit(0 if has_passed else "Some tests failed.")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,50 @@
+"""The sizes of published models, and engines on random weights of those sizes."""
+
+from typing import Any
+
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedModel
+
+from worker.engine.batching import BatchingEngine
+from worker.engine.batching_loader import load_batching
+from worker.engine.fallbacks import Fallbacks
+from worker.engine.options import EngineOptions
+from worker.engine.placement import Placement, place
+from worker.engine.weights import Weights
+
+_FIELDS = "hidden_size intermediate_size num_hidden_layers num_attention_heads num_key_value_heads head_dim vocab_size"
+_SHAPES: dict[str, tuple[str, tuple[int, ...], dict[str, Any]]] = {
+    "Llama-3-8B": ("llama", (4096, 14336, 32, 32, 8, 128, 128256), {}),
+    "Qwen3-0.6B": ("qwen3", (1024, 3072, 28, 16, 8, 128, 151936), {"tie_word_embeddings": True}),
+    "Gemma-3-4B": ("gemma3_text", (2560, 10240, 34, 8, 4, 256, 262208), {"sliding_window": 1024}),
+    "tiny": ("llama", (64, 96, 2, 4, 2, 16, 258), {}),
+}
+
+
+def config_of(name: str, **changes: Any) -> Any:
+    model_type, sizes, more = _SHAPES[name]
+    fields = dict(zip(_FIELDS.split(), sizes, strict=True)) | {"max_position_embeddings": 8192}
+    return AutoConfig.for_model(model_type, **fields | more | changes)
+
+
+def random_model(config: Any, device: str, dtype: torch.dtype) -> Any:
+    torch.manual_seed(0)
+    with torch.device(device):
+        return AutoModelForCausalLM.from_config(config, dtype=dtype).requires_grad_(False).eval()
+
+
+class _InMemory(Weights):
+    def __init__(self, model: PreTrainedModel) -> None:
+        self._model, self.outline, self.report = model, model, lambda _: None
+
+    def read(self, placement: Placement, *, unused: tuple[str, ...] = ()) -> PreTrainedModel:
+        return self._model
+
+
+@torch.inference_mode()
+def engine_on(model: PreTrainedModel, options: EngineOptions) -> BatchingEngine:
+    """As a worker builds it, start-up check and all. The model shares its weights with it, and can still generate."""
+    fallbacks = Fallbacks(options.path)
+    placement = place(model.config, options, fallbacks, wants_kernels=False)
+    context_length = options.max_model_len or model.config.max_position_embeddings
+    return load_batching(_InMemory(model), placement, options, context_length, list(range(40, 60)), fallbacks)

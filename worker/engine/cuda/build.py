@@ -1,0 +1,35 @@
+"""Puts a loaded model on the Triton kernels."""
+
+from functools import partial
+
+from transformers import PreTrainedModel
+
+from worker.engine.attention import AttentionShape, SplitAttention
+from worker.engine.batch import PagedModel
+from worker.engine.bridge import BridgedModel
+from worker.engine.cuda.attention import TritonAttention
+from worker.engine.cuda.bridged import TritonBridge
+from worker.engine.cuda.decoder import TritonDecoder
+from worker.engine.cuda.kernels import sampling
+from worker.engine.cuda.kernels.launch import IS_INTERPRETED
+from worker.engine.cuda.model import CudaModel
+from worker.engine.decoder.families import describe
+from worker.engine.decoder.source import ModuleWeights
+from worker.engine.lora import Adapters
+from worker.engine.placement import Placement
+from worker.engine.protocol import UnsupportedError
+from worker.engine.sampling.sampler import SamplingKernels
+
+
+def build_on_triton(
+    model: PreTrainedModel, shapes: list[AttentionShape], adapters: Adapters, placement: Placement, *, has_spec: bool
+) -> tuple[PagedModel, SamplingKernels]:
+    if placement.device.type == "cpu" and not IS_INTERPRETED:
+        raise UnsupportedError("on a CPU it runs only in Triton's interpreter, which TRITON_INTERPRET=1 turns on")
+    if has_spec:
+        source = ModuleWeights(model)
+        return CudaModel(TritonDecoder(describe(model.config, source), source, adapters), adapters), sampling
+    new_attention = partial(TritonAttention, dtype=placement.dtype)
+    if placement.is_split:  # A graph cannot span devices, nor fetch weights from main memory.
+        return BridgedModel(model, SplitAttention(shapes, new_attention), adapters), sampling
+    return CudaModel(TritonBridge(model, new_attention(shapes), adapters), adapters), sampling

@@ -1,0 +1,1 @@
+"""The Triton kernels. Each has a plain function beside it that checks its tensors and launches it."""

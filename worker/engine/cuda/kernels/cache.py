@@ -1,0 +1,122 @@
+"""QK norm, rotation and the write to the KV cache, in one kernel."""
+
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+
+from worker.engine.attention import AttentionShape
+from worker.engine.cuda.kernels.launch import await_inputs, check, jit, launch, rows_per_program
+from worker.engine.decoder.spec import Rope
+
+PAGE_SIZE = 16
+
+
+class Rotation(NamedTuple):
+    rope: Rope
+    # [token, dim], of each position times `signed_frequencies`.
+    cos: torch.Tensor
+    sin: torch.Tensor
+
+
+class HeadNorms(NamedTuple):
+    # [2, dim]: the queries' weights, then the keys'.
+    weights: torch.Tensor
+    epsilon: float
+
+
+def signed_frequencies(rope: Rope, dim: int) -> torch.Tensor:
+    """One for each of a head's values, such that it becomes `value * cos + its partner * sin`."""
+    pairs = torch.tensor([[-frequency, frequency] for frequency in rope.frequencies])
+    turned = (pairs if rope.is_interleaved else pairs.T).flatten()
+    return torch.nn.functional.pad(turned, (0, dim - len(turned)))
+
+
+@jit
+def _rotate_and_cache(
+    qkv: tl.tensor,
+    queries: tl.tensor,
+    keys: tl.tensor,
+    values: tl.tensor,
+    slots: tl.tensor,
+    cos: tl.tensor,
+    sin: tl.tensor,
+    norms: tl.tensor,
+    num_tokens: int,
+    rope_scale: float,
+    epsilon: float,
+    HEADS: tl.constexpr,
+    KV_HEADS: tl.constexpr,
+    DIM: tl.constexpr,
+    PAIRS: tl.constexpr,
+    IS_INTERLEAVED: tl.constexpr,
+    PAGE: tl.constexpr,
+    ROWS: tl.constexpr,
+    BLOCK: tl.constexpr,
+    EARLY: tl.constexpr,
+) -> None:
+    # A row is one head of one token: its queries come first, then its keys, then its values.
+    rows = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None]
+    token, head = rows // (HEADS + 2 * KV_HEADS), rows % (HEADS + 2 * KV_HEADS)
+    is_query, is_value = head < HEADS, head >= HEADS + KV_HEADS
+    line = tl.arange(0, BLOCK)
+    columns = line[None, :]
+    mask = (token < num_tokens) & (columns < DIM)
+    slot = tl.load(slots + token, token < num_tokens, other=-1).to(tl.int64)
+    await_inputs(EARLY)
+    source = qkv + rows.to(tl.int64) * DIM
+    x = tl.load(source + columns, mask, other=0.0).to(tl.float32)
+    if PAIRS > 0:
+        if IS_INTERLEAVED:
+            partners = line ^ 1
+        else:
+            run: tl.constexpr = PAIRS & -PAIRS  # Partners lie in aligned runs this long, which can be read whole.
+            partners = tl.max_contiguous(tl.multiple_of(tl.where(line < PAIRS, line + PAIRS, line - PAIRS), run), run)
+        partners = partners[None, :]
+        own, partner = x, tl.load(source + partners, mask, other=0.0).to(tl.float32)
+        if norms is not None:
+            factor = tl.rsqrt(tl.sum(x * x, 1)[:, None] / DIM + epsilon)
+            weights = norms + tl.where(is_query, 0, DIM)
+            own *= factor * tl.load(weights + columns, mask)
+            partner *= factor * tl.load(weights + partners, mask)
+        angles, is_turned = token * DIM + columns, mask & ~is_value
+        turned = own * tl.load(cos + angles, is_turned) + partner * tl.load(sin + angles, is_turned)
+        x = tl.where(is_value, x, tl.where(columns < 2 * PAIRS, turned * rope_scale, own))
+    tl.store(queries + (token * HEADS + head).to(tl.int64) * DIM + columns, x, mask & is_query)
+    place = ((slot // PAGE * KV_HEADS + (head + KV_HEADS - HEADS) % KV_HEADS) * PAGE + slot % PAGE) * DIM + columns
+    tl.store(keys + place, x, mask & (slot >= 0) & ~is_query & ~is_value)
+    tl.store(values + place, x, mask & (slot >= 0) & is_value)
+
+
+def rotate_and_cache(
+    qkv: torch.Tensor,
+    cache: tuple[torch.Tensor, torch.Tensor],
+    slots: torch.Tensor,
+    shape: AttentionShape,
+    rotation: Rotation | None = None,
+    norms: HeadNorms | None = None,
+) -> torch.Tensor:
+    """Gives the queries, and writes keys and values to their slots. A slot of -1 is padding, and is not written."""
+    num_tokens, num_heads, (keys, values) = len(qkv), shape.heads + 2 * shape.kv_heads, cache
+    check(qkv, num_tokens, num_heads * shape.dim)
+    check(slots, num_tokens, dtype=torch.int32)
+    check(keys, len(values), shape.kv_heads, PAGE_SIZE, shape.dim, dtype=values.dtype)
+    rope, cos, sin = rotation or (Rope((), 1.0, False), None, None)
+    weights, epsilon = norms or (None, 0.0)
+    queries, block = keys.new_empty(num_tokens, shape.heads * shape.dim), triton.next_power_of_2(shape.dim)
+    rows = rows_per_program(max(1024 // block, 1))
+    launch(
+        _rotate_and_cache,
+        (triton.cdiv(num_tokens * num_heads, rows),),
+        *(qkv, queries, keys, values, slots, cos, sin, weights, num_tokens, rope.scale, epsilon),
+        HEADS=shape.heads,
+        KV_HEADS=shape.kv_heads,
+        DIM=shape.dim,
+        PAIRS=len(rope.frequencies),
+        IS_INTERLEAVED=rope.is_interleaved,
+        PAGE=PAGE_SIZE,
+        ROWS=rows,
+        BLOCK=block,
+    )
+    return queries

@@ -1,0 +1,107 @@
+"""Cuts a step's attention into tiles of about equal work, by each sequence's true length."""
+
+from dataclasses import dataclass
+from itertools import chain
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from worker.engine.attention import AttentionShape
+from worker.engine.batch import Batch, Ints, StepSize
+from worker.engine.cuda.kernels.attention import Blocks, Tile, choose_blocks
+from worker.engine.cuda.kernels.launch import gpu_of
+
+# A span this short, such as a token and its guesses, is bound by reading keys. It takes the decode tiles.
+MAX_DECODE_SPAN = 16
+
+
+class Tiling(NamedTuple):
+    """How spans are cut for one launch."""
+
+    blocks: Blocks
+    tokens: int
+    # Keys are split until there are about this many tiles, which is enough to fill the GPU.
+    enough_tiles: int
+    # A shorter range of keys would cost more to merge than it saves.
+    fewest_keys: int
+
+    @classmethod
+    def of(cls, shape: AttentionShape, dtype: torch.dtype, *, is_prefill: bool) -> "Tiling":
+        gpu = gpu_of(shape.device)
+        blocks = choose_blocks(shape, dtype, gpu, is_prefill=is_prefill)
+        enough_tiles = max(gpu.multiprocessors * (1 if is_prefill else 4) // shape.kv_heads, 2)
+        tokens = blocks.rows // (shape.heads // shape.kv_heads)
+        return cls(blocks, tokens, enough_tiles, blocks.keys * (8 if is_prefill else 1))
+
+
+@dataclass(frozen=True)
+class Planner:
+    """Layers with equal planners share one plan."""
+
+    window: int | None
+    decode: Tiling
+    prefill: Tiling
+
+    @classmethod
+    def of(cls, shape: AttentionShape, dtype: torch.dtype) -> "Planner":
+        return cls(shape.window, Tiling.of(shape, dtype, is_prefill=False), Tiling.of(shape, dtype, is_prefill=True))
+
+    @property
+    def partial_rows(self) -> int:
+        """The most that a plan uses. Only tiles above the even share are split, so into twice enough at most."""
+        return sum(2 * tiling.enough_tiles * tiling.tokens for tiling in (self.decode, self.prefill))
+
+    def plan(self, batch: Batch, graph: StepSize | None) -> list[Ints]:
+        """Decode tiles, prefill tiles and merges. For a graph, their sizes depend on nothing but `graph`."""
+        window, width = batch.window(self.window), batch.page_table.shape[1]
+        starts, positions = batch.span_starts.tolist(), batch.positions[batch.span_starts[:-1]].tolist()
+        spans: tuple[list[tuple[int, ...]], ...] = ([], [])
+        for row, (start, end, position) in enumerate(zip(starts, starts[1:], positions, strict=False)):
+            spans[end - start > MAX_DECODE_SPAN].append((start, end, position - start, row * width))
+
+        merges = [0, 1] * len(batch.ids) + [0, 0] * (graph.tokens - len(batch.ids) if graph else 0)
+        decode, used = _cut(spans[0], self.decode, window, merges, 0)
+        prefill, _ = _cut(spans[1], self.prefill, window, merges, used)
+        prefill.reverse()  # A prompt's last tiles see the most keys, and should not be the last to start.
+        counts = self._most_tiles(graph) if graph else (len(decode), len(prefill))
+        return [_table(decode, counts[0]), _table(prefill, counts[1]), np.array(merges, np.int32).reshape(-1, 2)]
+
+    def _most_tiles(self, graph: StepSize) -> tuple[int, int]:
+        tokens, decode, prefill = graph.tokens, self.decode, self.prefill
+        short = min(tokens, graph.wanted * MAX_DECODE_SPAN)
+        most_decode = min(tokens, short // decode.tokens + graph.wanted) + decode.enough_tiles
+        most_prefill = tokens // prefill.tokens + min(tokens // (MAX_DECODE_SPAN + 1), graph.wanted)
+        return most_decode, most_prefill + prefill.enough_tiles if graph.has_prefill else 0
+
+
+def _cut(
+    spans: list[tuple[int, ...]], tiling: Tiling, window: int, merges: list[int], partials: int
+) -> tuple[list[tuple[int, ...]], int]:
+    """Tiles with the fields of `Tile`, and the first partial row that they leave free. It fills in `merges`."""
+    whole, total, block = [], 0, tiling.blocks.keys
+    for start, end, offset, pages in spans:
+        for token in range(start, end, tiling.tokens):
+            count, position = min(tiling.tokens, end - token), token + offset
+            first_key = max(position + 1 - window, 0) // block * block
+            whole.append(((token, count, position, pages, window), first_key, position + count))
+            total += position + count - first_key
+    share = max(-(-total // tiling.enough_tiles), tiling.fewest_keys)
+    tiles: list[tuple[int, ...]] = []
+    for queries, first_key, end in whole:
+        if end - first_key <= share:
+            tiles.append((*queries, first_key, end, 0, 1, 0))
+            continue
+        size = -(-(end - first_key) // (-(-(end - first_key) // share) * block)) * block
+        splits = range(first_key, end, size)
+        tiles += [(*queries, key, min(key + size, end), at, len(splits), partials) for at, key in enumerate(splits)]
+        for token in range(queries[0], queries[0] + queries[1]):
+            merges[2 * token : 2 * token + 2] = partials, len(splits)
+            partials += len(splits)
+    return tiles, partials
+
+
+def _table(tiles: list[tuple[int, ...]], count: int) -> Ints:
+    table, num_values = np.zeros((count, len(Tile._fields)), np.int32), len(tiles) * len(Tile._fields)
+    table.ravel()[:num_values] = np.fromiter(chain.from_iterable(tiles), np.int32, num_values)
+    return table

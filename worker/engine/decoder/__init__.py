@@ -1,0 +1,1 @@
+"""What a decoder is, apart from the device that runs it."""

@@ -1,0 +1,73 @@
+"""Where a decoder's named weights come from."""
+
+from collections.abc import Iterable
+from typing import Any, Protocol
+
+import torch
+
+from worker.engine.decoder.spec import Norm
+from worker.engine.lora import Pairs
+
+
+class WeightSource(Protocol):
+    device: torch.device
+    dtype: torch.dtype
+
+    def __contains__(self, name: str) -> bool: ...
+
+    def __getitem__(self, name: str) -> torch.Tensor: ...
+
+    def stack(self, names: tuple[str, ...]) -> torch.Tensor:
+        """One tensor of all their rows, which takes no more memory than they did."""
+
+    def release(self, names: Iterable[str]) -> None:
+        """The caller has its own copy of these, and will not ask for them again."""
+
+    def lora(self, name: str) -> Pairs:
+        """What each adapter adds to this weight."""
+
+
+def norm_weight(norm: Norm, source: WeightSource) -> torch.Tensor:
+    return source[norm.weight].float() + norm.offset
+
+
+class ModuleWeights:
+    """The parameters of a model that transformers has loaded. A tied head is not among them, as in a checkpoint."""
+
+    def __init__(self, model: Any) -> None:
+        self._model = model
+        embedding = model.get_input_embeddings().weight
+        self.device, self.dtype = embedding.device, embedding.dtype
+        self._is_tied = embedding is model.get_output_embeddings().weight
+
+    def __contains__(self, name: str) -> bool:
+        try:
+            return self[name] is not None and not (self._is_tied and name == "lm_head.weight")
+        except AttributeError:
+            return False
+
+    def __getitem__(self, name: str) -> torch.Tensor:
+        tensor: torch.Tensor = getattr(*self._owner(name))
+        return tensor
+
+    def stack(self, names: tuple[str, ...]) -> torch.Tensor:
+        """The model's parameters become views of the result, so the model still runs."""
+        parts = [self[name] for name in names]
+        if len(parts) == 1:
+            return parts[0]
+        whole = torch.cat(parts)
+        for name, rows in zip(names, whole.split([len(part) for part in parts]), strict=True):
+            setattr(*self._owner(name), torch.nn.Parameter(rows, requires_grad=False))
+        return whole
+
+    def release(self, names: Iterable[str]) -> None:
+        for name in names:
+            setattr(*self._owner(name), None)
+
+    def lora(self, name: str) -> Pairs:
+        return getattr(self._model.get_submodule(name.removesuffix(".weight")), "pairs", {})
+
+    def _owner(self, name: str) -> tuple[Any, str]:
+        path, _, attribute = name.rpartition(".")
+        module = self._model.get_submodule(path)
+        return getattr(module, "base", module), attribute  # A layer with adapters wraps the plain one.

@@ -1,0 +1,94 @@
+"""Running counts of each penalised sequence's tokens. They stay on the device, so a step sends only what is new."""
+
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from worker.engine.sequence import Sequence
+from worker.engine.transfer import upload
+
+NONE = -1
+
+
+class Adjustment(NamedTuple):
+    """What is done to one row of logits before the draw. The kernels read a table of these."""
+
+    row: int
+    # Its rows of the token counts and of the step's grammar masks, or NONE.
+    counts: int
+    mask: int
+    repetition: float
+    frequency: float
+    presence: float
+
+
+ADJUSTMENT = np.dtype("i4,i4,i4,f4,f4,f4")
+
+
+class TokenCounts:
+    """A row for each sequence. A token's entry is twice its uses in the reply, plus one if the prompt has it:
+    repetition counts the prompt too, and frequency and presence do not."""
+
+    def __init__(self) -> None:
+        self._table = torch.empty(0, 0, dtype=torch.int32)
+        self._num_rows = 0
+        self._free: list[int] = []
+        # Each sequence's row, and how many of its tokens that has counted.
+        self._held: dict[Sequence, tuple[int, int]] = {}
+        self._borrowed: list[int] = []
+        # What `update` has to do.
+        self._new: list[tuple[int, list[int]]] = []
+        self._additions: list[tuple[int, int]] = []
+        self._copies: list[tuple[int, int]] = []
+        self._guesses: list[tuple[int, int]] = []
+
+    def row_for(self, sequence: Sequence, guesses: list[int]) -> int:
+        """Which row will hold the counts of its tokens and then `guesses`, after the next `update`."""
+        if (held := self._held.get(sequence)) is None:
+            held = self._take_row(), len(sequence.request.prompt)
+            self._new.append((held[0], sequence.request.prompt))
+        row, counted = held
+        for token in sequence.tokens[counted:]:
+            self._additions.append((row, token))
+        self._held[sequence] = row, len(sequence.tokens)
+        if not guesses:
+            return row
+        copy = self._take_row()  # A guess may be wrong, so it is counted apart.
+        self._borrowed.append(copy)
+        self._copies.append((copy, row))
+        self._guesses += [(copy, token) for token in guesses]
+        return copy
+
+    def update(self, logits: torch.Tensor) -> torch.Tensor:
+        """The table, on the logits' device."""
+        if len(self._table) < self._num_rows:
+            old, self._table = self._table, logits.new_empty(2 * self._num_rows, logits.shape[1], dtype=torch.int32)
+            if len(old):
+                self._table[: len(old)] = old
+        for row, prompt in self._new:
+            self._table[row].zero_().index_fill_(0, upload(np.array(prompt), logits.device), 1)
+        self._count(self._additions)
+        if self._copies:
+            copies, originals = upload(np.array(self._copies), logits.device).T
+            self._table[copies] = self._table[originals]
+            self._count(self._guesses)
+        self._free += self._borrowed
+        self._new, self._additions, self._copies, self._guesses, self._borrowed = [], [], [], [], []
+        return self._table
+
+    def forget(self, sequence: Sequence) -> None:
+        if held := self._held.pop(sequence, None):
+            self._free.append(held[0])
+
+    def _take_row(self) -> int:
+        if self._free:
+            return self._free.pop()
+        self._num_rows += 1
+        return self._num_rows - 1
+
+    def _count(self, uses: list[tuple[int, int]]) -> None:
+        if uses:
+            width = self._table.shape[1]
+            places = upload(np.array([row * width + token for row, token in uses]), self._table.device)
+            self._table.view(-1).index_add_(0, places, torch.full_like(places, 2, dtype=torch.int32))
