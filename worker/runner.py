@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from queue import SimpleQueue
 
 from shared.chunks import Delta
-from shared.errors import Code, Failure, FatalError, brief
-from worker.engine.protocol import Engine, Output, Request
+from shared.errors import Failure, FatalError, brief
+from worker.engine.protocol import Engine, Output, Request, generation_failed
 from worker.text.choice import Choice
 from worker.text.generation import Generation
 from worker.text.pooled import PooledText
@@ -32,10 +32,12 @@ def prove(engine: Engine, request: Request | None = None) -> None:
         raise FatalError(f"One image takes {len(request.prompt)} tokens, and the context has room for {room}.")
     try:
         engine.add(request)
-        while not engine.step():
+        while not (outputs := engine.step()):
             if engine.fault:
                 raise RuntimeError(engine.fault)
         engine.abort(request.id)
+        if failure := outputs[0].error:
+            raise RuntimeError(failure.message)
     except Exception as error:
         raise FatalError(f"The model cannot generate: {brief(error)}.") from error
 
@@ -125,12 +127,14 @@ class Runner:
 
     def _advance(self, output: Output) -> Update:
         generation, choice = self._owners[output.id]
+        if output.error:
+            return self._fail(generation, output.error)
         self._unproven.discard(generation)
         is_first = not choice.ids
         try:
             delta = choice.advance(output)
         except Exception as error:
-            return self._fail(generation, brief(error))
+            return self._fail(generation, generation_failed(brief(error)))
         if delta.finish_reason:
             self._engine.abort(choice)
         if is_last := bool(delta.finish_reason) and not generation.num_unfinished:
@@ -146,11 +150,10 @@ class Runner:
             self._unproven.update(involved)
         else:
             prove(self._engine)  # If the engine is what broke, the job is innocent and goes to another worker.
-            self._deliver([self._fail(involved[0], cause)])
+            self._deliver([self._fail(involved[0], generation_failed(cause))])
 
-    def _fail(self, generation: Generation, cause: str) -> Update:
+    def _fail(self, generation: Generation, error: Failure) -> Update:
         self._remove(generation)
-        error = Failure(Code.GENERATION_FAILED, f"The model failed on this request: {cause}.")
         return Update(generation, error=error, is_last=True)
 
     def _remove(self, generation: Generation) -> None:

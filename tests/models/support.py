@@ -8,6 +8,7 @@ import torch
 from PIL import Image
 
 from shared.chunks import merge
+from shared.errors import RequestError
 from shared.jobs import Job, Sampling
 from shared.settings import WorkerSettings
 from worker.load import load_model
@@ -36,6 +37,9 @@ def run_jobs(model, *jobs, committed=()):
         model.engine.add(request)
     while any(generation.num_unfinished for generation in generations):
         for output in model.engine.step():
+            if output.error:
+                model.engine.abort(output.id)
+                raise RequestError.of(output.error)
             deltas[output.id].append(output.id.advance(output))
             if output.id.finish_reason:
                 model.engine.abort(output.id)

@@ -4,12 +4,18 @@ from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
+from shared.errors import Code, Failure
+
 # Tells the fleet what loading is doing now.
 Report = Callable[[str], None]
 
 
 class UnsupportedError(Exception):
     """One way of running a model does not apply here. The message is a clause that says why."""
+
+
+def generation_failed(cause: str) -> Failure:
+    return Failure(Code.GENERATION_FAILED, f"The model failed on this request: {cause}.")
 
 
 @dataclass(frozen=True)
@@ -74,6 +80,8 @@ class Request:
     # For a reranker: which text of the pair each token belongs to.
     token_types: list[int] = field(default_factory=list)
     dimensions: int | None = None
+    # The caller will abort it once `output` is this long, if not before. An engine may plan by that.
+    max_tokens: int | None = None
 
 
 @dataclass(frozen=True)
@@ -92,6 +100,8 @@ class Output:
     cached_tokens: int = 0
     # Of a pooled request, as little-endian float32.
     vector: bytes = b""
+    # In place of tokens: this request cannot go on, and the caller aborts it. The others are not disturbed.
+    error: Failure | None = None
 
 
 @dataclass(frozen=True)

@@ -65,6 +65,7 @@ class Choice:
             adapter=job.adapter,
             salt=job.key,
             constraint=self._grammar,
+            max_tokens=self.limit,
         )
 
     def replay(self, committed: Delta) -> None:

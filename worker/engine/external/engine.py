@@ -2,106 +2,91 @@
 
 import asyncio
 import dataclasses
-import hashlib
-import json
+import logging
 import threading
-import time
-from collections.abc import AsyncIterator, Hashable
+from collections.abc import Hashable
 from concurrent.futures import Future
 from contextlib import suppress
 from queue import Empty, SimpleQueue
-from typing import Any, Protocol
 
 import httpx
 
-from shared.errors import brief
-from worker.engine.protocol import Engine, EngineInfo, Output, Request, UnsupportedError
+from shared.errors import Code, Failure, brief
+from shared.waiting import back_off
+from worker.engine.external.health import Health
+from worker.engine.external.server import LONGEST_SILENCE, Server, StatusError, events, seed_of
+from worker.engine.protocol import Engine, EngineInfo, Output, Request, generation_failed
 
-# A server may answer its health check and yet never generate. This much silence fails the sequence.
-LONGEST_SILENCE = 600
-_PROBE_EVERY = 0.25
+__all__ = ["ExternalEngine", "Server", "events", "seed_of"]
+
+logger = logging.getLogger(__name__)
+
+# A request that fails this often with no token between, on a server that works, is itself the cause.
+_ATTEMPTS = 3
 _STEP_SECONDS = 0.005
 
 
-class Server(Protocol):
-    """One program's way of generating from token ids."""
-
-    label: str
-    # Arguments for an httpx client.
-    address: dict[str, Any]
-
-    def generate(self, http: httpx.AsyncClient, request: Request) -> AsyncIterator[Output]:
-        """Continue prompt and output. It may stop at any point, and is then asked again."""
-
-    async def pick(self, http: httpx.AsyncClient, request: Request, allowed: bytes) -> Output:
-        """One token, of those allowed. A server that cannot has "constraint" among what it lacks."""
-        raise UnsupportedError("it enforces no constraint")
-
-    def can_continue(self, output: list[int]) -> bool:
-        """If not, a constrained reply goes on by `pick`."""
-        return True
-
-    @property
-    def death(self) -> str | None:
-        """Why it has ended, if it is our child and has."""
-        return None
-
-    def transport(self) -> httpx.AsyncBaseTransport | None:
-        return None
-
-    def close(self) -> None:
-        return
-
-
 class ExternalEngine(Engine):
-    def __init__(self, info: EngineInfo, server: Server, patience: float) -> None:
-        """A server that fails its health check for `patience` seconds is given up on."""
+    """A request's own error ends it alone, as an Output. The server's failure ends none: it becomes `fault`."""
+
+    def __init__(self, info: EngineInfo, server: Server, patience: float, check_seconds: float = 0) -> None:
+        """A server is given up on after `patience` seconds with neither a token nor a passed health check.
+        `check_seconds` is how long that check takes when all is well."""
         self.info = info
-        self._server, self._patience = server, patience
+        self._server = server
         limits = httpx.Limits(max_connections=None, max_keepalive_connections=0)
         timeout = httpx.Timeout(LONGEST_SILENCE, connect=patience)
         self._http = httpx.AsyncClient(**server.address, transport=server.transport(), limits=limits, timeout=timeout)
+        self._health = Health(server, self._http, patience, check_seconds)
         # What has to be asked for, and whether the last answer broke its constraint.
         self._unsent: dict[Hashable, bool] = {}
         self._streams: dict[Hashable, Future[None]] = {}
         # Each with the request that it is for, since one that was aborted may have been added again.
-        self._arrivals: SimpleQueue[tuple[Request, Output | Exception | None]] = SimpleQueue()
+        self._arrivals: SimpleQueue[tuple[Request, Output | None]] = SimpleQueue()
         self._requests: dict[Hashable, Request] = {}
-        self._signs_of_life = 0
-        self._silence: str | None = None
         self._loop = asyncio.new_event_loop()
         threading.Thread(target=self._loop.run_forever, name="external", daemon=True).start()
-        self._probing = asyncio.run_coroutine_threadsafe(self._keep_probing(), self._loop)
+        self._watching = asyncio.run_coroutine_threadsafe(self._health.watch(), self._loop)
 
     @property
     def progress(self) -> int:
-        return self._signs_of_life
+        """Shows only that the event loop runs. A server that hangs is reported as a `fault`."""
+        return self._health.ticks
 
     @property
     def fault(self) -> str | None:
-        return self._server.death or self._silence
+        return self._server.death or self._health.fault
 
     def add(self, request: Request) -> None:
         self._requests[request.id], self._unsent[request.id] = request, False
+        self._health.has_work = True
 
     def abort(self, request_id: Hashable) -> None:
         self._requests.pop(request_id, None)
         self._unsent.pop(request_id, None)
+        self._health.has_work = bool(self._requests)
         if stream := self._streams.pop(request_id, None):
             stream.cancel()  # Closing the connection is what stops the server.
 
     def step(self) -> list[Output]:
         for request_id, was_forbidden in self._unsent.items():
-            request = self._requests[request_id]
-            constraint = request.constraint if was_forbidden or not self._server.can_continue(request.output) else None
-            allowed = constraint.allowed([]) if constraint else None
-            self._streams[request_id] = asyncio.run_coroutine_threadsafe(self._stream(request, allowed), self._loop)
+            self._send(self._requests[request_id], was_forbidden)
         self._unsent.clear()
-        return [output for output in map(self._admit, self._gather()) if output.tokens]
+        return [output for output in map(self._admit, self._gather()) if output.tokens or output.error]
 
     def close(self) -> None:
-        self._probing.cancel()
+        for task in (self._watching, *self._streams.copy().values()):
+            task.cancel()
         self._server.close()
+
+    def _send(self, request: Request, was_forbidden: bool) -> None:
+        try:
+            constraint = request.constraint if was_forbidden or not self._server.can_continue(request.output) else None
+            allowed = constraint.allowed([]) if constraint else None
+        except Exception as error:
+            self._arrivals.put((request, Output(request.id, [], error=generation_failed(brief(error)))))
+        else:
+            self._streams[request.id] = asyncio.run_coroutine_threadsafe(self._stream(request, allowed), self._loop)
 
     def _gather(self) -> list[Output]:
         outputs: dict[Hashable, Output] = {}
@@ -110,8 +95,6 @@ class ExternalEngine(Engine):
                 request, arrival = self._arrivals.get(block=not outputs, timeout=_STEP_SECONDS)
                 if self._requests.get(request.id) is not request:
                     continue
-                if isinstance(arrival, Exception):
-                    raise self._explain(arrival)
                 if arrival is None:  # By the next step, the caller will have aborted it if that was its end.
                     self._unsent[request.id] = False
                 elif (output := outputs.setdefault(request.id, arrival)) is not arrival:
@@ -121,71 +104,61 @@ class ExternalEngine(Engine):
 
     def _admit(self, output: Output) -> Output:
         """The server runs free. Where it breaks a constraint, it is stopped and that one token is drawn again."""
+        if output.error:
+            return output
         request = self._requests[output.id]
-        count = request.constraint.count_allowed(output.tokens) if request.constraint else len(output.tokens)
+        try:
+            count = request.constraint.count_allowed(output.tokens) if request.constraint else len(output.tokens)
+        except Exception as error:
+            return Output(request.id, [], error=generation_failed(brief(error)))
         request.output.extend(output.tokens[:count])
         if count < len(output.tokens):
             self.abort(request.id)
-            self._requests[request.id], self._unsent[request.id] = dataclasses.replace(request), True
+            self.add(dataclasses.replace(request))
+            self._unsent[request.id] = True
             del output.tokens[count:]
         return output
 
     async def _stream(self, request: Request, allowed: bytes | None) -> None:
+        """Ask until the server gives tokens, or it is clear that this request never gets any."""
+        failures, waited, pauses = 0, 0.0, back_off()
+        while error := await self._attempt(request, allowed):
+            if isinstance(error, StatusError) and error.is_overload and waited < LONGEST_SILENCE:
+                waited += (pause := next(pauses))
+                await asyncio.sleep(pause)
+            elif not await self._health.is_outage():
+                failures += 1
+                if isinstance(error, StatusError) and error.is_refusal:
+                    failure = Failure(
+                        Code.INVALID_REQUEST, f"{self._server.label} refused this request: {brief(error)}."
+                    )
+                elif failures == _ATTEMPTS:
+                    failure = generation_failed(f"{self._server.label} failed: {brief(error)}")
+                else:
+                    continue
+                self._arrivals.put((request, Output(request.id, [], error=failure)))
+                return
+        self._arrivals.put((request, None))
+
+    async def _attempt(self, request: Request, allowed: bytes | None) -> Exception | None:
+        """Gives the error only if it came before any token. After one, the next step asks for the rest anyway."""
         has_tokens = False
         try:
             if allowed:
                 picked = await self._server.pick(self._http, request, allowed)
                 if not (picked.tokens and allowed[picked.tokens[0]]):
                     raise RuntimeError("it drew a token that the constraint forbids")
-                self._arrivals.put((request, picked))
-            else:
-                async for output in self._server.generate(self._http, request):
-                    self._signs_of_life, has_tokens = self._signs_of_life + 1, True
-                    self._arrivals.put((request, output))
-                if not has_tokens:
-                    raise RuntimeError("it ended a reply without a token")
+                self._arrive(request, picked)
+                return None
+            async for output in self._server.generate(self._http, request):
+                has_tokens = True
+                self._arrive(request, output)
         except Exception as error:
-            self._arrivals.put((request, error))
-        else:
-            self._arrivals.put((request, None))
+            if not has_tokens:
+                return error
+            logger.warning("%s broke off a reply (%s), so it is asked for the rest.", self._server.label, brief(error))
+        return None if has_tokens else RuntimeError("it ended a reply without a token")
 
-    def _explain(self, error: Exception) -> Exception:
-        if isinstance(error, httpx.TransportError):
-            time.sleep(0.1)  # A child's sockets close just before its death can be seen.
-        return RuntimeError(self._server.death or f"{self._server.label} failed: {brief(error)}")
-
-    async def _keep_probing(self) -> None:
-        failing_for = 0.0
-        while True:
-            try:
-                (await self._http.get("/health", timeout=self._patience / 2)).raise_for_status()
-                self._signs_of_life, failing_for = self._signs_of_life + 1, 0.0
-            except httpx.HTTPError as error:
-                # Tries are counted, not the clock, so a worker that was paused does not blame the server.
-                failing_for += self._patience / 2 if isinstance(error, httpx.TimeoutException) else _PROBE_EVERY
-                if failing_for >= self._patience:
-                    self._silence = f"{self._server.label} has stopped answering ({brief(error)})"
-            await asyncio.sleep(_PROBE_EVERY)
-
-
-async def events(http: httpx.AsyncClient, route: str, body: dict[str, Any]) -> AsyncIterator[Any]:
-    """The JSON of each server-sent event."""
-    async with http.stream("POST", route, json=body) as response:
-        if response.is_error:
-            raise RuntimeError(f"status {response.status_code}, {(await response.aread()).decode(errors='replace')}")
-        pending = b""
-        # Not `aiter_lines`, which also breaks at the separators that JSON leaves as they are.
-        async for part in response.aiter_bytes():
-            *lines, pending = (pending + part).split(b"\n")
-            for line in lines:
-                if (data := line.removeprefix(b"data:").strip()).startswith(b"{"):
-                    event = json.loads(data.decode(errors="replace"))
-                    if "error" in event:
-                        raise RuntimeError(json.dumps(event["error"]))
-                    yield event
-
-
-def seed_of(request: Request) -> int:
-    """A continuation gets a seed of its own, or it would draw again the numbers of the reply's start."""
-    digest = hashlib.blake2b(repr((request.seed, len(request.output))).encode(), digest_size=4).digest()
-    return int.from_bytes(digest) >> 1
+    def _arrive(self, request: Request, output: Output) -> None:
+        self._health.note_token()
+        self._arrivals.put((request, output))

@@ -15,9 +15,9 @@ import torch
 from transformers.integrations.gguf.reader import read_gguf_metadata
 
 from shared.errors import FatalError, NoRoomError, brief
-from worker.engine.external.engine import Server, events, seed_of
 from worker.engine.external.llama_process import LlamaProcess
 from worker.engine.external.pieces import Pieces
+from worker.engine.external.server import Server, checked, events, seed_of
 from worker.engine.options import EngineOptions
 from worker.engine.placement import free_memory, size_of
 from worker.engine.protocol import EngineInfo, Output, Report, Request
@@ -105,7 +105,7 @@ class LlamaCpp(Server):
             body["logit_bias"] += [(token, False) for token in np.flatnonzero(~is_allowed).tolist()]
         # A seed of its own: the one that drew the forbidden token would draw from the same end of the list again.
         body |= {"n_predict": 1, "return_tokens": True, "seed": body["seed"] ^ 1}
-        reply = (await http.post("/completion", json=body)).raise_for_status().json()
+        reply = checked(await http.post("/completion", json=body)).json()
         return Output(request.id, reply["tokens"][:1])
 
     async def generate(self, http: httpx.AsyncClient, request: Request) -> AsyncIterator[Output]:

@@ -7,7 +7,7 @@ from typing import Any
 import httpx
 
 from shared.errors import FatalError, brief
-from worker.engine.external.engine import Server, events, seed_of
+from worker.engine.external.server import Server, events, seed_of
 from worker.engine.protocol import EngineInfo, Output, Report, Request, Sampling, Score
 
 
