@@ -26,4 +26,4 @@ def load(source: Source) -> tuple[Engine, TextProfile]:
     with source.open_checkpoint() as (_, text):
         server = connect(settings.engine_url, settings.engine_api_key, names, source.report)
     info = server.describe(text.vocabulary.size, settings.max_model_len)
-    return ExternalEngine(info, server, settings.hang_timeout), replace(text, images=None)
+    return ExternalEngine(info, server, settings.hang_timeout, server.check_seconds), replace(text, images=None)

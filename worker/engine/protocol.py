@@ -31,6 +31,20 @@ class Sampling:
     presence_penalty: float = 0.0
     logit_bias: dict[int, float] = field(default_factory=dict)
 
+    @property
+    def is_greedy(self) -> bool:
+        return not (self.temperature and self.top_p)
+
+
+@dataclass(frozen=True)
+class SamplingLimit:
+    """An engine refuses a field of Sampling above `most`. For `logit_bias`, that is the size of any one bias."""
+
+    name: str
+    most: float
+    # A clause for the client, such as "takes at most 2".
+    reason: str
+
 
 @dataclass(frozen=True)
 class Images:
@@ -82,6 +96,8 @@ class Request:
     dimensions: int | None = None
     # The caller will abort it once `output` is this long, if not before. An engine may plan by that.
     max_tokens: int | None = None
+    # False if neither the client nor the model asked for `seed`, so that any random draws will do.
+    is_seeded: bool = True
 
 
 @dataclass(frozen=True)
@@ -123,6 +139,7 @@ class EngineInfo:
     lacks: frozenset[str] = frozenset()
     # Why it runs in a slower way than it should, as a sentence for the operator.
     fallback: str = ""
+    sampling_limits: tuple[SamplingLimit, ...] = ()
 
 
 class Engine(Protocol):

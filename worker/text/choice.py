@@ -6,13 +6,20 @@ import msgspec
 
 from shared.chunks import Candidate, Delta, FinishReason, TokenScore
 from shared.jobs import Job
-from worker.engine.protocol import Output, Request, Score
+from worker.engine.protocol import Output, Request, Sampling, Score
 from worker.text.detokenizer import Detokenizer
 from worker.text.grammar import Grammar
 from worker.text.parsing import DeclaredParser, Parser
 from worker.text.profile import TextProfile
 from worker.text.prompts import Prompt
 from worker.text.stops import StopFilter
+
+
+def sampling_of(job: Job, profile: TextProfile) -> Sampling:
+    """The job's, with the model's defaults for what it leaves unset."""
+    asked = {name: value for name, value in msgspec.structs.asdict(job.sampling).items() if value is not None}
+    asked["logit_bias"] = profile.default_sampling.logit_bias | job.sampling.logit_bias
+    return dataclasses.replace(profile.default_sampling, **asked)
 
 
 class Choice:
@@ -51,13 +58,11 @@ class Choice:
 
     def request(self) -> Request:
         job, profile = self._job, self._profile
-        asked = {name: value for name, value in msgspec.structs.asdict(job.sampling).items() if value is not None}
-        asked["logit_bias"] = profile.default_sampling.logit_bias | job.sampling.logit_bias
         return Request(
             id=self,
             prompt=self.prompt,
             output=list(self.ids),
-            sampling=dataclasses.replace(profile.default_sampling, **asked),
+            sampling=sampling_of(job, profile),
             seed=(job.seed if job.is_seeded or profile.default_seed is None else profile.default_seed, self.index),
             logprobs=job.logprobs,
             score_prompt=job.echo and job.logprobs is not None and not self.ids,
@@ -66,6 +71,7 @@ class Choice:
             salt=job.key,
             constraint=self._grammar,
             max_tokens=self.limit,
+            is_seeded=job.is_seeded or profile.default_seed is not None,
         )
 
     def replay(self, committed: Delta) -> None:

@@ -6,7 +6,7 @@ from typing import NoReturn
 from shared.errors import Code, RequestError
 from shared.jobs import Job
 from worker.engine.protocol import EngineInfo
-from worker.text.choice import Choice
+from worker.text.choice import Choice, sampling_of
 from worker.text.formats import HERMES, Format
 from worker.text.grammar import needs_grammar
 from worker.text.parsing import DeclaredParser, Parser
@@ -26,6 +26,7 @@ def read_choices(job: Job, profile: TextProfile, engine: EngineInfo) -> list[Cho
     own, is_thinking = _format_of(job, profile, prompts[0].ids)
     is_constrained = job.is_bound if profile.declared_parser else needs_grammar(job, own)
     _check_honoured(job, engine, is_constrained)
+    _check_sampling(job, profile, engine)
     grammar = None
     if is_constrained:
         assert profile.grammars
@@ -79,3 +80,20 @@ def _check_honoured(job: Job, engine: EngineInfo, is_constrained: bool) -> None:
             refuse(field, f"{job.name} runs on the {engine.kind} engine ({engine.name}), which {what}")
     if is_constrained and job.ignore_eos:
         refuse("ignore_eos", "A constrained reply ends where its grammar does")
+
+
+def _check_sampling(job: Job, profile: TextProfile, engine: EngineInfo) -> None:
+    """Checked before the job is accepted, so that a stream too is refused with a real 400."""
+    sampling = sampling_of(job, profile)
+    sizes = vars(sampling) | {
+        "min_p": 0 if sampling.is_greedy else sampling.min_p,
+        "logit_bias": max(map(abs, sampling.logit_bias.values()), default=0),
+    }
+    for limit in engine.sampling_limits:
+        if sizes[limit.name] > limit.most:
+            message = (
+                f"{limit.name}: {job.name} runs on the {engine.kind} engine ({engine.name}), which {limit.reason}."
+            )
+            if not getattr(job.sampling, limit.name):
+                message += f" The model's default is {getattr(sampling, limit.name)}, so the request has to set it."
+            raise RequestError(Code.INVALID_REQUEST, message, limit.name)
