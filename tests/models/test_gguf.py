@@ -16,6 +16,8 @@ from shared.errors import FatalError
 from shared.jobs import Constraint, Sampling, Tool
 from tests.client import Stream, outcome, post, story
 from tests.models.support import job_of, load, prompt_of, run_jobs
+from worker.backends.gguf import find_llama_server
+from worker.engine.external import llama_process
 from worker.engine.external.llama_process import unused_instructions
 from worker.engine.external.pieces import Pieces
 
@@ -72,6 +74,18 @@ def model(file):
     model = load(file, **SMALL)
     yield model
     model.engine.close()
+
+
+@pytest.fixture
+def wrap_server(tmp_path, monkeypatch):
+    """Puts a shell script on PATH as llama-server. `$real` in it is the real one."""
+
+    def wrap(script):
+        (program := tmp_path / "llama-server").write_text(f'#!/bin/bash\nreal="{find_llama_server()}"\n{script}\n')
+        program.chmod(0o755)
+        monkeypatch.setenv("PATH", str(tmp_path), prepend=":")
+
+    return wrap
 
 
 def child_of(worker):
@@ -138,6 +152,14 @@ def test_a_schema_and_a_forced_call_are_enforced_though_the_server_knows_nothing
 def test_a_build_without_this_processors_instructions_is_noticed():
     assert unused_instructions("system_info: CPU : SSE3 = 1 | SSSE3 = 1", ["sse3", "avx2"]) == ["AVX2"]
     assert unused_instructions("system_info: CPU : AVX = 1 | AVX2 = 1", ["avx2"]) == []
+
+
+def test_a_slow_build_is_noticed_though_it_hides_system_info_by_default(file, wrap_server, monkeypatch, caplog):
+    wrap_server('exec "$real" --verbosity 2 "$@"')
+    monkeypatch.setattr(llama_process, "_VECTOR_INSTRUCTIONS", {"avx9000": "AVX9000"})
+    monkeypatch.setattr(llama_process, "_processor_features", lambda: ["avx9000"])
+    load(file, **SMALL).engine.close()
+    assert caplog.text.count("does not use the processor's AVX9000") == 1
 
 
 def test_a_server_that_cannot_start_is_explained(file, tmp_path, monkeypatch):

@@ -15,7 +15,7 @@ import torch
 from transformers.integrations.gguf.reader import read_gguf_metadata
 
 from shared.errors import FatalError, NoRoomError, brief
-from worker.engine.external.llama_process import LlamaProcess
+from worker.engine.external.llama_process import LlamaProcess, warn_if_slow
 from worker.engine.external.pieces import Pieces
 from worker.engine.external.server import Server, checked, events, seed_of
 from worker.engine.options import EngineOptions
@@ -45,6 +45,7 @@ class LlamaCpp(Server):
         arguments = ["--model", str(shards[0]), "--parallel", str(slots), "--ctx-size", str(context * slots)]
         arguments += ["--device", ",".join(gpus) or "none", "--threads", str(options.threads or -1)]
         report("starting llama-server")
+        warn_if_slow(program)
         self._process = LlamaProcess(
             program, [*arguments, "--no-webui", "--cache-ram", "0", *shlex.split(options.llama_arguments or "")]
         )

@@ -9,6 +9,7 @@ import subprocess
 import tempfile
 import threading
 from collections import deque
+from contextlib import suppress
 from pathlib import Path
 
 from shared.children import describe_exit, dying_with_parent
@@ -62,12 +63,33 @@ class LlamaProcess:
             line = raw.decode(errors="replace").strip()
             self._last_lines.append(re.sub(r"^[\d.]+ [A-Z] ", "", line))
             logger.debug("llama-server: %s", line)
-            if "system_info" in line and (unused := unused_instructions(line, _processor_features())):
-                logger.warning(
-                    "This llama-server does not use the processor's %s, so it is several times slower than it could "
-                    "be on a CPU. Build llama.cpp on this machine, and put it on PATH.",
-                    " or ".join(unused),
-                )
+
+
+def warn_if_slow(program: Path) -> None:
+    if (info := _read_system_info(program)) and (unused := unused_instructions(info, _processor_features())):
+        logger.warning(
+            "This llama-server does not use the processor's %s, so it is several times slower than it could "
+            "be on a CPU. Build llama.cpp on this machine, and put it on PATH.",
+            " or ".join(unused),
+        )
+
+
+def _read_system_info(program: Path) -> str | None:
+    """Newer builds log this line only at trace level, and older ones log every token at that level. So it comes from
+    a verbose run of its own, which ends at once because its model is empty."""
+    with tempfile.TemporaryDirectory(prefix="baton-") as folder, suppress(subprocess.TimeoutExpired):
+        run = subprocess.run(
+            [program, "--verbose", "--model", os.devnull, "--device", "none", "--host", f"{folder}/llama.sock"],
+            # These could silence the log, or name a model to download.
+            env={name: value for name, value in os.environ.items() if not name.startswith("LLAMA_")},
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            timeout=30,
+            check=False,
+        )
+        return next((line for line in run.stdout.decode(errors="replace").splitlines() if "system_info" in line), None)
+    return None
 
 
 def unused_instructions(system_info: str, features: list[str]) -> list[str]:
