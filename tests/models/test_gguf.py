@@ -2,6 +2,7 @@
 
 import json
 import signal
+from contextlib import closing
 
 import gguf
 import jsonschema
@@ -18,8 +19,11 @@ from tests.client import Stream, outcome, post, story
 from tests.models.support import job_of, load, prompt_of, run_jobs
 from worker.backends.gguf import find_llama_server
 from worker.engine.external import llama_process
+from worker.engine.external.llama_memory import Gpu, size_cache
 from worker.engine.external.llama_process import unused_instructions
 from worker.engine.external.pieces import Pieces
+from worker.engine.options import EngineOptions
+from worker.engine.protocol import Request
 
 QUESTION = [{"role": "user", "content": "What is the capital of France?"}]
 SMALL = {"max_model_len": 248, "kv_cache_tokens": 512}
@@ -160,6 +164,53 @@ def test_a_slow_build_is_noticed_though_it_hides_system_info_by_default(file, wr
     monkeypatch.setattr(llama_process, "_processor_features", lambda: ["avx9000"])
     load(file, **SMALL).engine.close()
     assert caplog.text.count("does not use the processor's AVX9000") == 1
+
+
+@pytest.mark.parametrize(
+    ("cards", "options", "slots"),
+    [
+        ([(80, 79)], {}, 32),
+        ([(80, 79)], {"max_batch": 128}, 63),
+        ([(80, 20)], {}, 12),
+        ([(80, 79)], {"gpu_memory_utilization": 0.25}, 12),
+        ([(24, 24), (24, 24)], {"max_batch": 128}, 33),
+        ([(8, 8)], {}, 1),
+        ([(4, 4)], {}, 4),
+        ([(80, 79)], {"kv_cache_tokens": 16384}, 2),
+        ([(80, 79)], {"max_batch": 1000, "max_model_len": 512}, 256),
+    ],
+)
+def test_the_slots_on_a_gpu_follow_its_free_memory(cards, options, slots):
+    """Llama 3.1 8B in 5 GiB. A slot of 8,192 tokens, rounded up, takes 1.03 GiB."""
+    facts = {"context_length": 131072, "block_count": 32, "embedding_length": 4096}
+    facts |= {"attention.head_count": 32, "attention.head_count_kv": 8}
+    gpus = [Gpu("CUDA0", total << 30, free << 30) for total, free in cards]
+    assert size_cache(facts, 5 << 30, EngineOptions(**options), gpus)[1] == slots
+
+
+def test_a_worker_takes_as_many_sequences_as_the_card_that_llama_cpp_lists_has_room_for(file, wrap_server):
+    # The weights take 138 MiB and a slot 5.6 MiB, beside the reserve of 2,048 MiB.
+    listing = (
+        "Available devices:\n  CUDA0: NVIDIA H100 (PCIe) (81090 MiB, 2222 MiB free)\n  BLAS: MKL (0 MiB, 0 MiB free)"
+    )
+    wrap_server(f'[ "$1" = --list-devices ] && exec echo "{listing}"\nexec "$real" "${{@/CUDA0/none}}"')
+    with closing(load(file, device="auto", max_model_len=248, kv_cache_tokens=None).engine) as engine:
+        assert (engine.info.device, engine.info.capacity) == ("cuda0", 6)
+
+
+def test_a_request_that_llama_cpp_refuses_ends_alone(model):
+    engine, outputs = model.engine, []
+    engine.add(Request("sound", [198] * 5))
+    engine.add(Request("too long", [198] * 600))
+    while not (failed := [output for output in outputs if output.error]):
+        outputs += engine.step()
+        assert not engine.fault
+    engine.abort("too long")
+    later = wait_until(engine.step)
+    engine.abort("sound")
+    assert [(output.id, output.error.code) for output in failed] == [("too long", "invalid_request")]
+    assert "context size" in failed[0].error.message
+    assert [(output.id, output.error) for output in later] == [("sound", None)]
 
 
 def test_a_server_that_cannot_start_is_explained(file, tmp_path, monkeypatch):

@@ -1,9 +1,6 @@
 """A GGUF file on llama.cpp's server."""
 
-import logging
-import re
 import shlex
-import subprocess
 import time
 from collections.abc import AsyncIterator
 from pathlib import Path
@@ -11,24 +8,16 @@ from typing import Any
 
 import httpx
 import numpy as np
-import torch
 from transformers.integrations.gguf.reader import read_gguf_metadata
 
-from shared.errors import FatalError, NoRoomError, brief
+from shared.errors import FatalError, brief
+from worker.engine.external.llama_memory import MARGIN, find_gpus, size_cache
 from worker.engine.external.llama_process import LlamaProcess, warn_if_slow
 from worker.engine.external.pieces import Pieces
 from worker.engine.external.server import Server, checked, events, seed_of
 from worker.engine.options import EngineOptions
-from worker.engine.placement import free_memory, size_of
 from worker.engine.protocol import EngineInfo, Output, Report, Request
 
-logger = logging.getLogger(__name__)
-
-# llama.cpp takes its whole KV cache at start, one context for each slot, so the defaults are modest.
-_USUAL_CONTEXT = 8192
-_USUAL_CACHE_TOKENS = 32768
-# It stops short of its context's end, and holds back the tokens of a character that is not yet whole.
-_MARGIN = 8
 _FILE_TYPES = {0: "F32", 1: "F16", 2: "Q4_0", 3: "Q4_1", 7: "Q8_0", 8: "Q5_0", 9: "Q5_1", 10: "Q2_K", 11: "Q3_K_S"}
 _FILE_TYPES |= {12: "Q3_K_M", 13: "Q3_K_L", 14: "Q4_K_S", 15: "Q4_K_M", 16: "Q5_K_S", 17: "Q5_K_M", 18: "Q6_K"}
 _FILE_TYPES |= {32: "BF16", 38: "MXFP4"}
@@ -40,10 +29,11 @@ class LlamaCpp(Server):
     def __init__(self, program: Path, shards: list[Path], options: EngineOptions, report: Report) -> None:
         """Returns once the model is loaded."""
         facts = _read_facts(shards[0])
-        gpus = _find_gpus(program, options)
-        context, slots = _size_cache(facts, sum(shard.stat().st_size for shard in shards), options, bool(gpus))
+        gpus = find_gpus(program, options)
+        names = [gpu.name for gpu in gpus]
+        context, slots = size_cache(facts, sum(shard.stat().st_size for shard in shards), options, gpus)
         arguments = ["--model", str(shards[0]), "--parallel", str(slots), "--ctx-size", str(context * slots)]
-        arguments += ["--device", ",".join(gpus) or "none", "--threads", str(options.threads or -1)]
+        arguments += ["--device", ",".join(names) or "none", "--threads", str(options.threads or -1)]
         report("starting llama-server")
         warn_if_slow(program)
         self._process = LlamaProcess(
@@ -60,9 +50,9 @@ class LlamaCpp(Server):
         self.info = EngineInfo(
             "external",
             "llama.cpp",
-            "+".join(gpus).lower() or "cpu",
+            "+".join(names).lower() or "cpu",
             _FILE_TYPES.get(facts.get("general.file_type", -1), "GGUF"),
-            min(context, granted) - _MARGIN,
+            min(context, granted) - MARGIN,
             facts["tokenizer.ggml.tokens"],
             capacity=slots,
             # It sends none for a token that is part of a character.
@@ -169,42 +159,3 @@ def _read_facts(file: Path) -> dict[str, Any]:
     if "pooling_type" in facts or "context_length" not in facts:
         raise FatalError(f"{file} is not a model that generates text; for embeddings, serve the original checkpoint.")
     return facts
-
-
-def _find_gpus(program: Path, options: EngineOptions) -> list[str]:
-    """By llama.cpp's names for them, such as CUDA0."""
-    if options.device == "cpu":
-        return []
-    listing = subprocess.run([program, "--list-devices"], capture_output=True, text=True, errors="replace", check=False)
-    found = re.findall(r"^ +([A-Za-z]+\d+): .* MiB free", listing.stdout + listing.stderr, re.MULTILINE)
-    first = int(options.device.partition(":")[2] or 0)
-    if first + options.num_gpus > len(found) and (options.device != "auto" or options.num_gpus > 1):
-        raise FatalError(f"{program} sees {len(found)} GPUs, too few for --device and --num-gpus.")
-    if not found and torch.cuda.is_available():
-        logger.warning("%s was built without GPU support, so the GPU stays unused. Put a CUDA build on PATH.", program)
-    return found[first : first + options.num_gpus]
-
-
-def _size_cache(facts: dict[str, Any], file_bytes: int, options: EngineOptions, has_gpu: bool) -> tuple[int, int]:
-    """The context of each slot, and the number of slots."""
-    own, asked = facts["context_length"], options.max_model_len
-    if asked and asked > own:
-        raise FatalError(f"--max-model-len is {asked}, but this model takes {own} tokens.")
-    context = (asked or min(own, _USUAL_CONTEXT)) + _MARGIN
-    tokens = options.kv_cache_tokens or _USUAL_CACHE_TOKENS
-    if not has_gpu:  # On a GPU, llama.cpp leaves in main memory whatever does not fit.
-        if (free := free_memory(torch.device("cpu"))) < file_bytes:
-            raise NoRoomError(f"The model's weights take {size_of(file_bytes)}, but cpu has room for {size_of(free)}.")
-        affordable = int((free - file_bytes) * options.cpu_memory_utilization) // _token_bytes(facts)
-        tokens = options.kv_cache_tokens or min(tokens, affordable)
-    return context, min(max(tokens // (context - _MARGIN), 1), options.max_batch)
-
-
-def _token_bytes(facts: dict[str, Any]) -> int:
-    def most(name: str, default: int) -> int:
-        value = facts.get(f"attention.{name}", default)  # Some models give one for each layer.
-        return int(max(value) if isinstance(value, list) else value) or default
-
-    heads = most("head_count", 1)
-    head_size = most("key_length", facts["embedding_length"] // heads)
-    return int(facts["block_count"] * most("head_count_kv", heads) * head_size * 2 * 2)
