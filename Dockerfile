@@ -18,9 +18,10 @@ EXPOSE 8000
 CMD ["api", "--host", "0.0.0.0"]
 
 FROM base AS worker
-# The kernels are compiled at first start, for the processor that the container lands on.
+# The kernels are compiled at first start, for the processor or GPU that the container lands on. Triton needs gcc too.
+ENV TRITON_CACHE_DIR=/home/baton/.cache/triton
 RUN apt-get update && apt-get install --yes --no-install-recommends g++ && rm -rf /var/lib/apt/lists/*
-RUN pip install --constraint constraints.txt '.[worker]'
+RUN pip install --constraint constraints.txt '.[worker,quantize]'
 USER 1000
 WORKDIR /home/baton
 CMD ["worker", "HuggingFaceTB/SmolLM2-360M-Instruct"]

@@ -16,9 +16,10 @@ x-worker: &worker
     context: .
     target: worker
   command: [worker, "${BATON_MODEL:-HuggingFaceTB/SmolLM2-360M-Instruct}"]
-  environment:
+  environment: &worker-environment
     BATON_REDIS_URL: redis://redis:6379
     BATON_THREADS:
+    BATON_QUANTIZE:
     HF_TOKEN:
   volumes:
     - models:/home/baton/.cache
@@ -69,6 +70,10 @@ services:
   gpu-worker:
     <<: *worker
     profiles: [gpu]
+    environment:
+      <<: *worker-environment
+      # With auto, a driver that is too old would leave it serving on the CPU.
+      BATON_DEVICE: cuda
     deploy:
       resources:
         reservations:

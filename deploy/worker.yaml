@@ -31,7 +31,7 @@ spec:
             timeoutSeconds: 10
           resources:
             requests: {cpu: "2", memory: 4Gi}
-            limits: {memory: 4Gi}  # For a GPU, add nvidia.com/gpu: 1
+            limits: {memory: 4Gi}  # For a GPU, add nvidia.com/gpu: 1, and --device=cuda above
           volumeMounts:
             - {name: models, mountPath: /models}
             - {name: cache, mountPath: /home/baton/.cache}

@@ -53,5 +53,6 @@ function workerRow({ id }) {
 
 function describe(worker) {
   const cache = worker.kv_pages && `cache ${Math.round((100 * worker.kv_pages_used) / worker.kv_pages)}%`;
-  return [worker.device, worker.dtype, worker.path, cache, `${worker.served} served`].filter(Boolean).join(" · ");
+  const facts = [worker.device, worker.dtype, worker.path, cache, `${worker.served} served`, worker.fallback];
+  return facts.filter(Boolean).join(" · ");
 }

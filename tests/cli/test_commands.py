@@ -5,6 +5,7 @@ import signal
 import socket
 import subprocess
 import sys
+from pathlib import Path
 
 import psutil
 import pytest
@@ -145,6 +146,15 @@ def test_a_model_that_cannot_load_ends_its_worker_with_one_sentence_that_status_
     assert (refused.status_code, sentence in refused.json()["error"]["message"]) == (503, True)
 
 
+def test_status_says_what_a_worker_fell_back_from_and_why(stack, tiny, tmp_path):
+    stack.redis()
+    stack.worker(tiny)
+    slow = stack.worker(write_tiny(tmp_path / "odd", hidden_size=40, head_dim=10), name="odd")
+    status = baton("status", "--redis-url", stack.redis_url, cwd=tmp_path).stdout
+    assert f"{stack.status_of(slow, 'odd').id}: Fell back from the packed path: its heads' size" in status
+    assert status.count("Fell back") == 1
+
+
 def test_a_worker_holds_one_copy_of_the_weights(stack, tiny, smol):
     stack.redis()
     empty, loaded = (stack.worker(folder, dtype="bfloat16") for folder in (tiny, smol))
@@ -215,7 +225,10 @@ def test_a_gateway_only_install_names_the_extra_that_a_command_needs(command, ex
 
 def test_the_gpu_tests_and_benchmark_need_none_of_the_servers_packages():
     packages = ["msgspec", "pydantic_settings", "platformdirs", "psutil", "redis", "fastapi", "uvloop", "hypothesis"]
-    assert run_without(packages, "import bench.engine, tests.engine.test_cuda").stderr == ""
+    packages += ["pydantic", "accelerate"]
+    tests = [f"tests.engine.cuda.{file.stem}" for file in Path(__file__).parents[1].glob("engine/cuda/test_*.py")]
+    assert len(tests) > 4
+    assert run_without(packages, f"import bench.engine, bench.gpu.__main__, {', '.join(tests)}").stderr == ""
 
 
 @pytest.mark.parametrize(

@@ -12,6 +12,7 @@ from shared.errors import RequestError
 from tests.models.support import about, assert_same_reply, job_of, load, noise, prompt_of, run_jobs, saved
 from tests.models.vision_checkpoints import write_vision
 from worker.checkpoint import locate
+from worker.engine.placement import Placement
 from worker.engine.vision import VisionTower
 from worker.text.images import as_seen, open_image
 from worker.text.processor import load_processor
@@ -130,3 +131,19 @@ def test_a_photo_from_a_phone_is_turned_upright_and_a_huge_one_scaled_down():
     sideways = saved(FIRST.transpose(Image.Transpose.ROTATE_90), "JPEG", exif=exif, quality=100, subsampling=0)
     assert np.abs(seen(sideways) - np.asarray(FIRST)).mean() < 2
     assert seen(saved(Image.new("L", (8192, 100)))).shape == (50, 4096, 3)
+
+
+@pytest.mark.parametrize("path", ["eager", "triton-attention"])
+def test_a_vision_model_that_is_split_equals_transformers(tiny_llava, tmp_path, monkeypatch, path):
+    """The disk stands in for a second device. On a real one, only a list can pick the rows of the last layer."""
+    places = {"model.vision_tower": "cpu", "model.multi_modal_projector": "cpu", "lm_head": "disk"}
+    places |= {f"model.language_model.{name}": "cpu" for name in ("embed_tokens", "rotary_emb", "layers.0")}
+    places |= {f"model.language_model.{name}": "disk" for name in ("layers.1", "norm")}
+    arguments = {"dtype": torch.float32, "device_map": places, "offload_folder": tmp_path}
+    monkeypatch.setattr(Placement, "loading_arguments", lambda *_: arguments)
+    monkeypatch.setattr(Placement, "is_split", True)
+    model, kinds = load(tiny_llava, path=path), set()
+    language = model.engine._model._model
+    language.register_forward_pre_hook(lambda *given: kinds.add(type(given[2]["logits_to_keep"])), with_kwargs=True)
+    check(run_jobs(model, asking(ONE, FIRST, max_tokens=4))[0], tiny_llava, ONE, [FIRST])
+    assert kinds == {list}

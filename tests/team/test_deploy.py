@@ -33,6 +33,12 @@ def test_each_command_is_batons_and_has_time_to_drain():
         assert pod.get("terminationGracePeriodSeconds", 30) > needed
 
 
+def test_composes_gpu_worker_insists_on_its_gpu_and_its_image_can_quantise():
+    services = yaml.safe_load((DEPLOY.parent / "compose.yaml").read_text())["services"]
+    assert services["gpu-worker"]["environment"] == services["worker"]["environment"] | {"BATON_DEVICE": "cuda"}
+    assert "'.[worker,quantize]'" in (DEPLOY.parent / "Dockerfile").read_text()
+
+
 def test_the_scaler_counts_the_stream_of_the_model_that_it_scales():
     [scaler], [model] = of_kind("ScaledObject"), read_models_dir(DEPLOY / "models")
     [target] = [

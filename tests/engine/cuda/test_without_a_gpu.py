@@ -53,12 +53,12 @@ class Trace(PlainOperations):
 
     def run(self, operation, arguments, options):
         name = operation.overloadpacket.__name__
-        devices = {one.device.type for one in arguments if isinstance(one, torch.Tensor) and one.ndim}
+        devices = {one.device.type for one in arguments if isinstance(one, torch.Tensor)}
         devices |= {options["device"].type} if options.get("device") else set()
         if "meta" in devices and len(devices) > 1 and name in ("_to_copy", "copy_"):
             self.events.append("copy" if options.get("non_blocking") or arguments[2:] == (True,) else "wait")
-            if options.get("device") == torch.device("cpu"):
-                return torch.ones_like(arguments[0], device="cpu")
+            if options.get("device", arguments[0].device).type == "cpu":
+                return arguments[0] if name == "copy_" else torch.ones_like(arguments[0], device="cpu")
         elif "meta" in devices and is_a_wait(operation, arguments):
             self.events.append("wait")
         elif "meta" in devices and not (operation.is_view or "empty" in name or name == "_unsafe_view"):
@@ -66,7 +66,7 @@ class Trace(PlainOperations):
         return operation(*arguments, **options)
 
 
-@pytest.mark.parametrize(("lengths", "kernels"), [([1] * 32, 10), ([1, 1, 500], 11)])
+@pytest.mark.parametrize(("lengths", "kernels"), [([1] * 32, 10), ([1, 1, 500], 11), ([1, 4000], 12)])
 @pytest.mark.parametrize("shape", SHAPES)
 def test_a_layer_launches_at_most_14_kernels(shape, lengths, kernels, monkeypatch):
     def launches(layers):

@@ -12,6 +12,9 @@ from worker.engine.cuda.kernels.cache import PAGE_SIZE, HeadNorms, Rotation, rot
 from worker.engine.cuda.plan import Planner
 from worker.engine.transfer import Parcel
 
+# From this many tokens, a slow GPU with a long context may take long enough to be mistaken for hung.
+_LONG_STEP = 512
+
 
 class Plan(NamedTuple):
     """A step's attention, on the device."""
@@ -42,6 +45,13 @@ class TritonAttention:
         rows = max(planner.partial_rows for planner in planners)
         heads, dim = max(shape.heads for shape in shapes), max(shape.dim for shape in shapes)
         self._partials = Partials(*(torch.empty(rows * heads * size, device=self.device) for size in (dim, 1)))
+        self._layer_numbers = torch.arange(len(shapes), device=self.device)
+        self._layer_reached = torch.zeros((), dtype=torch.int64, pin_memory=self.device.type == "cuda")
+
+    @property
+    def layer_reached(self) -> int:
+        """How far the device has got in its last long step, which the host launched well before."""
+        return int(self._layer_reached)
 
     def allocate(self, num_pages: int) -> None:
         self._caches = []
@@ -71,6 +81,8 @@ class TritonAttention:
             if len(tiles):
                 attend(queries, cache, out, self._partials, tiles, plan.page_table, shape, tiling.blocks)
         merge(out, self._partials, merges, shape)
+        if len(qkv) >= _LONG_STEP:
+            self._layer_reached.copy_(self._layer_numbers[layer], non_blocking=True)
         return out
 
     def over(self, plan: Plan) -> LayerAttention:

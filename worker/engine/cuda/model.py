@@ -64,7 +64,7 @@ class CudaModel(PagedModel):
 
     @property
     def progress(self) -> int:
-        return self._replays + self._forward.progress
+        return self._replays + self._forward.progress + self._attention.layer_reached
 
     def allocate(self, num_pages: int) -> None:
         self.forget_graphs()  # They hold the addresses of the old pages.
