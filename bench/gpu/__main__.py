@@ -2,6 +2,7 @@
 
 import argparse
 import os
+import signal
 import statistics
 import subprocess
 import sys
@@ -9,6 +10,7 @@ import time
 from importlib.metadata import version
 from importlib.util import find_spec
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -17,9 +19,11 @@ from bench.gpu.measure import GREEDY, Sizes
 from bench.gpu.shapes import config_of, engine_on, random_model
 from bench.report import summary, table
 from worker.engine.options import EngineOptions
-from worker.engine.placement import release_memory
+from worker.engine.placement import configure_cuda, release_memory
 from worker.engine.protocol import Sampling
 
+# A kernel that hangs must not cost the measurements.
+TEST_SECONDS = 360
 ROOT = Path(__file__).parents[2]
 SAMPLED = Sampling(temperature=0.8, top_k=40, top_p=0.9, repetition_penalty=1.1)
 DECODE = ["Decoding", "Sequences", "Step, ms", "Tokens/s", "Reading once, ms", "Share", "`generate`, ms", "Ratio"]
@@ -32,8 +36,18 @@ def run_tests() -> tuple[bool, str]:
     command += ["tests/engine/cuda", "--ignore=tests/engine/cuda/test_without_a_gpu.py"]
     if find_spec("xdist"):  # Most of their time goes on compiling.
         command += ["--numprocesses", str(min(os.cpu_count() or 1, 12)), "--dist", "worksteal"]
-    result = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=False)
-    return result.returncode == 0, (result.stdout + result.stderr).strip()
+    environment = os.environ | {"TRITON_INTERPRET": str(int(not torch.cuda.is_available()))}
+    options: dict[str, Any] = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "start_new_session": True}
+    with subprocess.Popen(command, cwd=ROOT, env=environment, text=True, **options) as tests:
+        try:
+            account, _ = tests.communicate(timeout=TEST_SECONDS if torch.cuda.is_available() else None)
+        except subprocess.TimeoutExpired:
+            os.killpg(tests.pid, signal.SIGKILL)
+            account = f"{tests.communicate()[0]}\nStopped after {TEST_SECONDS} s."
+        except KeyboardInterrupt:
+            os.killpg(tests.pid, signal.SIGKILL)
+            raise
+    return tests.returncode == 0, account.strip()
 
 
 def milliseconds(values: list[float]) -> str:
@@ -81,6 +95,7 @@ def main() -> None:
     parser.add_argument("--report", type=Path, default=Path("gpu-report.md"))
     parser.add_argument("--only", choices=["tests", "speed"])
     arguments, started = parser.parse_args(), time.perf_counter()
+    configure_cuda()
     if torch.cuda.is_available():
         sizes, names, batches = Sizes(), ["Llama-3-8B", "Qwen3-0.6B"], [1, 32, 256]
         machine = torch.cuda.get_device_name()

@@ -4,12 +4,13 @@ import dataclasses
 
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 
 from bench.harness.checkpoints import write_tiny
 from shared.errors import FatalError
 from tests.engine.cuda.support import DEVICE
 from tests.engine.support import engine_for, generate, random_prompts, reference_model, reference_tokens
-from worker.engine import batching_loader, placement
+from worker.engine import batching_loader, placement, selfcheck
 from worker.engine.attention import SdpaAttention
 from worker.engine.batch import NO_WINDOW, Batch
 from worker.engine.bridge import BridgedModel
@@ -130,6 +131,35 @@ def test_zeroed_decode_attention_is_rejected_on_real_weights(smol, monkeypatch):
         load(smol, "eager")
 
 
+def test_a_step_that_ignores_the_tokens_drawn_on_the_device_is_rejected(windowed, monkeypatch):
+    monkeypatch.setattr("worker.engine.cuda.model.take_drawn", lambda *_: None)
+    with pytest.raises(FatalError, match="its logits differ"):
+        load(windowed, "triton")
+
+
+def test_pages_lost_from_the_middle_of_a_gpus_longer_texts_are_rejected(smol, monkeypatch):
+    def lost_split(forward, batch):
+        table = batch.page_table.copy()
+        table[:, 3:11] = table[:, 2:3] if is_decode(batch) else table[:, 3:11]
+        return forward(dataclasses.replace(batch, page_table=table))
+
+    monkeypatch.setitem(selfcheck._SIZES, "cpu", selfcheck._SIZES["cuda"])
+    plant(lost_split, "fused", monkeypatch)
+    with pytest.raises(FatalError, match="its logits differ"):
+        load(smol, "fused")
+
+
+def test_a_model_whose_attention_scores_are_too_large_for_16_bits_is_not_held_to_a_reference_that_rounds_them(tmp_path):
+    weights = load_file(file := write_tiny(tmp_path, "qwen2") / "model.safetensors")
+    for name in ("q_proj", "k_proj"):  # As in Qwen2's first layer. The last of each head hardly turns with position.
+        weights[f"model.layers.0.self_attn.{name}.bias"][15::16] = 300
+        weights[f"model.layers.0.self_attn.{name}.weight"][7::8] = 0
+    save_file({name: tensor.clone() for name, tensor in weights.items()}, file)
+    config = tmp_path / "config.json"
+    config.write_text(config.read_text().replace("10000.0", "1e12"))
+    assert load(tmp_path, "fused").info.name == "fused"
+
+
 def test_a_sampler_that_draws_other_tokens_is_rejected(tiny, monkeypatch):
     draw = Kernels.draw
     monkeypatch.setattr(
@@ -180,6 +210,10 @@ def test_a_gpu_that_torch_cannot_use_is_never_passed_over_without_a_word(tiny, m
     monkeypatch.setattr(placement, "_NVIDIA_DRIVER", tiny)
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
     assert engine_for(tiny, device="auto").info.fallback.startswith("Fell back from the GPU: torch")
-    assert engine_for(tiny, device="cpu").info.fallback == ""
+    assert (
+        engine_for(tiny, device="cpu").info.fallback
+        == engine_for(tiny, device="auto", path="fused").info.fallback
+        == ""
+    )
     with pytest.raises(FatalError, match=r"--device is cuda, but torch .* cannot use a GPU here \(.+\)"):
         engine_for(tiny, device="cuda")

@@ -22,6 +22,7 @@ from worker.engine.protocol import UnsupportedError
 _BITS = {"int8": 8, "int4": 4.25}  # With their scales.
 _CPU = torch.device("cpu")
 _SPLIT_WEIGHTS_SHARE = 0.8
+_CPU_PATHS = ("fused", "packed")
 _NVIDIA_DRIVER = Path("/dev/nvidiactl")
 
 
@@ -112,6 +113,14 @@ def check_fit(outline: PreTrainedModel, file_bytes: int, placement: Placement, o
         )
 
 
+def configure_cuda() -> None:
+    """Call this before torch first uses the GPU."""
+    # transformers loads all the weights into one block. Only this lets the holes that merging leaves be given back.
+    if "PYTORCH_ALLOC_CONF" not in os.environ:
+        os.environ.setdefault("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True")
+    torch.backends.cuda.enable_cudnn_sdp(False)  # cuDNN plans anew for each length, which stalls every step.
+
+
 def free_memory(device: torch.device) -> int:
     if device.type == "cuda":
         return torch.cuda.mem_get_info(device)[0]
@@ -135,19 +144,17 @@ def torch_dtype_for(device: torch.device) -> torch.dtype:
 
 
 def _choose_devices(options: EngineOptions, fallbacks: Fallbacks) -> list[torch.device]:
-    if options.device == "cpu" or (options.device == "auto" and not torch.cuda.is_available()):
+    device = "cpu" if options.device == "auto" and options.path in _CPU_PATHS else options.device
+    if device == "cpu" or (device == "auto" and not torch.cuda.is_available()):
         if options.num_gpus > 1:
             raise FatalError(f"--num-gpus is {options.num_gpus}, but the device is the CPU.")
         is_hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
-        if options.device == "auto" and _NVIDIA_DRIVER.exists() and not is_hidden:
+        if device == "auto" and _NVIDIA_DRIVER.exists() and not is_hidden:
             fallbacks.add("the GPU", _why_no_gpu())
         return [_CPU]
     if not torch.cuda.is_available():
         raise FatalError(f"--device is {options.device}, but {_why_no_gpu()}.")
-    # transformers loads all the weights into one block. Only this lets the holes that merging leaves be given back.
-    if "PYTORCH_ALLOC_CONF" not in os.environ:
-        os.environ.setdefault("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True")
-    torch.backends.cuda.enable_cudnn_sdp(False)  # cuDNN plans anew for each length, which stalls every step.
+    configure_cuda()
     first = int(options.device.partition(":")[2] or 0)
     if first + options.num_gpus > torch.cuda.device_count():
         asked = f"--device is {options.device}" if options.num_gpus == 1 else f"--num-gpus is {options.num_gpus}"
@@ -169,7 +176,7 @@ def _choose_numerics(
     options: EngineOptions, device: torch.device, fallbacks: Fallbacks, wants_kernels: bool
 ) -> tuple[torch.dtype, Kernels | None]:
     asked: torch.dtype | None = None if options.dtype == "auto" else getattr(torch, options.dtype)
-    if device == _CPU and options.compile and wants_kernels and options.path in ("auto", "fused", "packed"):
+    if device == _CPU and options.compile and wants_kernels and options.path in ("auto", *_CPU_PATHS):
         try:
             # The kernels widen bfloat16 as they read it, so it wins even where the processor cannot multiply it.
             kernels = Kernels(asked or torch.bfloat16, options)

@@ -3,6 +3,7 @@
 import random
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
+from dataclasses import replace
 from functools import partial
 from itertools import cycle, islice
 from typing import Any, NamedTuple
@@ -74,7 +75,7 @@ class SelfCheck:
     ) -> None:
         """Call this while the model is still as transformers loaded it. `sample` is a few ids of ordinary text."""
         device, config = input_device(model), model.config.get_text_config()
-        length, window = _SIZES[device.type]
+        self._device, (length, window) = device, _SIZES[device.type]
         self.length = max(min(length, context_length), 8)
         own_window = getattr(config, "sliding_window", None)
         self._window = window if own_window and window < own_window < context_length else NO_WINDOW
@@ -83,11 +84,13 @@ class SelfCheck:
         # Rounding moves a row of 16-bit logits by up to a tenth, while a wrong page, mask or row leaves little of it.
         self._tolerance = 0.4 if is_quantized else 0.002 if model.dtype == torch.float32 else 0.25
 
-        first, rest = sample[0], sample[1:] or sample  # The first may be the token that every text must start with.
         is_mixture = any("expert" in name for name, _ in model.named_modules())
-        skips = range(0, 21, 7) if is_mixture or device.type == "cuda" else (0, 7)
-        texts = [[first, *islice(cycle(rest), skip, skip + self.length - 1)] for skip in skips]
-        model.set_attn_implementation("eager")  # transformers' SDPA leaves soft-capping out.
+        texts = [
+            _text(sample, number, self.length) for number in range(3 if is_mixture or device.type == "cuda" else 2)
+        ]
+        # transformers' SDPA leaves soft-capping out, and its eager attention overflows 16 bits on Qwen2.
+        has_sdpa = model._supports_sdpa and not getattr(config, "attn_logit_softcapping", None)
+        model.set_attn_implementation("sdpa" if has_sdpa else "eager")
         is_slow = device.type == "cpu" and torch_dtype_for(device) != model.dtype
         with _narrowed(config, self._window), _InFloat32() if is_slow else nullcontext():
             self._plain = self._adapted = self._run_reference(model, texts, None)
@@ -161,7 +164,8 @@ class SelfCheck:
         return rows - rows.mean(dim=-1, keepdim=True)
 
     def _errors(self, model: PagedModel, step: _Step) -> torch.Tensor:
-        logits = model.forward(Batch.of([span for span, _ in step], model.page_size, max_window=self._window))
+        batch = Batch.of([span for span, _ in step], model.page_size, max_window=self._window)
+        logits = model.forward(_as_pending(batch, self._device) if model.is_asynchronous else batch)
         expected = torch.cat([text.logits[span.wanted.start : span.wanted.stop] for span, text in step])
         sizes = (expected - self._common).norm(dim=-1).maximum(expected.norm(dim=-1) / 2)
         errors: torch.Tensor = (self._comparable(logits) - expected).norm(dim=-1) / sizes.clamp(min=1e-9)
@@ -183,6 +187,22 @@ def verify_sampling(kernels: SamplingKernels, vocab_size: int, device: torch.dev
     for draws in ([GREEDY] * 3, [GREEDY, Draw(1.5, key=(1, 2)), Draw(2.0, 0.9, 0.01, 40, (3, 4))]):
         if kernels.draw(adjusted.clone(), draws).tolist() != drawing.draw(expected, draws).tolist():
             raise UnsupportedError("its sampler draws other tokens than torch's")
+
+
+def _text(sample: list[int], number: int, length: int) -> list[int]:
+    """It keeps the first token, which may be one that every text must start with. It never repeats itself, or a
+    model could do without the pages that a fault had lost."""
+    rest = sample[1:] or sample
+    tokens = [sample[0], *rest[7 * number :], *rest[: 7 * number]]
+    return (tokens + random.Random(number).choices(rest, k=length))[:length]
+
+
+def _as_pending(batch: Batch, device: torch.device) -> Batch:
+    """The same step, with each span's last token coming from the device, as it does after a draw."""
+    places = batch.span_starts[:0:-1] - 1
+    drawn = torch.tensor(batch.ids[places].tolist(), device=device)
+    batch.ids[places], batch.pending_rows[places] = 0, range(len(places))
+    return replace(batch, drawn=drawn)
 
 
 @contextmanager

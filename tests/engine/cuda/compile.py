@@ -20,8 +20,10 @@ from triton.backends.compiler import GPUTarget
 
 from bench.gpu.shapes import config_of
 from tests.engine.cuda.support import meta_model, spans_of
+from worker.engine.attention import AttentionShape
 from worker.engine.batch import Batch
 from worker.engine.cuda import kernels as package
+from worker.engine.cuda.attention import TritonAttention
 from worker.engine.cuda.kernels import launch, sampling
 from worker.engine.sampling.drawing import GREEDY, Draw
 from worker.engine.sampling.penalties import Adjustment
@@ -57,6 +59,17 @@ def run_steps(shape, dtype):
         sampling.draw(logits, [rule] * len(logits))
 
 
+def run_other_attention(dtype):
+    """What those shapes lack: Gemma 2's soft cap, and gpt-oss's sinks."""
+    meta, batch = torch.device("meta"), Batch.of(spans_of([1, 300]), 16)
+    capped = AttentionShape(16, 8, 256, 1 / 16, 4096, meta, softcap=50.0)
+    for shape in (capped, AttentionShape(64, 8, 64, 1 / 8, 128, meta, sinks=torch.empty(64, device=meta))):
+        attention = TritonAttention([shape], dtype)
+        attention.allocate(32)
+        heads = (shape.heads, shape.kv_heads, shape.kv_heads)
+        attention.prepare(batch)(0, *(torch.empty(301, count, shape.dim, dtype=dtype, device=meta) for count in heads))
+
+
 def main(capability, dtype, *shapes):
     target, kernels, run = GPUTarget("cuda", int(capability), 32), {}, triton.JITFunction.run
     triton.runtime.driver.set_active(
@@ -71,6 +84,7 @@ def main(capability, dtype, *shapes):
     triton.JITFunction.run = compile_only
     for shape in shapes:
         run_steps(shape, getattr(torch, dtype))
+    run_other_attention(getattr(torch, dtype))
     print(json.dumps(all_kernels()))
     for kernel in kernels.values():
         print(json.dumps(resources(kernel)))

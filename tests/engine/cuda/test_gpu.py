@@ -1,6 +1,9 @@
 """What only a real GPU can show."""
 
 import gc
+import os
+import subprocess
+import sys
 from importlib.util import find_spec
 
 import pytest
@@ -62,10 +65,11 @@ def test_the_pool_fills_the_allowed_share_of_the_gpu(tmp_path):
 def test_merged_projections_leave_no_second_copy_of_the_weights(tmp_path):
     sizes = {"hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 6, "initializer_range": 0.02}
     folder = write_tiny(tmp_path, **sizes)
-    weights, before = (folder / "model.safetensors").stat().st_size // 2, reserved()
-    engine = engine_for(folder, dtype="auto")
-    assert engine.info.name == "triton"
-    assert reserved() - before < weights + 250 * MIB
+    # In a process of its own, as a worker is: torch reads its allocator's settings once.
+    script = f"from {__name__} import *; engine = engine_for(Path({str(folder)!r}), dtype='auto'); print(reserved())"
+    environment = {name: value for name, value in os.environ.items() if not name.endswith("ALLOC_CONF")}
+    used = int(subprocess.check_output([sys.executable, "-c", f"from pathlib import Path; {script}"], env=environment))
+    assert used < (folder / "model.safetensors").stat().st_size // 2 + 250 * MIB
 
 
 def test_the_eager_path_equals_transformers(tmp_path):

@@ -19,7 +19,7 @@ class TritonBridge(Forward):
         self.attention, self.vocab_size = attention, model.config.vocab_size
         self._model, self._adapters, self._bridge = model, adapters, BridgedModel(model, attention, adapters)
         experts = [module for module in model.modules() if _has_plain_experts(module)]
-        # torch has a grouped product for Hopper and Blackwell, in bfloat16. Any other reads the routing on the host.
+        # Only on these, and in bfloat16, does torch's grouped product not read the routing on the host.
         is_grouped = gpu_of(attention.device).capability // 10 in (9, 10) and attention.dtype == torch.bfloat16
         self._copies_experts = bool(experts) and not is_grouped
         self.max_graph_tokens = MAX_TOKENS
@@ -39,7 +39,7 @@ class TritonBridge(Forward):
 
     @contextmanager
     def _experts_that_never_wait(self) -> Iterator[None]:
-        """Left to itself, transformers chooses by whether a capture is under way, which a graph's warm-up is not."""
+        """Left to itself, transformers may choose a routine that waits, or change it after the warm-up."""
         chosen = self._model.config._experts_implementation
         self._model.set_experts_implementation("batched_mm")
         try:

@@ -52,8 +52,8 @@ class TritonDecoder(Forward):
         self.attention, self.vocab_size = TritonAttention(spec.shapes, source.dtype), spec.vocab_size
         self._spec, self._embedding, self._head = spec, source[spec.embedding], source.stack(spec.head.weights)
         self._first_norm = norm_weight(spec.layers[0].mixer_norm, source)
-        ropes = list(dict.fromkeys((layer.mixer.rope, layer.mixer.shape.dim) for layer in spec.layers))
-        self._ropes = [(rope, signed_frequencies(rope, dim).to(source.device)) for rope, dim in ropes]
+        ropes = spec.ropes
+        self._ropes = [(rope, signed_frequencies(rope).to(source.device)) for rope in ropes]
 
         def load(layer: Layer, next_norm: Norm) -> _Layer:
             mixer, feed_forward = layer.mixer, layer.feed_forward
@@ -61,7 +61,7 @@ class TritonDecoder(Forward):
             return _Layer(
                 qkv=_Product(mixer.qkv, source, adapters),
                 head_norms=HeadNorms(torch.stack(head_norms), spec.norm_epsilon) if head_norms else None,
-                rope=ropes.index((mixer.rope, mixer.shape.dim)),
+                rope=ropes.index(mixer.rope),
                 out=_Product(mixer.out, source, adapters),
                 post_mixer_norm=_optional(layer.post_mixer_norm, source),
                 feed_forward_norm=norm_weight(layer.feed_forward_norm, source),

@@ -3,7 +3,6 @@
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import cache
 
 import torch
 
@@ -28,7 +27,7 @@ def can_record(device: torch.device) -> bool:
 @contextmanager
 def recording(device: torch.device) -> Iterator[Callable[[Run], Run]]:
     """Gives a function that records a run and returns its replay. The graphs share memory, as they never overlap."""
-    pool, stream, serving = torch.cuda.graph_pool_handle(), _stream_for(device), torch.cuda.current_stream(device)
+    pool, stream, serving = torch.cuda.graph_pool_handle(), torch.cuda.Stream(device), torch.cuda.current_stream(device)
 
     def record(run: Run) -> Run:
         graph = torch.cuda.CUDAGraph()
@@ -49,12 +48,6 @@ def recording(device: torch.device) -> Iterator[Callable[[Run], Run]]:
     finally:
         torch.cuda.synchronize(device)
         torch.cuda.empty_cache()  # What the first runs left is of use only to their own stream.
-
-
-@cache
-def _stream_for(device: torch.device) -> torch.cuda.Stream:
-    """Always the same one, since cuBLAS keeps a workspace for each that it has seen."""
-    return torch.cuda.Stream(device)
 
 
 @contextmanager

@@ -119,7 +119,7 @@ def _rope(config: Any, family: Family, layer_type: str, dim: int) -> Rope:
     else:
         compute = ROPE_INIT_FUNCTIONS[parameters["rope_type"]]
         frequencies, scale = compute(config, layer_type=layer_type if is_by_type else None)
-    return Rope(tuple(frequencies.tolist()), float(scale), family.interleaved_rope)
+    return Rope(dim, tuple(frequencies.tolist()), float(scale), family.interleaved_rope)
 
 
 def _activation(config: Any) -> str:

@@ -28,6 +28,7 @@ class Norm:
 class Rope:
     """Rotary positions. Each frequency turns one pair of a head's values, and any further values are left alone."""
 
+    dim: int
     frequencies: tuple[float, ...]
     scale: float
     # A pair is two neighbours, rather than one value from each half.

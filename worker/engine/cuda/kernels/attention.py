@@ -122,7 +122,7 @@ def _attend(
         key = tl.load(keys + places, is_written, other=0.0).to(OPERAND)
         value = tl.load(values + places, is_written, other=0.0).to(OPERAND)
         scores = tl.dot(query, tl.trans(key), input_precision="ieee")
-        if SOFTCAP:
+        if SOFTCAP != 0:
             scores = (1 - 2 / (tl.exp(scores * (2 * SCALE / SOFTCAP)) + 1)) * (SOFTCAP / SCALE)
         if (start + KEYS > first_position + 1) | (start + window < first_position + num_tokens):
             distance = positions[:, None] - at[None, :]

@@ -26,11 +26,11 @@ class HeadNorms(NamedTuple):
     epsilon: float
 
 
-def signed_frequencies(rope: Rope, dim: int) -> torch.Tensor:
+def signed_frequencies(rope: Rope) -> torch.Tensor:
     """One for each of a head's values, such that it becomes `value * cos + its partner * sin`."""
     pairs = torch.tensor([[-frequency, frequency] for frequency in rope.frequencies])
     turned = (pairs if rope.is_interleaved else pairs.T).flatten()
-    return torch.nn.functional.pad(turned, (0, dim - len(turned)))
+    return torch.nn.functional.pad(turned, (0, rope.dim - len(turned)))
 
 
 @jit
@@ -102,7 +102,7 @@ def rotate_and_cache(
     check(qkv, num_tokens, num_heads * shape.dim)
     check(slots, num_tokens, dtype=torch.int32)
     check(keys, len(values), shape.kv_heads, PAGE_SIZE, shape.dim, dtype=values.dtype)
-    rope, cos, sin = rotation or (Rope((), 1.0, False), None, None)
+    rope, cos, sin = rotation or (Rope(shape.dim, (), 1.0, False), None, None)
     weights, epsilon = norms or (None, 0.0)
     queries, block = keys.new_empty(num_tokens, shape.heads * shape.dim), triton.next_power_of_2(shape.dim)
     rows = rows_per_program(max(1024 // block, 1))

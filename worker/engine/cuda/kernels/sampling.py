@@ -241,7 +241,7 @@ def draw(logits: torch.Tensor, draws: Sequence[Draw]) -> torch.Tensor:
     if sampled:
         launch(_weigh, grid, logits, rules, peaks, **sizes, **blocks, num_warps=8)
         if any(rule.top_k or rule.top_p < 1 for rule in sampled):
-            launch(_raise_floors, (rows,), logits, rules, **sizes, num_warps=16)
+            launch(_raise_floors, (rows,), logits, rules, **sizes, num_warps=8)
         launch(_race, grid, logits, rules, bests, winners, **sizes, num_warps=16)
     tokens = logits.new_empty(rows, dtype=torch.int64)
     launch(_choose, (rows,), tokens, rules, peaks, bests, winners, **blocks, num_warps=1)
