@@ -5,6 +5,7 @@ timed apart; here they are the CPU's.
 """
 
 import argparse
+import gc
 import random
 import time
 from collections.abc import Sequence
@@ -73,9 +74,10 @@ def step_times(rows: int, sampling: Sampling) -> Sequence[float]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rows", type=int, default=256)
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=15)
     arguments = parser.parse_args()
     print_hardware()
+    gc.freeze()  # As a worker does, once it has loaded.
     rounds = [[step_times(arguments.rows, one) for one in SAMPLINGS.values()] for _ in range(arguments.rounds)]
     hosts, kernels = ([[times[at][part] for times in rounds] for at in range(len(SAMPLINGS))] for part in (0, 1))
     rows = zip(

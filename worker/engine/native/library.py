@@ -96,7 +96,7 @@ class Kernels:
     def adjust(
         self, logits: torch.Tensor, adjustments: Sequence[Adjustment], counts: torch.Tensor, masks: NDArray[np.int32]
     ) -> None:
-        table, sizes = np.array(adjustments, ADJUSTMENT), (len(adjustments), logits.stride(0), logits.shape[1])
+        table, sizes = np.fromiter(adjustments, ADJUSTMENT), (len(adjustments), logits.stride(0), logits.shape[1])
         self.run("run_adjustments", logits, *sizes, table.ctypes.data, counts, masks.ctypes.data, self.threads)
 
     def draw(self, logits: torch.Tensor, draws: Sequence[Draw]) -> torch.Tensor:

@@ -39,9 +39,10 @@ class TokenCounts:
         self._borrowed: list[int] = []
         # What `update` has to do.
         self._new: list[tuple[int, list[int]]] = []
-        self._additions: list[tuple[int, int]] = []
         self._copies: list[tuple[int, int]] = []
-        self._guesses: list[tuple[int, int]] = []
+        # A row and a token, then the next row and token: numpy reads a flat list fastest.
+        self._additions: list[int] = []
+        self._guesses: list[int] = []
 
     def row_for(self, sequence: Sequence, guesses: list[int]) -> int:
         """Which row will hold the counts of its tokens and then `guesses`, after the next `update`."""
@@ -50,14 +51,14 @@ class TokenCounts:
             self._new.append((held[0], sequence.request.prompt))
         row, counted = held
         for token in sequence.tokens[counted:]:
-            self._additions.append((row, token))
+            self._additions += row, token
         self._held[sequence] = row, len(sequence.tokens)
         if not guesses:
             return row
         copy = self._take_row()  # A guess may be wrong, so it is counted apart.
         self._borrowed.append(copy)
         self._copies.append((copy, row))
-        self._guesses += [(copy, token) for token in guesses]
+        self._guesses += [value for token in guesses for value in (copy, token)]
         return copy
 
     def update(self, logits: torch.Tensor) -> torch.Tensor:
@@ -87,8 +88,8 @@ class TokenCounts:
         self._num_rows += 1
         return self._num_rows - 1
 
-    def _count(self, uses: list[tuple[int, int]]) -> None:
+    def _count(self, uses: list[int]) -> None:
         if uses:
-            width = self._table.shape[1]
-            places = upload(np.array([row * width + token for row, token in uses]), self._table.device)
+            pairs = np.array(uses)
+            places = upload(pairs[::2] * self._table.shape[1] + pairs[1::2], self._table.device)
             self._table.view(-1).index_add_(0, places, torch.full_like(places, 2, dtype=torch.int32))

@@ -56,7 +56,7 @@ def adjust(
     logits: torch.Tensor, adjustments: Sequence[Adjustment], counts: torch.Tensor, masks: NDArray[np.int32]
 ) -> None:
     size, block = _sizes(logits)
-    parcel = Parcel([np.array(adjustments, ADJUSTMENT).view(np.int32), masks], logits.device)
+    parcel = Parcel([np.fromiter(adjustments, ADJUSTMENT).view(np.int32), masks], logits.device)
     buffer = parcel.send()
     # An empty tensor has no address, and the kernel reads neither unless a rule names a row of it.
     rules, bits, counts = (tensor if tensor.numel() else buffer for tensor in (*parcel.views(buffer), counts))
