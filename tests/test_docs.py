@@ -60,10 +60,14 @@ def test_the_redis_cli_commands_work_and_every_key_and_field_is_documented(stack
 
 
 def test_a_dialect_an_engine_and_a_family_each_take_the_file_and_the_line_that_the_manual_shows(stack, tiny):
+    assert_a_dialect_an_engine_and_a_family_work(page("contributing.md"), stack, tiny)
+
+
+def assert_a_dialect_an_engine_and_a_family_work(manual, stack, tiny):
     source, model = stack.folder / "source", Path(shutil.copytree(tiny, stack.folder / "alpaca"))
     for package in ("api", "cli", "shared", "worker"):
         shutil.copytree(ROOT / package, source / package)
-    for code, name in re.findall(r"```python\n(# (\S+)\n.*?)```", page("contributing.md"), re.DOTALL):
+    for code, name in re.findall(r"```python\n(# (\S+)\n.*?)```", manual, re.DOTALL):
         (file := source / name).write_text(code)
         listing = file.with_name("__init__.py")
         listing.write_text(listing.read_text().replace("_MODULES = [", f'_MODULES = ["{file.stem}", '))
