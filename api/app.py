@@ -12,23 +12,23 @@ from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 from starlette.responses import Response
 
-from api.access import KeyCheck, Keyring, key_of
 from api.batches.routes import batch_routes, file_routes
-from api.body import read_json
-from api.controller import controller_routes
-from api.conversations import conversation_routes
-from api.delivery import HEADERS
 from api.dialects import DIALECTS, dialect_at
 from api.dialects.base import Dialect
-from api.errors import ErrorBody, error_response, failure_of, headers_of
-from api.exchange import Exchange
+from api.dialects.fastchat.controller import controller_routes
+from api.dialects.openai.kept_responses import conversation_routes
 from api.gateway import Gateway
-from api.jobs import JobStatus, job_routes
-from api.metrics import keep_reporting, metrics_routes
+from api.http.access import KeyCheck, Keyring, key_of
+from api.http.body import read_json
+from api.http.delivery import HEADERS
+from api.http.errors import ErrorBody, error_response, failure_of, headers_of
+from api.http.exchange import Exchange
 from api.page import page_routes
-from api.status import status_routes
+from api.routes.jobs import JobStatus, job_routes
+from api.routes.metrics import keep_reporting, metrics_routes
+from api.routes.status import status_routes
 from shared.errors import Code, Failure, RequestError
-from shared.link import RedisUnavailableError
+from shared.redis.link import RedisUnavailableError
 
 _REFERENCE = "#/components/schemas/{model}"
 

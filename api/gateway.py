@@ -7,21 +7,21 @@ from typing import Any
 
 import msgspec
 
-from api.access import check_model
-from api.catalog import Catalog
-from api.conversations import Conversations
 from api.dialects.base import GenerationRequest
-from api.images import read_images
-from api.limits import Limiter
-from api.reader import Terms, new_job_id
-from api.relay import Relay
+from api.dialects.openai.kept_responses import Conversations
+from api.http.access import check_model
+from api.http.images import read_images
+from api.http.limits import Limiter
+from api.jobs.follow import Terms, new_job_id
+from api.jobs.submit import Relay
 from api.results import Result
 from shared.api_keys import ApiKey
 from shared.jobs import Job
-from shared.link import Link
-from shared.models_dir import read_models_dir
+from shared.models.files import read_models_dir
+from shared.models.registry import Catalog
+from shared.redis.link import Link
 from shared.settings import GatewaySettings
-from shared.waiting import cancel
+from shared.system.tasks import cancel
 
 
 class Gateway:

@@ -14,9 +14,9 @@ import uvicorn
 
 from api.app import create_app
 from api.gateway import Gateway
-from api.listening import BACKLOG, listen
+from api.http.listening import BACKLOG, listen
 from shared.errors import FatalError, brief
-from shared.link import RedisUnavailableError, RedisUnsuitableError
+from shared.redis.link import RedisUnavailableError, RedisUnsuitableError
 from shared.settings import GatewaySettings
 
 logger = logging.getLogger(__name__)

@@ -17,7 +17,7 @@ from bench.contenders import Contender
 from bench.harness.stack import Stack
 from bench.load import Load, complete, measure, percentile, random_prompt, session
 from bench.report import print_hardware, print_table, ratio, summary
-from worker.checkpoint import locate
+from worker.loading.checkpoint import locate
 
 BASELINE = "Baton"
 LOADS = {

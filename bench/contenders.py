@@ -15,7 +15,7 @@ import torch
 from bench.harness.processes import Process, wait_until
 from bench.harness.stack import Stack
 from cli.embedded_redis import LOOPBACK, free_port
-from worker.engine.hardware import available_cores
+from worker.loading.hardware import available_cores
 
 NAME = "model"
 _CONTEXT = 5120

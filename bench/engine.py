@@ -15,8 +15,8 @@ from transformers import AutoModelForCausalLM
 
 from bench.harness.checkpoints import write_large
 from bench.report import print_hardware, print_table, ratio, summary
+from worker.engine.build import load_engine
 from worker.engine.files import Checkpoint
-from worker.engine.loader import load_engine
 from worker.engine.options import EngineOptions
 from worker.engine.protocol import Engine, Request
 

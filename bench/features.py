@@ -23,8 +23,8 @@ from bench.harness.processes import wait_until
 from bench.harness.stack import Stack
 from bench.load import random_prompt
 from bench.report import print_hardware, print_table, ratio, summary
-from worker.checkpoint import locate
-from worker.engine.native.library import reserve
+from worker.engine.cpu.library import reserve
+from worker.loading.checkpoint import locate
 
 _PASSAGE = (
     "The ferry leaves the north pier at seven each morning and reaches the island fifty minutes later. In winter the "

@@ -27,7 +27,7 @@ from bench.load import session
 from bench.report import print_hardware, print_table, ratio, summary
 from cli.embedded_redis import LOOPBACK, free_port
 from shared.api_keys import hashed, new_key
-from shared.keys import API_KEYS
+from shared.redis.names import API_KEYS
 
 MEGABYTE = 10**6
 _KEY = f"sk-{secrets.token_hex(32)}"  # LiteLLM does not start without one.

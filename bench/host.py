@@ -14,14 +14,14 @@ from typing import Any
 import torch
 
 from bench.report import print_hardware, print_table, ratio, summary
-from worker.engine.batch import Batch, PagedModel
-from worker.engine.batching import BatchingEngine
-from worker.engine.native.library import Kernels
+from worker.engine.batching.batch import Batch, PagedModel
+from worker.engine.batching.engine import BatchingEngine
+from worker.engine.batching.pages import PagePool
+from worker.engine.batching.scheduler import Scheduler
+from worker.engine.cpu.library import Kernels
 from worker.engine.options import EngineOptions
-from worker.engine.pages import PagePool
 from worker.engine.protocol import EngineInfo, Request, Sampling
 from worker.engine.sampling.sampler import Sampler
-from worker.engine.scheduler import Scheduler
 
 VOCABULARY, CONTEXT, STEPS = 128256, 1000, 20
 SAMPLINGS = {

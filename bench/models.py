@@ -24,13 +24,13 @@ from bench.harness.processes import wait_until
 from bench.harness.stack import MODEL, Stack
 from bench.load import session
 from bench.report import print_hardware, print_table
-from worker.checkpoint import locate
+from worker.engine.cpu.packing import Packer
 from worker.engine.fallbacks import Fallbacks
 from worker.engine.files import Checkpoint
-from worker.engine.native.packing import Packer
 from worker.engine.options import EngineOptions
-from worker.engine.placement import place
-from worker.engine.weights import Weights
+from worker.loading.checkpoint import locate
+from worker.loading.placement import place
+from worker.loading.weights import Weights
 
 
 def embeddings(stack: Stack, arguments: argparse.Namespace) -> None:

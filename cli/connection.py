@@ -5,7 +5,7 @@ from collections.abc import Awaitable, Callable
 from typing import TypeVar
 
 from shared.errors import FatalError
-from shared.link import Link, RedisUnavailableError
+from shared.redis.link import Link, RedisUnavailableError
 
 T = TypeVar("T")
 

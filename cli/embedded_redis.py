@@ -7,8 +7,8 @@ from pathlib import Path
 import platformdirs
 from filelock import FileLock, Timeout
 
-from shared.conda import find_or_fetch
 from shared.errors import FatalError, brief
+from shared.system.programs import find_or_fetch
 
 LOOPBACK = "127.0.0.1"
 # Redis exits if the environment names a locale that is not installed, as one that ssh forwards often does.

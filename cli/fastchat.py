@@ -9,7 +9,7 @@ from pathlib import PurePath
 from typing import Any
 
 from shared.errors import FatalError
-from shared.turns import NAMED_TEMPLATES
+from shared.models.templates import NAMED_TEMPLATES
 
 _QUEUED = "a worker has no port and no controller, only --redis-url"
 _FROM_CHECKPOINT = "a quantised checkpoint's config says this"

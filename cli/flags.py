@@ -11,7 +11,7 @@ from pydantic.fields import FieldInfo
 
 from shared.errors import FatalError, first_problem
 from shared.settings import Settings
-from shared.text_files import encoding_of
+from shared.system.text_files import encoding_of
 
 S = TypeVar("S", bound=Settings)
 

@@ -5,9 +5,9 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from shared.errors import FatalError, install_line
-from shared.keys import MODEL_NAME
-from shared.model_files import ModelFile
-from shared.models_dir import as_hub_id, is_model_file, read_model_file, read_models_dir
+from shared.models.files import as_hub_id, is_model_file, read_model_file, read_models_dir
+from shared.models.localai.schema import ModelFile
+from shared.redis.names import MODEL_NAME
 from shared.settings import WorkerSettings
 
 _WORKER_PACKAGES = ["torch", "transformers", "psutil", "PIL", "llguidance"]

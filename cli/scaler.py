@@ -8,11 +8,11 @@ from dataclasses import dataclass
 
 from cli.connection import UnreachableError, with_link
 from cli.supervisor import EXIT_NO_ROOM, Child
-from shared import scripts
 from shared.errors import Code
-from shared.fleet import ModelStatus, survey
-from shared.keys import ModelKeys
-from shared.link import Link
+from shared.queue import scripts
+from shared.queue.fleet import ModelStatus, survey
+from shared.redis.link import Link
+from shared.redis.names import ModelKeys
 from shared.settings import UpSettings
 
 logger = logging.getLogger(__name__)

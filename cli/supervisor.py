@@ -8,8 +8,8 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from shared.children import describe_exit, dying_with_parent
 from shared.errors import FatalError
+from shared.system.children import describe_exit, dying_with_parent
 
 logger = logging.getLogger(__name__)
 

@@ -4,8 +4,8 @@ import json
 import shlex
 
 from cli.connection import with_link
-from shared import scripts
-from shared.keys import ModelKeys
+from shared.queue import scripts
+from shared.redis.names import ModelKeys
 from shared.settings import UpSettings
 
 _EXAMPLES: dict[str, tuple[str, dict[str, object]]] = {

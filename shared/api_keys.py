@@ -6,9 +6,9 @@ import time
 
 import msgspec
 
-from shared import scripts
-from shared.keys import API_KEYS
-from shared.link import Link
+from shared.queue import scripts
+from shared.redis.link import Link
+from shared.redis.names import API_KEYS
 
 LOWEST_PRIORITY, HIGHEST_PRIORITY = -9, 9
 

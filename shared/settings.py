@@ -8,7 +8,7 @@ import platformdirs
 from pydantic import AfterValidator, BeforeValidator, ByteSize, Field, FilePath, field_validator
 from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
 
-from shared.keys import MODEL_NAME
+from shared.redis.names import MODEL_NAME
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 

@@ -6,8 +6,9 @@ from hypothesis import HealthCheck, settings
 
 from bench.harness.checkpoints import write_tiny
 from bench.harness.stack import Stack
-from tests.models.vision_checkpoints import write_vision
-from worker.checkpoint import locate
+from tests.team import Team
+from tests.worker.vision_checkpoints import write_vision
+from worker.loading.checkpoint import locate
 
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
@@ -52,3 +53,8 @@ def stack(tmp_path):
         yield stack
     for log in sorted(tmp_path.glob("*.log")):
         print(f"--- {log.name}\n{log.read_text()}")  # pytest shows this only for a test that failed.
+
+
+@pytest.fixture
+def team(stack, tiny):
+    return Team(stack, tiny)

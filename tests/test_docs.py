@@ -7,7 +7,7 @@ from pathlib import Path
 
 from safetensors.torch import load_file, save_file
 
-from api.errors import STATUS
+from api.http.errors import STATUS
 from bench.harness.processes import BATON
 from bench.harness.stack import Gateway
 from bench.harness.workers import Quirks

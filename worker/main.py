@@ -12,16 +12,16 @@ from queue import SimpleQueue
 from typing import Any, TypeVar
 
 from shared.errors import FatalError, brief
-from shared.link import Link, RedisUnavailableError, RedisUnsuitableError
+from shared.redis.link import Link, RedisUnavailableError, RedisUnsuitableError
 from shared.settings import WorkerSettings
-from shared.waiting import cancel
+from shared.system.tasks import cancel
 from worker import watchdog
 from worker.engine.protocol import Engine, Request
 from worker.model import Loader, Model
-from worker.queue.claimer import Claimer
+from worker.queue.claim import Claimer
+from worker.queue.commit import Outbox
+from worker.queue.heartbeat import Presence
 from worker.queue.holdings import Holdings
-from worker.queue.outbox import Outbox
-from worker.queue.presence import Presence
 from worker.runner import Runner, prove
 
 logger = logging.getLogger(__name__)

@@ -5,8 +5,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 
+from worker.compat.fastchat import describe_conversation
 from worker.engine.protocol import Engine, Report
-from worker.text.conversation import describe_conversation
 from worker.text.profile import TextProfile
 
 

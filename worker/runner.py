@@ -9,9 +9,9 @@ from queue import SimpleQueue
 from shared.chunks import Delta
 from shared.errors import Failure, FatalError, brief
 from worker.engine.protocol import Engine, Output, Request, generation_failed
+from worker.tasks.base import Generation
+from worker.tasks.pool import PooledText
 from worker.text.choice import Choice
-from worker.text.generation import Generation
-from worker.text.pooled import PooledText
 
 logger = logging.getLogger(__name__)
 

@@ -10,8 +10,8 @@ import msgspec
 
 from api.batches.index import MAX_PAGE, Index
 from shared.errors import Code, RequestError
-from shared.keys import file_keys
-from shared.link import Link
+from shared.redis.link import Link
+from shared.redis.names import file_keys
 
 PART_BYTES = 64 * 1024
 _PARTS_AT_A_TIME = 32

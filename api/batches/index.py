@@ -6,10 +6,10 @@ from typing import Any
 
 from starlette.datastructures import QueryParams
 
-from api.body import whole_number
+from api.http.body import whole_number
 from shared.errors import Code, RequestError
-from shared.keys import index_key
-from shared.link import Link
+from shared.redis.link import Link
+from shared.redis.names import index_key
 
 MAX_PAGE = 10_000
 

@@ -6,7 +6,7 @@ from collections.abc import AsyncIterable, AsyncIterator
 from dataclasses import dataclass
 from typing import Any
 
-from api.body import parse_object
+from api.http.body import parse_object
 from shared.errors import RequestError
 
 MAX_LINES = 50_000

@@ -12,14 +12,14 @@ from starlette.datastructures import FormData, UploadFile
 from starlette.formparsers import MultiPartException, MultiPartParser
 from starlette.responses import Response, StreamingResponse
 
-from api.access import key_of
 from api.batches.files import PART_BYTES, Files
 from api.batches.store import RUNNING, WINDOW_SECONDS, Batches
-from api.body import read_json, stream_body, validate, whole_number
 from api.dialects.base import Schema, refusal
-from api.errors import ErrorBody, json_response
+from api.http.access import key_of
+from api.http.body import read_json, stream_body, validate, whole_number
+from api.http.errors import ErrorBody, json_response
 from shared.errors import Code, RequestError
-from shared.link import Link
+from shared.redis.link import Link
 from shared.settings import GatewaySettings
 
 _FORM_BYTES = 64 * 1024  # Room for what surrounds the file in its form.

@@ -19,16 +19,16 @@ from api.batches import lines
 from api.batches.files import File, Files
 from api.batches.lines import Line
 from api.batches.store import OPEN, Batch, Batches
-from api.body import validate
 from api.dialects import dialect_at
-from api.errors import STATUS, error_body
 from api.gateway import Gateway
-from api.reader import Terms
-from shared import scripts
+from api.http.body import validate
+from api.http.errors import STATUS, error_body
+from api.jobs.follow import Terms
 from shared.chunks import encode
 from shared.errors import Code, RequestError
-from shared.link import RedisUnavailableError
-from shared.waiting import cancel
+from shared.queue import scripts
+from shared.redis.link import RedisUnavailableError
+from shared.system.tasks import cancel
 
 logger = logging.getLogger(__name__)
 

@@ -21,10 +21,10 @@ from api.batches.runner import Turn
 from api.batches.store import Batches
 from api.gateway import Gateway
 from shared.errors import FatalError, brief
-from shared.link import Link, RedisUnavailableError, RedisUnsuitableError
-from shared.redis_url import RedisUrl
+from shared.redis.link import Link, RedisUnavailableError, RedisUnsuitableError
+from shared.redis.url import RedisUrl
 from shared.settings import BatchSettings, GatewaySettings
-from shared.waiting import back_off
+from shared.system.tasks import back_off
 
 logger = logging.getLogger(__name__)
 

@@ -10,11 +10,11 @@ from typing import Any
 import msgspec
 
 from api.batches.index import Index
-from shared import scripts
 from shared.api_keys import ApiKey
 from shared.errors import Code, RequestError
-from shared.keys import OPEN_BATCHES, batch_keys
-from shared.link import Link
+from shared.queue import scripts
+from shared.redis.link import Link
+from shared.redis.names import OPEN_BATCHES, batch_keys
 
 WINDOW_SECONDS = 24 * 3600
 RUNNING = ("validating", "in_progress")

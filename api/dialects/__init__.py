@@ -5,7 +5,16 @@ from importlib import import_module
 from api.dialects.base import Dialect
 
 # Each module here has a tuple called DIALECTS.
-_MODULES = ["chat", "completions", "responses", "anthropic", "embeddings", "rerank", "tokens", "fastchat"]
+_MODULES = [
+    "openai.chat",
+    "openai.completions",
+    "openai.responses",
+    "openai.embeddings",
+    "anthropic.messages",
+    "rerank",
+    "tokens",
+    "fastchat.worker",
+]
 
 DIALECTS: dict[str, Dialect] = {
     dialect.name: dialect for module in _MODULES for dialect in import_module(f"{__name__}.{module}").DIALECTS

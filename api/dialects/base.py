@@ -12,8 +12,8 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_valida
 from starlette.datastructures import Headers
 from starlette.responses import Response
 
-from api.conversations import Conversation
-from api.errors import error_response
+from api.dialects.openai.kept_responses import Conversation
+from api.http.errors import error_response
 from api.results import Result, Tally
 from shared.chunks import Chunk, encode
 from shared.errors import Code, Failure, RequestError

@@ -6,7 +6,7 @@ from pydantic import Field, field_validator
 from typing_extensions import TypedDict
 
 from api.dialects.base import Count, Dialect, Reply
-from api.dialects.embeddings import MAX_TEXTS, PoolingRequest, PoolingUsage, floats, pooling_usage
+from api.dialects.openai.embeddings import MAX_TEXTS, PoolingRequest, PoolingUsage, floats, pooling_usage
 from api.results import Result
 from shared.jobs import Job
 

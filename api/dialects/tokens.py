@@ -7,7 +7,7 @@ from pydantic import AliasChoices, Field
 from typing_extensions import TypedDict
 
 from api.dialects.base import Dialect, GenerationRequest, Reply, refusal
-from api.dialects.chat import ChatRequest, Message
+from api.dialects.openai.chat import ChatRequest, Message
 from api.results import Result
 from shared.jobs import Job
 

@@ -13,7 +13,7 @@ from bench.chaos.clients import Client
 from bench.harness.processes import Process, wait_until
 from bench.harness.stack import MODEL, Gateway, Stack
 from bench.harness.workers import Quirks
-from shared.keys import ModelKeys
+from shared.redis.names import ModelKeys
 
 WORKER_TTL = 1.0
 HANG_TIMEOUT = 1.0

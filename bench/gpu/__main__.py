@@ -19,8 +19,8 @@ from bench.gpu.measure import GREEDY, Sizes
 from bench.gpu.shapes import config_of, engine_on, random_model
 from bench.report import summary, table
 from worker.engine.options import EngineOptions
-from worker.engine.placement import configure_cuda, release_memory
 from worker.engine.protocol import Sampling
+from worker.loading.placement import configure_cuda, release_memory
 
 # A kernel that hangs must not cost the measurements.
 TEST_SECONDS = 360
@@ -33,7 +33,7 @@ PREFILL = ["Prefill", "Tokens", "First token, ms", "Products alone, ms", "Share"
 def run_tests() -> tuple[bool, str]:
     """Whether they passed, and pytest's account. Those that need no GPU are left to `make test`."""
     command = [sys.executable, "-m", "pytest", "--noconftest", "-q", "--tb=short", "-rfEs", "--disable-warnings"]
-    command += ["tests/engine/cuda", "--ignore=tests/engine/cuda/test_without_a_gpu.py"]
+    command += ["tests/worker/engine/cuda", "--ignore=tests/worker/engine/cuda/test_without_a_gpu.py"]
     if find_spec("xdist"):  # Most of their time goes on compiling.
         command += ["--numprocesses", str(min(os.cpu_count() or 1, 12)), "--dist", "worksteal"]
     environment = os.environ | {"TRITON_INTERPRET": str(int(not torch.cuda.is_available()))}

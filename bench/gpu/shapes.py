@@ -5,12 +5,12 @@ from typing import Any
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedModel
 
-from worker.engine.batching import BatchingEngine
-from worker.engine.batching_loader import load_batching
+from worker.engine.batching.build import load_batching
+from worker.engine.batching.engine import BatchingEngine
 from worker.engine.fallbacks import Fallbacks
 from worker.engine.options import EngineOptions
-from worker.engine.placement import Placement, place
-from worker.engine.weights import Weights
+from worker.loading.placement import Placement, place
+from worker.loading.weights import Weights
 
 _FIELDS = "hidden_size intermediate_size num_hidden_layers num_attention_heads num_key_value_heads head_dim vocab_size"
 _SHAPES: dict[str, tuple[str, tuple[int, ...], dict[str, Any]]] = {

@@ -11,10 +11,10 @@ for module in (
     "pydantic.v1",  # FastAPI looks for it.
     "bench.harness.workers",
     "transformers.models.llama.modeling_llama",
-    "worker.checkpoint",
-    "worker.engine.loader",
+    "worker.loading.checkpoint",
+    "worker.engine.build",
     "worker.layouts",
-    "worker.text.loader",
+    "worker.text.checkpoint",
 ):
     import_module(module)
 gc.freeze()  # Otherwise each child's first collection walks all this, and so copies it.

@@ -11,7 +11,7 @@ from redis.retry import Retry
 
 from bench.harness.processes import Process, wait_until
 from cli.embedded_redis import LOOPBACK, REDIS_ENVIRONMENT, free_port
-from shared.conda import find_or_fetch
+from shared.system.programs import find_or_fetch
 
 
 class RedisServer:

@@ -15,7 +15,7 @@ from bench.harness.workers import Quirks, run_worker
 from cli.connection import UnreachableError, with_link
 from cli.flags import flag_of
 from cli.main import main
-from shared.fleet import ModelStatus, WorkerStatus, survey_model
+from shared.queue.fleet import ModelStatus, WorkerStatus, survey_model
 
 MODEL = "tiny"
 

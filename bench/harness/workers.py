@@ -14,7 +14,7 @@ from cli.serving import serve
 from shared import logs
 from shared.settings import WorkerSettings
 from worker.engine.protocol import Engine, EngineInfo, Output, Report, Request
-from worker.load import load_model
+from worker.loading.load import load_model
 from worker.model import Model
 from worker.text.profile import TextProfile
 from worker.text.vocabulary import Vocabulary

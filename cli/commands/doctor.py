@@ -9,7 +9,7 @@ from typing import Any, Literal
 from cli.connection import UnreachableError, with_link
 from cli.models import require_packages
 from shared.errors import FatalError
-from shared.link import Link
+from shared.redis.link import Link
 from shared.settings import RedisSettings, cache_dir
 
 Finding = tuple[Literal["ok", "note", "FAIL"], str]
@@ -75,7 +75,7 @@ def _device() -> Iterator[Finding]:
 
 
 def _compiler() -> Iterator[Finding]:
-    from worker.engine.native.build import build
+    from worker.engine.cpu.build import build
     from worker.engine.options import EngineOptions
     from worker.engine.protocol import UnsupportedError
 
@@ -88,7 +88,7 @@ def _compiler() -> Iterator[Finding]:
 
 
 def _memory() -> Iterator[Finding]:
-    from worker.engine.hardware import available_cores, available_memory
+    from worker.loading.hardware import available_cores, available_memory
 
     free = available_memory()
     summary = f"{free / _GIB:.1f} GiB are free, and {available_cores()} cores within reach."

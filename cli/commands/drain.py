@@ -5,11 +5,11 @@ import asyncio
 from functools import partial
 
 from cli.connection import with_link
-from shared import scripts
 from shared.errors import FatalError
-from shared.fleet import survey
-from shared.keys import ModelKeys
-from shared.link import Link
+from shared.queue import scripts
+from shared.queue.fleet import survey
+from shared.redis.link import Link
+from shared.redis.names import ModelKeys
 from shared.settings import RedisSettings
 
 

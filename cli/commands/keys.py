@@ -12,8 +12,8 @@ from cli.connection import with_link
 from cli.tables import new_console, table
 from shared.api_keys import HIGHEST_PRIORITY, LOWEST_PRIORITY, ApiKey, hashed, new_key, read_keys, write_key
 from shared.errors import FatalError
-from shared.keys import OPEN_GATEWAYS
-from shared.link import Link
+from shared.redis.link import Link
+from shared.redis.names import OPEN_GATEWAYS
 from shared.settings import RedisSettings
 
 _COLUMNS = ("id", "name", "models", "requests/min", "tokens/min", "concurrency", "priority", "")

@@ -5,13 +5,13 @@ import sys
 from functools import cache
 
 from cli.models import require_packages
-from shared.models_dir import as_hub_id
+from shared.models.files import as_hub_id
 from shared.settings import PullSettings
 
 
 def run(settings: PullSettings, arguments: argparse.Namespace) -> None:
     require_packages("worker")
-    from worker.load import pull  # It needs the packages just checked for.
+    from worker.loading.load import pull  # It needs the packages just checked for.
 
     @cache  # So that each step is said once.
     def report(progress: str) -> None:

@@ -12,7 +12,7 @@ from rich.text import Text
 from cli.connection import UnreachableError, with_link
 from cli.tables import new_console, table
 from shared.errors import FatalError
-from shared.fleet import Fleet, WorkerStatus, survey
+from shared.queue.fleet import Fleet, WorkerStatus, survey
 from shared.settings import RedisSettings
 
 _COLUMNS = ("worker", "state", "pid", "running", "served", "engine", "device", "type", "")

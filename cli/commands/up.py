@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable
 from functools import partial
 
-from api.listening import listen
+from api.http.listening import listen
 from cli.connection import UnreachableError, with_link
 from cli.flags import as_environment, flag_of, variable_of
 from cli.models import Served, find_models, require_packages
@@ -16,9 +16,9 @@ from cli.scaler import Scaler
 from cli.supervisor import Child, Supervisor
 from cli.welcome import reachable, welcome
 from shared.errors import FatalError
-from shared.fleet import survey_model
-from shared.keys import ModelKeys
-from shared.link import Link
+from shared.queue.fleet import survey_model
+from shared.redis.link import Link
+from shared.redis.names import ModelKeys
 from shared.settings import DEFAULT_MODEL, UpSettings
 
 # -P keeps the current folder off the path, where a user's own api.py or worker/ would shadow ours.
@@ -84,7 +84,7 @@ def _choose_models(given: list[str], settings: UpSettings) -> tuple[list[Served]
 def _shares(settings: UpSettings, num_kept: int, num_on_demand: int) -> dict[str, float]:
     """Each worker would otherwise size itself as if it were alone. Models that come and go seldom work at the same
     moment, so they share the memory but not the cores."""
-    from worker.engine.hardware import available_cores
+    from worker.loading.hardware import available_cores
 
     num_loaded = (num_kept + min(num_on_demand, settings.max_models)) * settings.workers
     memory = {

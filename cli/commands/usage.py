@@ -6,9 +6,9 @@ import json
 from cli.connection import with_link
 from cli.tables import new_console, table
 from shared.api_keys import ANYONE, read_keys
-from shared.fleet import model_names
-from shared.keys import ModelKeys
-from shared.link import Link
+from shared.queue.fleet import model_names
+from shared.redis.link import Link
+from shared.redis.names import ModelKeys
 from shared.settings import RedisSettings
 
 _COUNTS = ("requests", "prompt_tokens", "completion_tokens")

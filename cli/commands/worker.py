@@ -36,7 +36,7 @@ def run(settings: WorkerSettings, arguments: argparse.Namespace) -> None:
         raise FatalError(f"{model.name}, its aliases and its adapters each need a name of their own.")
 
     def load(report: "Report") -> "Model":
-        from worker.load import load_model  # It takes a while, in which the worker should show as loading.
+        from worker.loading.load import load_model  # It takes a while, in which the worker should show as loading.
 
         return load_model(file.source if file else model.given, settings, report, file)
 

@@ -3,7 +3,7 @@ import json
 import openai
 import pytest
 
-from api.body import MAX_NESTING
+from api.http.body import MAX_NESTING
 from tests.client import Stream, http, outcome, post
 
 TEXT = {"model": "gpt2", "prompt": "Hello", "max_tokens": 2, "temperature": 0}

@@ -11,7 +11,7 @@ from transformers import AutoTokenizer
 
 from api.dialects import DIALECTS
 from tests.client import Stream, http, outcome, post
-from tests.engine.support import reference_model, reference_tokens
+from tests.worker.engine.support import reference_model, reference_tokens
 
 STORY = [{"role": "user", "content": "Tell me a long story about a lighthouse."}]
 CHAT = {"model": "smol", "messages": STORY, "temperature": 0, "max_tokens": 14}

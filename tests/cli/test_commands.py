@@ -226,7 +226,10 @@ def test_a_gateway_only_install_names_the_extra_that_a_command_needs(command, ex
 def test_the_gpu_tests_and_benchmark_need_none_of_the_servers_packages():
     packages = ["msgspec", "pydantic_settings", "platformdirs", "psutil", "redis", "fastapi", "uvloop", "hypothesis"]
     packages += ["pydantic", "accelerate"]
-    tests = [f"tests.engine.cuda.{file.stem}" for file in Path(__file__).parents[1].glob("engine/cuda/test_*.py")]
+    tests = [
+        f"tests.worker.engine.cuda.{file.stem}"
+        for file in Path(__file__).parents[1].glob("worker/engine/cuda/test_*.py")
+    ]
     assert len(tests) > 4
     assert run_without(packages, f"import bench.engine, bench.gpu.__main__, {', '.join(tests)}").stderr == ""
 

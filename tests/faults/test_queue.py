@@ -9,7 +9,7 @@ from http.client import HTTPResponse
 import pytest
 
 from bench.harness.processes import wait_until
-from shared.link import TIMEOUT
+from shared.redis.link import TIMEOUT
 from tests.client import Stream, http, outcome, post, story
 
 

@@ -7,7 +7,7 @@ import time
 import pytest
 
 from bench.harness.processes import wait_until
-from shared.link import TIMEOUT, Link, RedisUnavailableError
+from shared.redis.link import TIMEOUT, Link, RedisUnavailableError
 from tests.client import Stream, http, post, story
 from tests.faults.conftest import KINDS
 from tests.faults.test_workers import start
@@ -158,7 +158,7 @@ def test_gateway_and_worker_may_start_before_redis(fleet):
 
 
 async def test_calls_that_queue_behind_a_frozen_redis_fail_together(stack, monkeypatch):
-    monkeypatch.setattr("shared.link.TIMEOUT", 0.2)
+    monkeypatch.setattr("shared.redis.link.TIMEOUT", 0.2)
     server = stack.redis()
     link = Link(server.url)
     await link.connect()

@@ -8,7 +8,7 @@ import trustme
 from bench.harness.processes import wait_until
 from cli.connection import with_link
 from cli.embedded_redis import free_port
-from shared.link import RedisUnsuitableError
+from shared.redis.link import RedisUnsuitableError
 from tests.client import Stream, post, story
 from tests.faults.conftest import KINDS
 from tests.faults.test_workers import start

@@ -5,8 +5,8 @@ from transformers import AutoTokenizer
 
 from bench.harness.workers import Quirks
 from tests.client import Stream, outcome, post, story
-from tests.engine.cuda.support import DEVICE
-from tests.engine.support import reference_model, reference_tokens
+from tests.worker.engine.cuda.support import DEVICE
+from tests.worker.engine.support import reference_model, reference_tokens
 
 
 @pytest.mark.timeout(900)

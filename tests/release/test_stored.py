@@ -1,16 +1,14 @@
 """What the release stored opens whole."""
 
 from bench.harness.processes import wait_until
+from tests.api.batches.test_batches import line, results, submit, wait_for
 from tests.client import http, outcome, post, story
-from tests.team.conftest import Team, bearer
-from tests.team.test_batches import line, results, submit, wait_for
+from tests.team import bearer
 
 LATER = {"prefer": "respond-async"}
 
 
-def test_keys_usage_files_batches_responses_and_jobs_of_the_release_open_whole(release, stack, tiny):
-    team = Team(stack, tiny)
-
+def test_keys_usage_files_batches_responses_and_jobs_of_the_release_open_whole(release, stack, team, tiny):
     def command(*words, **flags):
         process = release.baton(stack, *words, **flags)
         assert process.wait() == 0, process.log
@@ -63,8 +61,7 @@ def test_keys_usage_files_batches_responses_and_jobs_of_the_release_open_whole(r
     assert (again.output_text, again.usage.input_tokens) == (sequel.output_text, sequel.usage.input_tokens)
 
 
-def test_batch_workers_of_both_versions_share_a_batch_and_count_each_line_once(release, stack, tiny):
-    team = Team(stack, tiny)
+def test_batch_workers_of_both_versions_share_a_batch_and_count_each_line_once(release, stack, team):
     team.slow_worker(max_batch=4, worker_ttl=10)
     client = team.client(stack.gateway())
     runners = [release.baton(stack, "batch-worker"), team.batch_worker()]

@@ -3,10 +3,10 @@
 import msgspec
 import pytest
 
-from api.transcript import Transcript
+from api.jobs.transcript import Transcript
 from shared.errors import FatalError
 from shared.jobs import Job, Sampling
-from shared.redis_url import RedisUrl
+from shared.redis.url import RedisUrl
 
 JOB = (
     b'{"model":"m","dialect":"completions","created":1,"seed":7,"prompts":["a",[1]],"n":2,"max_tokens":3,'

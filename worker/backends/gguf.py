@@ -2,10 +2,10 @@
 
 from pathlib import Path
 
-from shared.conda import find_or_fetch
+from shared.system.programs import find_or_fetch
 from worker.backends.source import Source
-from worker.checkpoint import gguf_shards
 from worker.engine.protocol import Engine
+from worker.loading.checkpoint import gguf_shards
 from worker.text.profile import TextProfile
 
 ENGINES = ()

@@ -9,12 +9,12 @@ from pathlib import Path
 
 from shared.errors import FatalError
 from shared.settings import WorkerSettings, cache_dir
-from worker.checkpoint import locate
 from worker.engine.files import Checkpoint
-from worker.engine.hardware import available_cores
 from worker.engine.options import EngineOptions
 from worker.engine.protocol import Report
-from worker.imports import importing_transformers
+from worker.loading.checkpoint import locate
+from worker.loading.hardware import available_cores
+from worker.loading.imports import importing_transformers
 from worker.text.profile import TextProfile
 
 # Settings that only our own engines can follow.
@@ -51,7 +51,7 @@ class Source:
         """The folder in transformers' own layout, and its tokeniser and template."""
         with self.importing():
             from worker.layouts import as_native
-            from worker.text.loader import load_profile
+            from worker.text.checkpoint import load_profile
 
         with tempfile.TemporaryDirectory() as scratch:
             checkpoint = as_native(self.path, Path(scratch), partial(locate, report=self.report))

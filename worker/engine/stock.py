@@ -10,13 +10,13 @@ from typing import Any
 import torch
 from transformers import GenerationConfig
 
-from worker.engine.lora import Adapters
-from worker.engine.progress import LayerCount
+from worker.engine.batching.sequence import Sequence, Span
+from worker.engine.bridge.lora import Adapters
+from worker.engine.bridge.progress import LayerCount
 from worker.engine.protocol import Engine, EngineInfo, Output, Request
 from worker.engine.sampling import drawing
 from worker.engine.sampling.sampler import Sampler, advance
-from worker.engine.sequence import Sequence, Span
-from worker.engine.weights import input_device
+from worker.loading.weights import input_device
 
 # Gives the logits for the next token, and is then sent that token.
 Steps = Generator[torch.Tensor, int, None]

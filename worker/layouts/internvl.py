@@ -9,7 +9,7 @@ from transformers import GotOcr2ImageProcessorPil, InternVLConfig
 from transformers.utils.constants import IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_STD
 
 from shared.errors import FatalError
-from shared.turns import chat_template
+from shared.models.templates import chat_template
 from worker.engine.files import Checkpoint, read_tensors
 from worker.layouts.common import Original, Tensors, native_config, read_tokenizer, renamed, split_qkv
 

@@ -7,7 +7,7 @@ import torch
 from transformers import CLIPVisionConfig, LlavaConfig, LlavaImageProcessorPil, LlavaProcessor
 
 from shared.errors import FatalError
-from shared.turns import NAMED_TEMPLATES
+from shared.models.templates import NAMED_TEMPLATES
 from worker.engine.files import Checkpoint, read_json, read_tensors, weight_files
 from worker.layouts.common import Original, Tensors, native_config, read_tokenizer, renamed
 

@@ -3,7 +3,7 @@
 import re
 from pathlib import Path
 
-from shared.turns import CURIOUS_HUMAN, chat_template
+from shared.models.templates import CURIOUS_HUMAN, chat_template
 from worker.engine.files import Checkpoint, read_tensors
 from worker.layouts.common import Original, Tensors, native_config, read_tokenizer, renamed
 

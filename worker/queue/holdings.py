@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from shared.chunks import Acceptance, Chunk, Delta, Head, merge
 from shared.errors import Failure
-from worker.text.generation import Generation
+from worker.tasks.base import Generation
 
 
 @dataclass(eq=False)

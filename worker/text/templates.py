@@ -8,8 +8,8 @@ from typing import Any
 from jinja2 import TemplateSyntaxError
 
 from shared.errors import FatalError
-from shared.text_files import read_text
-from shared.turns import NAMED_TEMPLATES, names_a_file
+from shared.models.templates import NAMED_TEMPLATES, names_a_file
+from shared.system.text_files import read_text
 from worker.text.profile import Chat, ChatTemplate
 
 # A template's date must be the job's, or a worker that takes over after midnight would render another prompt.

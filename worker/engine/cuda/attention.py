@@ -5,12 +5,12 @@ from typing import NamedTuple
 
 import torch
 
-from worker.engine.attention import AttentionShape, LayerAttention
-from worker.engine.batch import Batch, Ints, StepSize, padded
+from worker.engine.batching.attention import AttentionShape, LayerAttention
+from worker.engine.batching.batch import Batch, Ints, StepSize, padded
+from worker.engine.batching.transfer import Parcel
 from worker.engine.cuda.kernels.attention import Partials, attend, merge
 from worker.engine.cuda.kernels.cache import PAGE_SIZE, HeadNorms, Rotation, rotate_and_cache
 from worker.engine.cuda.plan import Planner
-from worker.engine.transfer import Parcel
 
 # From this many tokens, a slow GPU with a long context may take long enough to be mistaken for hung.
 _LONG_STEP = 512

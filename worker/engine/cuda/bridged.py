@@ -6,12 +6,12 @@ from typing import Any
 
 import torch
 
-from worker.engine.bridge import BridgedModel
+from worker.engine.bridge.lora import Adapters
+from worker.engine.bridge.model import BridgedModel
 from worker.engine.cuda.attention import TritonAttention
 from worker.engine.cuda.graphs import MAX_TOKENS
 from worker.engine.cuda.kernels.launch import gpu_of
 from worker.engine.cuda.model import Forward, Step
-from worker.engine.lora import Adapters
 
 
 class TritonBridge(Forward):

@@ -4,9 +4,10 @@ from functools import partial
 
 from transformers import PreTrainedModel
 
-from worker.engine.attention import AttentionShape, SplitAttention
-from worker.engine.batch import PagedModel
-from worker.engine.bridge import BridgedModel
+from worker.engine.batching.attention import AttentionShape, SplitAttention
+from worker.engine.batching.batch import PagedModel
+from worker.engine.bridge.lora import Adapters
+from worker.engine.bridge.model import BridgedModel
 from worker.engine.cuda.attention import TritonAttention
 from worker.engine.cuda.bridged import TritonBridge
 from worker.engine.cuda.decoder import TritonDecoder
@@ -15,10 +16,9 @@ from worker.engine.cuda.kernels.launch import IS_INTERPRETED
 from worker.engine.cuda.model import CudaModel
 from worker.engine.decoder.families import describe
 from worker.engine.decoder.source import ModuleWeights
-from worker.engine.lora import Adapters
-from worker.engine.placement import Placement
 from worker.engine.protocol import UnsupportedError
 from worker.engine.sampling.sampler import SamplingKernels
+from worker.loading.placement import Placement
 
 
 def build_on_triton(

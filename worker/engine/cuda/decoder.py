@@ -5,6 +5,7 @@ from typing import NamedTuple
 import torch
 from torch.nn.functional import embedding, linear
 
+from worker.engine.bridge.lora import Adapters, LoraStack
 from worker.engine.cuda.attention import TritonAttention
 from worker.engine.cuda.graphs import MAX_TOKENS
 from worker.engine.cuda.kernels.cache import HeadNorms, Rotation, signed_frequencies
@@ -12,7 +13,6 @@ from worker.engine.cuda.kernels.layers import add_and_norm, gate
 from worker.engine.cuda.model import Forward, Step
 from worker.engine.decoder.source import WeightSource, norm_weight
 from worker.engine.decoder.spec import Activation, DecoderSpec, Layer, Linear, Norm
-from worker.engine.lora import Adapters, LoraStack
 
 
 class _Product:

@@ -9,13 +9,13 @@ from typing import NamedTuple, Protocol
 import numpy as np
 import torch
 
-from worker.engine.batch import Batch, PagedModel, StepSize, padded
+from worker.engine.batching.batch import Batch, PagedModel, StepSize, padded
+from worker.engine.batching.transfer import Parcel
+from worker.engine.bridge.lora import NO_ADAPTER, Adapters
 from worker.engine.cuda import graphs
 from worker.engine.cuda.attention import Plan, TritonAttention
 from worker.engine.cuda.kernels.sampling import take_drawn
 from worker.engine.cuda.plan import MAX_DECODE_SPAN
-from worker.engine.lora import NO_ADAPTER, Adapters
-from worker.engine.transfer import Parcel
 
 
 class Step(NamedTuple):

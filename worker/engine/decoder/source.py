@@ -5,8 +5,8 @@ from typing import Any, Protocol
 
 import torch
 
+from worker.engine.bridge.lora import Pairs
 from worker.engine.decoder.spec import Norm
-from worker.engine.lora import Pairs
 
 
 class WeightSource(Protocol):

@@ -12,7 +12,7 @@ from queue import Empty, SimpleQueue
 import httpx
 
 from shared.errors import Code, Failure, brief
-from shared.waiting import back_off
+from shared.system.tasks import back_off
 from worker.engine.external.health import Health
 from worker.engine.external.server import LONGEST_SILENCE, Server, StatusError, events, seed_of
 from worker.engine.protocol import Engine, EngineInfo, Output, Request, generation_failed

@@ -11,7 +11,7 @@ import torch
 
 from shared.errors import FatalError, NoRoomError
 from worker.engine.options import EngineOptions
-from worker.engine.placement import free_memory, size_of
+from worker.loading.placement import free_memory, size_of
 
 logger = logging.getLogger(__name__)
 

@@ -12,7 +12,7 @@ from collections import deque
 from contextlib import suppress
 from pathlib import Path
 
-from shared.children import describe_exit, dying_with_parent
+from shared.system.children import describe_exit, dying_with_parent
 
 logger = logging.getLogger(__name__)
 

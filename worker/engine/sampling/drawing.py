@@ -15,9 +15,9 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from worker.engine.batching.transfer import upload
 from worker.engine.protocol import Sampling
 from worker.engine.sampling.penalties import NONE, Adjustment
-from worker.engine.transfer import upload
 
 NO_TOKEN = -1
 _COLDEST = 1e-5

@@ -5,8 +5,8 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from worker.engine.sequence import Sequence
-from worker.engine.transfer import upload
+from worker.engine.batching.sequence import Sequence
+from worker.engine.batching.transfer import upload
 
 NONE = -1
 

@@ -7,11 +7,11 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from worker.engine.batching.sequence import Sequence, Span
+from worker.engine.batching.transfer import Download, upload
 from worker.engine.protocol import Output, Score
 from worker.engine.sampling.drawing import GREEDY, NO_TOKEN, Draw
 from worker.engine.sampling.penalties import NONE, Adjustment, TokenCounts
-from worker.engine.sequence import Sequence, Span
-from worker.engine.transfer import Download, upload
 
 # JSON has no infinity; OpenAI reports an impossible token with this.
 _LOWEST_LOGPROB = -9999.0

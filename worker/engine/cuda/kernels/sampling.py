@@ -12,10 +12,10 @@ import triton
 import triton.language as tl
 from numpy.typing import NDArray
 
+from worker.engine.batching.transfer import Parcel, upload
 from worker.engine.cuda.kernels.launch import IS_INTERPRETED, await_inputs, check, jit, launch
 from worker.engine.sampling.drawing import DRAW, GREEDY, NO_TOKEN, Draw
 from worker.engine.sampling.penalties import ADJUSTMENT, Adjustment
-from worker.engine.transfer import Parcel, upload
 
 _BLOCK = 2**16 if IS_INTERPRETED else 4096
 _NO_TOKEN = tl.constexpr(NO_TOKEN)

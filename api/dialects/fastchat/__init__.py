@@ -1,0 +1,1 @@
+"""FastChat's worker and controller routes."""

@@ -1,0 +1,162 @@
+"""OpenAI's `/v1/chat/completions`: the request."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import AliasChoices, Field, field_validator
+
+from api.dialects.base import Count, Dialect, Schema, as_content, refusal, text_as_part, tiles_for
+from api.dialects.openai.chat_reply import ChatCompletion, ChatCompletionChunk, ChatReply
+from api.dialects.openai.common import MAX_LOGPROBS, OpenAIRequest
+from api.dialects.tools import MAX_TOOLS, Function, call_message, reasoning_options, tool_fields
+from shared.jobs import Job
+
+
+class TextPart(Schema):
+    type: Literal["text", "refusal"]
+    text: str = Field(validation_alias=AliasChoices("text", "refusal"))
+
+
+class ImageUrl(Schema):
+    url: str = Field(description="A data URL, or an http(s) one on a host that the operator has allowed.")
+    detail: str = Field("auto", description="If every image of a request says low, none is cut into tiles.")
+
+
+class ImagePart(Schema):
+    type: Literal["image_url"]
+    image_url: ImageUrl
+
+    @field_validator("image_url", mode="before", json_schema_input_type=ImageUrl | str)
+    @classmethod
+    def _as_object(cls, image: object) -> object:
+        return {"url": image} if isinstance(image, str) else image
+
+
+Part = Annotated[TextPart | ImagePart, Field(discriminator="type")]
+
+
+class CalledFunction(Schema):
+    name: str
+    arguments: str
+
+
+class ToolCall(Schema):
+    id: str = ""
+    type: Literal["function"] = "function"
+    function: CalledFunction
+
+
+class Message(Schema):
+    role: Literal["system", "developer", "user", "assistant", "tool", "function"]
+    content: Annotated[list[Part], Field(max_length=1024, fail_fast=True), text_as_part("text")] = []
+    name: str | None = None
+    reasoning_content: str | None = Field(None, validation_alias=AliasChoices("reasoning_content", "reasoning"))
+    tool_calls: list[ToolCall] = Field([], max_length=1024)
+    tool_call_id: str | None = None
+    function_call: CalledFunction | None = Field(None, description="The older form of tool_calls.")
+
+    def for_template(self) -> dict[str, Any]:
+        message = self.model_dump(exclude_none=True, include={"name", "reasoning_content", "tool_call_id"})
+        calls = [(call.id, call.function) for call in self.tool_calls]
+        calls += [("", self.function_call)] if self.function_call else []
+        message["role"] = "tool" if self.role == "function" else self.role
+        message["content"] = as_content([part.text if isinstance(part, TextPart) else None for part in self.content])
+        return message | call_message([(call_id, called.name, called.arguments) for call_id, called in calls])
+
+
+class FunctionTool(Schema):
+    type: Literal["function"] = "function"
+    function: Function
+
+
+class Named(Schema):
+    name: str
+
+
+class NamedTool(Schema):
+    type: Literal["function"] = "function"
+    function: Named
+
+
+class AllowedSet(Schema):
+    mode: Literal["auto", "required"]
+    tools: list[NamedTool]
+
+
+class AllowedTools(Schema):
+    type: Literal["allowed_tools"]
+    allowed_tools: AllowedSet
+
+
+class ChatRequest(OpenAIRequest):
+    messages: list[Message] = Field(min_length=1, max_length=4096, fail_fast=True)
+    max_completion_tokens: Count | None = Field(None, ge=1, description="Unset: until the context is full.")
+    max_tokens: Count | None = Field(None, ge=1, description="The older name of max_completion_tokens.")
+    logprobs: bool = False
+    top_logprobs: int = Field(0, ge=0, le=MAX_LOGPROBS)
+    tools: list[FunctionTool] = Field([], max_length=MAX_TOOLS, fail_fast=True)
+    tool_choice: Literal["auto", "none", "required"] | NamedTool | AllowedTools = "auto"
+    parallel_tool_calls: bool = True
+    functions: list[Function] = Field([], max_length=MAX_TOOLS, description="The older form of tools.")
+    function_call: Literal["auto", "none"] | Named = "auto"
+    reasoning_effort: str | None = None
+    chat_template_kwargs: dict[str, Any] = Field({}, description="Variables for the model's chat template.")
+    continue_final_message: bool = Field(False, description="Go on from the last message, which is the assistant's.")
+    add_generation_prompt: bool | None = Field(None, description="If given, the opposite of continue_final_message.")
+
+    def to_job(self, dialect: str) -> Job:
+        if self.top_logprobs and not self.logprobs:
+            raise refusal("top_logprobs", "It needs logprobs to be true")
+        if self.add_generation_prompt == self.continue_final_message:
+            raise refusal("add_generation_prompt", "Baton supports it only as the opposite of continue_final_message")
+        for index, message in enumerate(self.messages):
+            if message.role not in ("assistant", "function") and "content" not in message.model_fields_set:
+                raise refusal(f"messages[{index}].content", "Field required")
+        return self._sampled(
+            dialect,
+            messages=[message.for_template() for message in self.messages],
+            is_continued=self.continue_final_message,
+            template_options=reasoning_options(self.reasoning_effort) | self.chat_template_kwargs,
+            constraint=self.constraint,
+            max_tokens=self.max_completion_tokens or self.max_tokens,
+            logprobs=self.top_logprobs if self.logprobs else None,
+            max_tiles=tiles_for(image.detail for image in self._images().values()),
+            **self._tools(),
+        )
+
+    def _tools(self) -> dict[str, Any]:
+        if self.functions and not self.tools:
+            tools, asked = [function.to_tool() for function in self.functions], self.function_call
+            forced = None if isinstance(asked, str) else asked.name
+            fields = tool_fields(tools, asked if isinstance(asked, str) else "required", parallel=False, forced=forced)
+            return fields | {"rendering": {"functions": True}}
+        tools, choice = [tool.function.to_tool() for tool in self.tools], self.tool_choice
+        if isinstance(choice, NamedTool):
+            return tool_fields(tools, "required", parallel=False, forced=choice.function.name)
+        if isinstance(choice, AllowedTools):
+            allowed = {tool.function.name for tool in choice.allowed_tools.tools}
+            return tool_fields(tools, choice.allowed_tools.mode, parallel=self.parallel_tool_calls, allowed=allowed)
+        return tool_fields(tools, choice, parallel=self.parallel_tool_calls)
+
+    def image_urls(self) -> list[tuple[str, str]]:
+        return [(field, image.url) for field, image in self._images().items()]
+
+    def _images(self) -> dict[str, ImageUrl]:
+        return {
+            f"messages[{turn}].content[{index}].image_url": part.image_url
+            for turn, message in enumerate(self.messages)
+            for index, part in enumerate(message.content)
+            if isinstance(part, ImagePart)
+        }
+
+
+DIALECTS = (
+    Dialect(
+        "chat",
+        "/v1/chat/completions",
+        ChatRequest,
+        ChatReply,
+        ChatCompletion,
+        ChatCompletionChunk,
+        ("/chat/completions",),
+    ),
+)

@@ -1,0 +1,1 @@
+"""What every route does with HTTP: bodies, errors, API keys and limits."""

@@ -1,0 +1,1 @@
+"""Submits jobs, and follows them to their end."""

@@ -1,0 +1,97 @@
+"""`/v1/jobs/{id}`: read or cancel a job from any gateway."""
+
+import re
+from typing import Any, Literal
+
+from fastapi import APIRouter, Request
+from starlette.responses import Response
+from typing_extensions import TypedDict
+
+from api.dialects import DIALECTS
+from api.gateway import Gateway
+from api.http.access import key_of
+from api.http.errors import ErrorBody, ErrorDetail, error_body, json_response
+from api.jobs.stored import JobGoneError, StoredJob
+from api.results import Result
+from shared.api_keys import ApiKey
+from shared.chunks import Head
+from shared.errors import Code
+from shared.jobs import Job
+from shared.queue import scripts
+
+Status = Literal["queued", "running", "completed", "failed", "cancelled"]
+
+
+class JobStatus(TypedDict):
+    id: str
+    object: Literal["job"]
+    url: str
+    model: str
+    created: int
+    status: Status
+    result: Any
+    error: ErrorDetail | None
+
+
+def describe_job(job_id: str, job: Job, status: Status) -> JobStatus:
+    return {
+        "id": job_id,
+        "object": "job",
+        "url": f"/v1/jobs/{job_id}",
+        "model": job.name,
+        "created": job.created,
+        "status": status,
+        "result": None,
+        "error": None,
+    }
+
+
+def job_routes(gateway: Gateway) -> APIRouter:
+    router = APIRouter(tags=["Jobs"], responses={"4XX": {"model": ErrorBody}})
+
+    async def find(job_id: str) -> StoredJob:
+        is_an_id = re.fullmatch(r"[0-9a-f]{32}", job_id)
+        if is_an_id and (stored := await StoredJob.find(gateway.link, gateway.catalog, job_id)):
+            return stored
+        raise JobGoneError
+
+    @router.get("/v1/jobs/{job_id}", response_model=JobStatus)
+    async def read_job(job_id: str, request: Request) -> Response:
+        """A job's status. Once it has completed, `result` is what the request would have returned."""
+        return json_response(await _describe(await find(job_id), key_of(request)))
+
+    @router.delete("/v1/jobs/{job_id}", response_model=JobStatus)
+    async def cancel_job(job_id: str, request: Request) -> Response:
+        """Cancel a job. One that has already ended stays as it is."""
+        stored = await find(job_id)
+        # Read first: a reader that hears of the cancellation may delete the job at once.
+        before = await _describe(stored, key_of(request))
+        await scripts.cancel(
+            gateway.link, stored.model, job=job_id, code=Code.CANCELLED, message="The job was cancelled."
+        )
+        try:
+            return json_response(await _describe(stored, key_of(request)))
+        except JobGoneError:
+            return json_response(before | {"status": "cancelled"})
+
+    return router
+
+
+async def _describe(stored: StoredJob, key: ApiKey) -> JobStatus:
+    status, job = await stored.read()
+    if job.key != key.id:
+        raise JobGoneError
+    if status != "ended":
+        return describe_job(stored.id, job, "running" if status == "running" else "queued")
+    result = Result(job)
+    async for chunks in stored.chunks_after(Head()):
+        result.extend(chunks)
+    if not result.is_done:
+        raise JobGoneError
+    if result.error:
+        described = describe_job(stored.id, job, "cancelled" if result.error.code == Code.CANCELLED else "failed")
+        described["error"] = error_body(result.error)["error"]
+    else:
+        described = describe_job(stored.id, job, "completed")
+        described["result"] = DIALECTS[job.dialect].reply(stored.id, job, None).whole(result)
+    return described

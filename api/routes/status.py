@@ -1,0 +1,137 @@
+"""The routes that say what is served and whether it works."""
+
+from datetime import UTC, datetime
+from typing import Literal
+
+from fastapi import APIRouter, Request
+from typing_extensions import TypedDict
+
+from api.gateway import Gateway
+from api.http.access import key_of, may_use
+from api.http.errors import ErrorBody
+from shared.errors import Code, RequestError
+from shared.models.registry import Card
+from shared.queue import scripts
+from shared.queue.fleet import Fleet, model_names, survey
+from shared.redis.names import ModelKeys
+
+
+class Health(TypedDict):
+    status: Literal["ok"]
+
+
+class ModelInfo(TypedDict):
+    id: str
+    object: Literal["model"]
+    created: int
+    owned_by: str
+    max_model_len: int | None
+    # Both are None until a worker has loaded it.
+    task: str | None
+    vision: bool | None
+    # As Anthropic's clients read it.
+    type: Literal["model"]
+    display_name: str
+    created_at: str
+    lifecycle: Literal["active"]
+
+
+class ModelList(TypedDict):
+    object: Literal["list"]
+    data: list[ModelInfo]
+
+
+class DeadJob(TypedDict):
+    id: str
+    model: str
+    time: int
+    worker: str
+    cause: str
+
+
+def status_routes(gateway: Gateway) -> APIRouter:
+    router = APIRouter(tags=["Status"], responses={"4XX": {"model": ErrorBody}, 503: {"model": ErrorBody}})
+
+    @router.get("/health")
+    @router.get("/healthz", include_in_schema=False)
+    async def health() -> Health:
+        """The gateway's process is up."""
+        return {"status": "ok"}
+
+    @router.get("/ready")
+    @router.get("/readyz", include_in_schema=False)
+    async def ready() -> Health:
+        """Redis answers, and some model has a ready worker."""
+        if not any(model.count("ready") for model in (await survey(gateway.link)).models):
+            raise RequestError(Code.NO_WORKER, "No worker is ready.")
+        return {"status": "ok"}
+
+    @router.get("/v1/fleet")
+    async def fleet() -> Fleet:
+        """Each model's queue and workers."""
+        return await survey(gateway.link)
+
+    @router.get("/v1/fleet/dead")
+    async def dead_jobs() -> list[DeadJob]:
+        """The last jobs of each model that were given up on, newest first."""
+        jobs = [
+            DeadJob(
+                id=fields[b"job"].decode(),
+                model=model,
+                time=int(entry.partition(b"-")[0]) // 1000,
+                worker=fields[b"worker"].decode(),
+                cause=fields[b"cause"].decode(),
+            )
+            for model in await model_names(gateway.link)
+            for entry, fields in await gateway.link.call("XREVRANGE", ModelKeys(model).dead, "+", "-", "COUNT", 20)
+        ]
+        return sorted(jobs, key=lambda job: -job["time"])
+
+    @router.post("/v1/fleet/workers/{worker_id}/drain", status_code=202)
+    async def drain_worker(worker_id: str, request: Request) -> Health:
+        """Ask a worker to hand over its jobs and stop. It needs an admin key."""
+        if not key_of(request).is_admin:
+            raise RequestError(Code.FORBIDDEN, "Draining a worker needs a key made with `baton keys add NAME --admin`.")
+        for model in (await survey(gateway.link)).models:
+            if any(worker.id == worker_id and worker.state != "failed" for worker in model.workers):
+                await scripts.drain(gateway.link, model.id, worker=worker_id)
+                return {"status": "ok"}
+        raise RequestError(Code.NOT_FOUND, f"There is no worker {worker_id[:100]!r}.")
+
+    async def cards_for(request: Request) -> dict[str, Card]:
+        await gateway.catalog.refresh()
+        key, cards = key_of(request), gateway.catalog.cards.items()
+        return {
+            name: card for name, card in cards if may_use(key, name, None if card.get("adapter") else card.get("base"))
+        }
+
+    @router.get("/v1/models")
+    @router.get("/v1/models/", include_in_schema=False)
+    @router.get("/models", include_in_schema=False)
+    async def list_models(request: Request) -> ModelList:
+        """The models that this key's requests are queued for, whether or not a worker is running now."""
+        return {"object": "list", "data": [_describe(name, card) for name, card in (await cards_for(request)).items()]}
+
+    @router.get("/v1/models/{model:path}")
+    async def read_model(model: str, request: Request) -> ModelInfo:
+        if model not in (cards := await cards_for(request)):
+            raise gateway.catalog.not_found(model)
+        return _describe(model, cards[model])
+
+    return router
+
+
+def _describe(name: str, card: Card) -> ModelInfo:
+    return {
+        "id": name,
+        "object": "model",
+        "created": int(card.get("created", 0)),
+        "owned_by": "baton",
+        "max_model_len": int(card["context_length"]) if "context_length" in card else None,
+        "task": card.get("task"),
+        "vision": card["vision"] == "1" if "vision" in card else None,
+        "type": "model",
+        "display_name": name,
+        "created_at": datetime.fromtimestamp(int(card.get("created", 0)), UTC).isoformat(),
+        "lifecycle": "active",
+    }

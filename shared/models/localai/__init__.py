@@ -1,0 +1,1 @@
+"""LocalAI's model files and their Go templates."""

@@ -1,0 +1,111 @@
+"""The models that are served, remembered so that a request costs no look-up and an emptied Redis can be refilled."""
+
+import asyncio
+import time
+from collections.abc import Callable
+from contextlib import suppress
+
+import msgspec
+
+from shared.errors import Code, RequestError
+from shared.jobs import Job
+from shared.models.localai.schema import ModelFile
+from shared.queue import scripts
+from shared.queue.fleet import model_names, survey_model
+from shared.redis.link import Link, RedisFullError, RedisUnavailableError
+from shared.redis.names import MODEL_NAME, MODELS
+
+Card = dict[str, str]
+
+_REFRESH_EVERY = 1.0
+
+
+class Catalog:
+    def __init__(self, link: Link, queue_timeout: float, files: list[ModelFile]) -> None:
+        """The models of `files` are known from the start, so that their requests wait for a worker."""
+        self._declared: dict[str, Card] = {file.name: {} for file in files}
+        self._declared |= {alias: {"base": file.name} for file in files for alias in file.aliases}
+        self.cards = dict(self._declared)
+        self._link = link
+        self._queue_timeout = queue_timeout
+        self._refreshing: asyncio.Task[None] | None = None
+
+    async def keep_fresh(self) -> None:
+        while True:
+            with suppress(RedisUnavailableError):
+                await self.refresh()
+            await asyncio.sleep(_REFRESH_EVERY)
+
+    async def refresh(self) -> None:
+        """Callers that overlap share one reading."""
+        if self._refreshing is None or self._refreshing.done():
+            self._refreshing = asyncio.create_task(self._read_cards())
+            self._refreshing.add_done_callback(lambda task: task.cancelled() or task.exception())
+        await asyncio.shield(self._refreshing)
+
+    async def route(self, job: Job, while_waiting: Callable[[], None]) -> Job:
+        """The job, addressed to the queue that serves its model."""
+        if not job.model:
+            await self.refresh()
+            job = msgspec.structs.replace(job, model=self.name_of(job.model))
+        await self._wait_for(job.model, while_waiting)
+        card = self.cards[job.model]
+        if base := card.get("base"):
+            job = msgspec.structs.replace(job, model=base, alias=job.model, adapter=card.get("adapter") or None)
+        return job
+
+    async def check(self, job: Job) -> None:
+        """Refuse what no worker need see."""
+        card = self.cards.get(job.name, {})
+        if vocab_size := card.get("vocab_size"):
+            job.check(
+                task=card.get("task", "generate"), has_vision=card.get("vision") == "1", vocab_size=int(vocab_size)
+            )
+            return
+        status = await survey_model(self._link, job.model)
+        if status and status.workers and status.count("failed") == len(status.workers):
+            raise RequestError(Code.NO_WORKER, f"{job.model} failed to load. {status.workers[-1].error}")
+
+    async def _wait_for(self, model: str, while_waiting: Callable[[], None]) -> None:
+        """While no model is known at all, the first worker may be on its way."""
+        deadline = time.monotonic() + self._queue_timeout
+        while model not in self.cards:
+            await self.refresh()
+            if model in self.cards:
+                break
+            if self.cards or not MODEL_NAME.fullmatch(model):
+                raise self.not_found(model)
+            if time.monotonic() > deadline:
+                message = f"No worker for {model}, or any other model, appeared in {self._queue_timeout:g} s."
+                raise RequestError(Code.NO_WORKER, message)
+            await asyncio.sleep(0.2)
+            while_waiting()
+
+    def name_of(self, asked: str) -> str:
+        """No name at all stands for the only model, if there is only one."""
+        models = [name for name, card in self.cards.items() if "base" not in card]
+        if (name := asked or (models[0] if len(models) == 1 else "")) not in self.cards:
+            raise self.not_found(name)
+        return name
+
+    def card_of(self, name: str) -> Card:
+        """For an alias, its model's."""
+        card = self.cards[name]
+        return card | self.cards.get(card.get("base", name), {})
+
+    def not_found(self, model: str) -> RequestError:
+        served = ", ".join(self.cards) or "none"
+        message = f"The model {model[:200]!r} is not served here. Those that are: {served}."
+        return RequestError(Code.MODEL_NOT_FOUND, message, "model")
+
+    async def _read_cards(self) -> None:
+        listed = await model_names(self._link)
+        # A name that has left the set was lost with Redis's data. A card deleted on its own is a retired model.
+        lost = {name: card for name, card in self.cards.items() if name not in listed and "context_length" in card}
+        names = sorted([*listed, *lost])
+        found = await asyncio.gather(*(scripts.card(self._link, name, remembered=lost.get(name)) for name in names))
+        stored = {name: scripts.as_dict(fields) for name, fields in zip(names, found, strict=True) if fields}
+        self.cards = dict(sorted((self._declared | stored).items()))
+        if unlisted := {*lost, *self._declared} - {*listed}:
+            with suppress(RedisFullError):
+                await self._link.call("SADD", MODELS, *unlisted)

@@ -1,0 +1,1 @@
+"""Each model's queue of jobs, and its workers, as Redis holds them."""

@@ -1,0 +1,82 @@
+"""What the fleet looks like now, for `/v1/fleet` and `baton status`."""
+
+import asyncio
+from typing import Literal
+
+from pydantic import BaseModel, Field
+
+from shared.queue import scripts
+from shared.redis.link import Link
+from shared.redis.names import MODEL_NAME, MODELS
+
+WorkerState = Literal["loading", "ready", "draining", "failed"]
+
+
+class WorkerStatus(BaseModel):
+    id: str
+    state: WorkerState
+    host: str
+    pid: int
+    running: int = Field(description="Jobs that it holds.")
+    served: int = Field(0, description="Jobs that it has finished.")
+    capacity: int = Field(0, description="Its `--max-batch`.")
+    progress: str | None = Field(None, description="What it is doing, while it loads.")
+    error: str | None = Field(None, description="Why it failed.")
+    engine: str | None = Field(None, description="batching, stock, pooling or external.")
+    path: str | None = Field(None, description="How the engine runs this model, such as fused or llama.cpp.")
+    fallback: str | None = Field(None, description="The faster ways that it had to give up, and why.")
+    device: str | None = None
+    dtype: str | None = None
+    adapters: str | None = Field(None, description="The names of its LoRA adapters, with spaces between.")
+    fingerprint: str | None = Field(None, description="A hash of its weights, tokeniser and template.")
+    kv_pages: int = 0
+    kv_pages_used: int = Field(0, description="Pages that running jobs hold.")
+
+
+class ModelStatus(BaseModel):
+    id: str
+    waiting: int
+    running: int
+    workers: list[WorkerStatus]
+    oldest_wait: float = Field(0, description="Seconds that the oldest waiting job, batches aside, has waited.")
+    totals: dict[str, int] = Field({}, description="The counts behind /metrics.")
+
+    def count(self, state: WorkerState) -> int:
+        return sum(worker.state == state for worker in self.workers)
+
+
+class Fleet(BaseModel):
+    models: list[ModelStatus]
+
+
+async def model_names(link: Link) -> list[str]:
+    names = (name.decode(errors="replace") for name in await link.call("SMEMBERS", MODELS))
+    return sorted(name for name in names if MODEL_NAME.fullmatch(name))
+
+
+async def survey_model(link: Link, model: str) -> ModelStatus | None:
+    """None if nothing is left of the model but its name, or that name is served from another model's queue."""
+    has_card, unfinished, oldest_ms, totals, found = await scripts.survey(link, model)
+    workers = [
+        WorkerStatus.model_validate(
+            {name: value for name, value in scripts.as_dict(fields).items() if value}
+            | {"id": worker_id.decode(), "running": running}
+        )
+        for worker_id, running, fields in found
+    ]
+    if not (has_card or unfinished or workers):
+        return None
+    running = sum(worker.running for worker in workers)
+    return ModelStatus(
+        id=model,
+        waiting=max(unfinished - running, 0),
+        running=running,
+        workers=workers,
+        oldest_wait=oldest_ms / 1000,
+        totals={name: int(count) for name, count in sorted(scripts.as_dict(totals).items()) if name != "v"},
+    )
+
+
+async def survey(link: Link) -> Fleet:
+    models = await asyncio.gather(*(survey_model(link, model) for model in await model_names(link)))
+    return Fleet(models=[model for model in models if model])

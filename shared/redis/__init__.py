@@ -1,0 +1,1 @@
+"""How a process talks to Redis, whatever it keeps there."""

@@ -1,0 +1,1 @@
+"""Child processes, fetched programs, background tasks and text files."""

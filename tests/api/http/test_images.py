@@ -1,0 +1,130 @@
+"""Images over HTTP."""
+
+import base64
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from types import SimpleNamespace
+
+import pytest
+from PIL import Image
+
+from bench.harness.stack import Stack
+from bench.harness.workers import Quirks
+from tests.client import Stream, outcome, post, story
+from tests.worker.support import data_url, noise, saved
+
+PICTURE = noise(48, 48)
+PNG = saved(PICTURE)
+
+
+def asking(*urls, text="What is this?", **fields):
+    parts = [{"type": "image_url", "image_url": {"url": url}} for url in urls]
+    messages = [{"role": "user", "content": [*parts, {"type": "text", "text": text}]}]
+    return story(None, 8, messages=messages, logprobs=True) | fields
+
+
+@pytest.fixture(scope="module")
+def host():
+    asked = []
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_GET(self):
+            asked.append(self.path)
+            redirects = {
+                "/moved": "/cat.png",
+                "/loop": "/loop",
+                "/away": f"http://localhost:{self.server.server_port}/x",
+            }
+            body = {"/cat.png": PNG, "/huge": PNG + bytes(300_000), "/page": b"<html>"}.get(self.path)
+            self.send_response(302 if self.path in redirects else 200 if body else 404)
+            self.send_header("location", redirects.get(self.path, ""))
+            self.end_headers()
+            self.wfile.write(body or b"")
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        yield SimpleNamespace(place=f"127.0.0.1:{server.server_port}", asked=asked)
+        server.shutdown()
+
+
+@pytest.fixture(scope="module")
+def fleet(tmp_path_factory, tiny_llava, tiny, host):
+    with Stack(tmp_path_factory.mktemp("vision")) as stack:
+        stack.redis()
+        stack.worker(tiny_llava, max_image_pixels=10**6, worker_ttl=10)
+        stack.worker(tiny, name="text", worker_ttl=10)
+        yield SimpleNamespace(gateway=stack.gateway(image_hosts=host.place, max_image_bytes=200_000), stack=stack)
+
+
+def choices(gateway, body):
+    return post(gateway, body).raise_for_status().json()["choices"]
+
+
+def test_one_picture_gives_one_reply_however_it_is_sent(fleet, host):
+    bare = base64.b64encode(PNG).decode()
+    expected = choices(fleet.gateway, asking(data_url(PNG)))
+    for url in [
+        bare,
+        base64.encodebytes(PNG).decode(),
+        base64.urlsafe_b64encode(PNG).decode().rstrip("="),
+        data_url(PNG, "jpeg"),
+        data_url(saved(PICTURE, "WEBP", lossless=True), "webp"),
+        data_url(saved(PICTURE.convert("RGBA"))),
+        f"http://{host.place}/cat.png",
+        f"http://{host.place}/moved",
+    ]:
+        assert choices(fleet.gateway, asking(url)) == expected
+    assert choices(fleet.gateway, asking(data_url(saved(noise(48, 48, 1), "JPEG"), "jpeg"))) != expected
+
+
+def test_colours_under_transparent_pixels_are_not_seen(fleet):
+    hidden = Image.merge("RGBA", (*PICTURE.split(), Image.new("L", PICTURE.size, 0)))
+    white = choices(fleet.gateway, asking(data_url(saved(Image.new("RGB", PICTURE.size, "white")))))
+    assert choices(fleet.gateway, asking(data_url(saved(hidden)))) == white
+
+
+def test_a_bad_image_gets_an_error_that_says_why(fleet, host):
+    for body, status, words in [
+        (asking(data_url(PNG)[:2002]), 400, "Image 1 cannot be decoded"),
+        (asking(data_url(PNG), data_url(PNG[:20])), 400, "Image 2 is not a whole"),
+        (asking("cat.png"), 400, "data:image/png;base64"),
+        (asking("file:///cat.png"), 400, "data:image/png;base64"),
+        (asking(data_url(saved(PICTURE, "BMP"))), 400, "not a PNG, JPEG, WebP or GIF"),
+        (asking(data_url(saved(Image.new("1", (9000, 9000))))), 400, "9000x9000 pixels, over the limit of 1000000"),
+        (asking(data_url(saved(Image.new("1", (9000, 1))))), 400, "at most 200 times"),
+        (asking(*[data_url(PNG)] * 33), 400, "at most 32 images"),
+        (asking(*[data_url(PNG)] * 30), 413, "limit of 200000 bytes"),
+        (asking(data_url(PNG), text="<image>"), 400, "2 image placeholders (<image>) for 1 images"),
+        (asking(data_url(PNG), model="text"), 400, "takes no images"),
+        (asking(f"http://{host.place}/huge"), 413, "limit of 200000 bytes"),
+        (asking(f"http://{host.place}/page"), 400, "not a PNG"),
+        (asking(f"http://{host.place}/gone"), 400, "answered 404"),
+        (asking(f"http://{host.place}/loop"), 400, "redirects more than"),
+    ]:
+        response = post(fleet.gateway, body)
+        assert (response.status_code, words in response.json()["error"]["message"]) == (status, True), response.text
+
+
+def test_only_listed_hosts_are_ever_asked(fleet, host):
+    host.asked.clear()
+    refusal = post(fleet.stack.gateway(), asking(f"http://{host.place}/cat.png")).json()["error"]
+    assert "--image-hosts" in refusal["message"]
+    other_name = host.place.replace("127.0.0.1", "localhost")
+    for url in (
+        f"http://{other_name}/cat.png",
+        f"http://{host.place}@{other_name}/cat.png",
+        f"http://{host.place}/away",
+    ):
+        assert "not among the hosts" in post(fleet.gateway, asking(url)).json()["error"]["message"]
+    assert host.asked == ["/away"]
+
+
+def test_a_reply_about_images_survives_its_worker(stack, tiny_llava):
+    stack.redis()
+    body = asking(data_url(PNG), data_url(saved(noise(60, 30))), max_tokens=100)
+    first, gateway = stack.worker(tiny_llava, Quirks(0.02), speculate=False), stack.gateway()
+    stream = Stream(gateway, body).started()
+    first.kill()
+    second = stack.worker(tiny_llava)
+    assert stream.outcome == outcome(post(gateway, body).json())
+    assert "taking over" in second.log

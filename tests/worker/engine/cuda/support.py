@@ -1,0 +1,47 @@
+"""These tests run on a GPU where there is one, and otherwise in Triton's interpreter. They use no conftest.py, so
+that they need no more packages than `python -m bench.gpu` does."""
+
+from importlib.util import find_spec
+from itertools import count, islice
+
+import pytest
+import torch
+
+from bench.gpu.shapes import random_model
+from tests.worker.engine import support
+from worker.engine.batching.sequence import Sequence, Span
+from worker.engine.bridge.lora import Adapters
+from worker.engine.cuda.decoder import TritonDecoder
+from worker.engine.cuda.kernels.launch import IS_INTERPRETED
+from worker.engine.cuda.model import CudaModel
+from worker.engine.decoder.families import describe
+from worker.engine.decoder.source import ModuleWeights
+from worker.engine.protocol import Request
+from worker.loading import placement
+
+DEVICE = "cpu" if IS_INTERPRETED else "cuda"
+needs_a_gpu = pytest.mark.skipif(IS_INTERPRETED, reason="no CUDA device")
+if not find_spec("psutil"):  # Only a CPU worker needs it, to see that the weights fit.
+    placement.free_memory = lambda device, real=placement.free_memory: 2**33 if device.type == "cpu" else real(device)
+
+
+def engine_for(folder, **settings):
+    return support.engine_for(folder, **{"device": DEVICE, "path": "triton"} | settings)
+
+
+def meta_model(config, dtype=torch.bfloat16):
+    model = random_model(config, "meta", dtype)
+    source, adapters = ModuleWeights(model), Adapters(model, {})
+    paged = CudaModel(TritonDecoder(describe(config, source), source, adapters), adapters)
+    paged.allocate(1024)
+    return paged
+
+
+def spans_of(lengths, cached=None, pages=None):
+    """Each of a sequence of its own, after `cached` of its tokens."""
+    spans, pages = [], pages or count()
+    for length, start in zip(lengths, cached or [0] * len(lengths), strict=True):
+        sequence = Sequence(Request(None, [0] * (start + length)))
+        sequence.pages.extend(islice(pages, -(-(start + length) // 16)))
+        spans.append(Span(sequence, start, start + length))
+    return spans

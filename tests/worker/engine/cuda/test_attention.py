@@ -1,0 +1,105 @@
+"""The attention kernels and their plan, against plain torch in float32."""
+
+import dataclasses
+import math
+import random
+
+import pytest
+import torch
+
+from tests.worker.engine.cuda.support import DEVICE, spans_of
+from worker.engine.batching.attention import AttentionShape, SdpaAttention
+from worker.engine.batching.batch import Batch, StepSize
+from worker.engine.cuda.attention import TritonAttention
+from worker.engine.cuda.kernels import launch
+from worker.engine.cuda.kernels.attention import Tile
+from worker.engine.cuda.plan import MAX_DECODE_SPAN, Planner
+
+PLAIN = AttentionShape(heads=4, kv_heads=2, dim=16, scale=0.3, window=None, device=torch.device(DEVICE))
+VARIANTS = {
+    "plain": {},
+    "window": {"window": 45},
+    "softcap": {"softcap": 1.5, "heads": 2},
+    "sinks": {"sinks": True, "window": 150},
+    "odd sizes": {"heads": 7, "kv_heads": 1, "dim": 24},
+    "wide group": {"heads": 32, "kv_heads": 1},
+}
+TOLERANCES = {"float32": 1e-4, "float16": 4e-3, "bfloat16": 3e-2}
+CASES = [(name, "float32") for name in VARIANTS] + [("sinks", "float16"), ("odd sizes", "bfloat16")]
+if DEVICE == "cuda":
+    VARIANTS |= {
+        "llama": {"heads": 32, "kv_heads": 8, "dim": 128},
+        "gemma": {"heads": 8, "kv_heads": 4, "dim": 256, "window": 1024, "softcap": 5.0},
+        "gpt-oss": {"heads": 64, "kv_heads": 8, "dim": 64, "window": 128, "sinks": True},
+        "phi3": {"heads": 32, "kv_heads": 32, "dim": 96},
+    }
+    CASES += [(name, "bfloat16") for name in ("llama", "gemma", "gpt-oss", "phi3", "wide group")]
+
+
+@pytest.fixture(autouse=True)
+def _room_to_split(monkeypatch):
+    monkeypatch.setattr(launch, "NO_GPU", launch.Gpu(80, multiprocessors=6))
+    launch.gpu_of.cache_clear()
+    yield
+    launch.gpu_of.cache_clear()
+
+
+@pytest.mark.parametrize(("variant", "dtype"), CASES)
+def test_prefill_decode_and_split_keys_equal_plain_attention_though_unwritten_slots_hold_nan(variant, dtype):
+    torch.manual_seed(0)
+    shape = dataclasses.replace(PLAIN, **VARIANTS[variant])
+    shape = dataclasses.replace(shape, sinks=torch.randn(shape.heads, device=DEVICE) if shape.sinks else None)
+    long = 2500 if DEVICE == "cuda" else 60 if variant == "wide group" else 270
+    lengths, num_pages = [long + 21, 37, 2], long // 16 + 8
+    pages = iter(random.Random(0).sample(range(num_pages), num_pages))
+    sequences = [span.sequence for span in spans_of(lengths, pages=pages)]
+    ours, plain = TritonAttention([shape], getattr(torch, dtype)), SdpaAttention([shape], torch.float32)
+    ours.allocate(num_pages)
+    plain.allocate(num_pages)
+    for pool in ours._caches[0]:
+        pool.fill_(math.nan)
+
+    done, has_split = [0] * len(lengths), False
+    for counts in ([long, 31, 0], [20, 5, 1], [1, 1, 1]):
+        spans = spans_of(counts, done)
+        for span, sequence in zip(spans, sequences, strict=True):
+            span.sequence = sequence
+        done, batch = [span.end for span in spans], Batch.of([span for span in spans if span.end], 16)
+        inputs = [
+            torch.randn(len(batch.ids), heads, shape.dim, device=DEVICE).to(ours.dtype)
+            for heads in (shape.heads, shape.kv_heads, shape.kv_heads)
+        ]
+        expected = plain.prepare(batch)(0, *(tensor.float() for tensor in inputs))
+        errors = (ours.prepare(batch)(0, *inputs) - expected).norm(dim=-1) / expected.norm(dim=-1)
+        assert errors.max() < TOLERANCES[dtype]
+        has_split |= ours.plan(batch)[3][:, 1].max() > 1
+    assert has_split
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_a_plan_covers_each_visible_key_once_and_fits_its_graph(seed, monkeypatch):
+    draw = random.Random(seed)
+    monkeypatch.setattr(launch, "NO_GPU", launch.Gpu(90, draw.choice([2, 40, 132])))
+    kv_heads, window = draw.choice([1, 2, 8]), draw.choice([None, None, 7, 300])
+    heads = kv_heads * draw.choice([1, 3, 4, 16, 48])
+    shape = dataclasses.replace(PLAIN, heads=heads, kv_heads=kv_heads, window=window, device=torch.device("meta"))
+    counts = [draw.choice([1, 1, 1, 2, 5, 16, 17, 90]) for _ in range(draw.randint(1, 12))]
+    batch = Batch.of(spans_of(counts, [int(draw.expovariate(draw.choice([0.1, 0.0003]))) for _ in counts]), 16)
+    planner = Planner.of(shape, torch.bfloat16)
+    graph = StepSize(sum(counts) + draw.randint(0, 3), len(counts), max(counts) > MAX_DECODE_SPAN, False)
+    tables = planner.plan(batch, graph)
+    assert [table.shape for table in tables] == [table.shape for table in planner.plan(Batch.of([], 16), graph)]
+
+    ranges, rows = [[] for _ in batch.ids], []
+    for tile in (Tile(*row) for table in tables[:2] for row in table.tolist()):
+        for index in range(tile.num_tokens):
+            ranges[tile.first_token + index].append((tile.key_start, tile.key_end))
+            first = tile.partials + index * tile.num_splits
+            assert tables[2][tile.first_token + index].tolist() == [first * (tile.num_splits > 1), tile.num_splits]
+            rows += [first + tile.split] * (tile.num_splits > 1)
+    for position, covered in zip(batch.positions, map(sorted, ranges), strict=True):
+        assert [start for start, _ in covered[1:]] == [end for _, end in covered[:-1]]
+        assert covered[0][0] <= max(position + 1 - (window or 2**30), 0) <= position < covered[-1][1]
+    assert len(set(rows)) == len(rows)
+    assert max(rows, default=0) < planner.partial_rows
+    assert not tables[2][len(batch.ids) :].any()

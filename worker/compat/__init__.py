@@ -1,0 +1,1 @@
+"""What a worker does only for FastChat's clients and LocalAI's model files."""

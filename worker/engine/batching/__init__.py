@@ -1,0 +1,1 @@
+"""The batching engine: continuous batching over a paged KV cache."""

@@ -1,0 +1,142 @@
+"""Attention over KV pages: the interface, and the back end in plain torch that the others are checked against."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from itertools import groupby
+from typing import Protocol
+
+import torch
+from torch.nn.functional import scaled_dot_product_attention
+
+from worker.engine.batching.batch import Batch
+
+# (layer, query, key, value) -> result, each [token, head, dim]. It stores the keys and values as it goes.
+LayerAttention = Callable[[int, torch.Tensor, torch.Tensor, torch.Tensor], torch.Tensor]
+
+# SDPA may hold queries x keys scores for each head at once, so a long span goes in pieces.
+_MAX_SCORES = 2**22
+
+
+@dataclass(frozen=True)
+class AttentionShape:
+    heads: int
+    kv_heads: int
+    dim: int
+    scale: float
+    window: int | None
+    device: torch.device
+    # Scores are squeezed to within this, as Gemma 2 has it.
+    softcap: float | None = None
+    # For each head, the score of a key that has no value, as gpt-oss has it.
+    sinks: torch.Tensor | None = None
+
+    @property
+    def values_per_token(self) -> int:
+        return 2 * self.kv_heads * self.dim
+
+
+class AttentionBackend(Protocol):
+    page_size: int
+    # Of its first layer.
+    device: torch.device
+
+    def allocate(self, num_pages: int) -> None: ...
+
+    def prepare(self, batch: Batch) -> LayerAttention:
+        """Do once what every layer of this step would otherwise repeat."""
+
+
+class SdpaAttention:
+    """Gathers each sequence's pages and calls SDPA on them. It runs on any device, in any type."""
+
+    page_size = 16
+
+    def __init__(self, shapes: list[AttentionShape], dtype: torch.dtype) -> None:
+        self.shapes, self.device, self.dtype = shapes, shapes[0].device, dtype
+        self.pools: list[torch.Tensor] = []  # For each layer: [key or value, page, offset, kv head, dim].
+
+    def allocate(self, num_pages: int) -> None:
+        self.pools = []
+        sizes = [(2, num_pages, self.page_size, shape.kv_heads, shape.dim) for shape in self.shapes]
+        self.pools = [torch.empty(size, device=self.device, dtype=self.dtype) for size in sizes]
+
+    def write(self, layer: int, slots: torch.Tensor, key: torch.Tensor, value: torch.Tensor) -> None:
+        keys, values = self.pools[layer].flatten(1, 2)
+        keys.index_copy_(0, slots, key.to(self.dtype))
+        values.index_copy_(0, slots, value.to(self.dtype))
+
+    def prepare(self, batch: Batch) -> LayerAttention:
+        slots = torch.from_numpy(batch.slots).to(self.device, torch.int64)
+        table = torch.from_numpy(batch.page_table).to(self.device)
+        starts, spans = batch.span_starts.tolist(), []
+        for first, last, total, pages in zip(starts, starts[1:], batch.lengths.tolist(), table, strict=False):
+            size = max(_MAX_SCORES // total, 1)
+            for start in range(first, last, size):
+                end = min(start + size, last)
+                spans.append((start, end, total - (last - end), pages))
+        masks = {
+            window: [self._mask(end - start, length, batch.window(window)) for start, end, length, _ in spans]
+            for window in {shape.window for shape in self.shapes}
+        }
+
+        def attend(layer: int, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor) -> torch.Tensor:
+            self.write(layer, slots, key, value)
+            shape, results = self.shapes[layer], []
+            for (start, end, length, pages), mask in zip(spans, masks[shape.window], strict=True):
+                gathered = self.pools[layer].index_select(1, pages[: -(-length // self.page_size)])
+                keys, values = gathered.flatten(1, 2)[:, None, :length].transpose(2, 3)  # [1, kv head, token, dim]
+                queries = query[None, start:end].transpose(1, 2)
+                results.append(_attention(queries, keys, values, mask, shape)[0].transpose(0, 1))
+            return torch.cat(results)
+
+        return attend
+
+    def _mask(self, num_queries: int, length: int, window: int) -> torch.Tensor | None:
+        if num_queries == 1 and length <= window:
+            return None
+        positions = torch.arange(length, device=self.device)
+        distance = positions[-num_queries:, None] - positions
+        return (distance >= 0) & (distance < window)
+
+
+def _attention(
+    queries: torch.Tensor, keys: torch.Tensor, values: torch.Tensor, mask: torch.Tensor | None, shape: AttentionShape
+) -> torch.Tensor:
+    if shape.softcap is None and shape.sinks is None:
+        return scaled_dot_product_attention(queries, keys, values, mask, scale=shape.scale, enable_gqa=True)
+    grouped = queries.unflatten(1, (shape.kv_heads, -1))
+    scores = (grouped @ keys[:, :, None].mT).flatten(1, 2).float() * shape.scale  # [1, head, query, key]
+    if shape.softcap:
+        scores = (scores / shape.softcap).tanh() * shape.softcap
+    if mask is not None:
+        scores = scores.masked_fill(~mask, -torch.inf)
+    total = scores.logsumexp(dim=-1, keepdim=True)
+    if shape.sinks is not None:
+        total = total.logaddexp(shape.sinks[:, None, None])
+    weights = (scores - total).exp().to(values.dtype)
+    return torch.flatten(weights.unflatten(1, (shape.kv_heads, -1)) @ values[:, :, None], 1, 2)
+
+
+class SplitAttention:
+    """For a model whose layers lie on several devices: each device has a back end, with the pages of its own layers."""
+
+    def __init__(
+        self, shapes: list[AttentionShape], new_backend: Callable[[list[AttentionShape]], AttentionBackend]
+    ) -> None:
+        runs = [list(run) for _, run in groupby(shapes, key=lambda shape: shape.device)]
+        self._backends = [new_backend(run) for run in runs]
+        self._places = [(backend, layer) for backend, run in enumerate(runs) for layer in range(len(run))]
+        self.page_size, self.device = self._backends[0].page_size, self._backends[0].device
+
+    def allocate(self, num_pages: int) -> None:
+        for backend in self._backends:
+            backend.allocate(num_pages)
+
+    def prepare(self, batch: Batch) -> LayerAttention:
+        prepared = [backend.prepare(batch) for backend in self._backends]
+
+        def attend(layer: int, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor) -> torch.Tensor:
+            backend, its_layer = self._places[layer]
+            return prepared[backend](its_layer, query, key, value)
+
+        return attend

@@ -1,0 +1,145 @@
+"""Builds the batching engine, on the fastest path that gives transformers' own answers."""
+
+import copy
+import logging
+from itertools import chain
+from typing import Any
+
+from shared.errors import FatalError, brief
+from worker.engine.batching.batch import PagedModel, StepSize
+from worker.engine.batching.engine import BatchingEngine
+from worker.engine.batching.pages import PagePool
+from worker.engine.batching.paths import Path, paths_for
+from worker.engine.batching.scheduler import Scheduler
+from worker.engine.batching.selfcheck import SelfCheck, verify_sampling
+from worker.engine.batching.sizing import size_pool, step_budget
+from worker.engine.bridge.lora import Adapters
+from worker.engine.bridge.model import check_class, install_attention
+from worker.engine.bridge.vision import VisionTower, check_separable, take_language_model
+from worker.engine.fallbacks import Fallbacks
+from worker.engine.options import EngineOptions
+from worker.engine.protocol import EngineInfo, UnsupportedError
+from worker.engine.sampling.sampler import Sampler, SamplingKernels
+from worker.loading.placement import Placement, free_memory, release_memory
+from worker.loading.weights import Weights, is_multimodal
+
+logger = logging.getLogger(__name__)
+
+
+def load_batching(
+    weights: Weights,
+    placement: Placement,
+    options: EngineOptions,
+    context_length: int,
+    sample: list[int],
+    fallbacks: Fallbacks,
+) -> BatchingEngine:
+    """Raises UnsupportedError for a model that it cannot run rightly."""
+    config = weights.outline.config
+    if is_multimodal(config):
+        check_separable(config, needs_images=options.vision)
+    check_class(weights.outline)
+    paths = paths_for(config.get_text_config(), options, placement)
+    loaded = _Loaded(weights, placement, options, context_length, sample)
+    path, paged, kernels = _first_that_works(paths, loaded, fallbacks)
+    loaded.model = None
+    release_memory()
+
+    budget, max_spans = step_budget(options, placement.device), max(options.max_batch, path.spare_rows)
+    graphs = paged.graph_sizes(budget, max_spans) if options.compile else []
+    num_pages, context_length = size_pool(paged, graphs, options, loaded.shapes, placement.dtype, context_length)
+    if graphs:
+        weights.report("recording and checking CUDA graphs")
+        _record(paged, graphs, num_pages, context_length, loaded.check, fallbacks)
+    else:
+        paged.allocate(num_pages)
+    scheduler = Scheduler(
+        PagePool(num_pages),
+        page_size=paged.page_size,
+        budget=budget,
+        context_length=context_length,
+        spare_rows=path.spare_rows if options.speculate else 0,
+        tile_budget=16 if placement.device.type == "cuda" else 1,
+    )
+    vocab_size = config.get_text_config().vocab_size
+    info = EngineInfo("batching", path.name, *placement.labels, context_length, vocab_size, num_pages)
+    return BatchingEngine(info, paged, scheduler, Sampler(kernels), loaded.vision)
+
+
+class _Loaded:
+    """A checkpoint in memory, which each path in turn can try."""
+
+    def __init__(
+        self, weights: Weights, placement: Placement, options: EngineOptions, context_length: int, sample: list[int]
+    ) -> None:
+        self._weights, self._placement, self._options = weights, placement, options
+        self.model: Any = self._read()
+        weights.report("packing and checking weights")
+        is_quantized = bool(placement.quantization)
+        self.check = SelfCheck(self.model, self._adapters, sample, context_length, is_quantized=is_quantized)
+        self.shapes = install_attention(self.model)
+
+    def build(self, path: Path, *, is_last: bool) -> tuple[PagedModel, SamplingKernels]:
+        if self.model is None:
+            self.model = self._read()
+            install_attention(self.model)
+        model, vocab_size = self.model, self.model.config.vocab_size
+        if path.consumes:
+            # Weights that still lie in their file cost nothing to keep. Others are kept if they fit twice.
+            has_room = free_memory(self._placement.device) > 1.25 * model.get_memory_footprint()
+            self.model = _sharing_weights(model, self._adapters) if has_room and not is_last else None
+        paged, kernels = path.build(model, self.shapes, self._adapters)
+        paged.allocate(self.check.num_pages())
+        self.check.verify(paged)
+        verify_sampling(kernels, vocab_size, self.shapes[0].device)
+        return paged, kernels
+
+    def _read(self) -> Any:
+        model, self.vision = self._weights.read(self._placement), None
+        self._adapters = Adapters(model, self._options.adapters)
+        if is_multimodal(model.config):
+            model, rest = take_language_model(model), model
+            self.vision = VisionTower(rest, self._adapters) if self._options.vision else None
+        return model
+
+
+def _first_that_works(
+    paths: list[Path], loaded: _Loaded, fallbacks: Fallbacks
+) -> tuple[Path, PagedModel, SamplingKernels]:
+    for path in paths:
+        try:
+            return path, *loaded.build(path, is_last=path is paths[-1])
+        except FatalError:
+            raise
+        except Exception as error:
+            logger.debug("The %s path failed.", path.name, exc_info=True)
+            cause = brief(error)
+        if path is not paths[-1]:
+            fallbacks.add(f"the {path.name} path", cause)
+        release_memory()
+    raise UnsupportedError(cause)
+
+
+def _record(
+    paged: PagedModel,
+    graphs: list[StepSize],
+    num_pages: int,
+    context_length: int,
+    check: SelfCheck,
+    fallbacks: Fallbacks,
+) -> None:
+    """A graph holds the addresses of its pages, so only now can the ones that will serve be checked."""
+    paged.allocate(max(num_pages, check.num_pages(graphs[0].tokens)))
+    try:
+        paged.record(graphs, max(context_length, check.length))
+        check.verify_graphs(paged, graphs)
+    except Exception as error:
+        logger.debug("The CUDA graphs failed.", exc_info=True)
+        paged.forget_graphs()
+        fallbacks.add("CUDA graphs", brief(error))
+
+
+def _sharing_weights(model: Any, adapters: Adapters) -> Any:
+    """A copy of the model's modules around the same tensors."""
+    shared = chain(model.parameters(), model.buffers(), [adapters])
+    return copy.deepcopy(model, {id(one): one for one in shared})

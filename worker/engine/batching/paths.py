@@ -1,0 +1,118 @@
+"""The ways to run a model on a device, fastest first. The last is always plain torch."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from importlib.util import find_spec
+from typing import Any
+
+from transformers import PreTrainedModel
+
+from shared.errors import FatalError, install_line
+from worker.engine.batching.attention import AttentionShape, SdpaAttention, SplitAttention
+from worker.engine.batching.batch import PagedModel
+from worker.engine.bridge.lora import Adapters
+from worker.engine.bridge.model import BridgedModel
+from worker.engine.cpu.attention import NativeAttention
+from worker.engine.cpu.fused import FusedModel
+from worker.engine.cpu.modules import pack_modules
+from worker.engine.cpu.packing import Packer
+from worker.engine.decoder.families import describe, has_spec
+from worker.engine.decoder.source import ModuleWeights
+from worker.engine.options import EngineOptions
+from worker.engine.protocol import UnsupportedError
+from worker.engine.sampling import drawing
+from worker.engine.sampling.sampler import SamplingKernels
+from worker.loading.placement import Placement
+
+Shapes = list[AttentionShape]
+Built = tuple[PagedModel, SamplingKernels]
+
+
+@dataclass(frozen=True)
+class Path:
+    name: str
+    build: Callable[[PreTrainedModel, Shapes, Adapters], Built]
+    # Why it is not for this model or these settings. That is no fault, so passing over it is no falling back.
+    obstacle: str | None
+    # The size of step that costs little more than one token, and so the room for speculation.
+    spare_rows: int = 0
+    # It takes the model's weights away as it packs them.
+    consumes: bool = False
+
+
+def paths_for(config: Any, options: EngineOptions, placement: Placement) -> list[Path]:
+    """Those that apply; or the one that --path names, or a FatalError that says why it does not."""
+    paths = [
+        *_cpu_paths(config, options, placement),
+        *_triton_paths(config, options, placement),
+        _eager_path(placement),
+    ]
+    if options.path == "auto":
+        return [path for path in paths if not path.obstacle]
+    path = next(path for path in paths if path.name == options.path)
+    if path.obstacle:
+        raise FatalError(f"--path is {path.name}, but {path.obstacle}.")
+    return [path]
+
+
+def _cpu_paths(config: Any, options: EngineOptions, placement: Placement) -> list[Path]:
+    def packer() -> Packer:
+        assert placement.kernels
+        return Packer(placement.kernels, int8=placement.kernels_quantize)
+
+    def fused(model: PreTrainedModel, *_: object) -> Built:
+        source, packing = ModuleWeights(model), packer()
+        return FusedModel(describe(model.config, source), source, packing), packing.kernels
+
+    def packed(model: PreTrainedModel, shapes: Shapes, adapters: Adapters) -> Built:
+        packing = packer()
+        attention = NativeAttention(packing.kernels, shapes)
+        pack_modules(model, packing)
+        return BridgedModel(model, attention, adapters), packing.kernels
+
+    obstacle = None if placement.kernels else "that path is for a CPU, with its compiled kernels"
+    unfused = obstacle or _why_no_spec(config, placement, "packed")
+    if not unfused and options.adapters:
+        unfused = "that path takes no adapters; try --path packed"
+    elif not unfused and (config.hidden_size % 32 or config.intermediate_size % 16):
+        unfused = "this model's layers are not a multiple of 32 wide; try --path packed"
+    rows = placement.kernels.lanes if placement.kernels else 0
+    return [Path("fused", fused, unfused, rows, consumes=True), Path("packed", packed, obstacle, rows, consumes=True)]
+
+
+def _triton_paths(config: Any, options: EngineOptions, placement: Placement) -> list[Path]:
+    def build(model: PreTrainedModel, shapes: Shapes, adapters: Adapters, *, has_spec: bool) -> Built:
+        if not find_spec("triton"):
+            raise UnsupportedError(f"Triton is not installed (install it with: {install_line('triton')})")
+        from worker.engine.cuda.build import build_on_triton  # Slow to import, and a CPU worker needs none of it.
+
+        return build_on_triton(model, shapes, adapters, placement, has_spec=has_spec)
+
+    obstacle = None if _wants_triton(options, placement) else "that path is for a GPU"
+    unfused = obstacle or _why_no_spec(config, placement, "triton-attention")
+    return [
+        Path("triton", partial(build, has_spec=True), unfused, spare_rows=32),
+        Path("triton-attention", partial(build, has_spec=False), obstacle, spare_rows=32),
+    ]
+
+
+def _wants_triton(options: EngineOptions, placement: Placement) -> bool:
+    """The interpreter is far too slow to choose unasked."""
+    return placement.device.type == "cuda" or options.path != "auto"
+
+
+def _eager_path(placement: Placement) -> Path:
+    def eager(model: PreTrainedModel, shapes: Shapes, adapters: Adapters) -> Built:
+        attention = SplitAttention(shapes, partial(SdpaAttention, dtype=placement.dtype))
+        return BridgedModel(model, attention, adapters), drawing
+
+    return Path("eager", eager, "the CPU kernels do the quantising" if placement.kernels_quantize else None)
+
+
+def _why_no_spec(config: Any, placement: Placement, other_path: str) -> str | None:
+    if not has_spec(config):
+        return f"that path does not know this {config.model_type} model; try --path {other_path}"
+    if placement.library_quantizes or placement.is_split:
+        return f"that path takes only plain weights on one device; try --path {other_path}"
+    return None

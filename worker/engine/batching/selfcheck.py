@@ -1,0 +1,223 @@
+"""Checks a way of running a model against transformers' own forward pass, row by row, before it serves."""
+
+import random
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
+from dataclasses import replace
+from functools import partial
+from itertools import cycle, islice
+from typing import Any, NamedTuple
+
+import torch
+from torch.nn.functional import linear
+from torch.overrides import TorchFunctionMode
+from transformers import PreTrainedModel
+
+from worker.engine.batching.batch import NO_WINDOW, Batch, PagedModel, StepSize
+from worker.engine.batching.sequence import Sequence, Span
+from worker.engine.bridge.lora import Adapters
+from worker.engine.protocol import Request, UnsupportedError
+from worker.engine.sampling import drawing
+from worker.engine.sampling.drawing import GREEDY, Draw
+from worker.engine.sampling.penalties import Adjustment
+from worker.engine.sampling.sampler import SamplingKernels
+from worker.loading.placement import torch_dtype_for
+from worker.loading.weights import input_device
+
+_PAGE = 16
+# The length of the texts, and of the windows. On a CPU they only just pass a page, since every token adds to a
+# worker's start. On a GPU they are long enough for attention to be split, and to skip keys.
+_SIZES = {"cpu": (21, 7), "cuda": (230, 37)}
+_SHORT_SPAN = 8
+_MOST_COLUMNS = 8192
+
+
+class _InFloat32(TorchFunctionMode):
+    """torch is very slow to multiply a 16-bit type that the processor lacks, so this widens a slice at a time."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is not linear or kwargs or type(args[1]) is not torch.nn.Parameter or args[1].dtype == torch.float32:
+            return func(*args, **kwargs or {})
+        x, weight, bias = args[0], args[1], args[2] if len(args) > 2 else None
+        out = torch.cat([linear(x.float(), rows.float()) for rows in weight.split(512)], dim=-1)
+        return (out if bias is None else out + bias).to(x.dtype)
+
+
+class _Text(NamedTuple):
+    tokens: list[int]
+    adapter: str | None
+    # transformers' own, after each token.
+    logits: torch.Tensor
+
+
+_Step = list[tuple[Span, _Text]]
+
+
+class _Reader:
+    """A sequence that reads one of the texts."""
+
+    def __init__(self, text: _Text, pages: Iterator[int], length: int) -> None:
+        self.text, self.position, self._length = text, 0, length
+        self._sequence = Sequence(Request(None, text.tokens[:length], adapter=text.adapter))
+        self._sequence.pages.extend(islice(pages, -(-length // _PAGE)))
+
+    def read(self, count: int, *, wanted: int | None = None) -> tuple[Span, _Text]:
+        """The next tokens, with logits for the last `wanted` of them. Past its end, it reads its last ones again."""
+        self.position = min(self.position + count, self._length)
+        span = Span(self._sequence, self.position - count, self.position)
+        span.wanted = range(span.end - (count if wanted is None else wanted), span.end)
+        return span, self.text
+
+
+class SelfCheck:
+    def __init__(
+        self, model: PreTrainedModel, adapters: Adapters, sample: list[int], context_length: int, *, is_quantized: bool
+    ) -> None:
+        """Call this while the model is still as transformers loaded it. `sample` is a few ids of ordinary text."""
+        device, config = input_device(model), model.config.get_text_config()
+        self._device, (length, window) = device, _SIZES[device.type]
+        self.length = max(min(length, context_length), 8)
+        own_window = getattr(config, "sliding_window", None)
+        self._window = window if own_window and window < own_window < context_length else NO_WINDOW
+        stride = -(-config.vocab_size // _MOST_COLUMNS)
+        self._columns = slice((config.vocab_size - 1) % stride, None, stride)
+        # Rounding moves a row of 16-bit logits by up to a tenth, while a wrong page, mask or row leaves little of it.
+        self._tolerance = 0.4 if is_quantized else 0.002 if model.dtype == torch.float32 else 0.25
+
+        is_mixture = any("expert" in name for name, _ in model.named_modules())
+        texts = [
+            _text(sample, number, self.length) for number in range(3 if is_mixture or device.type == "cuda" else 2)
+        ]
+        # transformers' SDPA leaves soft-capping out, and its eager attention overflows 16 bits on Qwen2.
+        has_sdpa = model._supports_sdpa and not getattr(config, "attn_logit_softcapping", None)
+        model.set_attn_implementation("sdpa" if has_sdpa else "eager")
+        is_slow = device.type == "cpu" and torch_dtype_for(device) != model.dtype
+        with _narrowed(config, self._window), _InFloat32() if is_slow else nullcontext():
+            self._plain = self._adapted = self._run_reference(model, texts, None)
+            for name in adapters.names[-1:]:
+                adapters.use(name)
+                self._adapted = self._run_reference(model, texts, name)
+                adapters.use(None)
+        # What a model predicts whatever it reads. A row is judged by what it has beyond that.
+        self._common = torch.cat([text.logits for text in self._plain]).mean(dim=0)
+
+    def num_pages(self, most_tokens: int = 0) -> int:
+        """What the model must have allocated, for graphs of up to `most_tokens`."""
+        return 3 * -(-self.length // _PAGE) + -(-most_tokens // _SHORT_SPAN)
+
+    def verify(self, model: PagedModel) -> None:
+        self._verify(model, self._plain_steps)
+
+    def verify_graphs(self, model: PagedModel, sizes: list[StepSize]) -> None:
+        self._verify(model, partial(self._graph_steps, sizes))
+
+    def _verify(self, model: PagedModel, steps_for: Callable[[int], Iterator[_Step]]) -> None:
+        """A fault spoils the same row whichever text it reads. Rounding does not: it can send one token of one text
+        to another expert. So a row that fails is tried again with the other texts."""
+        least = torch.tensor(torch.inf)
+        for shift in range(len(self._plain)):
+            errors = [self._errors(model, step) for step in steps_for(shift)]
+            least = least.minimum(torch.cat(errors))
+            if least.max() <= self._tolerance:
+                return
+        rows = [(row, step) for step, own in enumerate(errors, 1) for row in range(1, len(own) + 1)]
+        place = "row {} of step {}".format(*rows[int(least.argmax())])
+        raise UnsupportedError(f"its logits differ from transformers' own by {float(least.max()):.1%}, in {place}")
+
+    def _texts(self, shift: int, *, has_adapter: bool) -> list[_Text]:
+        sources = (self._adapted if has_adapter else self._plain, self._plain, self._plain)
+        return [texts[(number + shift) % len(texts)] for number, texts in enumerate(sources)]
+
+    def _plain_steps(self, shift: int) -> Iterator[_Step]:
+        """Three sequences of different lengths: prefill, then prefill beside decode, then decode alone."""
+        length, texts, pages = self.length, self._texts(shift, has_adapter=True), _shuffled(self.num_pages())
+        long, middle, short = map(_Reader, texts, [pages] * 3, (length, length - 2, 5))
+        yield [long.read(3), middle.read(length - 5), short.read(2)]
+        yield [middle.read(1), long.read(length - 5), short.read(1)]
+        yield [short.read(1), middle.read(1), long.read(1)]
+        yield [long.read(1), short.read(1), middle.read(1)]
+
+    def _graph_steps(self, sizes: list[StepSize], shift: int) -> Iterator[_Step]:
+        """For each graph, a step that fills it: three sequences that decode, and new ones for the rest."""
+        for has_adapter in sorted({size.has_adapters for size in sizes}):
+            pages = _shuffled(self.num_pages(max(size.tokens for size in sizes)))
+            readers = [_Reader(text, pages, self.length) for text in self._texts(shift, has_adapter=has_adapter)]
+            yield [one.read(self.length * part // 8, wanted=1) for one, part in zip(readers, (6, 5, 1), strict=True)]
+            free = list(pages)
+            yield from (self._filling(size, readers, iter(free)) for size in sizes if size.has_adapters == has_adapter)
+
+    def _filling(self, size: StepSize, readers: list[_Reader], pages: Iterator[int]) -> _Step:
+        longest = self.length if size.has_prefill else _SHORT_SPAN
+        step = [reader.read(1) for reader in readers[: size.tokens]]
+        counts = [min(longest, size.tokens - done) for done in range(len(step), size.tokens, longest)]
+        wanted = max((size.wanted - len(step)) // max(len(counts), 1), 1)
+        for count, reader in zip(counts, cycle(readers)):
+            step.append(_Reader(reader.text, pages, count).read(count, wanted=min(wanted, count)))
+        return step
+
+    def _run_reference(self, model: PreTrainedModel, texts: list[list[int]], adapter: str | None) -> list[_Text]:
+        logits = model(input_ids=torch.tensor(texts, device=input_device(model)), use_cache=False).logits
+        return [_Text(tokens, adapter, self._comparable(rows)) for tokens, rows in zip(texts, logits, strict=True)]
+
+    def _comparable(self, logits: torch.Tensor) -> torch.Tensor:
+        rows = logits[:, self._columns].float().cpu()
+        return rows - rows.mean(dim=-1, keepdim=True)
+
+    def _errors(self, model: PagedModel, step: _Step) -> torch.Tensor:
+        batch = Batch.of([span for span, _ in step], model.page_size, max_window=self._window)
+        logits = model.forward(_as_pending(batch, self._device) if model.is_asynchronous else batch)
+        expected = torch.cat([text.logits[span.wanted.start : span.wanted.stop] for span, text in step])
+        sizes = (expected - self._common).norm(dim=-1).maximum(expected.norm(dim=-1) / 2)
+        errors: torch.Tensor = (self._comparable(logits) - expected).norm(dim=-1) / sizes.clamp(min=1e-9)
+        return errors
+
+
+def verify_sampling(kernels: SamplingKernels, vocab_size: int, device: torch.device) -> None:
+    """Against the same rules in torch. It also has each kernel compiled before a request could wait for that."""
+    if kernels is drawing:
+        return
+    generator = torch.Generator().manual_seed(0)
+    logits = torch.randn(3, vocab_size, generator=generator) * 4
+    counts = torch.randint(0, 4, (1, vocab_size), generator=generator, dtype=torch.int32)
+    masks = torch.randint(2**31, (1, -(-vocab_size // 32)), generator=generator, dtype=torch.int32).numpy() | 1
+    rules = [Adjustment(1, 0, 0, 1.3, 0.4, 0.2)]
+    expected, adjusted = logits.clone(), logits.to(device, copy=True)
+    drawing.adjust(expected, rules, counts, masks)
+    kernels.adjust(adjusted, rules, counts.to(device), masks)
+    for draws in ([GREEDY] * 3, [GREEDY, Draw(1.5, key=(1, 2)), Draw(2.0, 0.9, 0.01, 40, (3, 4))]):
+        if kernels.draw(adjusted.clone(), draws).tolist() != drawing.draw(expected, draws).tolist():
+            raise UnsupportedError("its sampler draws other tokens than torch's")
+
+
+def _text(sample: list[int], number: int, length: int) -> list[int]:
+    """It keeps the first token, which may be one that every text must start with. It never repeats itself, or a
+    model could do without the pages that a fault had lost."""
+    rest = sample[1:] or sample
+    tokens = [sample[0], *rest[7 * number :], *rest[: 7 * number]]
+    return (tokens + random.Random(number).choices(rest, k=length))[:length]
+
+
+def _as_pending(batch: Batch, device: torch.device) -> Batch:
+    """The same step, with each span's last token coming from the device, as it does after a draw."""
+    places = batch.span_starts[:0:-1] - 1
+    drawn = torch.tensor(batch.ids[places].tolist(), device=device)
+    batch.ids[places], batch.pending_rows[places] = 0, range(len(places))
+    return replace(batch, drawn=drawn)
+
+
+@contextmanager
+def _narrowed(config: Any, window: int) -> Iterator[None]:
+    """transformers makes each pass's masks from the config."""
+    if window == NO_WINDOW:
+        yield
+        return
+    own, config.sliding_window = config.sliding_window, window
+    try:
+        yield
+    finally:
+        config.sliding_window = own
+
+
+def _shuffled(num_pages: int) -> Iterator[int]:
+    """A kernel that took a sequence's pages to lie in order would pass on pages that did."""
+    return iter(random.Random(0).sample(range(num_pages), num_pages))

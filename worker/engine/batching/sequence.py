@@ -1,0 +1,70 @@
+"""A request inside the engine."""
+
+from array import array
+from dataclasses import dataclass
+from typing import Any
+
+from worker.engine.batching.speculation import PromptLookup
+from worker.engine.protocol import Request, Score
+
+
+@dataclass
+class Tile:
+    """A piece of an image, which the vision tower turns into the embeddings of the tokens from `start` to `end`."""
+
+    start: int
+    end: int
+    digest: bytes
+    inputs: dict[str, Any]
+    # Held only while a step has ended inside the tile.
+    embeddings: Any = None
+
+
+class Sequence:
+    def __init__(self, request: Request, tiles: list[Tile] | None = None) -> None:
+        self.request = request
+        self.tiles = tiles or []
+        self.tokens = request.prompt + request.output
+        self.pages = array("i")
+        # Tokens whose keys and values are in `pages`.
+        self.num_computed = 0
+        self.num_shared_pages = 0
+        # Prompt tokens that were found in the cache when it first ran.
+        self.num_cached: int | None = None
+        self.page_digests: list[bytes] = []
+        self.prompt_scores: list[Score] = []
+        self.is_scoring_prompt = request.score_prompt
+        self.lookup = PromptLookup()
+        # While its next token is drawn on the device but not yet seen here: its row among that step's draws.
+        self.pending_row: int | None = None
+        self.is_aborted = False
+
+    @property
+    def length(self) -> int:
+        """Its tokens, with any that is pending."""
+        return len(self.tokens) + (self.pending_row is not None)
+
+    @property
+    def first_wanted(self) -> int:
+        """The first position whose logits are still needed. Nothing from here on can come from the cache."""
+        return len(self.prompt_scores) if self.is_scoring_prompt else self.length - 1
+
+    def beside_tokens(self, start: int, end: int) -> bytes:
+        """All else that begins to shape keys and values between these positions: adapter, salt and images."""
+        adapter = repr((self.request.adapter, self.request.salt)).encode() if start == 0 else b""
+        return adapter + b"".join(tile.digest for tile in self.tiles if start <= tile.start < end)
+
+
+class Span:
+    """The part of a sequence that one step computes: `tokens[start:end]`, then any guesses at what follows."""
+
+    __slots__ = ("end", "guesses", "sequence", "start", "wanted")
+
+    def __init__(self, sequence: Sequence, start: int, end: int) -> None:
+        self.sequence, self.start, self.end = sequence, start, end
+        self.guesses: list[int] = []
+        # The positions whose logits are needed.
+        self.wanted = range(max(start, sequence.first_wanted), end)
+
+    def guess(self, tokens: list[int]) -> None:
+        self.guesses, self.wanted = tokens, range(self.wanted.start, self.end + len(tokens))

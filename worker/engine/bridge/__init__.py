@@ -1,0 +1,1 @@
+"""Runs transformers' own model classes inside our engines."""

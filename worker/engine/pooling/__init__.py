@@ -1,0 +1,1 @@
+"""The pooling engine, for embeddings and reranking."""

@@ -1,0 +1,117 @@
+"""Finds a model's files, on disk or on the hub, sees that they are whole, and fingerprints them."""
+
+import hashlib
+import re
+import zipfile
+from collections.abc import Iterable
+from pathlib import Path
+
+from safetensors import SafetensorError, safe_open
+
+from shared.errors import FatalError
+from shared.settings import PullSettings
+from worker.engine.files import adapter_weights, read_json, weight_files
+from worker.engine.protocol import Report
+from worker.loading.hub import HUB_ID, SHARD_NUMBER, download
+
+_DESCRIBING = ["*config.json", "*token*", "vocab.*", "merges.txt", "modules.json", "[0-9]_*/*"]
+_DESCRIBING += ["chat_template.*", "additional_chat_templates/*"]
+_GGML_SIGNATURES = (b"lmgg", b"fmgg", b"tjgg")
+
+
+def locate(source: str, report: Report, settings: PullSettings | None = None, *, with_weights: bool = True) -> Path:
+    """A checkpoint's folder or a GGUF file, downloaded first if `source` is a hub id."""
+    path = _find(source, report, settings, with_weights)
+    if path.is_file():
+        _check_gguf(path)
+    elif not (path / "config.json").exists():
+        ggufs = sorted(path.glob("*.gguf"))
+        hint = f" To serve a GGUF file, name it: {ggufs[0]}." if ggufs else ""
+        hint = " It is an adapter: give it to --lora." if (path / "adapter_config.json").exists() else hint
+        raise FatalError(f"{source} has no config.json, so it is not a transformers checkpoint.{hint}")
+    elif with_weights:
+        if not (shards := weight_files(path)):
+            raise FatalError(f"{source} has no weights: neither *.safetensors nor pytorch_model*.bin.")
+        _check_whole(shards)
+    return path
+
+
+def locate_adapter(source: str, report: Report) -> Path:
+    folder = _find(source, report, None, with_weights=True)
+    if not adapter_weights(folder) or read_json(folder / "adapter_config.json").get("peft_type") != "LORA":
+        raise FatalError(f"{source} is not a LoRA adapter as PEFT saves it, with its config and its weights.")
+    _check_whole(adapter_weights(folder))
+    return folder
+
+
+def gguf_shards(first: Path) -> list[Path]:
+    if not (numbered := SHARD_NUMBER.search(first.name)):
+        return [first]
+    stem, count = first.name[: numbered.start()], int(numbered[1])
+    return [first.with_name(f"{stem}-{number:05}-of-{count:05}.gguf") for number in range(1, count + 1)]
+
+
+def fingerprint(paths: Iterable[Path], variant: object, *, with_weights: bool) -> str:
+    """Covers weights, tokeniser, template and defaults, wherever the files lie and whatever a GGUF file is called."""
+    digests = []
+    for path in paths:
+        described = (file for pattern in _DESCRIBING for file in path.glob(pattern))
+        weights = weight_files(path) + adapter_weights(path) if with_weights else []
+        files = sorted({*weights, *described}) if path.is_dir() else [path]
+        digests.append([(file.name if path.is_dir() else "", _digest(file)) for file in files if file.is_file()])
+    return hashlib.sha256(repr((digests, variant)).encode()).hexdigest()[:16]
+
+
+def _find(source: str, report: Report, settings: PullSettings | None, with_weights: bool) -> Path:
+    path = Path(source).expanduser()
+    if not path.exists():
+        names_a_file = path.suffix in (".gguf", ".bin")
+        if not (parts := HUB_ID.fullmatch(source)) or (names_a_file and not parts["file"]):
+            raise FatalError(f"There is no {'file' if names_a_file else 'folder'} {source}.")
+        path = download(source, settings or PullSettings.model_construct(), report, with_weights=with_weights)
+        if not path.exists():
+            raise FatalError(f"{parts['repo']} has no file {parts['file']}.")
+    return path
+
+
+def _check_gguf(file: Path) -> None:
+    with file.open("rb") as content:
+        signature = content.read(4)
+    if signature in _GGML_SIGNATURES:
+        raise FatalError(
+            f"{file} is in the old GGML format, which llama.cpp no longer reads; convert it with llama.cpp's "
+            f"`python convert_llama_ggml_to_gguf.py --input {file.name} --output {file.stem}.gguf`."
+        )
+    if signature != b"GGUF":
+        raise FatalError(f"{file} is not a GGUF file; for a checkpoint, give the folder that holds config.json.")
+    if missing := [shard for shard in gguf_shards(file) if not shard.exists()]:
+        raise FatalError(f"{missing[0]} is missing; fetch the model again.")
+
+
+def _check_whole(shards: list[Path]) -> None:
+    folder, suffix = shards[0].parent, shards[0].suffix
+    for index in folder.glob(f"*model{suffix}.index.json"):
+        if missing := sorted(set(read_json(index)["weight_map"].values()) - {shard.name for shard in shards}):
+            raise FatalError(f"{folder / missing[0]} is missing; fetch the model again.")
+    for shard in shards:
+        if not _is_whole(shard):
+            raise FatalError(f"{shard} is cut short or damaged; delete it, and fetch the model again.")
+
+
+def _is_whole(shard: Path) -> bool:
+    try:
+        if shard.suffix == ".safetensors":
+            with safe_open(shard, "numpy"):
+                return True
+        with shard.open("rb") as content:
+            return content.read(1) == b"\x80" or zipfile.is_zipfile(content)  # torch once saved bare pickles.
+    except (SafetensorError, OSError):
+        return False
+
+
+def _digest(file: Path) -> str:
+    # The hub's cache names a large file by its SHA-256, which saves reading it.
+    if re.fullmatch(r"[0-9a-f]{64}", name := file.resolve().name):
+        return name
+    with file.open("rb") as content:
+        return hashlib.file_digest(content, "sha256").hexdigest()

@@ -1,0 +1,72 @@
+"""From a hub id, a folder or a GGUF file to a model that is ready to run."""
+
+import os
+import tempfile
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+from shared.errors import FatalError
+from shared.models.localai.schema import ModelFile
+from shared.settings import PullSettings, WorkerSettings
+from worker.backends import BACKENDS
+from worker.backends.gguf import find_llama_server
+from worker.backends.source import Source
+from worker.compat.localai import with_model_file
+from worker.engine.protocol import Report
+from worker.loading.checkpoint import fingerprint, gguf_shards, locate, locate_adapter
+from worker.loading.imports import importing_transformers
+from worker.model import Model
+from worker.text.grammar import Grammars
+from worker.text.templates import read_template
+from worker.text.tools import with_tools
+
+# Settings that make one worker's replies differ from another's, beside its files and its template.
+_SHAPING = {"quantize", "task", "vision", "max_image_tiles", "llama_arguments"}
+
+
+def load_model(given: str, settings: WorkerSettings, report: Report, file: ModelFile | None = None) -> Model:
+    if settings.gpus:
+        os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(settings.gpus)
+    source = _find_source(given, settings, report)
+    digest = _start_fingerprint(source, file)
+    engine, text = next(backend for backend in BACKENDS if backend.matches(source)).load(source)
+    text = with_tools(with_model_file(text, file) if file else text)
+    if engine.info.task == "generate":
+        text = replace(text, grammars=Grammars(text.vocabulary, text.eos_ids, engine.info.vocab_size))
+    return Model(engine, text, digest.result(), tuple(source.adapters), tuple(settings.aliases))
+
+
+def pull(given: str, settings: PullSettings, report: Report) -> Path:
+    """Fetch all that a worker would."""
+    path = locate(given, report, settings)
+    if path.is_file():
+        find_llama_server()
+        return path
+    with importing_transformers():
+        from worker.layouts import as_native
+    with tempfile.TemporaryDirectory() as scratch:
+        as_native(path, Path(scratch), partial(locate, report=report))
+    return path
+
+
+def _find_source(given: str, settings: WorkerSettings, report: Report) -> Source:
+    engines = ["auto", *(name for backend in BACKENDS for name in backend.ENGINES)]
+    if settings.engine not in engines:
+        raise FatalError(f"--engine is {settings.engine!r}, but it must be one of {', '.join(engines)}.")
+    template = settings.chat_template and read_template(settings.chat_template)
+    path = locate(given, report, settings, with_weights=not settings.engine_url)
+    adapters = {name: locate_adapter(place, report) for name, place in sorted(settings.adapters.items())}
+    return Source(given, path, settings, adapters, template, report)
+
+
+def _start_fingerprint(source: Source, file: ModelFile | None) -> Future[str]:
+    settings, path = source.settings, source.path
+    files = [*(gguf_shards(path) if path.is_file() else [path]), *source.adapters.values()]
+    shaping = settings.model_dump(include=_SHAPING)
+    variant = (shaping, source.chat_template, list(source.adapters), file and file.behaviour)
+    background = ThreadPoolExecutor(1)
+    digest = background.submit(fingerprint, files, variant, with_weights=not settings.engine_url)
+    background.shutdown(wait=False)  # A failure to load is reported at once, however much is left to hash.
+    return digest

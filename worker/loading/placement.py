@@ -1,0 +1,215 @@
+"""Where a model's weights go and in what form, and whether they will fit there."""
+
+import ctypes
+import gc
+import logging
+import os
+from contextlib import suppress
+from dataclasses import dataclass
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import BitsAndBytesConfig, PreTrainedModel
+
+from shared.errors import FatalError, NoRoomError, brief, install_line
+from worker.engine.cpu.library import Kernels
+from worker.engine.fallbacks import Fallbacks
+from worker.engine.options import EngineOptions
+from worker.engine.protocol import UnsupportedError
+
+_BITS = {"int8": 8, "int4": 4.25}  # With their scales.
+_CPU = torch.device("cpu")
+_SPLIT_WEIGHTS_SHARE = 0.8
+_CPU_PATHS = ("fused", "packed")
+_NVIDIA_DRIVER = Path("/dev/nvidiactl")
+
+
+@dataclass(frozen=True)
+class Placement:
+    # The first takes the input. Main memory, if it is among GPUs, is last.
+    devices: list[torch.device]
+    dtype: torch.dtype
+    kernels: Kernels | None
+    # What was asked for, or else the method by which the checkpoint was saved.
+    quantization: str | None
+    is_prequantized: bool
+
+    @property
+    def device(self) -> torch.device:
+        return self.devices[0]
+
+    @property
+    def is_split(self) -> bool:
+        return len(self.devices) > 1
+
+    @property
+    def kernels_quantize(self) -> bool:
+        return self.quantization == "int8" and self.kernels is not None
+
+    @property
+    def library_quantizes(self) -> bool:
+        return self.quantization is not None and not self.kernels_quantize
+
+    @property
+    def labels(self) -> tuple[str, str]:
+        """Its devices and its type, as the fleet shows them."""
+        numerics = [str(self.dtype).removeprefix("torch."), self.quantization]
+        return "+".join(map(str, self.devices)), "/".join(filter(None, numerics))
+
+    def loading_arguments(self, options: EngineOptions) -> dict[str, Any]:
+        """For transformers' `from_pretrained`."""
+        arguments: dict[str, Any] = {"dtype": self.dtype}
+        if self.is_split:
+            limits = {
+                device.index if device.type == "cuda" else "cpu": _room(device, options, is_split=True)
+                for device in self.devices
+            }
+            arguments |= {"device_map": "auto", "max_memory": limits}
+        elif self.library_quantizes or self.device != _CPU:
+            # Straight to the device, since main memory may be smaller than it. That takes accelerate.
+            arguments |= {"device_map": {"": self.device}} if find_spec("accelerate") else {}
+        if self.library_quantizes and not self.is_prequantized:
+            if not find_spec("bitsandbytes"):
+                message = f"--quantize {self.quantization} needs bitsandbytes here; install it with: "
+                raise FatalError(message + install_line("quantize"))
+            logging.getLogger("bitsandbytes").setLevel(logging.ERROR)  # It warns of each cast, in every layer and step.
+            arguments["quantization_config"] = BitsAndBytesConfig(
+                load_in_8bit=self.quantization == "int8",
+                load_in_4bit=self.quantization == "int4",
+                # Its search for outliers looks across the batch, so one request would change another's reply.
+                llm_int8_threshold=0.0,
+                llm_int8_enable_fp32_cpu_offload=options.cpu_offloading,
+                bnb_4bit_quant_type="nf4",
+                bnb_4bit_compute_dtype=torch.float32 if torch_dtype_for(self.device) == torch.float32 else self.dtype,
+            )
+        return arguments
+
+
+def place(config: Any, options: EngineOptions, fallbacks: Fallbacks, *, wants_kernels: bool) -> Placement:
+    devices = _choose_devices(options, fallbacks)
+    dtype, kernels = _choose_numerics(options, devices[0], fallbacks, wants_kernels)
+    saved_as = (getattr(config, "quantization_config", None) or {}).get("quant_method")
+    if saved_as and options.quantize:
+        raise FatalError(f"The checkpoint is already quantised, by {saved_as}; leave --quantize out.")
+    return Placement(devices, dtype, kernels, saved_as or options.quantize, is_prequantized=bool(saved_as))
+
+
+def check_fit(outline: PreTrainedModel, file_bytes: int, placement: Placement, options: EngineOptions) -> None:
+    """`outline` is the model without its weights."""
+    is_as_saved = placement.is_prequantized and not _is_widened(placement)
+    needed = file_bytes if is_as_saved else _weight_bytes(outline, placement)
+    if placement.kernels_quantize and file_bytes and outline.config.dtype not in (None, placement.dtype):
+        # Weights of another type are converted whole before they are packed; those of this type stay in their file.
+        needed = outline.num_parameters() * placement.dtype.itemsize
+    room = sum(_room(device, options, is_split=placement.is_split) for device in placement.devices)
+    if needed > room:
+        where, numerics = placement.labels
+        remedies = "--quantize, --num-gpus or --cpu-offloading" if placement.device != _CPU else "--quantize"
+        raise NoRoomError(
+            f"The model's weights take {size_of(needed)} in {numerics}, but {where} has room for {size_of(room)}; "
+            f"see {remedies}."
+        )
+
+
+def configure_cuda() -> None:
+    """Call this before torch first uses the GPU."""
+    # transformers loads all the weights into one block. Only this lets the holes that merging leaves be given back.
+    if "PYTORCH_ALLOC_CONF" not in os.environ:
+        os.environ.setdefault("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True")
+    torch.backends.cuda.enable_cudnn_sdp(False)  # cuDNN plans anew for each length, which stalls every step.
+
+
+def free_memory(device: torch.device) -> int:
+    if device.type == "cuda":
+        return torch.cuda.mem_get_info(device)[0]
+    from worker.loading.hardware import available_memory  # It needs psutil, which a GPU can do without.
+
+    return available_memory()
+
+
+def release_memory() -> None:
+    gc.collect()
+    torch.cuda.empty_cache()
+    with suppress(AttributeError):  # Only glibc has this, and only glibc needs it.
+        ctypes.CDLL(None).malloc_trim(0)
+
+
+def torch_dtype_for(device: torch.device) -> torch.dtype:
+    """The type that torch's own operations are fast in."""
+    if device.type == "cuda":
+        return torch.bfloat16 if torch.cuda.is_bf16_supported(including_emulation=False) else torch.float16
+    return torch.bfloat16 if torch.cpu._is_avx512_bf16_supported() else torch.float32
+
+
+def _choose_devices(options: EngineOptions, fallbacks: Fallbacks) -> list[torch.device]:
+    device = "cpu" if options.device == "auto" and options.path in _CPU_PATHS else options.device
+    if device == "cpu" or (device == "auto" and not torch.cuda.is_available()):
+        if options.num_gpus > 1:
+            raise FatalError(f"--num-gpus is {options.num_gpus}, but the device is the CPU.")
+        is_hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
+        if device == "auto" and _NVIDIA_DRIVER.exists() and not is_hidden:
+            fallbacks.add("the GPU", _why_no_gpu())
+        return [_CPU]
+    if not torch.cuda.is_available():
+        raise FatalError(f"--device is {options.device}, but {_why_no_gpu()}.")
+    configure_cuda()
+    first = int(options.device.partition(":")[2] or 0)
+    if first + options.num_gpus > torch.cuda.device_count():
+        asked = f"--device is {options.device}" if options.num_gpus == 1 else f"--num-gpus is {options.num_gpus}"
+        raise FatalError(f"{asked}, but torch sees {torch.cuda.device_count()} GPUs.")
+    torch.cuda.set_device(first)
+    gpus = [torch.device("cuda", first + number) for number in range(options.num_gpus)]
+    return [*gpus, _CPU] if options.cpu_offloading else gpus
+
+
+def _why_no_gpu() -> str:
+    try:
+        torch.cuda.init()
+    except (AssertionError, RuntimeError) as error:
+        return f"torch {torch.__version__} cannot use a GPU here ({brief(error)})"
+    return "torch sees 0 GPUs"
+
+
+def _choose_numerics(
+    options: EngineOptions, device: torch.device, fallbacks: Fallbacks, wants_kernels: bool
+) -> tuple[torch.dtype, Kernels | None]:
+    asked: torch.dtype | None = None if options.dtype == "auto" else getattr(torch, options.dtype)
+    if device == _CPU and options.compile and wants_kernels and options.path in ("auto", *_CPU_PATHS):
+        try:
+            # The kernels widen bfloat16 as they read it, so it wins even where the processor cannot multiply it.
+            kernels = Kernels(asked or torch.bfloat16, options)
+            return kernels.dtype, kernels
+        except UnsupportedError as error:
+            fallbacks.add("the CPU kernels, which are several times faster", str(error))
+    return asked or torch_dtype_for(device), None
+
+
+def _room(device: torch.device, options: EngineOptions, *, is_split: bool) -> int:
+    if device == _CPU:
+        return free_memory(device)
+    share = min(free_memory(device), int(torch.cuda.mem_get_info(device)[1] * options.gpu_memory_utilization))
+    # A split model fills each GPU as far as it is let, and the KV cache needs the rest.
+    return min(share, options.max_gpu_memory or int(share * (_SPLIT_WEIGHTS_SHARE if is_split else 1)))
+
+
+def _is_widened(placement: Placement) -> bool:
+    """transformers undoes these where it has no kernel for them."""
+    is_on_gpu = placement.device != _CPU
+    if placement.quantization == "mxfp4":
+        return not (is_on_gpu and find_spec("kernels") and find_spec("triton"))
+    return placement.quantization == "fp8" and not (is_on_gpu and torch.cuda.get_device_capability() >= (8, 9))
+
+
+def _weight_bytes(outline: PreTrainedModel, placement: Placement) -> int:
+    head, bits = outline.get_output_embeddings(), _BITS.get(placement.quantization or "")
+    packed = outline.get_decoder() if placement.kernels_quantize else outline  # Our kernels leave a vision tower.
+    linears = [module for module in packed.modules() if isinstance(module, torch.nn.Linear) and module is not head]
+    narrow = sum(module.weight.numel() for module in linears) if bits else 0
+    wide = sum(parameter.numel() for parameter in outline.parameters()) - narrow
+    return int(wide * placement.dtype.itemsize + narrow * (bits or 0) / 8)
+
+
+def size_of(num_bytes: int) -> str:
+    return f"{num_bytes / 2**30:.1f} GiB" if num_bytes >= 2**30 else f"{num_bytes / 2**20:.1f} MiB"

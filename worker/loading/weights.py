@@ -1,0 +1,113 @@
+"""Reads a checkpoint into its transformers class."""
+
+import mmap
+import os
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import CONFIG_MAPPING, MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING, AutoConfig, PreTrainedModel
+from transformers.utils import logging as transformers_logging
+
+from shared.errors import FatalError, brief
+from worker.engine.files import Checkpoint, read_json
+from worker.engine.options import EngineOptions
+from worker.engine.protocol import Report
+from worker.loading.placement import Placement, check_fit
+
+_GIB = 2**30
+_PACKAGES = {"gptq": "optimum gptqmodel", "awq": "gptqmodel", "bitsandbytes": "bitsandbytes"}
+
+
+def read_config(checkpoint: Checkpoint, *, trust_remote_code: bool) -> Any:
+    raw = read_json(checkpoint.folder / "config.json")
+    if raw.get("model_type") not in CONFIG_MAPPING and not (trust_remote_code and "auto_map" in raw):
+        problem = f"transformers has no model of the type {raw.get('model_type')!r}"
+        if "auto_map" in raw:
+            raise FatalError(f"{problem}; --trust-remote-code runs the code that comes with the checkpoint.")
+        raise FatalError(f"{problem}, which this checkpoint's config.json gives.")
+    return AutoConfig.from_pretrained(checkpoint.folder, trust_remote_code=trust_remote_code)
+
+
+def is_multimodal(config: Any) -> bool:
+    return hasattr(config, "vision_config") and type(config) in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+
+
+class Weights:
+    """A checkpoint as one of transformers' auto classes takes it."""
+
+    def __init__(self, checkpoint: Checkpoint, auto_class: Any, options: EngineOptions, report: Report) -> None:
+        self._checkpoint, self._options, self.report = checkpoint, options, report
+        with torch.device("meta"):
+            self.outline = auto_class.from_config(self._config(), trust_remote_code=options.trust_remote_code)
+
+    def read(self, placement: Placement, *, unused: tuple[str, ...] = ()) -> PreTrainedModel:
+        """Weights whose names begin with one of `unused` may be missing."""
+        checkpoint, file_bytes = self._checkpoint, sum(shard.stat().st_size for shard in self._checkpoint.shards)
+        check_fit(self.outline, file_bytes, placement, self._options)
+        if file_bytes < os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE / 2:
+            self._read_ahead()
+        previous_hook = transformers_logging.set_tqdm_hook(self._follow)
+        try:
+            model, found = type(self.outline).from_pretrained(
+                None if checkpoint.tensors else checkpoint.folder,
+                config=self._config(),
+                state_dict=checkpoint.tensors() if checkpoint.tensors else None,
+                output_loading_info=True,
+                ignore_mismatched_sizes=True,
+                **placement.loading_arguments(self._options),
+            )
+        except ImportError as error:
+            raise FatalError(_missing_package(error, placement.quantization)) from error
+        finally:
+            transformers_logging.set_tqdm_hook(previous_hook)
+        # transformers fills these at random, and the model would still generate.
+        if missing := sorted(key for key in found["missing_keys"] if not key.startswith(unused)):
+            raise FatalError(f"The checkpoint lacks {len(missing)} of the model's weights, such as {missing[0]}.")
+        if mismatched := sorted(key for key, *_ in found["mismatched_keys"]):
+            raise FatalError(f"The checkpoint's {mismatched[0]} does not have the shape that its config.json gives.")
+        model.requires_grad_(False).eval()
+        if not placement.is_split and model.device != placement.device:
+            torch.nn.Module.to(model, placement.device)
+        assert isinstance(model, PreTrainedModel)
+        return model
+
+    def _config(self) -> Any:
+        """A model writes to its config, so each gets its own."""
+        return read_config(self._checkpoint, trust_remote_code=self._options.trust_remote_code)
+
+    def _read_ahead(self) -> None:
+        """From end to end, which a disk does much faster than the scattered reads of loading."""
+        shards = self._checkpoint.shards
+        for number, shard in enumerate(shards, 1):
+            self.report(f"reading shard {number} of {len(shards)}")
+            # This copies nothing. Mapping the file would hold the GIL throughout, and stop the heartbeat.
+            with shard.open("rb") as file, Path(os.devnull).open("wb") as nowhere, suppress(OSError):
+                for offset in range(0, shard.stat().st_size, _GIB):
+                    os.sendfile(nowhere.fileno(), file.fileno(), offset, _GIB)
+
+    def _follow(self, new_bar: Any, arguments: tuple[Any, ...], options: dict[str, Any]) -> Any:
+        def reporting(items: list[Any]) -> Iterator[Any]:
+            for number, item in enumerate(items):
+                if len(self._checkpoint.shards) > 1:
+                    self.report(f"loading weights, {number * 10 // len(items) * 10}%")
+                yield item
+
+        is_ours = options.get("desc") == "Loading weights"
+        return reporting(list(arguments[0])) if is_ours else new_bar(*arguments, **options)
+
+
+def input_device(model: PreTrainedModel) -> torch.device:
+    """Weights that are offloaded count as being nowhere, and accelerate moves the input to where they will be."""
+    device = next((parameter.device for parameter in model.parameters()), torch.device("cpu"))
+    return torch.device("cpu") if device.type == "meta" else device
+
+
+def _missing_package(error: ImportError, quantization: str | None) -> str:
+    named = re.search(r"pip install (?:-U )?([\w.\[\]-]+)", str(error))
+    if packages := _PACKAGES.get(quantization or "") or (named and named[1]):
+        return f"This checkpoint needs {packages}; install it with: pip install {packages}."
+    return f"The model needs a package that is not installed: {brief(error)}."
