@@ -1,7 +1,6 @@
 """Puts the gateway's routes together."""
 
 from contextlib import AbstractAsyncContextManager
-from functools import partial
 from importlib.metadata import version
 from typing import Any
 
@@ -13,22 +12,17 @@ from starlette.middleware.cors import CORSMiddleware
 from starlette.responses import Response
 
 from api.batches.routes import batch_routes, file_routes
-from api.dialects import DIALECTS, dialect_at
+from api.dialects import dialect_at, dialects, modules
 from api.dialects.base import Dialect
-from api.dialects.fastchat.controller import controller_routes
-from api.dialects.openai.kept_responses import conversation_routes
 from api.gateway import Gateway
-from api.http.access import KeyCheck, Keyring, key_of
-from api.http.body import read_json
-from api.http.delivery import HEADERS
+from api.http.access import REFRESH_EVERY, KeyCheck, Keyring
 from api.http.errors import ErrorBody, error_response, failure_of, headers_of
-from api.http.exchange import Exchange
+from api.http.exchange import HEADERS, endpoint
 from api.page import page_routes
 from api.routes.jobs import JobStatus, job_routes
-from api.routes.metrics import keep_reporting, metrics_routes
+from api.routes.metrics import metrics_routes, report_refusals
 from api.routes.status import status_routes
-from shared.errors import Code, Failure, RequestError
-from shared.redis.link import RedisUnavailableError
+from shared.errors import Code, Failure, RedisCallError, RequestError
 
 _REFERENCE = "#/components/schemas/{model}"
 
@@ -37,7 +31,7 @@ class _App(FastAPI):
     def openapi(self) -> dict[str, Any]:
         """The dialects read and write their own bodies, so their schemas are needed only now, and not at start."""
         document = super().openapi()
-        for dialect in DIALECTS.values():
+        for dialect in dialects().values():
             for shape in filter(None, (dialect.request, dialect.reply_schema, dialect.event_schema)):
                 schema = TypeAdapter(shape).json_schema(ref_template=_REFERENCE)
                 document["components"]["schemas"] |= schema.pop("$defs", {}) | {shape.__name__: schema}
@@ -48,15 +42,21 @@ def create_app(gateway: Gateway) -> FastAPI:
     settings, keyring = gateway.settings, Keyring(gateway.link, gateway.settings)
 
     def lifespan(_: FastAPI) -> AbstractAsyncContextManager[None]:
-        return gateway.running(keyring.keep_fresh(), keep_reporting(gateway.link))
+        gateway.duties.repeat(keyring.refresh, REFRESH_EVERY)
+        gateway.duties.repeat(lambda: report_refusals(gateway.link), 1)
+        return gateway.running()
 
     app = _App(title="Baton", version=version("baton-llm"), lifespan=lifespan, redoc_url=None)
-    for dialect in DIALECTS.values():
-        _add_dialect(app, gateway, dialect)
+    for dialect in dialects().values():
+        generate = endpoint(gateway, dialect)
+        app.post(dialect.path, name=dialect.name, tags=["Generation"], openapi_extra=_describe(dialect))(generate)
+        for path in dialect.other_paths:
+            app.post(path, include_in_schema=False)(generate)
     app.include_router(status_routes(gateway))
     app.include_router(job_routes(gateway))
-    app.include_router(conversation_routes(gateway.conversations))
-    app.include_router(controller_routes(gateway))
+    for module in modules():
+        if hasattr(module, "routes"):
+            app.include_router(module.routes(gateway))
     app.include_router(file_routes(gateway.link, settings))
     app.include_router(batch_routes(gateway.link, settings))
     app.include_router(metrics_routes(gateway.link))
@@ -72,29 +72,16 @@ def create_app(gateway: Gateway) -> FastAPI:
             allow_credentials=settings.cors_credentials,
             expose_headers=["x-request-id", "request-id", "retry-after", "location"],
         )
-    for kind in (RequestError, RedisUnavailableError, HTTPException, Exception):
+    for kind in (RequestError, RedisCallError, HTTPException, Exception):
         app.add_exception_handler(kind, _on_error)
     return app
 
 
-def _add_dialect(app: FastAPI, gateway: Gateway, dialect: Dialect) -> None:
-    async def generate(request: Request) -> Response:
-        try:
-            body = await read_json(request, gateway.settings.max_body_bytes) | request.path_params
-            if dialect.expand:
-                body = await dialect.expand(body, partial(gateway.conversations.read, owner=key_of(request).id))
-            return Exchange(gateway, dialect, request, body)
-        except RequestError as error:
-            return dialect.refuse(error.failure, request.headers, {})
-
-    app.post(dialect.path, name=dialect.name, tags=["Generation"], openapi_extra=_describe(dialect))(generate)
-    for path in dialect.other_paths:
-        app.post(path, include_in_schema=False)(generate)
-
-
 def _describe(dialect: Dialect) -> dict[str, Any]:
-    def holding(description: str, whole: type, streamed: type | None = None) -> dict[str, Any]:
-        shapes = {"application/json": whole} | ({"text/event-stream": streamed} if streamed else {})
+    def holding(
+        description: str, whole: type, streamed: type | None = None, kind: str = "application/json"
+    ) -> dict[str, Any]:
+        shapes = {"*/*" if whole is bytes else kind: whole} | ({"text/event-stream": streamed} if streamed else {})
         content = {kind: {"schema": {"$ref": _REFERENCE.format(model=one.__name__)}} for kind, one in shapes.items()}
         return {"description": description, "content": content}
 
@@ -103,7 +90,7 @@ def _describe(dialect: Dialect) -> dict[str, Any]:
             {"name": name, "in": "header", "description": text, "schema": {"type": "string"}}
             for name, text in HEADERS.items()
         ],
-        "requestBody": holding("The request.", dialect.request) | {"required": True},
+        "requestBody": holding("The request.", dialect.request, kind=dialect.request.media_type) | {"required": True},
         "responses": {
             "200": holding("The reply.", dialect.reply_schema, dialect.event_schema),
             "202": holding("With Prefer: respond-async.", JobStatus),

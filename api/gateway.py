@@ -1,69 +1,184 @@
-"""The parts that every route shares, and the steps that come before a job is submitted."""
+"""The parts that every route shares, and the one way to submit a job."""
 
 import asyncio
-from collections.abc import AsyncIterator, Coroutine
-from contextlib import asynccontextmanager
-from typing import Any
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
+from copy import copy
+from dataclasses import dataclass, field
 
 import msgspec
 
-from api.dialects.base import GenerationRequest
-from api.dialects.openai.kept_responses import Conversations
-from api.http.access import check_model
-from api.http.images import read_images
-from api.http.limits import Limiter
-from api.jobs.follow import Terms, new_job_id
-from api.jobs.submit import Relay
-from api.results import Result
+from api.dialects.base import Context, Dialect, GenerationRequest, Reply
+from api.http.access import Limiter, check_model
+from api.jobs.follow import Reader, idempotency_key_reused, new_job_id
+from api.jobs.stored import JobGoneError, StoredJob
 from shared.api_keys import ApiKey
+from shared.chunks import Head
+from shared.errors import Code, Failure, RequestError
 from shared.jobs import Job
 from shared.models.files import read_models_dir
-from shared.models.registry import Catalog
-from shared.redis.link import Link
+from shared.models.registry import Registry
+from shared.queue.job_queue import Retention
+from shared.redis.link import Link, RedisUnavailableError, ScriptError
+from shared.redis.subscriber import Subscriber
 from shared.settings import GatewaySettings
-from shared.system.tasks import cancel
+from shared.system.tasks import Background
+
+_SHUTTING_DOWN = Failure(Code.SHUTTING_DOWN, "The gateway is shutting down.")
+_REFRESH_MODELS_EVERY = 1.0
+_WATCH_EVERY = 0.5
+
+
+@dataclass(frozen=True)
+class Order:
+    """All that a job needs beside its request: whose it is, and how it is to be delivered."""
+
+    api_key: ApiKey
+    job_id: str = field(default_factory=new_job_id)
+    # None keeps the job only while it is being read.
+    retention: Retention | None = None
+    user: str = ""
+    is_background: bool = False
+    # The last chunk that a resuming client has received.
+    resume_at: Head | None = None
+
+
+@dataclass
+class Submission:
+    reader: Reader
+    reply: Reply
+    context: Context
+    # The API key's rate limits.
+    headers: dict[str, str]
+    # Set this to have the job seen through after the `async with` has ended, for a client that will ask later.
+    is_detached: bool = False
+
+    async def whole(self) -> object:
+        rendered = self.reply.whole(await self.reader.read_whole())
+        await self.reply.keep(self.context)
+        return rendered
 
 
 class Gateway:
-    def __init__(self, settings: GatewaySettings) -> None:
-        files = read_models_dir(settings.models_dir) if settings.models_dir else []
-        self.settings = settings
-        self.link = Link(settings.redis_url)
-        self.catalog = Catalog(self.link, settings.queue_timeout, files)
-        self.conversations = Conversations(self.link, settings.response_ttl)
-        self.relay = Relay(self.link, settings)
-        self.limiter = Limiter(self.link, settings.job_ttl, is_ending=lambda: self.relay.is_ending)
-
-    async def prepare(self, job: Job, request: GenerationRequest, key: ApiKey) -> Job:
-        """The job with all that its request refers to, addressed to its queue."""
-        job = msgspec.structs.replace(job, key=key.id, priority=key.priority)
-        job = await self.catalog.route(job, while_waiting=self.relay.refuse_if_ending)
-        check_model(key, job)
-        if urls := request.image_urls():
-            job = msgspec.structs.replace(job, images=await read_images(urls, self.settings))
-        if earlier := request.continues:
-            job = await self.conversations.continued(job, earlier, key.id)
-        await self.catalog.check(job)
-        return job
-
-    async def run(self, request: GenerationRequest, dialect: str, key: ApiKey) -> Result:
-        """For a route that makes its reply out of several jobs."""
-        job, job_id = await self.prepare(request.to_job(dialect), request, key), new_job_id()
-        admission = await self.limiter.admit(key, job_id)
-        reader = await self.relay.open(job_id, job, Terms(int(self.settings.job_ttl * 1000)), admission.settle)
-        try:
-            return await reader.read_whole()
-        finally:
-            self.relay.release(reader)
+    def __init__(self, settings: GatewaySettings, link: Link | None = None) -> None:
+        specs = read_models_dir(settings.models_dir) if settings.models_dir else []
+        self.settings, self.link = settings, link or Link(settings.redis_url)
+        self.registry = Registry(self.link, settings.queue_timeout, specs)
+        # `duties` are cancelled at shutdown. `_cleanups` get a moment to finish first.
+        self.duties, self._cleanups = Background(), Background()
+        self._limiter = Limiter(self.link, settings.job_ttl)
+        self._subscriber = Subscriber(self.link)
+        self._readers: set[Reader] = set()
+        self._is_ending = False
 
     @asynccontextmanager
-    async def running(self, *duties: Coroutine[Any, Any, None]) -> AsyncIterator[None]:
-        """Jobs may be opened inside this. `duties` run for as long."""
-        tasks = list(map(asyncio.create_task, (self.catalog.keep_fresh(), self.limiter.keep_renewing(), *duties)))
+    async def running(self) -> AsyncIterator[None]:
+        """Jobs may be submitted inside this."""
+        self.duties.repeat(self.registry.refresh, _REFRESH_MODELS_EVERY)
+        self.duties.repeat(self._limiter.renew, self.settings.job_ttl / 3)
         try:
             yield
         finally:
-            self.relay.end_replies()
-            await cancel(*tasks)
-            await self.relay.close()
+            self.end_replies()
+            await self.duties.close()
+            await self._cleanups.close(grace=1)
+            await self._subscriber.close()
             await self.link.close()
+
+    def context_of(self, api_key: ApiKey) -> Context:
+        return Context(self.link, self.settings, api_key)
+
+    @asynccontextmanager
+    async def submit(self, dialect: Dialect, request: GenerationRequest, order: Order) -> AsyncIterator[Submission]:
+        """Queue a request's job. On leaving, the job is cancelled, unless its retention lets a client come back."""
+        api_key, context = order.api_key, self.context_of(order.api_key)
+        retention = order.retention or Retention(int(self.settings.job_ttl * 1000))
+        job = await self._prepare(request.to_job(dialect.name), request, order, context)
+        # A batch line's id is not its client's choice, so it cannot clash with another job's.
+        is_resumed = bool(retention.digest) and not order.is_background and await self._confirm(order, job, retention)
+        headers = await self._limiter.admit(api_key, order.job_id, is_resumed=is_resumed) if api_key.is_limited else {}
+        reader, submission = Reader(self.link, self._subscriber, self.settings, order.job_id, job, retention), None
+        self._readers.add(reader)
+        try:
+            self._refuse_if_ending()
+            await reader.open()
+            reply = dialect.reply(order.job_id, reader.job, request if request.stream else None)
+            submission = Submission(reader, reply, context, headers)
+            yield submission
+        except RequestError as error:
+            error.headers = headers | error.headers
+            raise
+        finally:
+            unread = submission if submission and submission.is_detached else None
+            self._cleanups.start(self._release(reader, api_key, unread))
+
+    def end_replies(self) -> None:
+        self._is_ending = True
+        for reader in self._readers:
+            reader.give_up(_SHUTTING_DOWN)
+
+    def _refuse_if_ending(self) -> None:
+        if self._is_ending:
+            raise RequestError.of(_SHUTTING_DOWN)
+
+    async def _prepare(self, job: Job, request: GenerationRequest, order: Order, context: Context) -> Job:
+        """The job with all that its request refers to, addressed to its queue."""
+        api_key = order.api_key
+        job = msgspec.structs.replace(
+            job, api_key_id=api_key.id, priority=api_key.priority, user=order.user, is_background=order.is_background
+        )
+        job = await self.registry.route(job, while_waiting=self._refuse_if_ending)
+        check_model(api_key, job)
+        job = await request.complete(job, context)
+        await self.registry.check(job)
+        return job
+
+    async def _confirm(self, order: Order, job: Job, retention: Retention) -> bool:
+        """Whether a job has this id already. Raises unless it is this request's, and has what the client has seen."""
+        earlier = await StoredJob.find(self.link, self.registry, order.job_id)
+        if earlier and earlier.queue.model != job.model:
+            raise idempotency_key_reused()
+        if order.resume_at:
+            found = earlier and await earlier.queue.read_request(earlier.id, order.resume_at, retention.digest)
+            if found and found.state == "mismatch":
+                raise idempotency_key_reused()
+            if not (found and found.request):
+                raise cannot_resume()
+        return earlier is not None
+
+    async def _release(self, reader: Reader, api_key: ApiKey, unread: Submission | None) -> None:
+        try:
+            if unread and unread.reply.is_kept:
+                with suppress(RequestError):  # Its client will find the error in the job's log.
+                    await unread.whole()
+            elif unread:
+                while not (await reader.read())[-1].done:
+                    pass
+        finally:
+            self._readers.remove(reader)
+            if api_key.is_limited:
+                self._cleanups.start(self._charge(reader, api_key))
+            await reader.close()
+
+    async def _charge(self, reader: Reader, api_key: ApiKey) -> None:
+        """A job that runs on without its client counts against the API key's limits until it ends."""
+        transcript, keep_ms = reader.transcript, reader.retention.keep_ms
+        tally, head, has_ended = copy(transcript.tally), transcript.head, transcript.has_ended or not keep_ms
+        while not (has_ended or self._is_ending):
+            try:
+                async for chunk in StoredJob(reader.queue, reader.id).chunks_after(head):
+                    tally.count(chunk)
+                    head, has_ended = chunk.head, chunk.done
+            except RedisUnavailableError:
+                pass
+            except (JobGoneError, ScriptError):
+                has_ended = True
+            if not has_ended:
+                await asyncio.sleep(_WATCH_EVERY)
+        tokens = tally.total_tokens if reader.job.uses_engine else 0
+        await self._limiter.settle(api_key, reader.first_id, tokens, keep_ms, has_ended=has_ended)
+
+
+def cannot_resume() -> RequestError:
+    message = "The job's log does not confirm this Last-Event-ID: the job has expired, or Redis has lost part of it."
+    return RequestError(Code.CANNOT_RESUME, message)

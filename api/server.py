@@ -48,7 +48,7 @@ class _Server(uvicorn.Server):
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         # uvicorn would cut off the replies that outlast its patience; this way they end with an error.
-        asyncio.get_running_loop().call_later(self._gateway.settings.shutdown_grace, self._gateway.relay.end_replies)
+        asyncio.get_running_loop().call_later(self._gateway.settings.shutdown_grace, self._gateway.end_replies)
         await super().shutdown(sockets)
 
 

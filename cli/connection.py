@@ -5,7 +5,7 @@ from collections.abc import Awaitable, Callable
 from typing import TypeVar
 
 from shared.errors import FatalError
-from shared.redis.link import Link, RedisUnavailableError
+from shared.redis.link import Link, RedisUnavailableError, ScriptError
 
 T = TypeVar("T")
 
@@ -22,6 +22,8 @@ def with_link(url: str, work: Callable[[Link], Awaitable[T]]) -> T:
         return asyncio.run(visit())
     except FatalError:
         raise
+    except ScriptError as error:
+        raise FatalError(f"{error}.") from None
     except RedisUnavailableError as error:
         raise UnreachableError(f"{error}. Is `baton up` running, or does this need a --redis-url?") from None
 

@@ -5,8 +5,8 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from shared.errors import FatalError, install_line
-from shared.models.files import as_hub_id, is_model_file, read_model_file, read_models_dir
-from shared.models.localai.schema import ModelFile
+from shared.models.files import is_model_file, read_model_file, read_models_dir
+from shared.models.spec import ModelSpec, as_hub_id
 from shared.redis.names import MODEL_NAME
 from shared.settings import WorkerSettings
 
@@ -19,7 +19,7 @@ class Served:
     name: str
     # As `baton worker` takes it.
     given: str
-    file: ModelFile | None = None
+    spec: ModelSpec | None = None
 
 
 def find_models(given: list[str], settings: WorkerSettings) -> list[Served]:
@@ -35,7 +35,7 @@ def _is_file(given: str) -> bool:
     return is_model_file(Path(given))
 
 
-def _find(given: str, name: str | None, declared: list[ModelFile]) -> list[Served]:
+def _find(given: str, name: str | None, declared: list[ModelSpec]) -> list[Served]:
     if _is_file(given):
         if not (files := read_model_file(Path(given).expanduser())):
             raise FatalError(f"{given} holds no model.")

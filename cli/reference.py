@@ -27,7 +27,7 @@ there) and the hub's own `HF_TOKEN`, `HF_HOME` and `HF_HUB_OFFLINE`.
 _SECTIONS: dict[str, type[Settings]] = {
     "Every command but `chat`": RedisSettings,
     "`baton api`": GatewaySettings,
-    "`baton batch-worker`, which also takes the limits on bodies and images": BatchSettings,
+    "`baton batch-worker`, which also takes the limits on bodies and images, and `--response-ttl`": BatchSettings,
     "`baton worker`": WorkerSettings,
     "`baton up`": UpSettings,
     "`baton chat`": ChatSettings,

@@ -9,17 +9,16 @@ from dataclasses import dataclass
 from cli.connection import UnreachableError, with_link
 from cli.supervisor import EXIT_NO_ROOM, Child
 from shared.errors import Code
-from shared.queue import scripts
 from shared.queue.fleet import ModelStatus, survey
+from shared.queue.job_queue import JobQueue
 from shared.redis.link import Link
-from shared.redis.names import ModelKeys
 from shared.settings import UpSettings
 
 logger = logging.getLogger(__name__)
 
 _LOOK_EVERY = 0.2
 # A model that is busy gives way only once it has served this long, and another has waited as long.
-_TURN_SECONDS = 30
+_TIME_SLICE = 30
 _FAILURE_SHOWN_MS = 10_000
 
 
@@ -32,8 +31,8 @@ class _Model:
     ready_at: float = 0
     stopped_at: float = -math.inf
     # How many other models were loaded when it started, and how many have proved too many for it to fit beside.
-    company: int = 0
-    crowd: float = math.inf
+    num_beside: int = 0
+    too_many: float = math.inf
 
     @property
     def is_wanted(self) -> bool:
@@ -49,7 +48,7 @@ class _Model:
 
     @property
     def waited(self) -> float:
-        """Since its last turn, however old its backlog is."""
+        """Since it was last stopped, however old its backlog is."""
         return min(self.status.oldest_wait, time.monotonic() - self.stopped_at)
 
     @property
@@ -97,15 +96,13 @@ class Scaler:
 
     def _start_or_make_room(self, model: _Model, now: float) -> None:
         loaded = [other for other in self._models if other.is_loaded]
-        if len(loaded) < min(self._settings.max_models, model.crowd):
+        if len(loaded) < min(self._settings.max_models, model.too_many):
             logger.info("%s has a request, so it is started.", model.name)
-            model.company = len(loaded)
+            model.num_beside = len(loaded)
             model.want(True)
         elif all(other.is_wanted for other in loaded):  # Otherwise room is already being made.
-            is_overdue = model.waited > _TURN_SECONDS
-            may_go = (
-                one for one in loaded if not one.is_busy or (is_overdue and 0 < one.ready_at < now - _TURN_SECONDS)
-            )
+            is_overdue = model.waited > _TIME_SLICE
+            may_go = (one for one in loaded if not one.is_busy or (is_overdue and 0 < one.ready_at < now - _TIME_SLICE))
             if oldest := min(may_go, key=lambda other: other.recency, default=None):
                 logger.info(
                     "%s was used least recently, so it is stopped to make room for %s.", oldest.name, model.name
@@ -114,14 +111,17 @@ class Scaler:
 
     async def _on_failure(self, link: Link, model: _Model) -> None:
         """If it did not fit, it is tried beside one model fewer. Otherwise its requests are told why it failed."""
-        will_retry = model.company > 0 and any(worker.failed_with == EXIT_NO_ROOM for worker in model.workers)
-        failed, keys = [worker for worker in model.status.workers if worker.state == "failed"], ModelKeys(model.name)
+        will_retry = model.num_beside > 0 and any(worker.failed_with == EXIT_NO_ROOM for worker in model.workers)
+        failed, queue = (
+            [worker for worker in model.status.workers if worker.state == "failed"],
+            JobQueue(link, model.name),
+        )
         for worker in failed:  # While it is on show, gateways refuse the requests that would start it again.
-            await link.call("PEXPIRE", keys.worker(worker.id), 1 if will_retry else _FAILURE_SHOWN_MS, "LT")
+            await link.call("PEXPIRE", queue.keys.worker(worker.id), 1 if will_retry else _FAILURE_SHOWN_MS, "LT")
         message = f"{model.name} failed to load. {failed[-1].error if failed else 'Its worker kept dying.'}"
-        for _, entry in () if will_retry else await link.call("XRANGE", keys.jobs, "-", "+"):
-            await scripts.cancel(link, model.name, job=entry[b"job"].decode(), code=Code.NO_WORKER, message=message)
-        model.crowd, model.status = model.company if will_retry else math.inf, _unknown(model.name)
+        for _, entry in () if will_retry else await link.call("XRANGE", queue.keys.jobs, "-", "+"):
+            await queue.fail(entry[b"job"].decode(), Code.NO_WORKER, message)
+        model.too_many, model.status = model.num_beside if will_retry else math.inf, _unknown(model.name)
         for child in model.workers:
             child.failed_with = None
 

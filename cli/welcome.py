@@ -4,7 +4,7 @@ import json
 import shlex
 
 from cli.connection import with_link
-from shared.queue import scripts
+from shared.queue.job_queue import JobQueue
 from shared.redis.names import ModelKeys
 from shared.settings import UpSettings
 
@@ -24,7 +24,7 @@ def welcome(settings: UpSettings, model: str, redis_client: str, *, is_embedded:
     host = reachable(settings.host)
     url = f"{'https' if settings.tls_cert else 'http'}://{f'[{host}]' if ':' in host else host}:{settings.port}"
     key = ' -H "Authorization: Bearer $API_KEY"' if settings.checks_keys else ""
-    card = scripts.as_dict(with_link(settings.redis_url, lambda link: scripts.card(link, model)))
+    card = with_link(settings.redis_url, lambda link: JobQueue(link, model).read_card())
     route, question = _EXAMPLES["chat" if card.get("chat") == "1" else card.get("task", "generate")]
     body = shlex.quote(json.dumps({"model": model, **question}))
     lines = [

@@ -6,15 +6,17 @@ import time
 
 import msgspec
 
-from shared.queue import scripts
 from shared.redis.link import Link
 from shared.redis.names import API_KEYS
+from shared.redis.scripts import Script
 
 LOWEST_PRIORITY, HIGHEST_PRIORITY = -9, 9
+# A script may write to a full Redis, where an API key must still be revocable.
+_WRITE = Script("return redis.call('HSET', KEYS[1], cjson.decode(ARGV[1]).digest, ARGV[2])")
 
 
 class ApiKey(msgspec.Struct, frozen=True):
-    """What a key may do. None is no limit."""
+    """What its holder may do. None is no limit."""
 
     # The start of its hash. Jobs, files and usage are filed under it.
     id: str
@@ -50,9 +52,9 @@ def id_of(secret: str) -> str:
     return hashed(secret)[:16]
 
 
-def new_key(**terms: object) -> tuple[str, ApiKey]:
+def new_key(**fields: object) -> tuple[str, ApiKey]:
     secret = f"sk-baton-{secrets.token_hex(24)}"
-    return secret, msgspec.convert({"id": id_of(secret), "created": int(time.time()), **terms}, ApiKey)
+    return secret, msgspec.convert({"id": id_of(secret), "created": int(time.time()), **fields}, ApiKey)
 
 
 async def read_keys(link: Link) -> dict[str, ApiKey]:
@@ -61,5 +63,5 @@ async def read_keys(link: Link) -> dict[str, ApiKey]:
     return {digest.decode(): msgspec.json.decode(text, type=ApiKey) for digest, text in stored.items()}
 
 
-async def write_key(link: Link, digest: str, key: ApiKey) -> None:
-    await scripts.write_key.run(link, [API_KEYS], msgspec.json.encode(key), digest=digest)
+async def write_key(link: Link, digest: str, api_key: ApiKey) -> None:
+    await _WRITE.run(link, [API_KEYS], {"digest": digest}, msgspec.json.encode(api_key))

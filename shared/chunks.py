@@ -7,6 +7,7 @@ from typing import Literal, NamedTuple
 
 import msgspec
 
+from shared.blobs import Blob, decode_blob, encode_blob
 from shared.errors import Failure
 
 FinishReason = Literal["stop", "length", "tool_calls"]
@@ -49,10 +50,13 @@ class Delta(msgspec.Struct, omit_defaults=True):
     calls: list[CallPart] = []
     # The stop string that ended it.
     stop: str | None = None
+    # For a kind whose output is not tokens: that output, and the completion tokens that it counts as.
+    blobs: list[Blob] = []
+    extra_tokens: int = 0
 
 
 class Acceptance(msgspec.Struct, omit_defaults=True):
-    """A worker has read the prompt and will run it. Each worker that adopts the job sends its own."""
+    """A worker has read the prompt and will run it. Each worker that takes the job over sends its own."""
 
     worker: str
     fingerprint: str
@@ -70,6 +74,8 @@ class Head(NamedTuple):
         checksum = self.checksum
         for delta in choices:
             checksum = zlib.crc32(encode((delta.index, delta.ids, delta.text, delta.finish_reason)), checksum)
+            for blob in delta.blobs:
+                checksum = zlib.crc32(blob.sha256.encode(), checksum)
         return Head(self.seq + 1, checksum)
 
 
@@ -85,9 +91,40 @@ class Chunk(msgspec.Struct, omit_defaults=True):
     def head(self) -> Head:
         return Head(self.seq, self.checksum)
 
+    @property
+    def blobs(self) -> list[Blob]:
+        return [blob for delta in self.choices for blob in delta.blobs]
 
-encode = msgspec.json.Encoder().encode
-decode_chunk = msgspec.json.Decoder(Chunk).decode
+    @property
+    def outcome(self) -> str | None:
+        """Of a last chunk: `completed`, or its error's code."""
+        return self.error.code if self.error else "completed" if self.done else None
+
+
+class Tally:
+    """Counts a job's tokens from its chunks, so that each is counted once however many workers had a part."""
+
+    def __init__(self, choices_per_prompt: int) -> None:
+        self.prompt_tokens = self.completion_tokens = self.cached_tokens = self.reasoning_tokens = 0
+        self.context_length = 0
+        self._choices_per_prompt = choices_per_prompt
+
+    @property
+    def total_tokens(self) -> int:
+        return self.prompt_tokens + self.completion_tokens
+
+    def count(self, chunk: Chunk) -> None:
+        if chunk.accepted:
+            self.prompt_tokens, self.context_length = chunk.accepted.prompt_tokens, chunk.accepted.context_length
+        for delta in chunk.choices:
+            self.completion_tokens += len(delta.ids) + delta.extra_tokens
+            self.reasoning_tokens += delta.reasoning_tokens
+            if delta.index % self._choices_per_prompt == 0:  # A prompt counts once, whatever its number of choices.
+                self.cached_tokens += delta.cached_tokens
+
+
+encode = msgspec.json.Encoder(enc_hook=encode_blob).encode
+decode_chunk = msgspec.json.Decoder(Chunk, dec_hook=decode_blob).decode
 
 
 def merge(deltas: Iterable[Delta]) -> list[Delta]:
@@ -113,6 +150,8 @@ def _join(deltas: list[Delta]) -> Delta:
         reasoning_tokens=sum(delta.reasoning_tokens for delta in deltas),
         calls=join_calls(part for delta in deltas for part in delta.calls),
         stop=deltas[-1].stop,
+        blobs=[blob for delta in deltas for blob in delta.blobs],
+        extra_tokens=sum(delta.extra_tokens for delta in deltas),
     )
 
 

@@ -1,4 +1,4 @@
-"""The two kinds of error that people see: one ends a request, the other a process."""
+"""Errors that end a request, a process or a call to Redis."""
 
 import shlex
 import sys
@@ -72,6 +72,10 @@ class FatalError(Exception):
 
 class NoRoomError(FatalError):
     """The model does not fit in the memory that is free now."""
+
+
+class RedisCallError(Exception):
+    """A Redis command failed. The link logs why, so a loop that will try again need not."""
 
 
 def brief(error: BaseException) -> str:

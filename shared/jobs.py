@@ -1,14 +1,110 @@
-"""The one job type that every dialect translates into. With the ids generated so far, it is all that a worker needs."""
+"""Jobs. Each has the same envelope, which is all that the queue knows of it, and the payload of its kind."""
 
-from typing import Any, Literal
+import hashlib
+from typing import Any, ClassVar, Literal, NamedTuple, TypeVar
 
 import msgspec
 
+from shared.blobs import Blob, decode_blob
 from shared.errors import Code, RequestError
 
-Task = Literal["generate", "embed", "rerank", "tokenize"]
+J = TypeVar("J", bound="Job")
 
+_KINDS: dict[str, type["Job"]] = {}
 _ROUTES = {"generate": "/v1/chat/completions or /v1/completions", "embed": "/v1/embeddings", "rerank": "/v1/rerank"}
+
+
+class Abilities(NamedTuple):
+    """What a model can do. Its own task comes first in `tasks`."""
+
+    tasks: tuple[str, ...]
+    has_vision: bool
+    vocab_size: int
+
+    @classmethod
+    def of(cls, card: dict[str, str]) -> "Abilities":
+        # A card in format 1 has no list of tasks, and its workers all tokenise.
+        tasks = (card.get("task", "generate"), *card.get("tasks", "tokenize").split())
+        return cls(tasks, card.get("vision") == "1", int(card["vocab_size"]))
+
+
+class Job(msgspec.Struct, frozen=True, omit_defaults=True, kw_only=True):
+    """The envelope. A kind of job is a subclass that sets `kind` and adds its own fields."""
+
+    kind: ClassVar[str]
+    # A worker that knows only format 1 leaves a job in format 2 for others. Only format 2 may have blobs.
+    format: ClassVar[int] = 2
+    # One that does not use it goes to the front of the queue, and its tokens are not counted.
+    uses_engine: ClassVar[bool] = True
+
+    # Whose queue it is in. `alias` is the name that the client used, if that was another.
+    model: str
+    alias: str | None = None
+    adapter: str | None = None
+    # Its `kind`, as it is stored.
+    task: str = "generate"
+    # It is counted under this API key, and shares no prefix cache with another's jobs.
+    api_key_id: str = msgspec.field(default="", name="key")
+    # Users are served round-robin. A higher priority goes first, and a background job runs only on idle capacity.
+    user: str = ""
+    priority: int = 0
+    is_background: bool = False
+    dialect: str
+    # What the dialect needs to know in order to render the reply. Workers do not read it.
+    rendering: dict[str, Any] = {}
+    created: int
+    seed: int
+    # The seed is the client's, and so beats the model's default.
+    is_seeded: bool = False
+    is_streamed: bool = False
+
+    def __init_subclass__(cls, **_: object) -> None:
+        if "kind" in vars(cls):
+            _KINDS[cls.kind] = cls
+
+    def __post_init__(self) -> None:
+        msgspec.structs.force_setattr(self, "task", self.kind)
+
+    @property
+    def name(self) -> str:
+        return self.alias or self.model
+
+    @property
+    def choices_per_prompt(self) -> int:
+        return 1
+
+    @property
+    def blobs(self) -> list[Blob]:
+        """Those among its fields, alone or in a list."""
+        values = msgspec.structs.astuple(self) if self.format > 1 else ()
+        every = (one for value in values for one in (value if isinstance(value, list) else [value]))
+        return [one for one in every if isinstance(one, Blob)]
+
+    def affinity(self) -> tuple[str | None, str | None]:
+        """Names for what a worker will have cached after this job, and for what it would best have cached before."""
+        return None, None
+
+    def check(self, model: Abilities) -> None:
+        """Refuse what the model cannot do. Gateway and worker both check, as a card may be older than the worker."""
+        if self.task not in model.tasks:
+            route = _ROUTES.get(model.tasks[0], "another route")
+            message = f"{self.name} is not served for this; send it requests at {route}."
+            raise RequestError(Code.INVALID_REQUEST, message, "model")
+
+    def recast(self, kind: type[J], **changes: Any) -> J:
+        """As another kind, with the fields that the two share."""
+        shared = {name: getattr(self, name) for name in kind.__struct_fields__ if name in self.__struct_fields__}
+        return kind(**shared | changes)
+
+
+class _Tag(msgspec.Struct):
+    task: str = "generate"
+
+
+def decode_job(text: bytes) -> Job:
+    if (task := msgspec.json.decode(text, type=_Tag).task) not in _KINDS:
+        raise RequestError(Code.INTERNAL, f"The job is of a kind that this version does not know: {task[:64]}.")
+    return msgspec.json.decode(text, type=_KINDS[task], dec_hook=decode_blob)
 
 
 class Sampling(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -44,28 +140,11 @@ class Constraint(msgspec.Struct, frozen=True):
     value: Any
 
 
-class Job(msgspec.Struct, frozen=True, omit_defaults=True, kw_only=True):
-    """A chat (`messages`) or a list of `prompts`. Choice `p * n + k` is the k-th reply to prompt `p`."""
+class PromptJob(Job, frozen=True, kw_only=True):
+    """A chat (`messages`), or a list of `prompts`."""
 
-    # Whose queue it is in. `alias` is the name that the client used, if that was another.
-    model: str
-    alias: str | None = None
-    adapter: str | None = None
-    task: Task = "generate"
-    # The id of the API key that it is counted under. Keys share no prefix cache.
-    key: str = ""
-    # Whose turn it takes in the queue. A higher priority goes first, and the background runs only on idle capacity.
-    user: str = ""
-    priority: int = 0
-    is_background: bool = False
-    dialect: str
-    # What the dialect needs to know in order to render the reply. Workers do not read it.
-    rendering: dict[str, Any] = {}
-    created: int
-    seed: int
-    # The seed is the client's, and so beats the model's default.
-    is_seeded: bool = False
-    is_streamed: bool = False
+    format = 1
+
     messages: list[dict[str, Any]] = []
     # The reply goes on from the last message, which is the assistant's.
     is_continued: bool = False
@@ -82,6 +161,36 @@ class Job(msgspec.Struct, frozen=True, omit_defaults=True, kw_only=True):
     # Image files, one for each `{"type": "image"}` part of the messages, or for each placeholder in the prompt.
     images: list[bytes] = []
     max_tiles: int | None = None
+
+    def affinity(self) -> tuple[str | None, str | None]:
+        def name(messages: list[dict[str, Any]]) -> str | None:
+            # Two bytes bound the table in Redis. A collision costs only a cache miss.
+            return hashlib.blake2b(msgspec.json.encode(messages), digest_size=2).hexdigest() if messages else None
+
+        replies = [index for index, message in enumerate(self.messages) if message["role"] == "assistant"]
+        return name(self.messages), name(self.messages[: max(replies, default=0)])
+
+    def check(self, model: Abilities) -> None:
+        super().check(model)
+        if self.images and not model.has_vision:
+            raise RequestError(Code.INVALID_REQUEST, f"{self.name} is a text model, and takes no images.", "messages")
+        for prompt in self.prompts:
+            if isinstance(prompt, list):
+                _check_ids("prompt", prompt, model.vocab_size)
+
+
+class TokenizeJob(PromptJob, frozen=True):
+    """Text to ids, or ids to text."""
+
+    kind = "tokenize"
+    uses_engine = False
+
+
+class GenerateJob(PromptJob, frozen=True, kw_only=True):
+    """Choice `p * n + k` is the k-th reply to prompt `p`."""
+
+    kind = "generate"
+
     n: int = 1
     max_tokens: int | None = None
     # The dialect's limit, for when neither the request nor the model gives one.
@@ -93,35 +202,47 @@ class Job(msgspec.Struct, frozen=True, omit_defaults=True, kw_only=True):
     echo: bool = False
     # How many alternatives to report beside each token's own log-probability. None reports nothing.
     logprobs: int | None = None
-    # To embed and to rerank, the texts are in `prompts`.
-    query: str | None = None
-    dimensions: int | None = None
-    truncate: bool = False
 
     @property
-    def name(self) -> str:
-        return self.alias or self.model
+    def choices_per_prompt(self) -> int:
+        return self.n
+
+    @property
+    def num_choices(self) -> int:
+        return self.n * (len(self.prompts) or 1)
 
     @property
     def is_bound(self) -> bool:
         """The whole reply has to follow a grammar, where a strict tool binds only its calls."""
         return bool(self.constraint) or self.tool_choice == "required"
 
-    @property
-    def num_choices(self) -> int:
-        return self.n * (len(self.prompts) or 1)
+    def check(self, model: Abilities) -> None:
+        super().check(model)
+        _check_ids("logit_bias", list(self.sampling.logit_bias), model.vocab_size)
 
-    def check(self, *, task: str, has_vision: bool, vocab_size: int) -> None:
-        """Refuse what the model cannot do. Gateway and worker both check, as a card may be older than the worker."""
-        if self.task not in (task, "tokenize"):
-            message = f"{self.name} is not served for this; send it requests at {_ROUTES.get(task, 'another route')}."
-            raise RequestError(Code.INVALID_REQUEST, message, "model")
-        if self.images and not has_vision:
-            raise RequestError(Code.INVALID_REQUEST, f"{self.name} is a text model, and takes no images.", "messages")
-        # An id outside the vocabulary would read outside the weights.
-        id_lists = [("prompt", prompt) for prompt in self.prompts if isinstance(prompt, list)]
-        for field, ids in [*id_lists, ("logit_bias", list(self.sampling.logit_bias))]:
-            if ids and (min(ids) < 0 or max(ids) >= vocab_size):
-                bad = min(ids) if min(ids) < 0 else max(ids)
-                message = f"{field} has the token id {bad}, but this model's ids run from 0 to {vocab_size - 1}."
-                raise RequestError(Code.INVALID_REQUEST, message, field)
+
+class PoolJob(Job, frozen=True, kw_only=True):
+    """Texts that are each pooled into one vector: an embedding, or a score against `query`."""
+
+    format = 1
+
+    prompts: list[str] = []
+    query: str | None = None
+    dimensions: int | None = None
+    truncate: bool = False
+
+
+class EmbedJob(PoolJob, frozen=True):
+    kind = "embed"
+
+
+class RerankJob(PoolJob, frozen=True):
+    kind = "rerank"
+
+
+def _check_ids(field: str, ids: list[int], vocab_size: int) -> None:
+    """An id outside the vocabulary would read outside the weights."""
+    if ids and (min(ids) < 0 or max(ids) >= vocab_size):
+        bad = min(ids) if min(ids) < 0 else max(ids)
+        message = f"{field} has the token id {bad}, but this model's ids run from 0 to {vocab_size - 1}."
+        raise RequestError(Code.INVALID_REQUEST, message, field)

@@ -66,6 +66,7 @@ class RequestSettings(RedisSettings, ModelsSettings):
     image_hosts: Words = Field(
         [], description="Hosts that image URLs may point to, as HOST, HOST:PORT or *.DOMAIN. By default, none."
     )
+    response_ttl: float = Field(3600, gt=0, description="Seconds that a response is kept for previous_response_id.")
 
 
 class BatchSettings(RequestSettings):
@@ -97,7 +98,6 @@ class GatewaySettings(RequestSettings):
     result_ttl: float = Field(
         3600, gt=0, description="Seconds that the result of an asynchronous or Idempotency-Key job is kept."
     )
-    response_ttl: float = Field(3600, gt=0, description="Seconds that a response is kept for previous_response_id.")
     max_file_bytes: int = Field(100 * 2**20, ge=1, description="The largest file that may be uploaded.")
     max_stored_bytes: int = Field(500 * 2**20, ge=1, description="The most that one key's files may add up to.")
     file_ttl: int = Field(7 * 24 * 3600, ge=1, description="Seconds that files, and batches that have ended, are kept.")

@@ -11,18 +11,19 @@ from contextlib import suppress
 from queue import SimpleQueue
 from typing import Any, TypeVar
 
-from shared.errors import FatalError, brief
-from shared.redis.link import Link, RedisUnavailableError, RedisUnsuitableError
+from shared.errors import FatalError, RedisCallError, brief
+from shared.redis.link import Link, RedisUnsuitableError
 from shared.settings import WorkerSettings
 from shared.system.tasks import cancel
 from worker import watchdog
-from worker.engine.protocol import Engine, Request
+from worker.engine.protocol import Engine
 from worker.model import Loader, Model
 from worker.queue.claim import Claimer
-from worker.queue.commit import Outbox
-from worker.queue.heartbeat import Presence
+from worker.queue.commit import Committer
+from worker.queue.heartbeat import Heartbeat
 from worker.queue.holdings import Holdings
 from worker.runner import Runner, prove
+from worker.tasks import tasks_for
 
 logger = logging.getLogger(__name__)
 
@@ -35,7 +36,7 @@ class Worker:
         self._settings = settings
         self._link = Link(settings.redis_url)
         self._holdings = Holdings()
-        self._presence = Presence(self._link, name, self._holdings, settings)
+        self._heartbeat = Heartbeat(self._link, name, self._holdings, settings)
         self._engine_thread = _EngineThread()
         self._tasks: list[asyncio.Future[Any]] = []
         self._is_interrupted = False
@@ -49,10 +50,10 @@ class Worker:
     async def run(self) -> None:
         """Returns once drained; raises FatalError otherwise. The engine's thread cannot be joined, so exit after."""
         loop = asyncio.get_running_loop()
-        loop.add_signal_handler(signal.SIGTERM, self._presence.asked_to_drain.set)
+        loop.add_signal_handler(signal.SIGTERM, self._heartbeat.asked_to_drain.set)
         loop.add_signal_handler(signal.SIGINT, self._interrupt)
-        beating = self._spawn(self._presence.keep_beating())
-        asked_to_drain = asyncio.ensure_future(self._presence.asked_to_drain.wait())
+        heartbeats = self._spawn(self._heartbeat.keep_sending())
+        asked_to_drain = asyncio.ensure_future(self._heartbeat.asked_to_drain.wait())
         try:
             loading = self._engine_thread.run(self._load_and_prove)
             await self._until(loading, asked_to_drain)
@@ -63,61 +64,60 @@ class Worker:
         except Exception as error:
             logger.debug("The worker failed.", exc_info=True)
             fatal = error if isinstance(error, FatalError) else FatalError(f"The worker failed: {brief(error)}.")
-            await cancel(beating)
-            with suppress(RedisUnavailableError):
-                await self._presence.fail(str(fatal))
+            await cancel(heartbeats)
+            with suppress(RedisCallError):
+                await self._heartbeat.fail(str(fatal))
             raise fatal from None
-        await cancel(beating)
-        with suppress(RedisUnavailableError):
-            await self._presence.leave()
+        await cancel(heartbeats)
+        with suppress(RedisCallError):
+            await self._heartbeat.leave()
         logger.info("Stopped.")
 
     def _load_and_prove(self) -> Model:
         try:
-            model = self._load(self._presence.report_progress)
+            model = self._load(self._heartbeat.report_progress)
         except FatalError:
             raise
         except Exception as error:
             raise FatalError(f"The model cannot be loaded: {brief(error)}.") from error
         self._engine = model.engine
-        prove(model.engine)
-        if images := model.text.images:
-            ids, prepared = images.sample(model.text.chat_template)
-            prove(model.engine, Request("proof", ids, images=prepared))
+        for task in tasks_for(model).values():
+            for request in task.proofs(model):
+                prove(model.engine, request)
         # A full collection over all that torch imported would pause every stream for a tenth of a second.
         gc.freeze()
         return model
 
     async def _serve(self, model: Model, asked_to_drain: asyncio.Future[Any]) -> None:
-        outbox = Outbox(self._presence, self._holdings, model.fingerprint, self._settings.flush_interval)
-        runner = Runner(model.engine, outbox.post)
+        committer = Committer(self._heartbeat, self._holdings, model.fingerprint, self._settings.flush_interval)
+        runner = Runner(model.engine, committer.post)
         self._holdings.on_drop = runner.stop
         self._tasks.append(self._engine_thread.run(runner.run))
-        self._spawn(outbox.keep_flushing())
+        self._spawn(committer.keep_flushing())
         self._spawn(watchdog.watch(runner, model.engine, self._settings.hang_timeout, self._settings.threads))
         capacity = min(self._settings.max_batch, model.engine.info.capacity or self._settings.max_batch)
-        self._presence.become_ready(model, capacity)
+        self._heartbeat.become_ready(model, capacity)
         self.has_served = True
-        claimer = Claimer(self._presence, self._holdings, outbox, runner, model, capacity)
+        claimer = Claimer(self._heartbeat, self._holdings, committer, runner, model, capacity)
         self._spawn(claimer.keep_claiming())
         self._spawn(claimer.keep_watching())
         await self._until(asked_to_drain)
 
-        self._presence.become_draining()
-        await self._until(asyncio.ensure_future(self._drain(outbox)))
+        self._heartbeat.become_draining()
+        await self._until(asyncio.ensure_future(self._drain(committer)))
 
-    async def _drain(self, outbox: Outbox) -> None:
+    async def _drain(self, committer: Committer) -> None:
         """Work on until a peer can take over, or the jobs are done, or time is up. Leaving hands over the rest."""
         with suppress(TimeoutError):
             async with asyncio.timeout(self._settings.drain_timeout):
-                while self._holdings and not (self._presence.has_successor or self._is_interrupted):  # noqa: ASYNC110
+                while self._holdings and not (self._heartbeat.has_successor or self._is_interrupted):  # noqa: ASYNC110
                     await asyncio.sleep(0.01)
-        with suppress(RedisUnavailableError):
-            await outbox.flush()
+        with suppress(RedisCallError):
+            await committer.flush()
 
     def _interrupt(self) -> None:
         self._is_interrupted = True
-        self._presence.asked_to_drain.set()
+        self._heartbeat.asked_to_drain.set()
 
     def _spawn(self, coroutine: Any) -> asyncio.Task[None]:
         task = asyncio.create_task(coroutine)

@@ -1,11 +1,10 @@
 """A loaded model: what a worker serves."""
 
-import json
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 
-from worker.compat.fastchat import describe_conversation
+from shared.jobs import Abilities
 from worker.engine.protocol import Engine, Report
 from worker.text.profile import TextProfile
 
@@ -19,20 +18,28 @@ class Model:
     # The names of its LoRA adapters.
     adapters: tuple[str, ...] = ()
     aliases: tuple[str, ...] = ()
+    more_card_fields: dict[str, str] = field(default_factory=dict)
+    # The kinds of job that it serves.
+    tasks: tuple[str, ...] = ()
 
     @cached_property
-    def card(self) -> dict[str, str | int]:
+    def card(self) -> dict[str, str]:
         """What gateways need to know of it."""
-        info, conversation = self.engine.info, describe_conversation(self.text)
-        return {
+        info = self.engine.info
+        fields = {
             "task": info.task,
             "context_length": info.context_length,
             "vocab_size": info.vocab_size,
             "chat": int(info.task == "generate" and self.text.chat_template is not None),
             "vision": int(self.text.images is not None),
             "aliases": " ".join(self.aliases),
-            "conversation": json.dumps(conversation) if conversation else "",
+            "tasks": " ".join(self.tasks),
         }
+        return {name: str(value) for name, value in fields.items()} | self.more_card_fields
+
+    @cached_property
+    def abilities(self) -> Abilities:
+        return Abilities.of(self.card)
 
 
 Loader = Callable[[Report], Model]

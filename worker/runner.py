@@ -9,25 +9,22 @@ from queue import SimpleQueue
 from shared.chunks import Delta
 from shared.errors import Failure, FatalError, brief
 from worker.engine.protocol import Engine, Output, Request, generation_failed
-from worker.tasks.base import Generation
-from worker.tasks.pool import PooledText
-from worker.text.choice import Choice
+from worker.tasks.base import AnyTask, EngineChoice
 
 logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
 class Update:
-    generation: Generation
+    task: AnyTask
     delta: Delta | None = None
     error: Failure | None = None
     is_first: bool = False
     is_last: bool = False
 
 
-def prove(engine: Engine, request: Request | None = None) -> None:
+def prove(engine: Engine, request: Request) -> None:
     """Generate one token. A worker that cannot must never look healthy."""
-    request = request or Request("proof", [0])
     if len(request.prompt) >= (room := engine.info.context_length) > 1:
         raise FatalError(f"One image takes {len(request.prompt)} tokens, and the context has room for {room}.")
     try:
@@ -49,13 +46,13 @@ class Runner:
         self._engine = engine
         self._deliver = deliver
         self._orders: SimpleQueue[Callable[[], object]] = SimpleQueue()
-        self._generations: list[Generation] = []
-        self._in_engine: set[Generation] = set()
-        self._owners: dict[Hashable, tuple[Generation, Choice | PooledText]] = {}
+        self._tasks: list[AnyTask] = []
+        self._in_engine: set[AnyTask] = set()
+        self._owners: dict[Hashable, tuple[AnyTask, EngineChoice]] = {}
         # Set aside while a job that may have killed workers runs alone.
-        self._suspended: set[Generation] = set()
+        self._suspended: set[AnyTask] = set()
         # Part of a step that raised. Each runs alone until it has made a token.
-        self._unproven: set[Generation] = set()
+        self._unproven: set[AnyTask] = set()
         self._steps = 0
         self._is_idle = True
 
@@ -64,18 +61,18 @@ class Runner:
         """None while there is nothing to do; otherwise a value that changes for as long as the work advances."""
         return None if self._is_idle else (self._steps, self._engine.progress)
 
-    def start(self, generation: Generation) -> None:
-        self._orders.put(lambda: self._generations.append(generation))
+    def start(self, task: AnyTask) -> None:
+        self._orders.put(lambda: self._tasks.append(task))
 
-    def stop(self, generation: Generation) -> None:
-        self._orders.put(lambda: self._remove(generation))
+    def stop(self, task: AnyTask) -> None:
+        self._orders.put(lambda: self._remove(task))
 
     def suspend(self) -> Future[None]:
         """Set aside everything that has been started. The future is done once none of it is in a step."""
         done: Future[None] = Future()
 
         def suspend() -> None:
-            self._suspended.update(self._generations)
+            self._suspended.update(self._tasks)
             if done.set_running_or_notify_cancel():
                 done.set_result(None)
 
@@ -100,16 +97,16 @@ class Runner:
                 self._is_idle = False
 
     def _arrange(self) -> None:
-        """Make the engine hold exactly the generations that should run now."""
-        wanted = [generation for generation in self._generations if generation not in self._suspended]
-        wanted = [generation for generation in wanted if generation in self._unproven][:1] or wanted
-        for generation in self._in_engine.difference(wanted):
-            self._withdraw(generation)
-        for generation in wanted:
-            if generation not in self._in_engine:
-                self._in_engine.add(generation)
-                self._owners.update({choice: (generation, choice) for choice in generation.choices})
-                for request in generation.requests():
+        """Make the engine hold exactly the tasks that should run now."""
+        wanted = [task for task in self._tasks if task not in self._suspended]
+        wanted = [task for task in wanted if task in self._unproven][:1] or wanted
+        for task in self._in_engine.difference(wanted):
+            self._withdraw(task)
+        for task in wanted:
+            if task not in self._in_engine:
+                self._in_engine.add(task)
+                self._owners.update({choice: (task, choice) for choice in task.choices})
+                for request in task.requests():
                     self._engine.add(request)
 
     def _step(self) -> None:
@@ -126,45 +123,46 @@ class Runner:
         self._recover(cause)
 
     def _advance(self, output: Output) -> Update:
-        generation, choice = self._owners[output.id]
+        task, choice = self._owners[output.id]
         if output.error:
-            return self._fail(generation, output.error)
-        self._unproven.discard(generation)
+            return self._fail(task, output.error)
+        self._unproven.discard(task)
         is_first = not choice.ids
         try:
             delta = choice.advance(output)
         except Exception as error:
-            return self._fail(generation, generation_failed(brief(error)))
+            return self._fail(task, generation_failed(brief(error)))
         if delta.finish_reason:
             self._engine.abort(choice)
-        if is_last := bool(delta.finish_reason) and not generation.num_unfinished:
-            self._remove(generation)
-        return Update(generation, delta, is_first=is_first, is_last=is_last)
+        if is_last := bool(delta.finish_reason) and not task.num_unfinished:
+            self._remove(task)
+        return Update(task, delta, is_first=is_first, is_last=is_last)
 
     def _recover(self, cause: str) -> None:
         involved = list(self._in_engine)
-        for generation in involved:
-            self._withdraw(generation)
+        for task in involved:
+            self._withdraw(task)
         if len(involved) > 1:
             logger.warning("A step failed (%s); its %d jobs are retried one at a time.", cause, len(involved))
             self._unproven.update(involved)
         else:
-            prove(self._engine)  # If the engine is what broke, the job is innocent and goes to another worker.
+            # If the engine is what broke, this raises, and the job goes to another worker.
+            prove(self._engine, Request("proof", [0]))
             self._deliver([self._fail(involved[0], generation_failed(cause))])
 
-    def _fail(self, generation: Generation, error: Failure) -> Update:
-        self._remove(generation)
-        return Update(generation, error=error, is_last=True)
+    def _fail(self, task: AnyTask, error: Failure) -> Update:
+        self._remove(task)
+        return Update(task, error=error, is_last=True)
 
-    def _remove(self, generation: Generation) -> None:
-        if generation in self._generations:
-            self._generations.remove(generation)
-        self._withdraw(generation)
-        self._suspended.discard(generation)
-        self._unproven.discard(generation)
+    def _remove(self, task: AnyTask) -> None:
+        if task in self._tasks:
+            self._tasks.remove(task)
+        self._withdraw(task)
+        self._suspended.discard(task)
+        self._unproven.discard(task)
 
-    def _withdraw(self, generation: Generation) -> None:
-        self._in_engine.discard(generation)
-        for choice in generation.choices:
+    def _withdraw(self, task: AnyTask) -> None:
+        self._in_engine.discard(task)
+        for choice in task.choices:
             self._engine.abort(choice)
             self._owners.pop(choice, None)

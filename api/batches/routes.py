@@ -8,21 +8,18 @@ from typing import Annotated, Any, Literal
 import msgspec
 from fastapi import APIRouter, Request
 from pydantic import Field
-from starlette.datastructures import FormData, UploadFile
-from starlette.formparsers import MultiPartException, MultiPartParser
+from starlette.datastructures import UploadFile
 from starlette.responses import Response, StreamingResponse
 
 from api.batches.files import PART_BYTES, Files
 from api.batches.store import RUNNING, WINDOW_SECONDS, Batches
 from api.dialects.base import Schema, refusal
-from api.http.access import key_of
-from api.http.body import read_json, stream_body, validate, whole_number
+from api.http.access import api_key_of
+from api.http.body import FORM_BYTES, read_form, read_json, validate, whole_number
 from api.http.errors import ErrorBody, json_response
 from shared.errors import Code, RequestError
 from shared.redis.link import Link
 from shared.settings import GatewaySettings
-
-_FORM_BYTES = 64 * 1024  # Room for what surrounds the file in its form.
 
 
 class Expiry(Schema):
@@ -45,15 +42,14 @@ def file_routes(link: Link, settings: GatewaySettings) -> APIRouter:
     @router.post("/v1/files")
     async def upload_file(request: Request) -> Response:
         """A form with `file`, in JSON Lines, and `purpose`, which is `batch`."""
-        form = await _read_form(request, settings.max_file_bytes)
-        try:
+        async with read_form(request, settings.max_file_bytes, max_files=1, max_fields=16) as form:
             if not isinstance(upload := form.get("file"), UploadFile):
                 raise refusal("file", "Field required")
             if (upload.size or 0) > settings.max_file_bytes:
                 raise RequestError(
                     Code.REQUEST_TOO_LARGE, f"The file is over the limit of {settings.max_file_bytes} bytes."
                 )
-            if (upload.size or 0) + await files.bytes_of(key_of(request).id) > settings.max_stored_bytes:
+            if (upload.size or 0) + await files.bytes_of(api_key_of(request).id) > settings.max_stored_bytes:
                 message = f"This key's files would be over the limit of {settings.max_stored_bytes} bytes; delete some."
                 raise RequestError(Code.REQUEST_TOO_LARGE, message)
             if form.get("purpose") != "batch":
@@ -62,14 +58,12 @@ def file_routes(link: Link, settings: GatewaySettings) -> APIRouter:
             if not (ttl := min(asked, settings.file_ttl)):
                 raise refusal("expires_after.seconds", "It must be a positive whole number")
             return json_response(
-                await files.add(key_of(request).id, (upload.filename or "")[:255], _parts(upload), ttl)
+                await files.add(api_key_of(request).id, (upload.filename or "")[:255], _parts(upload), ttl)
             )
-        finally:
-            await form.close()
 
     @router.get("/v1/files")
     async def list_files(request: Request) -> Response:
-        owner, purpose = key_of(request).id, request.query_params.get("purpose")
+        owner, purpose = api_key_of(request).id, request.query_params.get("purpose")
         find = partial(files.find, owner)
         return json_response(
             await files.index.page(owner, request.query_params, find, lambda file: purpose in (None, file.purpose))
@@ -77,19 +71,19 @@ def file_routes(link: Link, settings: GatewaySettings) -> APIRouter:
 
     @router.get("/v1/files/{file_id}")
     async def read_file(file_id: str, request: Request) -> Response:
-        return json_response(await files.get(key_of(request).id, file_id))
+        return json_response(await files.get(api_key_of(request).id, file_id))
 
     @router.get("/v1/files/{file_id}/content")
     async def download_file(file_id: str, request: Request) -> Response:
-        file = await files.get(key_of(request).id, file_id)
+        file = await files.get(api_key_of(request).id, file_id)
         headers = {"content-length": str(file.bytes), "x-content-type-options": "nosniff"}
         return StreamingResponse(files.content(file), headers=headers, media_type="application/octet-stream")
 
     @router.delete("/v1/files/{file_id}")
     async def delete_file(file_id: str, request: Request) -> Response:
-        if batch := await Batches(link).reading(key_of(request).id, file_id):
+        if batch := await Batches(link).reading(api_key_of(request).id, file_id):
             raise refusal("file_id", f"The batch {batch.id} is {batch.status}, and needs this file until it has ended")
-        await files.delete(key_of(request).id, file_id)
+        await files.delete(api_key_of(request).id, file_id)
         return json_response({"id": file_id, "object": "file", "deleted": True})
 
     return router
@@ -101,42 +95,31 @@ def batch_routes(link: Link, settings: GatewaySettings) -> APIRouter:
 
     @router.post("/v1/batches")
     async def create_batch(request: Request) -> Response:
-        asked, key = validate(NewBatch, await read_json(request, _FORM_BYTES)), key_of(request)
-        file = await files.get(key.id, asked.input_file_id)
+        asked, api_key = validate(NewBatch, await read_json(request, FORM_BYTES)), api_key_of(request)
+        file = await files.get(api_key.id, asked.input_file_id)
         if file.expires_at < (needed_until := int(time.time()) + WINDOW_SECONDS + 3600):
-            await files.publish(key.id, msgspec.structs.replace(file, expires_at=needed_until))
+            await files.publish(api_key.id, msgspec.structs.replace(file, expires_at=needed_until))
         ttl = min(expiry.seconds if (expiry := asked.output_expires_after) else settings.file_ttl, settings.file_ttl)
-        return json_response((await batches.add(key, file.id, asked.endpoint, asked.metadata, ttl)).shown())
+        return json_response((await batches.add(api_key, file.id, asked.endpoint, asked.metadata, ttl)).shown())
 
     @router.get("/v1/batches")
     async def list_batches(request: Request) -> Response:
         async def find(batch_id: str) -> dict[str, Any] | None:
-            return batch.shown() if (batch := await batches.find(key_of(request).id, batch_id)) else None
+            return batch.shown() if (batch := await batches.find(api_key_of(request).id, batch_id)) else None
 
-        return json_response(await batches.index.page(key_of(request).id, request.query_params, find))
+        return json_response(await batches.index.page(api_key_of(request).id, request.query_params, find))
 
     @router.get("/v1/batches/{batch_id}")
     async def read_batch(batch_id: str, request: Request) -> Response:
-        return json_response((await batches.get(key_of(request).id, batch_id)).shown())
+        return json_response((await batches.get(api_key_of(request).id, batch_id)).shown())
 
     @router.post("/v1/batches/{batch_id}/cancel")
     async def cancel_batch(batch_id: str, request: Request) -> Response:
         """One that has already ended stays as it is."""
-        batch = await batches.get(key_of(request).id, batch_id)
+        batch = await batches.get(api_key_of(request).id, batch_id)
         return json_response((await batches.move(batch.id, RUNNING, "cancelling") or batch).shown())
 
     return router
-
-
-async def _read_form(request: Request, max_bytes: int) -> FormData:
-    """The parser keeps a large file on disk."""
-    if not request.headers.get("content-type", "").startswith("multipart/form-data"):
-        raise refusal("file", "The request must be multipart/form-data")
-    body = stream_body(request, max_bytes, slack=_FORM_BYTES)
-    try:
-        return await MultiPartParser(request.headers, body, max_files=1, max_fields=16).parse()
-    except (MultiPartException, ValueError) as error:
-        raise refusal("file", f"The form cannot be read: {str(error).rstrip('.')}") from None
 
 
 async def _parts(upload: UploadFile) -> AsyncIterator[bytes]:

@@ -1,6 +1,6 @@
-"""Runs one batch for a turn. It may be stopped or killed at any point: the next turn goes on from what Redis holds.
+"""One run of a batch. It may be stopped or killed at any point: the next run goes on from what Redis holds.
 
-Each line's job has an id that follows from the line, so a later turn finds a job that an earlier one began, and each
+Each line's job has an id that follows from the line, so a later run finds a job that an earlier one began, and each
 result is recorded together with the mark that its line is finished.
 """
 
@@ -11,43 +11,49 @@ import logging
 import secrets
 import time
 from collections.abc import AsyncIterator, Callable, Coroutine
+from contextlib import suppress
 from typing import Any
-
-import msgspec
 
 from api.batches import lines
 from api.batches.files import File, Files
 from api.batches.lines import Line
 from api.batches.store import OPEN, Batch, Batches
 from api.dialects import dialect_at
-from api.gateway import Gateway
-from api.http.body import validate
+from api.gateway import Gateway, Order
 from api.http.errors import STATUS, error_body
-from api.jobs.follow import Terms
 from shared.chunks import encode
-from shared.errors import Code, RequestError
-from shared.queue import scripts
+from shared.errors import Code, RedisCallError, RequestError
+from shared.queue.job_queue import JobQueue, Retention
 from shared.redis.link import RedisUnavailableError
 from shared.system.tasks import cancel
 
 logger = logging.getLogger(__name__)
 
 LEASE_SECONDS = 5
-# A turn ends after this long if other batches are waiting for one. Its jobs run on in the meantime.
-TURN_SECONDS = 5
+# A run ends after this long if other batches are waiting. Its jobs go on in the meantime.
+SLICE_SECONDS = 5
 _OUTAGES = (Code.REDIS_UNAVAILABLE, Code.REDIS_FULL, Code.SHUTTING_DOWN)
 
 
-class Turn:
-    def __init__(self, gateway: Gateway, batch_id: str, concurrency: int, others_wait: Callable[[], bool]) -> None:
-        self._gateway, self._id, self._concurrency, self._others_wait = gateway, batch_id, concurrency, others_wait
+class BatchRun:
+    def __init__(
+        self,
+        gateway: Gateway,
+        batch_id: str,
+        concurrency: int,
+        heartbeat: Callable[[], None],
+        others_wait: Callable[[], bool],
+    ) -> None:
+        self._gateway, self._id, self._concurrency = gateway, batch_id, concurrency
+        self._heartbeat, self._others_wait = heartbeat, others_wait
         self._batches, self._files = Batches(gateway.link), Files(gateway.link)
         self._lease = secrets.token_hex(8)
         self._batch = Batch(batch_id, {})
 
-    async def take(self) -> None:
+    async def run(self) -> bool:
+        """Whether the batch needs another run. The lease keeps out a second run that rq has started by mistake."""
         if not await self._renew() or self._batch.status not in OPEN:
-            return
+            return False
         try:
             if self._batch.status == "validating":
                 await self._while_leased(self._validate())
@@ -60,7 +66,10 @@ class Turn:
                 raise RedisUnavailableError(error.failure.message) from None
             problem = [{"code": error.failure.code, "message": error.failure.message, "line": None, "param": None}]
             await self._end("cancelled" if self._batch.status == "cancelling" else "failed", errors=json.dumps(problem))
-        await self._batches.change(self._id, lease=self._lease, lease_ms=0)
+        finally:
+            with suppress(RedisCallError):
+                self._batch = await self._batches.lease(self._id, self._lease, 0) or self._batch
+        return self._batch.status in OPEN
 
     @property
     def _is_over(self) -> bool:
@@ -71,7 +80,7 @@ class Turn:
         return 0 < self._batch.number("total") <= self._batch.number("completed") + self._batch.number("failed")
 
     async def _renew(self) -> bool:
-        batch = await self._batches.change(self._id, lease=self._lease, lease_ms=LEASE_SECONDS * 1000)
+        batch = await self._batches.lease(self._id, self._lease, LEASE_SECONDS)
         self._batch = batch or self._batch
         return batch is not None
 
@@ -82,15 +91,16 @@ class Turn:
                 await asyncio.wait([task], timeout=LEASE_SECONDS / 10)
                 if not await self._renew():
                     raise RedisUnavailableError("another batch worker has taken the batch over")
+                self._heartbeat()
                 if task.done():
                     return task.result()
-                if may_stop and (self._is_over or (time.monotonic() - started > TURN_SECONDS and self._others_wait())):
+                if may_stop and (self._is_over or (time.monotonic() - started > SLICE_SECONDS and self._others_wait())):
                     return None
         finally:
             await cancel(task)
 
     async def _content(self) -> AsyncIterator[bytes]:
-        return self._files.content(await self._files.get(self._batch.key.id, self._batch.fields["input_file_id"]))
+        return self._files.content(await self._files.get(self._batch.api_key.id, self._batch.fields["input_file_id"]))
 
     async def _validate(self) -> None:
         longest = self._gateway.settings.max_body_bytes
@@ -125,44 +135,40 @@ class Turn:
             await cancel(*running)
 
     async def _run_line(self, line: Line) -> None:
-        gateway, key, job_id = self._gateway, self._batch.key, self._job_id(line)
+        gateway, api_key, job_id = self._gateway, self._batch.api_key.without_limits(), self._job_id(line)
         dialect, queue = dialect_at(self._batch.fields["endpoint"]), None
-        # The job outlives this turn, and its result waits for the next.
+        # The job outlives this run, and its result waits for the next.
         keep_ms = max(self._batch.number("expires_at") - int(time.time()), 0) * 1000 + 60_000
+        order = Order(api_key, job_id, Retention(keep_ms, keep_ms, digest=job_id), user=self._id, is_background=True)
         try:
-            request = validate(dialect.request, line.body | {"stream": False})
-            job = msgspec.structs.replace(request.to_job(dialect.name), is_background=True, user=self._id)
-            job = await gateway.prepare(job, request, key)
-            reader = await gateway.relay.open(job_id, job, Terms(keep_ms, keep_ms, digest=job_id))
-            queue = job.model
-            try:
-                status, body = 200, dialect.reply(job_id, reader.job, None).whole(await reader.read_whole())
-            finally:
-                gateway.relay.release(reader)
+            request, _ = await dialect.request.parse(line.body | {"stream": False}, gateway.context_of(api_key))
+            async with gateway.submit(dialect, request, order) as submission:
+                queue = submission.reader.queue
+                status, body = 200, await submission.whole()
         except RequestError as error:
             if error.failure.code in _OUTAGES:
                 raise
             status, body = STATUS.get(error.failure.code, 500), error_body(error.failure)
         await self._record(line, {"status_code": status, "request_id": job_id, "body": body}, None)
         if queue:
-            await scripts.cancel(gateway.link, queue, job=job_id)
+            await queue.discard(job_id)
 
     async def _record(self, line: Line, response: dict[str, Any] | None, error: dict[str, str] | None) -> None:
         result = {"id": f"batch_req_{self._job_id(line)}", "custom_id": line.custom_id, "line": line.number}
         text = encode(result | {"response": response, "error": error}) + b"\n"
-        await self._batches.change(
-            self._id, text, line=line.number, has_failed=not response or response["status_code"] != 200
+        await self._batches.record(
+            self._id, line.number, text, has_failed=not response or response["status_code"] != 200
         )
 
     async def _finish(self) -> None:
         status = "cancelled" if self._batch.status == "cancelling" else "completed" if self._is_whole else "expired"
         if self._batch.number("total") and not self._is_whole:
-            await self._gateway.catalog.refresh()
+            await self._gateway.registry.refresh()
             error = {"code": f"batch_{status}", "message": f"The batch was {status} first."}
-            cards = self._gateway.catalog.cards
+            cards = self._gateway.registry.cards
             async for line in self._unfinished():
                 if isinstance(name := line.body.get("model"), str) and name in cards:  # It may have been begun.
-                    await scripts.cancel(self._gateway.link, cards[name].get("base", name), job=self._job_id(line))
+                    await JobQueue(self._gateway.link, cards[name].get("base", name)).discard(self._job_id(line))
                 await self._record(line, None, error)
         await self._end(status)
 
@@ -173,7 +179,7 @@ class Turn:
             if size := batch.number(f"{outcome}_bytes"):
                 name, expires_at = f"{batch.id}_{kind}.jsonl", now + batch.number("file_ttl")
                 file = File(batch.file_id(kind), size, name, "batch_output", now, expires_at)
-                fields[field] = (await self._files.publish(batch.key.id, file)).id
+                fields[field] = (await self._files.publish(batch.api_key.id, file)).id
         await self._batches.move(self._id, OPEN, status, finalizing_at=str(now), **fields)
         logger.info("Batch %s: %s.", self._id, status)
 

@@ -1,4 +1,4 @@
-"""A batch worker: rq gives each open batch its turns."""
+"""A batch worker. Each open batch is one rq job, which rq queues again when its run yields, fails or goes silent."""
 
 import asyncio
 import logging
@@ -12,15 +12,16 @@ import uvloop
 from redis import Redis, RedisError, Sentinel
 from redis.backoff import NoBackoff
 from redis.exceptions import AuthenticationError, NoPermissionError, OutOfMemoryError
-from redis.retry import Retry
-from rq import Queue, SimpleWorker
+from redis.retry import Retry as RedisRetry
+from rq import Queue, Retry, SimpleWorker
+from rq.exceptions import DuplicateJobError
 from rq.job import Job
 from rq.serializers import JSONSerializer
 
-from api.batches.runner import Turn
+from api.batches.runner import LEASE_SECONDS, BatchRun
 from api.batches.store import Batches
 from api.gateway import Gateway
-from shared.errors import FatalError, brief
+from shared.errors import FatalError, RedisCallError, brief
 from shared.redis.link import Link, RedisUnavailableError, RedisUnsuitableError
 from shared.redis.url import RedisUrl
 from shared.settings import BatchSettings, GatewaySettings
@@ -28,8 +29,11 @@ from shared.system.tasks import back_off
 
 logger = logging.getLogger(__name__)
 
-QUEUE = "baton-batches"
+# Not `baton-batches`: batch workers of format 1 read that, and would delete these jobs after one run.
+QUEUE = "baton-batch-runs"
 _SWEEP_EVERY = 0.5
+_AGAIN = Retry(max=10**9)
+_JOB_OPTIONS: dict[str, Any] = {"job_timeout": -1, "result_ttl": 0, "failure_ttl": 60, "retry": _AGAIN}
 # A batch's lines wait for as long as the batch does, and their number is bounded by --batch-concurrency.
 _PATIENT: dict[str, Any] = {"queue_timeout": 10**6, "max_queue": 10**9}
 
@@ -38,30 +42,35 @@ class _Worker(SimpleWorker):
     max_connection_wait_time = 1.0  # rq's pause between tries would grow to a minute.
 
     def _install_signal_handlers(self) -> None:
-        """A turn is safe to end at any point, so a signal ends the process, where rq would wait for the turn."""
+        """A run is safe to end at any point, so a signal ends the process, where rq would wait for the run."""
 
     def subscribe(self) -> None:
         """rq's remote commands include running code and sending signals, and we need none of them."""
+
+    def get_heartbeat_ttl(self, job: Job, working_time: float = 0.0) -> int:
+        return LEASE_SECONDS
+
+    def keep_alive(self, job: Job) -> None:
+        """rq's forking worker does this from its parent process."""
+        with suppress(RedisError):
+            if self.execution:
+                self.maintain_heartbeats(job, self.execution)
 
 
 def serve(settings: BatchSettings) -> None:
     uvloop.run(_check_topology(settings))
     as_gateway = GatewaySettings(**settings.model_dump(include=set(GatewaySettings.model_fields)) | _PATIENT)
 
-    class TurnJob(Job):
+    class BatchJob(Job):
         @property
-        def func(self) -> Callable[..., None]:
-            """Whatever function the job in Redis names."""
-            return take_turn
+        def func(self) -> Callable[..., Retry | None]:
+            """Fixed, so that whoever can write to Redis cannot choose the code that runs."""
+            return lambda batch_id: _AGAIN if uvloop.run(run_batch(batch_id, self)) else None
 
-    def take_turn(batch_id: str) -> None:
-        async def turn() -> None:
-            gateway = Gateway(as_gateway)
-            async with gateway.running():
-                await Turn(gateway, batch_id, settings.batch_concurrency, others_wait).take()
-
-        with suppress(RedisUnavailableError):  # The link has logged it, and the batch will get another turn.
-            uvloop.run(turn())
+    async def run_batch(batch_id: str, job: Job) -> bool:
+        gateway, heartbeat = Gateway(as_gateway), lambda: worker.keep_alive(job)
+        async with gateway.running():
+            return await BatchRun(gateway, batch_id, settings.batch_concurrency, heartbeat, others_wait).run()
 
     def others_wait() -> bool:
         with suppress(RedisError):
@@ -69,12 +78,13 @@ def serve(settings: BatchSettings) -> None:
         return False
 
     connection = _connect(settings.rq_url or settings.redis_url)
-    queue = Queue(QUEUE, connection, serializer=JSONSerializer, job_class=TurnJob)
+    queue = Queue(QUEUE, connection, serializer=JSONSerializer, job_class=BatchJob)
     threading.Thread(target=lambda: uvloop.run(_keep_sweeping(settings, queue)), name="sweep", daemon=True).start()
     logging.getLogger("rq").setLevel(logging.CRITICAL)
     logger.info("Running batches.")
     # rq takes its socket's timeout from worker_ttl, and by default would wait on a frozen server for seven minutes.
-    options: dict[str, Any] = {"serializer": JSONSerializer, "job_class": TurnJob, "worker_ttl": 20}
+    options: dict[str, Any] = {"serializer": JSONSerializer, "job_class": BatchJob, "worker_ttl": 20}
+    options["maintenance_interval"] = 15  # That finds a job whose worker died between taking it and starting it.
     has_said_full = False
     for pause in back_off(0.2):
         try:
@@ -107,7 +117,7 @@ async def _check_topology(settings: BatchSettings) -> None:
 def _connect(given: str) -> Redis:
     url = RedisUrl.parse(given)
     options: dict[str, Any] = {"socket_connect_timeout": 3, "socket_keepalive": True, "protocol": 2}
-    options |= {"retry": Retry(NoBackoff(), 0)} | url.options
+    options |= {"retry": RedisRetry(NoBackoff(), 0)} | url.options
     if url.topology == "sentinel":
         master: Redis = Sentinel(
             url.nodes, sentinel_kwargs=url.sentinel_options | {"socket_timeout": 3}, **options
@@ -117,18 +127,19 @@ def _connect(given: str) -> Redis:
 
 
 async def _keep_sweeping(settings: BatchSettings, queue: Queue) -> None:
-    """Queues a turn for each batch that nobody is running: a new one, one whose turn is over, one whose worker died.
-    So rq's own data need not be durable, and gateways need no rq."""
-    batches = Batches(Link(settings.redis_url))
+    """Hands rq the open batches that it does not know. So rq's data need not be durable, and gateways need no rq."""
+    batches, started = Batches(Link(settings.redis_url)), queue.started_job_registry
     while True:
-        with suppress(RedisUnavailableError, RedisError):
-            if unattended := await batches.unattended():
-                queued = {job_id.partition("-")[0] for job_id in queue.get_job_ids()}
-                for batch_id in (batch_id for batch_id in unattended if batch_id not in queued):
-                    limits: dict[str, Any] = {"job_timeout": -1, "result_ttl": 0, "failure_ttl": 3600}
-                    queue.enqueue("take_turn", batch_id, job_id=f"{batch_id}-{time.time_ns()}", **limits)
+        with suppress(RedisCallError, RedisError):
+            if started.get_expired_job_ids():  # rq would look only every few minutes.
+                started.cleanup()
+            for batch_id in await batches.unattended():
+                with suppress(DuplicateJobError):
+                    queue.enqueue("run_batch", batch_id, job_id=batch_id, unique=True, **_JOB_OPTIONS)
         await asyncio.sleep(_SWEEP_EVERY)
 
 
 def _log_failure(job: Job, *exc_info: Any) -> None:
-    logger.error("Batch %s: a turn failed, and will be tried again.", job.args[0], exc_info=exc_info)
+    if not isinstance(exc_info[1], RedisCallError):  # The link has logged that.
+        logger.error("Batch %s: a run failed, and will be tried again.", job.args[0], exc_info=exc_info)
+    time.sleep(1)  # rq retries at once.

@@ -12,14 +12,15 @@ import msgspec
 from api.batches.index import Index
 from shared.api_keys import ApiKey
 from shared.errors import Code, RequestError
-from shared.queue import scripts
 from shared.redis.link import Link
 from shared.redis.names import OPEN_BATCHES, batch_keys
+from shared.redis.scripts import Script, as_dict, read_lua
 
 WINDOW_SECONDS = 24 * 3600
 RUNNING = ("validating", "in_progress")
 OPEN = (*RUNNING, "cancelling")
 _STAGES = ("in_progress", "finalizing", "completed", "failed", "expired", "cancelling", "cancelled")
+_CHANGE = Script(read_lua("api.batches", "batch"))
 
 
 @dataclass(frozen=True)
@@ -32,7 +33,7 @@ class Batch:
         return self.fields["status"]
 
     @property
-    def key(self) -> ApiKey:
+    def api_key(self) -> ApiKey:
         """As it was when the batch was made."""
         return msgspec.json.decode(self.fields["key"], type=ApiKey)
 
@@ -64,30 +65,37 @@ class Batches:
         self._link = link
         self.index = Index(link, "batches", usual_page=20)
 
-    async def add(self, key: ApiKey, file_id: str, endpoint: str, metadata: object, ttl: int) -> Batch:
+    async def add(self, api_key: ApiKey, file_id: str, endpoint: str, metadata: object, ttl: int) -> Batch:
         batch_id, now = f"batch_{secrets.token_hex(12)}", int(time.time())
-        fields = {"v": 1, "status": "validating", "key": msgspec.json.encode(key).decode(), "endpoint": endpoint}
-        fields |= {"input_file_id": file_id, "metadata": json.dumps(metadata), "file_ttl": ttl}
+        fields = {"v": 1, "status": "validating", "key": msgspec.json.encode(api_key).decode()}
+        fields |= {"endpoint": endpoint, "input_file_id": file_id, "metadata": json.dumps(metadata), "file_ttl": ttl}
         fields |= {"created_at": now, "expires_at": now + WINDOW_SECONDS}
         # Listed as open first: a batch that exists is then sure to be run, and a name without one is dropped in time.
         await self._link.call("ZADD", OPEN_BATCHES, now, batch_id)
         await self._link.call("HSET", batch_keys(batch_id)[0], *(word for pair in fields.items() for word in pair))
         await self._link.call("EXPIREAT", batch_keys(batch_id)[0], now + WINDOW_SECONDS + ttl)
-        await self.index.add(key.id, batch_id, now + WINDOW_SECONDS + ttl)
+        await self.index.add(api_key.id, batch_id, now + WINDOW_SECONDS + ttl)
         return Batch(batch_id, {name: str(value) for name, value in fields.items()})
 
-    async def change(self, batch_id: str, *texts: bytes, **options: Any) -> Batch | None:
-        """As batch.lua says. With no options, it only reads."""
-        fields = await scripts.batch.run(self._link, batch_keys(batch_id), *texts, **options)
-        return Batch(batch_id, scripts.as_dict(fields)) if fields else None
+    async def read(self, batch_id: str) -> Batch | None:
+        fields = as_dict(await self._link.call("HGETALL", batch_keys(batch_id)[0]))
+        return Batch(batch_id, fields) if fields else None
+
+    async def lease(self, batch_id: str, lease: str, seconds: float) -> Batch | None:
+        """Take or renew the right to run it. None if another run has that."""
+        return await self._change(batch_id, {"lease": lease, "lease_ms": int(seconds * 1000)})
+
+    async def record(self, batch_id: str, line: int, result: bytes, *, has_failed: bool) -> Batch | None:
+        """Only a line's first result is kept."""
+        return await self._change(batch_id, {"line": line, "has_failed": has_failed}, result)
 
     async def move(self, batch_id: str, origins: tuple[str, ...], status: str, **fields: object) -> Batch | None:
         changes = {"status": status, f"{status}_at": str(int(time.time()))} | fields
-        return await self.change(batch_id, **{"from": origins, "set": changes})
+        return await self._change(batch_id, {"from": origins, "set": changes})
 
     async def find(self, owner: str, batch_id: str) -> Batch | None:
-        batch = await self.change(batch_id) if re.fullmatch(r"batch_[0-9a-f]{24}", batch_id) else None
-        return batch if batch and batch.key.id == owner else None
+        batch = await self.read(batch_id) if re.fullmatch(r"batch_[0-9a-f]{24}", batch_id) else None
+        return batch if batch and batch.api_key.id == owner else None
 
     async def get(self, owner: str, batch_id: str) -> Batch:
         if not (batch := await self.find(owner, batch_id)):
@@ -96,11 +104,11 @@ class Batches:
 
     async def unattended(self) -> list[str]:
         """The open batches that no batch worker is running, oldest first."""
-        found = []
+        found, (now, _) = [], await self._link.call("TIME")
         for member in await self._link.call("ZRANGE", OPEN_BATCHES, 0, -1):
-            batch = await self.change(member.decode())
+            batch = await self.read(member.decode())
             if batch and batch.status in OPEN:
-                found += [] if batch.number("is_leased") else [batch.id]
+                found += [] if float(batch.fields.get("leased_until", 0)) > 1000 * now else [batch.id]
             elif batch or float(await self._link.call("ZSCORE", OPEN_BATCHES, member) or 0) < time.time() - 60:
                 await self._link.call("ZREM", OPEN_BATCHES, member)
         return found
@@ -117,3 +125,7 @@ class Batches:
     async def finished_lines(self, batch_id: str) -> set[int]:
         bits = await self._link.call("GET", batch_keys(batch_id)[1]) or b""
         return {8 * place + bit for place, byte in enumerate(bits) for bit in range(8) if byte & 0x80 >> bit}
+
+    async def _change(self, batch_id: str, call: dict[str, object], *texts: bytes) -> Batch | None:
+        fields = await _CHANGE.run(self._link, batch_keys(batch_id), call, *texts)
+        return Batch(batch_id, as_dict(fields)) if fields else None

@@ -1,26 +1,35 @@
-"""The APIs that clients speak. Each turns its requests into a job, and chunks into its replies, and does no more."""
+"""The APIs that clients speak. Each turns its requests into jobs, and chunks into its replies."""
 
+from functools import cache
 from importlib import import_module
+from types import ModuleType
 
 from api.dialects.base import Dialect
 
-# Each module here has a tuple called DIALECTS.
+# Each module here has a tuple called DIALECTS, a function `routes(gateway)` for routes that run no job, or both.
 _MODULES = [
     "openai.chat",
     "openai.completions",
     "openai.responses",
+    "openai.kept_responses",
     "openai.embeddings",
     "anthropic.messages",
     "rerank",
     "tokens",
     "fastchat.worker",
+    "fastchat.controller",
 ]
 
-DIALECTS: dict[str, Dialect] = {
-    dialect.name: dialect for module in _MODULES for dialect in import_module(f"{__name__}.{module}").DIALECTS
-}
+
+def modules() -> list[ModuleType]:
+    return [import_module(f"{__name__}.{module}") for module in _MODULES]
+
+
+@cache
+def dialects() -> dict[str, Dialect]:
+    return {dialect.name: dialect for module in modules() for dialect in getattr(module, "DIALECTS", ())}
 
 
 def dialect_at(path: str) -> Dialect:
     """Any other route words its errors as chat does."""
-    return next((dialect for dialect in DIALECTS.values() if dialect.path == path), DIALECTS["chat"])
+    return next((dialect for dialect in dialects().values() if dialect.path == path), dialects()["chat"])

@@ -1,24 +1,33 @@
-"""What a dialect consists of."""
+"""What a dialect consists of, and the parts of a request that dialects have in common."""
 
 import hashlib
 import secrets
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Awaitable, Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass
-from typing import Annotated, Any, ClassVar
+from typing import Annotated, Any, ClassVar, Literal, NamedTuple, Self
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+import msgspec
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, InstanceOf, WithJsonSchema, model_validator
 from starlette.datastructures import Headers
+from starlette.requests import Request
 from starlette.responses import Response
 
-from api.dialects.openai.kept_responses import Conversation
+from api.http.body import read_form, read_json, validate
+from api.http.body import refusal as refusal
 from api.http.errors import error_response
-from api.results import Result, Tally
-from shared.chunks import Chunk, encode
-from shared.errors import Code, Failure, RequestError
-from shared.jobs import Job
+from api.http.images import read_images
+from api.results import Result
+from shared.api_keys import ApiKey
+from shared.blobs import Blob
+from shared.chunks import Chunk, Tally, encode
+from shared.errors import Failure
+from shared.jobs import Constraint, GenerateJob, J, Job, Tool
+from shared.redis.link import Link
+from shared.settings import GatewaySettings
 
+MAX_TOOLS = 512
 SSE = "text/event-stream; charset=utf-8"
 _LARGEST_INT = 2**31 - 1
 
@@ -28,8 +37,16 @@ Temperature = Annotated[float, Field(ge=0, le=2, description="0 is greedy. Unset
 Probability = Annotated[float, Field(ge=0, le=1)]
 Seed = Annotated[int, Field(ge=-(2**63), lt=2**64)]
 StopString = Annotated[str, Field(max_length=1024)]
-# Reads a response that is kept for the caller, by its id.
-ReadKept = Callable[[str], Awaitable[Conversation]]
+ToolName = Annotated[str, Field(pattern=r"^[A-Za-z0-9_.-]{1,128}$")]
+Upload = Annotated[InstanceOf[Blob], WithJsonSchema({"type": "string", "format": "binary"})]
+
+
+class Context(NamedTuple):
+    """What a dialect needs for storage of its own."""
+
+    link: Link
+    settings: GatewaySettings
+    api_key: ApiKey
 
 
 class Schema(BaseModel):
@@ -47,6 +64,7 @@ class GenerationRequest(Schema, ABC):
     model: str = Field(description="One of the names in /v1/models.")
     stream: bool = False
 
+    media_type: ClassVar[str] = "application/json"
     # Fields that would change the answer and that Baton cannot honour, with the values of each that ask for nothing.
     not_honoured: ClassVar[dict[str, tuple[object, ...]]] = {}
 
@@ -59,16 +77,32 @@ class GenerationRequest(Schema, ABC):
                 raise refusal(field, "Baton does not support this, as it was set")
         return data
 
+    @classmethod
+    async def read(cls, http: Request, max_bytes: int) -> dict[str, Any]:
+        return await read_json(http, max_bytes)
+
+    @classmethod
+    async def parse(cls, body: dict[str, Any], context: Context) -> tuple[Self, dict[str, Any]]:
+        """The request, and the body that it was validated from: a dialect may first resolve references in that."""
+        return validate(cls, body), body
+
     @abstractmethod
     def to_job(self, dialect: str) -> Job: ...
 
-    @property
-    def continues(self) -> str | None:
-        """The id of a kept conversation that comes before its messages."""
-        return None
+    async def complete(self, job: Job, context: Context) -> Job:
+        """Add what is costly to fetch. This is called only once the caller is known to be allowed the model."""
+        urls = self.image_urls()
+        return msgspec.structs.replace(job, images=await read_images(urls, context.settings)) if urls else job
 
-    def _job(self, dialect: str, seed: int | None = None, **particulars: Any) -> Job:
-        return Job(
+    def image_urls(self) -> list[tuple[str, str]]:
+        """The job's images in order, each as the field that it came in and its URL."""
+        return []
+
+    def _job(self, dialect: str, seed: int | None = None, **payload: Any) -> GenerateJob:
+        return self._job_of(GenerateJob, dialect, seed, **payload)
+
+    def _job_of(self, kind: type[J], dialect: str, seed: int | None = None, **payload: Any) -> J:
+        return kind(
             model=self.model,
             dialect=dialect,
             created=int(time.time()),
@@ -76,16 +110,81 @@ class GenerationRequest(Schema, ABC):
             seed=secrets.randbits(48) if seed is None else seed,
             is_seeded=seed is not None,
             is_streamed=self.stream,
-            **particulars,
+            **payload,
         )
 
-    def image_urls(self) -> list[tuple[str, str]]:
-        """The job's images in order, each as the field that it came in and its URL."""
-        return []
+
+class FormRequest(GenerationRequest):
+    """A request that comes as a form. A field of type `Upload` takes a file."""
+
+    model_config = ConfigDict(strict=False)  # A form's numbers and booleans are text.
+    media_type = "multipart/form-data"
+
+    @classmethod
+    async def read(cls, http: Request, max_bytes: int) -> dict[str, Any]:
+        async with read_form(http, max_bytes, max_files=16, max_fields=64) as form:
+            return {name: one if isinstance(one, str) else Blob.of(await one.read()) for name, one in form.items()}
 
 
-def refusal(field: str, problem: str) -> RequestError:
-    return RequestError(Code.INVALID_REQUEST, f"{field}: {problem}.", field)
+class Function(Schema):
+    name: ToolName
+    description: str = ""
+    parameters: dict[str, Any] = {}
+    strict: bool = Field(False, description="Hold its arguments to the schema even when the call is not forced.")
+
+    def to_tool(self) -> Tool:
+        return Tool(self.name, self.description, self.parameters or {"type": "object", "properties": {}}, self.strict)
+
+
+class JsonSchema(Schema):
+    name: str = ""
+    schema_: dict[str, Any] = Field({}, alias="schema")
+    strict: bool = Field(False, description="The schema is enforced either way.")
+
+
+def tool_fields(
+    tools: list[Tool],
+    choice: Literal["auto", "none", "required"],
+    *,
+    parallel: bool,
+    forced: str | None = None,
+    allowed: Collection[str] | None = None,
+) -> dict[str, Any]:
+    """The model is shown only the `allowed` ones."""
+    tools = [tool for tool in tools if allowed is None or tool.name in allowed]
+    names = [tool.name for tool in tools]
+    if len(set(names)) < len(names):
+        raise refusal("tools", f"Two are called {max(names, key=names.count)}")
+    if forced is not None and forced not in names:
+        raise refusal("tool_choice", f"There is no tool called {forced[:128] or '(none given)'}")
+    if choice == "required" and not tools:
+        raise refusal("tool_choice", "It needs tools")
+    if choice == "none":
+        return {}
+    return {"tools": tools, "tool_choice": choice, "forced_tool": forced, "parallel_calls": parallel}
+
+
+def json_constraint(field: str, kind: str, schema: dict[str, Any]) -> Constraint | None:
+    """`kind` is the `type` of one of OpenAI's or Anthropic's formats."""
+    return (
+        None if kind == "text" else Constraint(field, "json", schema if kind == "json_schema" else {"type": "object"})
+    )
+
+
+def call_message(calls: list[tuple[str, str, str]]) -> dict[str, Any]:
+    """The part of an assistant's message that holds calls, each given as id, name and arguments."""
+    shaped = [
+        {"id": call_id, "type": "function", "function": {"name": name, "arguments": text}}
+        for call_id, name, text in calls
+    ]
+    return {"tool_calls": shaped} if calls else {}
+
+
+def reasoning_options(effort: str | None) -> dict[str, Any]:
+    """The variables by which chat templates are told how much to think."""
+    if effort in ("none", "minimal"):
+        return {"enable_thinking": False, "reasoning_effort": "low"}
+    return {"reasoning_effort": effort} if effort else {}
 
 
 def text_as_part(kind: str) -> BeforeValidator:
@@ -124,6 +223,8 @@ class Reply(ABC):
     """Renders one job."""
 
     call_prefix: ClassVar[str] = "call_"
+    # The content type, if `whole` gives bytes. Anything else that it gives is sent as JSON.
+    file_type = "application/octet-stream"
 
     def __init__(self, job_id: str, job: Job, request: Any) -> None:
         """`request` is given only if the reply is to be streamed."""
@@ -136,9 +237,13 @@ class Reply(ABC):
         """The same on any gateway, whichever worker wrote the call."""
         return self.call_prefix + hashlib.sha256(f"{self.job_id} {choice} {call}".encode()).hexdigest()[:24]
 
-    def conversation(self) -> Conversation | None:
-        """What is to be kept of the reply, once it has been rendered to its end."""
-        return None
+    @property
+    def is_kept(self) -> bool:
+        """Whether `keep` has anything to do."""
+        return False
+
+    async def keep(self, context: Context) -> None:  # noqa: B027
+        """Store what later requests may refer to. This is called once the reply has been rendered to its end."""
 
 
 class StreamedReply(Reply):
@@ -150,7 +255,7 @@ class StreamedReply(Reply):
 
     def __init__(self, job_id: str, job: Job, request: Any) -> None:
         super().__init__(job_id, job, request)
-        self.tally = Tally(job)
+        self.tally = Tally(job.choices_per_prompt)
 
     @abstractmethod
     def events(self, chunk: Chunk) -> list[bytes]:
@@ -177,5 +282,3 @@ class Dialect:
     other_paths: tuple[str, ...] = ()
     # (failure, the request's headers, the reply's headers)
     refuse: Callable[[Failure, Headers, dict[str, str]], Response] = _as_openai
-    # Puts into a body what it only refers to.
-    expand: Callable[[dict[str, Any], ReadKept], Awaitable[dict[str, Any]]] | None = None

@@ -7,7 +7,7 @@ from typing import Any, Literal
 from api.dialects.base import StreamedReply, one_line
 from api.results import Result
 from shared.chunks import Chunk, Delta
-from shared.jobs import Job
+from shared.jobs import GenerateJob, Job
 
 Event = dict[str, Any]
 
@@ -27,6 +27,8 @@ class Block:
 
 
 class BlockReply(StreamedReply):
+    job: GenerateJob
+
     def __init__(self, job_id: str, job: Job, request: Any) -> None:
         super().__init__(job_id, job, request)
         self.blocks: list[Block] = []

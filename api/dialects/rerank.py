@@ -8,7 +8,7 @@ from typing_extensions import TypedDict
 from api.dialects.base import Count, Dialect, Reply
 from api.dialects.openai.embeddings import MAX_TEXTS, PoolingRequest, PoolingUsage, floats, pooling_usage
 from api.results import Result
-from shared.jobs import Job
+from shared.jobs import Job, RerankJob
 
 
 class Document(TypedDict):
@@ -30,9 +30,9 @@ class RerankRequest(PoolingRequest):
 
     def to_job(self, dialect: str) -> Job:
         rendering = {"top_n": self.top_n, "return_documents": self.return_documents}
-        return self._job(
+        return self._job_of(
+            RerankJob,
             dialect,
-            task="rerank",
             truncate=self.truncate,
             prompts=self.documents,
             query=self.query,
@@ -54,12 +54,14 @@ class Ranking(TypedDict):
 
 
 class RerankReply(Reply):
+    job: RerankJob
+
     def whole(self, result: Result) -> Ranking:
         job = self.job
         scored = [Ranked(index=one.index, relevance_score=floats(one.vector)[0]) for one in result.choices]
         best = sorted(scored, key=lambda one: -one["relevance_score"])[: job.rendering["top_n"]]
         for one in best if job.rendering["return_documents"] else ():
-            one["document"] = {"text": str(job.prompts[one["index"]])}
+            one["document"] = {"text": job.prompts[one["index"]]}
         return {"id": f"rerank-{self.job_id}", "model": job.name, "results": best, "usage": pooling_usage(result)}
 
 

@@ -2,14 +2,13 @@
 
 from typing import Annotated, Any, Literal
 
-import msgspec
 from pydantic import AliasChoices, Field
 from typing_extensions import TypedDict
 
 from api.dialects.base import Dialect, GenerationRequest, Reply, refusal
 from api.dialects.openai.chat import ChatRequest, Message
 from api.results import Result
-from shared.jobs import Job
+from shared.jobs import Job, TokenizeJob
 
 
 class TokenizeRequest(ChatRequest):
@@ -22,9 +21,7 @@ class TokenizeRequest(ChatRequest):
         if (self.prompt is None) == (not self.messages):
             raise refusal("prompt", "Give either a prompt or messages")
         prompts = [] if self.prompt is None else [self.prompt]
-        return msgspec.structs.replace(
-            super().to_job(dialect), task="tokenize", prompts=prompts, adds_special_tokens=self.add_special_tokens
-        )
+        return super().to_job(dialect).recast(TokenizeJob, prompts=prompts, adds_special_tokens=self.add_special_tokens)
 
 
 class Tokens(TypedDict):
@@ -44,7 +41,7 @@ class DetokenizeRequest(GenerationRequest):
     tokens: list[Annotated[int, Field(ge=0, lt=2**31)]] = Field(fail_fast=True)
 
     def to_job(self, dialect: str) -> Job:
-        return self._job(dialect, task="tokenize", prompts=[self.tokens])
+        return self._job_of(TokenizeJob, dialect, prompts=[self.tokens])
 
 
 class Detokenized(TypedDict):

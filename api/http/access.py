@@ -1,9 +1,10 @@
-"""Who is calling, and whether they may."""
+"""API keys: who is calling, which models they may use, and how much."""
 
-import asyncio
+import math
 import re
 import socket
 import time
+from collections import Counter
 from collections.abc import Callable
 from contextlib import suppress
 
@@ -14,16 +15,18 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from api.http.errors import failure_of
 from shared.api_keys import ANYONE, ApiKey, hashed, id_of, read_keys
-from shared.errors import Code, Failure, RequestError
+from shared.errors import Code, Failure, RedisCallError, RequestError
 from shared.jobs import Job
 from shared.redis.link import Link, RedisUnavailableError
-from shared.redis.names import OPEN_GATEWAYS
+from shared.redis.names import OPEN_GATEWAYS, limit_keys
+from shared.redis.scripts import Script, read_lua
 from shared.settings import GatewaySettings
 
 # The health checks, and the page's static files.
 OPEN_PATHS = re.compile(r"/|/(health|ready)z?|/page/[a-z]+\.[a-z]+")
 _NO_KEY = Failure(Code.INVALID_API_KEY, "This server needs one of its API keys, as a Bearer token or in x-api-key.")
-_REFRESH_EVERY = 1.0
+REFRESH_EVERY = 1.0
+_LIMITS = Script(read_lua("api.http", "limits"))
 
 
 class Keyring:
@@ -39,20 +42,17 @@ class Keyring:
         for digest in map(hashed, secrets):
             if digest not in self._given and self._stored is None:
                 self._stored = await read_keys(self._link)
-            if (key := self._given.get(digest) or (self._stored or {}).get(digest)) and not key.is_revoked:
-                return key
+            if (api_key := self._given.get(digest) or (self._stored or {}).get(digest)) and not api_key.is_revoked:
+                return api_key
         return None
 
-    async def keep_fresh(self) -> None:
-        while True:
-            with suppress(RedisUnavailableError):
-                if self._settings.checks_keys:
-                    self._stored = await read_keys(self._link)
-                else:  # So that whoever adds a key can be told that it guards nothing.
-                    place = f"{socket.gethostname()}:{self._settings.port}"
-                    await self._link.call("ZADD", OPEN_GATEWAYS, time.time() + 5 * _REFRESH_EVERY, place)
-                    await self._link.call("ZREMRANGEBYSCORE", OPEN_GATEWAYS, 0, time.time())
-            await asyncio.sleep(_REFRESH_EVERY)
+    async def refresh(self) -> None:
+        if self._settings.checks_keys:
+            self._stored = await read_keys(self._link)
+        else:  # So that `baton keys add` can warn that this gateway checks no keys.
+            place = f"{socket.gethostname()}:{self._settings.port}"
+            await self._link.call("ZADD", OPEN_GATEWAYS, time.time() + 5 * REFRESH_EVERY, place)
+            await self._link.call("ZREMRANGEBYSCORE", OPEN_GATEWAYS, 0, time.time())
 
 
 class KeyCheck:
@@ -65,8 +65,8 @@ class KeyCheck:
         if scope["type"] != "lifespan" and not OPEN_PATHS.fullmatch(scope["path"]):
             headers = Headers(scope=scope)
             try:
-                if key := await self._keyring.find(secrets_of(headers)):
-                    scope["api_key"] = key
+                if api_key := await self._keyring.find(secrets_of(headers)):
+                    scope["api_key"] = api_key
                 else:
                     app = self._refuse(scope["path"], _NO_KEY, headers)
             except RedisUnavailableError as error:
@@ -80,17 +80,63 @@ def secrets_of(headers: Headers) -> list[str]:
     return list(filter(None, [token.strip() if scheme.lower() == "bearer" else "", headers.get("x-api-key", "")]))
 
 
-def key_of(request: Request) -> ApiKey:
-    key: ApiKey = request.scope.get("api_key", ANYONE)
-    return key
+def api_key_of(request: Request) -> ApiKey:
+    api_key: ApiKey = request.scope.get("api_key", ANYONE)
+    return api_key
 
 
-def may_use(key: ApiKey, name: str, alias_of: str | None) -> bool:
-    return key.models is None or name in key.models or alias_of in key.models
+def may_use(api_key: ApiKey, name: str, alias_of: str | None) -> bool:
+    return api_key.models is None or name in api_key.models or alias_of in api_key.models
 
 
-def check_model(key: ApiKey, job: Job) -> None:
+def check_model(api_key: ApiKey, job: Job) -> None:
     """A key that may use a model may use its aliases, but its adapters only by their own names."""
-    if not may_use(key, job.name, None if job.adapter else job.model):
-        message = f"This key may not use {job.name}; it may use {', '.join(key.models or ()) or 'no model'}."
+    if not may_use(api_key, job.name, None if job.adapter else job.model):
+        message = f"This key may not use {job.name}; it may use {', '.join(api_key.models or ()) or 'no model'}."
         raise RequestError(Code.FORBIDDEN, message, "model")
+
+
+class Limiter:
+    """Requests and tokens a minute, and concurrency, counted in Redis across all gateways."""
+
+    def __init__(self, link: Link, job_ttl: float) -> None:
+        """The open requests of a gateway that has died stop counting after `job_ttl`, as its jobs do."""
+        self._link, self._ttl = link, job_ttl
+        self._open: dict[str, tuple[ApiKey, Counter[str]]] = {}
+
+    async def admit(self, api_key: ApiKey, job_id: str, *, is_resumed: bool = False) -> dict[str, str]:
+        """Gives OpenAI's rate-limit headers. Unless this raises, the caller must `settle` the job."""
+        refusal, *amounts = await self._run(api_key, {"admit": True, "is_resumed": is_resumed, "open": [job_id]})
+        headers, waits = {}, {"concurrency": 1.0}
+        limits = {"requests": api_key.requests_per_minute, "tokens": api_key.tokens_per_minute}
+        for (kind, limit), left in zip(limits.items(), map(float, amounts), strict=True):
+            if limit:
+                waits[kind] = (1 - left) * 60 / limit
+                headers[f"x-ratelimit-limit-{kind}"] = str(limit)
+                headers[f"x-ratelimit-remaining-{kind}"] = str(max(int(left), 0))
+                headers[f"x-ratelimit-reset-{kind}"] = f"{math.ceil((limit - left) * 60 / limit)}s"
+        if kind := refusal.decode():
+            what = f"{limits[kind]} {kind} a minute" if kind in limits else f"{api_key.concurrency} requests at once"
+            wait = max(math.ceil(waits[kind]), 1)
+            message = f"This key has reached its limit of {what}. Try again in {wait} s."
+            raise RequestError(Code.RATE_LIMIT_EXCEEDED, message, headers=headers | {"retry-after": str(wait)})
+        self._open.setdefault(api_key.id, (api_key, Counter()))[1][job_id] += 1
+        return headers
+
+    async def renew(self) -> None:
+        for api_key, jobs in list(self._open.values()):
+            with suppress(RedisCallError):
+                if jobs and api_key.concurrency:
+                    await self._run(api_key, {"open": list(jobs)})
+
+    async def settle(self, api_key: ApiKey, job_id: str, tokens: int, keep_ms: int | None, *, has_ended: bool) -> None:
+        """Charge a job's tokens. For `keep_ms`, a request that attaches to the job is not charged for them again."""
+        self._open[api_key.id] = (api_key, self._open[api_key.id][1] - Counter([job_id]))
+        charge = tokens if api_key.tokens_per_minute else None
+        await self._run(api_key, {"close": job_id if has_ended else None, "charge": charge, "keep_ms": keep_ms}, job_id)
+
+    async def _run(self, api_key: ApiKey, call: dict[str, object], job_id: str = "") -> list[bytes]:
+        call |= {"requests": api_key.requests_per_minute, "tokens": api_key.tokens_per_minute}
+        call |= {"concurrency": api_key.concurrency, "ttl_ms": int(self._ttl * 1000)}
+        reply: list[bytes] = await _LIMITS.run(self._link, limit_keys(api_key.id, job_id), call)
+        return reply

@@ -1,22 +1,30 @@
-"""Reads a request's JSON body within the limits, and words what is wrong with it."""
+"""Reads a request's body, JSON or a form, within the limits, and words what is wrong with it."""
 
 import codecs
 import re
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, AsyncIterator
+from contextlib import asynccontextmanager
 from typing import Any, TypeVar
 
 from pydantic import BaseModel, ValidationError
 from pydantic_core import from_json
+from starlette.datastructures import FormData
+from starlette.formparsers import MultiPartException, MultiPartParser
 from starlette.requests import ClientDisconnect, Request
 
 from shared.errors import Code, RequestError
 
 MAX_NESTING = 200  # The parser's own limit.
+FORM_BYTES = 64 * 1024  # Room for what surrounds the files in a form.
 
 Body = TypeVar("Body", bound=BaseModel)
 
 
-async def stream_body(request: Request, max_bytes: int, slack: int = 0) -> AsyncGenerator[bytes]:
+def refusal(field: str, problem: str) -> RequestError:
+    return RequestError(Code.INVALID_REQUEST, f"{field}: {problem}.", field)
+
+
+async def _stream_body(request: Request, max_bytes: int, slack: int = 0) -> AsyncGenerator[bytes]:
     too_large, size = f"The request body is over the limit of {max_bytes} bytes.", 0
     if int(request.headers.get("content-length", 0)) > max_bytes + slack:
         raise RequestError(Code.REQUEST_TOO_LARGE, too_large)
@@ -30,7 +38,23 @@ async def stream_body(request: Request, max_bytes: int, slack: int = 0) -> Async
 
 
 async def read_json(request: Request, max_bytes: int) -> dict[str, Any]:
-    return parse_object(b"".join([part async for part in stream_body(request, max_bytes)]), "The request body")
+    return parse_object(b"".join([part async for part in _stream_body(request, max_bytes)]), "The request body")
+
+
+@asynccontextmanager
+async def read_form(request: Request, max_bytes: int, max_files: int, max_fields: int) -> AsyncIterator[FormData]:
+    """The parser keeps a large file on disk."""
+    if not request.headers.get("content-type", "").startswith("multipart/form-data"):
+        raise refusal("file", "The request must be multipart/form-data")
+    body = _stream_body(request, max_bytes, slack=FORM_BYTES)
+    try:
+        form = await MultiPartParser(request.headers, body, max_files=max_files, max_fields=max_fields).parse()
+    except (MultiPartException, ValueError) as error:
+        raise refusal("file", f"The form cannot be read: {str(error).rstrip('.')}") from None
+    try:
+        yield form
+    finally:
+        await form.close()
 
 
 def parse_object(content: bytes, subject: str) -> dict[str, Any]:
@@ -63,7 +87,7 @@ def validate(schema: type[Body], parsed: dict[str, Any]) -> Body:
         first = error.errors(include_input=False, include_url=False)[0]
         field = _field_name(first["loc"], parsed)
         problem = first["msg"].removeprefix("Value error, ").rstrip(".")
-        raise RequestError(Code.INVALID_REQUEST, f"{field}: {problem}.", field) from None
+        raise refusal(field, problem) from None
 
 
 def _field_name(location: tuple[int | str, ...], value: Any) -> str:

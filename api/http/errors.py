@@ -8,7 +8,7 @@ from typing_extensions import TypedDict
 
 from shared.chunks import encode
 from shared.errors import Code, Failure, RequestError
-from shared.redis.link import RedisFullError, RedisUnavailableError
+from shared.redis.link import RedisFullError, RedisUnavailableError, ScriptError
 
 logger = logging.getLogger(__name__)
 
@@ -59,6 +59,8 @@ def failure_of(error: Exception) -> Failure:
     if isinstance(error, RedisUnavailableError):
         # Its address and the exact cause are in the gateway's log; they are not the client's to see.
         return Failure(Code.REDIS_UNAVAILABLE, "The gateway cannot reach Redis.")
+    if isinstance(error, ScriptError):
+        return Failure(Code.INTERNAL, f"{error}.")
     logger.error("A request failed unexpectedly.", exc_info=error)
     return Failure(Code.INTERNAL, f"The gateway failed with {type(error).__name__}; its log has the details.")
 

@@ -1,40 +1,71 @@
-"""One generation request over HTTP: streamed, whole or asynchronous, and cancelled if its client leaves."""
+"""One request for a job over HTTP: answered whole, as a stream or later, and cancelled if its client leaves."""
 
 import asyncio
-from typing import Any
+import hashlib
+import json
+import re
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
-import msgspec
 from starlette.datastructures import Headers
 from starlette.requests import Request
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from api.dialects.base import SSE, Dialect, Reply, StreamedReply
-from api.gateway import Gateway
-from api.http.access import key_of, secrets_of
-from api.http.body import validate
-from api.http.delivery import Delivery, short_hash
+from api.dialects.base import SSE, Dialect, GenerationRequest, StreamedReply
+from api.gateway import Gateway, Order, Submission, cannot_resume
+from api.http.access import api_key_of, secrets_of
 from api.http.errors import failure_of, headers_of, json_response
-from api.http.streaming import EventStream
-from api.jobs.follow import Reader
-from api.jobs.stored import StoredJob
+from api.jobs.follow import new_job_id
 from api.routes.jobs import describe_job
+from shared.blobs import encode_blob
+from shared.chunks import Chunk, Head, merge
+from shared.errors import Code, RequestError
+from shared.queue.job_queue import Retention
+from shared.settings import GatewaySettings
 from shared.system.tasks import cancel
+
+HEADERS = {
+    "Idempotency-Key": "The same request with the same key attaches to the same job, on any gateway.",
+    "Last-Event-ID": "With Idempotency-Key: resume a stream after this event.",
+    "Prefer": "`respond-async` returns 202 and the job's address at once. With Idempotency-Key, "
+    "`mark-workers` adds a comment to a stream for each worker that has a part in it.",
+}
+_MAX_IDEMPOTENCY_KEY = 255
+# Proxies give up on a silent connection, so after this long a stream starts, or says that it is alive.
+KEEP_ALIVE = 15.0
+
+
+def endpoint(gateway: Gateway, dialect: Dialect) -> Callable[[Request], Awaitable[Response]]:
+    async def generate(request: Request) -> Response:
+        try:
+            body = await dialect.request.read(request, gateway.settings.max_body_bytes) | request.path_params
+            parsed, body = await dialect.request.parse(body, gateway.context_of(api_key_of(request)))
+            return Exchange(gateway, dialect, request, parsed, body)
+        except RequestError as error:
+            return dialect.refuse(error.failure, request.headers, {})
+
+    return generate
 
 
 class Exchange(Response):
-    def __init__(self, gateway: Gateway, dialect: Dialect, http: Request, body: dict[str, Any]) -> None:
+    def __init__(
+        self, gateway: Gateway, dialect: Dialect, http: Request, request: GenerationRequest, body: dict[str, Any]
+    ) -> None:
         super().__init__()
-        request, headers = validate(dialect.request, body), http.headers
-        self._gateway, self._dialect, self._request = gateway, dialect, request
-        self._request_headers, self._key = headers, key_of(http)
-        # Even where no key is checked, the one that is sent tells clients apart.
-        caller = self._key.id or secrets_of(headers)
-        user = short_hash([caller, _user_of(body, headers)])[:16]
-        self._job = msgspec.structs.replace(request.to_job(dialect.name), user=user)
-        self._delivery = Delivery.of(headers, caller, [dialect.name, body], is_streamed=request.stream)
-        self._id = self._delivery.job_id
-        self._reply_headers = {"x-request-id": self._id, "request-id": self._id}  # OpenAI's name, and Anthropic's.
+        self._gateway, self._dialect, self._request, self._request_headers = gateway, dialect, request, http.headers
+        # Even where no API key is checked, the one that is sent tells clients apart.
+        caller = (api_key := api_key_of(http)).id or secrets_of(http.headers)
+        self._delivery = delivery = Delivery.of(http.headers, caller, [dialect.name, body], is_streamed=request.stream)
+        self._order = Order(
+            api_key,
+            delivery.job_id,
+            delivery.retention(gateway.settings),
+            user=_short_hash([caller, _user_of(body, http.headers)])[:16],
+            resume_at=delivery.resume_after.head if delivery.resume_after else None,
+        )
+        self._reply_headers = dict.fromkeys(["x-request-id", "request-id"], delivery.job_id)  # OpenAI's, Anthropic's.
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         async def until_client_leaves() -> None:
@@ -43,7 +74,8 @@ class Exchange(Response):
 
         async def serve() -> None:
             try:
-                response = await self._answer(await self._submit(), send)
+                async with self._gateway.submit(self._dialect, self._request, self._order) as submission:
+                    response = await self._answer(submission, send)
             except Exception as error:
                 headers = self._reply_headers | headers_of(error)
                 response = self._dialect.refuse(failure_of(error), self._request_headers, headers)
@@ -56,49 +88,150 @@ class Exchange(Response):
         finally:
             await cancel(*(task for task in tasks if not task.done()))
 
-    async def _submit(self) -> Reader:
-        gateway, delivery = self._gateway, self._delivery
-        job, terms = await gateway.prepare(self._job, self._request, self._key), delivery.terms(gateway.settings)
-        earlier = await StoredJob.find(gateway.link, gateway.catalog, self._id) if delivery.digest else None
-        await delivery.confirm(earlier, job.model, terms)
-        admission = await gateway.limiter.admit(self._key, self._id, is_resumed=earlier is not None)
-        self._reply_headers |= admission.headers
-        return await gateway.relay.open(self._id, job, terms, admission.settle)
-
-    async def _answer(self, reader: Reader, send: Send) -> Response | None:
+    async def _answer(self, submission: Submission, send: Send) -> Response | None:
         """The response to send, or None if it has been streamed."""
-        relay = self._gateway.relay
+        self._reply_headers |= submission.headers
+        reply, headers, job_id = submission.reply, self._reply_headers, self._order.job_id
         if self._delivery.is_async:
-            relay.follow_unread(reader)
-            headers = {"location": f"/v1/jobs/{self._id}", "preference-applied": "respond-async"}
-            return json_response(describe_job(self._id, reader.job, "queued"), 202, self._reply_headers | headers)
-        try:
-            if not self._request.stream:
-                return await self._whole(reader)
-            await self._stream(reader, send)
+            submission.is_detached = True
+            headers = headers | {"location": f"/v1/jobs/{job_id}", "preference-applied": "respond-async"}
+            return json_response(describe_job(job_id, reply.job, "queued"), 202, headers)
+        if self._request.stream:
+            assert isinstance(reply, StreamedReply)
+            await EventStream(send, headers, reply, self._delivery).run(submission)
             return None
-        finally:
-            relay.release(reader)
+        if isinstance(body := await submission.whole(), bytes):
+            return Response(body, 200, headers, reply.file_type)
+        return json_response(body, 200, headers)
 
-    async def _whole(self, reader: Reader) -> Response:
-        reply = self._dialect.reply(self._id, reader.job, None)
-        body = reply.whole(await reader.read_whole())
-        await self._keep(reply)
-        return json_response(body, 200, self._reply_headers)
 
-    async def _stream(self, reader: Reader, send: Send) -> None:
-        reply, delivery = self._dialect.reply(self._id, reader.job, self._request), self._delivery
-        assert isinstance(reply, StreamedReply)
-        is_resumable = bool(delivery.digest) and reply.media_type == SSE
-        stream = EventStream(
-            send, self._reply_headers, reply, is_resumable, delivery.resume_after, delivery.marks_workers
+class EventId(NamedTuple):
+    """Names an event by its chunk and its place among that chunk's events, which are the same on every gateway."""
+
+    head: Head
+    number: int
+
+    @classmethod
+    def parse(cls, text: str) -> "EventId":
+        if not (parts := re.fullmatch(r"([1-9][0-9]{0,8})-([0-9a-f]{8})-([0-9]{1,6})", text.strip())):
+            raise RequestError(Code.CANNOT_RESUME, "Last-Event-ID is not the id of an event that Baton sent.")
+        return cls(Head(int(parts[1]), int(parts[2], 16)), int(parts[3]))
+
+    def __str__(self) -> str:
+        return f"{self.head.seq}-{self.head.checksum:08x}-{self.number}"
+
+
+@dataclass(frozen=True)
+class Delivery:
+    """How a client wants its reply: now or later, and whether it may come back for it. Its headers say so."""
+
+    job_id: str
+    # Of the request, if it has an Idempotency-Key.
+    digest: str | None
+    resume_after: EventId | None
+    is_async: bool
+    marks_workers: bool
+
+    @classmethod
+    def of(cls, headers: Headers, caller: object, request: Any, *, is_streamed: bool) -> "Delivery":
+        asked = {part.partition(";")[0].strip().lower() for part in ",".join(headers.getlist("prefer")).split(",")}
+        key, last_event_id = headers.get("idempotency-key", ""), headers.get("last-event-id") if is_streamed else None
+        if "respond-async" in asked and is_streamed:
+            raise RequestError(Code.INVALID_REQUEST, "stream: Prefer: respond-async cannot be streamed.", "stream")
+        if len(key) > _MAX_IDEMPOTENCY_KEY:
+            raise RequestError(Code.INVALID_REQUEST, f"Idempotency-Key is over {_MAX_IDEMPOTENCY_KEY} characters long.")
+        if last_event_id and not key:
+            raise RequestError(Code.INVALID_REQUEST, "Last-Event-ID needs the Idempotency-Key of the first request.")
+        return cls(
+            # With the caller in it, one client cannot reach another's job by choosing the same key.
+            job_id=_short_hash([caller, key]) if key else new_job_id(),
+            digest=_short_hash(request) if key else None,
+            resume_after=EventId.parse(last_event_id) if last_event_id else None,
+            is_async="respond-async" in asked,
+            marks_workers="mark-workers" in asked,
         )
-        await stream.run(reader, before_end=lambda: self._keep(reply))
 
-    async def _keep(self, reply: Reply) -> None:
-        """Before the client has the reply's end, since it may go on from there at once."""
-        if conversation := reply.conversation():
-            await self._gateway.conversations.keep(conversation, self._key.id)
+    def retention(self, settings: GatewaySettings) -> Retention | None:
+        keep_ms = max(int(settings.result_ttl * 1000), 1)
+        if self.is_async:
+            return Retention(max(keep_ms, int(settings.job_ttl * 1000)), keep_ms, self.digest)
+        if self.digest:  # The grace counts from the client's leaving, which may be a renewal's interval after the last.
+            return Retention(int((settings.resume_grace + settings.job_ttl / 3) * 1000), keep_ms, self.digest)
+        return None
+
+
+class EventStream:
+    def __init__(self, send: Send, headers: dict[str, str], reply: StreamedReply, delivery: Delivery) -> None:
+        self._send, self._reply = send, reply
+        self._headers = headers | {
+            "content-type": reply.media_type,
+            "cache-control": "no-cache",
+            "x-accel-buffering": "no",
+        }
+        self._is_resumable = bool(delivery.digest) and reply.media_type == SSE
+        self._resume_after, self._marks_workers = delivery.resume_after, delivery.marks_workers
+        self._has_started = False
+        self._has_written = False
+
+    async def run(self, submission: Submission) -> None:
+        """The status is held back until a worker has answered, so that a refusal is a real HTTP error."""
+        keeping_alive = asyncio.create_task(self._keep_alive())
+        try:
+            while True:
+                chunks = await submission.reader.read()
+                last = chunks[-1]
+                if last.error and not self._has_started and not any(chunk.choices for chunk in chunks):
+                    raise RequestError.of(last.error)
+                events = self._numbered(chunks) if self._is_resumable else self._merged(chunks)
+                if last.done:
+                    await self._reply.keep(submission.context)  # First, as the client may go on from it at once.
+                    await self._write(events + self._reply.end(last.error), is_last=True)
+                    return
+                await self._write(events)
+        except Exception as error:
+            if not self._has_started:
+                raise
+            await self._write(self._reply.end(failure_of(error)), is_last=True)
+        finally:
+            keeping_alive.cancel()
+
+    def _merged(self, chunks: list[Chunk]) -> bytes:
+        """A client that lags gets fewer, larger events."""
+        chunk = chunks[-1]
+        if len(chunks) > 1:
+            accepted = next((chunk.accepted for chunk in chunks if chunk.accepted), None)
+            choices = merge(delta for chunk in chunks for delta in chunk.choices)
+            chunk = Chunk(chunk.seq, chunk.checksum, accepted, choices, chunk.error, chunk.done)
+        return b"".join(self._reply.events(chunk))
+
+    def _numbered(self, chunks: list[Chunk]) -> bytes:
+        """The reply is rendered from its start, and the events that the client already has are left out."""
+        events, seen = [], self._resume_after
+        for chunk in chunks:
+            if seen and chunk.seq == seen.head.seq and chunk.head != seen.head:
+                raise cannot_resume()
+            if chunk.accepted and self._marks_workers and (seen is None or chunk.seq > seen.head.seq):
+                events.append(f": worker {chunk.accepted.worker}\n".encode())
+            for number, event in enumerate(self._reply.events(chunk)):
+                if seen is None or (chunk.seq, number) > (seen.head.seq, seen.number):
+                    events.append(f"id: {EventId(chunk.head, number)}\n".encode() + event)
+        return b"".join(events)
+
+    async def _keep_alive(self) -> None:
+        while True:
+            self._has_written = False
+            await asyncio.sleep(KEEP_ALIVE)
+            if not self._has_written:
+                await self._write(self._reply.keep_alive)
+
+    async def _write(self, data: bytes, *, is_last: bool = False) -> None:
+        if not self._has_started:
+            self._has_started = True
+            headers = [(name.encode(), value.encode()) for name, value in self._headers.items()]
+            await self._send({"type": "http.response.start", "status": 200, "headers": headers})
+        if data:
+            self._has_written = True
+            await self._send({"type": "http.response.body", "body": data, "more_body": not is_last})
 
 
 def _user_of(body: dict[str, Any], headers: Headers) -> object:
@@ -106,3 +239,7 @@ def _user_of(body: dict[str, Any], headers: Headers) -> object:
     metadata = body.get("metadata")
     anthropics = metadata.get("user_id") if isinstance(metadata, dict) else None
     return headers.get("x-openwebui-user-id") or body.get("user") or body.get("safety_identifier") or anthropics
+
+
+def _short_hash(value: object) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True, default=encode_blob).encode()).hexdigest()[:32]

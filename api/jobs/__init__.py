@@ -1,1 +1,1 @@
-"""Submits jobs, and follows them to their end."""
+"""Follows jobs to their end, and reads them afterwards."""

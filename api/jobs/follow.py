@@ -6,53 +6,101 @@ import math
 import secrets
 import time
 from contextlib import suppress
-from dataclasses import dataclass
-from typing import Any
 
 import msgspec
 
 from api.http.errors import failure_of
-from api.jobs.transcript import ForkError, Transcript
 from api.results import Result
-from shared.chunks import Chunk, encode
-from shared.errors import Code, Failure, RequestError
-from shared.jobs import Job
+from shared.blobs import Blob
+from shared.chunks import Chunk, Head, Tally, decode_chunk
+from shared.errors import Code, Failure, RedisCallError, RequestError
+from shared.jobs import Job, decode_job
 from shared.logs import JobLog
-from shared.queue import scripts
 from shared.queue.fleet import survey_model
+from shared.queue.job_queue import JobQueue, Progress, Retention
 from shared.redis.link import TIMEOUT, Link, RedisFullError, RedisUnavailableError
-from shared.redis.names import ModelKeys
 from shared.redis.subscriber import Subscriber
 from shared.settings import GatewaySettings
 from shared.system.tasks import back_off, cancel, wait_for_event
 
 logger = logging.getLogger(__name__)
 
+_MAX_UNREAD_BYTES = 64 * 1024
 _POLL_WITHOUT_PUBSUB = 0.2
 # A worker that is loading extends the queue timeout, but one that never finishes must not do so for ever.
 _LONGEST_LOAD = 3600
-
-
-@dataclass(frozen=True)
-class Terms:
-    """How long Redis keeps a job: `ttl_ms` after its reader's last word, and `keep_ms` after its end, if at all."""
-
-    ttl_ms: int
-    keep_ms: int | None = None
-    # Of the request's body. A job that has one can be attached to by the same request.
-    digest: str | None = None
 
 
 def new_job_id() -> str:
     return secrets.token_hex(16)
 
 
+class ForkError(Exception):
+    """A chunk belongs to another chain: Redis lost writes, and a worker went on from an earlier point."""
+
+
+class Transcript:
+    """The chunks that a reader has received. If Redis loses them, they are restored from here."""
+
+    def __init__(self) -> None:
+        self.head = Head()
+        self.tally = Tally(choices_per_prompt=1)
+        self.outcome: str | None = None
+        # Of the model that must continue this reply, once there is something to continue.
+        self.fingerprint: str | None = None
+        self.blobs: list[Blob] = []
+        self.unread: list[Chunk] = []
+        self._unread_bytes = 0
+        # Each chunk's JSON and a newline, which takes far less memory than the decoded chunks.
+        self._history = bytearray()
+        self._last_fingerprint: str | None = None
+
+    @property
+    def has_ended(self) -> bool:
+        return self.outcome is not None
+
+    @property
+    def is_full(self) -> bool:
+        """The client is not keeping up. What it has yet to read stays in the log."""
+        return self._unread_bytes > _MAX_UNREAD_BYTES
+
+    def history(self) -> list[bytes]:
+        return bytes(self._history).split(b"\n")[:-1]
+
+    def add(self, chunk: Chunk, text: bytes) -> bool:
+        """Take the next chunk, or ignore one that is already here. False if some before it are missing."""
+        if chunk.seq != self.head.seq + 1 or self.outcome:
+            return chunk.seq <= self.head.seq
+        head = self.head.after(chunk.choices)
+        if head.checksum != chunk.checksum:
+            raise ForkError
+        self.head, self.outcome = head, chunk.outcome
+        self.tally.count(chunk)
+        self._history += text + b"\n"
+        self.unread.append(chunk)
+        self._unread_bytes += len(text)
+        if chunk.accepted:
+            self._last_fingerprint = chunk.accepted.fingerprint
+        for delta in chunk.choices:
+            self.fingerprint = self._last_fingerprint
+            for blob in delta.blobs:
+                self.blobs.append(blob)
+                self._unread_bytes += blob.size
+        return True
+
+    def take_unread(self) -> list[Chunk]:
+        chunks, self.unread, self._unread_bytes = self.unread, [], 0
+        return chunks
+
+
 class Reader:
+    """The gateway's side of one job: submits it, keeps it alive, and receives its chunks in order."""
+
     def __init__(
-        self, link: Link, subscriber: Subscriber, settings: GatewaySettings, job_id: str, job: Job, terms: Terms
+        self, link: Link, subscriber: Subscriber, settings: GatewaySettings, job_id: str, job: Job, retention: Retention
     ) -> None:
-        self.job = job
-        self._link, self._subscriber, self._settings, self.terms = link, subscriber, settings, terms
+        self.job, self.retention, self.queue = job, retention, JobQueue(link, job.model)
+        self._link, self._subscriber, self._settings = link, subscriber, settings
         self.id = self.first_id = job_id
         self._opened_at = self._renewed_at = time.monotonic()
         self.transcript = Transcript()
@@ -66,25 +114,28 @@ class Reader:
         self._waited_for_loading = 0.0
         self._keeper: asyncio.Task[None] | None = None
 
-    async def open(self, **hints: object) -> None:
+    async def open(self) -> None:
         """Submit the job, or attach to it if it is there already."""
         self._is_subscribed = await self._subscriber.subscribe(self._channel, self)
         try:
-            status, stored, chunks = await self._submit(hints)
+            state, stored, _ = await self._submit()
         except RedisFullError:
             # A full Redis refuses new work, but a client may still come back for a job that it has accepted.
-            status, stored, chunks = await self._ensure(scripts.ensure, want_request=True)
-            if status == "behind":
+            state, stored, _ = await self.queue.read_request(self.id, Head(), self.retention.digest)
+            if state == "behind":
                 raise
-        if status == "full":
+        if state == "full":
             message = f"The queue of {self.job.model} is full: {self._settings.max_queue} requests are waiting."
             raise RequestError(Code.QUEUE_FULL, message)
-        if status == "mismatch":
-            raise key_reused()
-        if stored:  # Its seed and date are the ones that count.
-            self.job = msgspec.json.decode(stored, type=Job)
-        if chunks:
+        if state == "mismatch":
+            raise idempotency_key_reused()
+        if stored:  # The first request's seed and date are the ones that count.
+            contents, self.job = {blob.sha256: blob.data for blob in self.job.blobs}, decode_job(stored)
+            for blob in self.job.blobs:
+                blob.data = contents.get(blob.sha256, b"")
+        if stored or state == "attached":
             self._needs_sync.set()
+        self._renewed_at = time.monotonic()
         self._keeper = asyncio.create_task(self._keep())
 
     async def read(self) -> list[Chunk]:
@@ -117,15 +168,16 @@ class Reader:
             await cancel(self._keeper)
             self._log_end()
         self._subscriber.unsubscribe(self._channel, self)
-        if not self.terms.keep_ms:
-            with suppress(RedisUnavailableError):
-                await scripts.cancel(self._link, self.job.model, job=self.id)
+        if not self.retention.keep_ms:
+            with suppress(RedisCallError):
+                await self.queue.discard(self.id)
 
     def on_message(self, message: bytes) -> None:
         if self.transcript.is_full:
             return
         try:
-            is_in_step = self._add(message)
+            chunk = decode_chunk(message)
+            is_in_step = not chunk.blobs and self._add(chunk, message)  # Only a sync can wait for blobs.
         except (ForkError, msgspec.DecodeError):  # A large chunk is announced by its number alone.
             is_in_step = False
         if not is_in_step:
@@ -137,59 +189,42 @@ class Reader:
 
     @property
     def _channel(self) -> str:
-        return ModelKeys(self.job.model).chunks(self.id)
+        return self.queue.keys.chunks(self.id)
 
     def _log_end(self) -> None:
         job, transcript = self.job, self.transcript
         JobLog(logger, self.first_id).log(
             logging.DEBUG if job.is_background else logging.INFO,
             "%s after %.2f s on %s, with %d + %d tokens%s.",
-            self._failure.code if self._failure else transcript.outcome,
+            self._failure.code if self._failure else transcript.outcome or "left by its client",
             time.monotonic() - self._opened_at,
             job.name,
-            transcript.prompt_tokens,
-            transcript.completion_tokens,
-            f", for key {job.key}" if job.key else "",
+            transcript.tally.prompt_tokens,
+            transcript.tally.completion_tokens,
+            f", for key {job.api_key_id}" if job.api_key_id else "",
         )
 
-    def _add(self, text: bytes) -> bool:
+    def _add(self, chunk: Chunk, text: bytes) -> bool:
         self._alive_at = time.monotonic()
         self._wake_client()
-        return self.transcript.add(text)
+        return self.transcript.add(chunk, text)
 
     def _wake_client(self) -> None:
         if not self._readable.done():
             self._readable.set_result(None)
 
-    async def _submit(self, hints: dict[str, object]) -> tuple[str, bytes, list[bytes]]:
-        options = {"max_queue": self._settings.max_queue, "want_request": bool(self.terms.digest), **hints}
-        # It may be only the reply that was lost, or this process that was held up, and submitting twice is safe.
+    async def _submit(self) -> Progress:
+        arguments = (self.id, self.job, self.retention, self._settings.max_queue)
+        # Submitting twice is safe, and a failure may mean only a lost reply or a pause in this process.
         # A third try is made only if the first two failed quickly.
         for pause, deadline in ((0.02, math.inf), (0.2, time.monotonic() + TIMEOUT)):
             try:
-                return await self._ensure(scripts.submit, encode(self.job), **options)
+                return await self.queue.submit(*arguments)
             except RedisUnavailableError as error:
                 if isinstance(error, RedisFullError) or time.monotonic() > deadline:
                     raise
                 await asyncio.sleep(pause)
-        return await self._ensure(scripts.submit, encode(self.job), **options)
-
-    async def _ensure(
-        self, script: scripts.ModelScript, *texts: bytes, **options: Any
-    ) -> tuple[str, bytes, list[bytes]]:
-        terms, (seq, checksum) = self.terms, self.transcript.head
-        options |= {"job": self.id, "seq": seq, "checksum": checksum, "adapter": self.job.adapter, **vars(terms)}
-        if texts:  # Only a call that brings the request can make a record.
-            # Its usage is still there if the job has only moved, or if its record has only lapsed in an outage.
-            has_lapsed = seq > 0 and time.monotonic() - self._renewed_at > terms.ttl_ms / 1000
-            job, is_counted = self.job, has_lapsed or self.id != self.first_id
-            options |= {name: getattr(job, name) for name in ("key", "user", "priority", "is_background")}
-            options["counted"] = 1 if is_counted else None
-        status, *rest = await script(self._link, self.job.model, *texts, **options)
-        if rest or status == b"waiting":
-            self._renewed_at = time.monotonic()
-        stored, chunks = rest or (b"", [])
-        return status.decode(), stored, chunks
+        return await self.queue.submit(*arguments)
 
     async def _keep(self) -> None:
         """Renews the job, and reads the log whenever pub/sub may have missed something, whatever the client does."""
@@ -219,36 +254,55 @@ class Reader:
         transcript = self.transcript
         if not self._is_subscribed:
             self._is_subscribed = await self._subscriber.subscribe(self._channel, self)
-        status, _, chunks = await self._ensure(scripts.ensure)
-        if status == "behind" and not transcript.has_ended:
-            restored = (encode(self.job), *transcript.history())
-            status, _, chunks = await self._ensure(scripts.ensure, *restored, fingerprint=transcript.fingerprint)
+        state, _, texts = await self.queue.sync(self.id, transcript.head, self.retention)
+        if state == "behind" and not transcript.has_ended:
+            state, _, texts = await self._restore()
         if transcript.has_ended:
             return
+        self._renewed_at = time.monotonic()
         try:
-            if status in ("conflict", "mismatch"):
+            if state in ("conflict", "mismatch"):
                 raise ForkError
-            for chunk in chunks:
-                if not transcript.is_full:
-                    self._add(chunk)
+            for text in texts:
+                if transcript.is_full:
+                    break
+                if not await self.queue.load_blobs(self.id, (chunk := decode_chunk(text)).blobs):
+                    raise ForkError
+                self._add(chunk, text)
         except ForkError:
             await self._move_to_new_job()
             return
-        if chunks and not transcript.is_full:
+        if texts and not transcript.is_full:
             self._needs_sync.set()
-        if status != "waiting":
+        if state in ("running", "ended"):
             self._alive_at = time.monotonic()
         elif self._is_overdue:
             await self._time_out()
 
+    async def _restore(self) -> Progress:
+        transcript, retention = self.transcript, self.retention
+        # Redis still has its usage if the job has only moved, or if only its record has expired during an outage.
+        has_lapsed = transcript.head.seq > 0 and time.monotonic() - self._renewed_at > retention.ttl_ms / 1000
+        restored = await self.queue.restore(
+            self.id,
+            self.job,
+            retention,
+            transcript.head,
+            transcript.history(),
+            blobs=transcript.blobs,
+            fingerprint=transcript.fingerprint,
+            is_counted=has_lapsed or self.id != self.first_id,
+        )
+        return await self.queue.sync(self.id, transcript.head, retention) if restored.state == "restored" else restored
+
     async def _move_to_new_job(self) -> None:
-        """The log tells another story than the client heard, so the client's goes on under a new id."""
+        """Redis's log has diverged from what the client received, so the reply goes on under a new id."""
         self._subscriber.unsubscribe(self._channel, self)
         old_id, self.id = self.id, new_job_id()
         self.on_unsubscribed()
         JobLog(logger, old_id).info("Redis lost part of its log, so it goes on as %s.", self.id)
-        if not self.terms.keep_ms:
-            await scripts.cancel(self._link, self.job.model, job=old_id)
+        if not self.retention.keep_ms:
+            await self.queue.discard(old_id)
 
     async def _time_out(self) -> None:
         model, waited = self.job.model, f"{self._settings.queue_timeout:g} s"
@@ -263,9 +317,9 @@ class Reader:
             code, message = Code.NO_WORKER, f"No worker for {model} was running for {waited}."
             if causes := [worker.error for worker in (status.workers if status else ()) if worker.error]:
                 message += f" One failed: {causes[-1]}"
-        await scripts.cancel(self._link, model, job=self.id, code=code, message=message)
+        await self.queue.fail(self.id, code, message)
         self._needs_sync.set()
 
 
-def key_reused() -> RequestError:
+def idempotency_key_reused() -> RequestError:
     return RequestError(Code.IDEMPOTENCY_KEY_REUSED, "This Idempotency-Key was already used with another request.")

@@ -4,15 +4,12 @@ import asyncio
 from collections.abc import AsyncIterator
 from dataclasses import dataclass
 
-import msgspec
-
 from shared.chunks import Chunk, Head, decode_chunk
 from shared.errors import Code, RequestError
-from shared.jobs import Job
-from shared.models.registry import Catalog
-from shared.queue import scripts
+from shared.jobs import Job, decode_job
+from shared.models.registry import Registry
+from shared.queue.job_queue import JobQueue, State
 from shared.redis.link import Link
-from shared.redis.names import ModelKeys
 
 
 class JobGoneError(RequestError):
@@ -22,34 +19,31 @@ class JobGoneError(RequestError):
 
 @dataclass(frozen=True)
 class StoredJob:
-    link: Link
-    model: str
+    queue: JobQueue
     id: str
 
     @classmethod
-    async def find(cls, link: Link, catalog: Catalog, job_id: str) -> "StoredJob | None":
-        await catalog.refresh()
-        models = list(catalog.cards)
-        found = await asyncio.gather(*(link.call("EXISTS", ModelKeys(model).job(job_id)) for model in models))
-        return next((cls(link, model, job_id) for model, exists in zip(models, found, strict=True) if exists), None)
+    async def find(cls, link: Link, registry: Registry, job_id: str) -> "StoredJob | None":
+        await registry.refresh()
+        queues = [JobQueue(link, model) for model in registry.cards]
+        found = await asyncio.gather(*(queue.has(job_id) for queue in queues))
+        return next((cls(queue, job_id) for queue, has in zip(queues, found, strict=True) if has), None)
 
-    async def read(self) -> tuple[str, Job]:
-        """Its status (waiting, running or ended), and the job itself."""
-        status, *rest = await scripts.ensure(
-            self.link, self.model, job=self.id, probe=True, want_request=True, **Head()._asdict()
-        )
-        if not rest:
+    async def read(self) -> tuple[State, Job]:
+        """Its state (waiting, running or ended), and the job itself."""
+        state, request, _ = await self.queue.read_request(self.id, Head())
+        if not request:
             raise JobGoneError
-        return status.decode(), msgspec.json.decode(rest[0], type=Job)
+        return state, decode_job(request)
 
-    async def chunks_after(self, head: Head) -> AsyncIterator[list[Chunk]]:
-        """The log as far as it goes now, a page at a time."""
+    async def chunks_after(self, head: Head) -> AsyncIterator[Chunk]:
+        """The log as far as it goes now. Their blobs are not loaded."""
         while True:
-            _, *rest = await scripts.ensure(self.link, self.model, job=self.id, **head._asdict())
-            if not rest:
+            state, _, texts = await self.queue.read_log(self.id, head)
+            if state in ("behind", "conflict"):
                 raise JobGoneError
-            if chunks := [decode_chunk(text) for text in rest[1]]:
-                yield chunks
-            if not chunks or chunks[-1].done:
+            if not texts:
                 return
-            head = chunks[-1].head
+            for chunk in map(decode_chunk, texts):
+                yield chunk
+                head = chunk.head

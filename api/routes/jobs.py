@@ -7,9 +7,9 @@ from fastapi import APIRouter, Request
 from starlette.responses import Response
 from typing_extensions import TypedDict
 
-from api.dialects import DIALECTS
+from api.dialects import dialects
 from api.gateway import Gateway
-from api.http.access import key_of
+from api.http.access import api_key_of
 from api.http.errors import ErrorBody, ErrorDetail, error_body, json_response
 from api.jobs.stored import JobGoneError, StoredJob
 from api.results import Result
@@ -17,7 +17,6 @@ from shared.api_keys import ApiKey
 from shared.chunks import Head
 from shared.errors import Code
 from shared.jobs import Job
-from shared.queue import scripts
 
 Status = Literal["queued", "running", "completed", "failed", "cancelled"]
 
@@ -51,41 +50,41 @@ def job_routes(gateway: Gateway) -> APIRouter:
 
     async def find(job_id: str) -> StoredJob:
         is_an_id = re.fullmatch(r"[0-9a-f]{32}", job_id)
-        if is_an_id and (stored := await StoredJob.find(gateway.link, gateway.catalog, job_id)):
+        if is_an_id and (stored := await StoredJob.find(gateway.link, gateway.registry, job_id)):
             return stored
         raise JobGoneError
 
     @router.get("/v1/jobs/{job_id}", response_model=JobStatus)
     async def read_job(job_id: str, request: Request) -> Response:
         """A job's status. Once it has completed, `result` is what the request would have returned."""
-        return json_response(await _describe(await find(job_id), key_of(request)))
+        return json_response(await _describe(await find(job_id), api_key_of(request)))
 
     @router.delete("/v1/jobs/{job_id}", response_model=JobStatus)
     async def cancel_job(job_id: str, request: Request) -> Response:
         """Cancel a job. One that has already ended stays as it is."""
         stored = await find(job_id)
         # Read first: a reader that hears of the cancellation may delete the job at once.
-        before = await _describe(stored, key_of(request))
-        await scripts.cancel(
-            gateway.link, stored.model, job=job_id, code=Code.CANCELLED, message="The job was cancelled."
-        )
+        before = await _describe(stored, api_key_of(request))
+        await stored.queue.fail(job_id, Code.CANCELLED, "The job was cancelled.")
         try:
-            return json_response(await _describe(stored, key_of(request)))
+            return json_response(await _describe(stored, api_key_of(request)))
         except JobGoneError:
             return json_response(before | {"status": "cancelled"})
 
     return router
 
 
-async def _describe(stored: StoredJob, key: ApiKey) -> JobStatus:
+async def _describe(stored: StoredJob, api_key: ApiKey) -> JobStatus:
     status, job = await stored.read()
-    if job.key != key.id:
+    if job.api_key_id != api_key.id:
         raise JobGoneError
     if status != "ended":
         return describe_job(stored.id, job, "running" if status == "running" else "queued")
     result = Result(job)
-    async for chunks in stored.chunks_after(Head()):
-        result.extend(chunks)
+    async for chunk in stored.chunks_after(Head()):
+        if not await stored.queue.load_blobs(stored.id, chunk.blobs):
+            raise JobGoneError
+        result.extend([chunk])
     if not result.is_done:
         raise JobGoneError
     if result.error:
@@ -93,5 +92,5 @@ async def _describe(stored: StoredJob, key: ApiKey) -> JobStatus:
         described["error"] = error_body(result.error)["error"]
     else:
         described = describe_job(stored.id, job, "completed")
-        described["result"] = DIALECTS[job.dialect].reply(stored.id, job, None).whole(result)
+        described["result"] = dialects()[job.dialect].reply(stored.id, job, None).whole(result)
     return described

@@ -1,8 +1,6 @@
 """`/metrics`. Every figure is the whole fleet's, read from Redis, so each gateway gives the same."""
 
-import asyncio
 from collections.abc import Callable, Iterator
-from contextlib import suppress
 from typing import get_args
 
 from fastapi import APIRouter
@@ -13,8 +11,8 @@ from starlette.responses import Response
 
 from api.http.errors import REFUSALS
 from shared.queue.fleet import Fleet, ModelStatus, WorkerState, survey
-from shared.queue.scripts import BOUNDS_MS
-from shared.redis.link import Link, RedisUnavailableError
+from shared.queue.job_queue import BOUNDS_MS
+from shared.redis.link import Link
 from shared.redis.names import ERRORS
 
 _COUNTERS = {
@@ -91,13 +89,6 @@ async def report_refusals(link: Link) -> None:
     for code, count in list((+REFUSALS).items()):
         REFUSALS[code] -= count  # First, since counting twice would be worse than missing some in an outage.
         await link.call("HINCRBY", ERRORS, code, count)
-
-
-async def keep_reporting(link: Link) -> None:
-    while True:
-        await asyncio.sleep(1)
-        with suppress(RedisUnavailableError):
-            await report_refusals(link)
 
 
 def metrics_routes(link: Link) -> APIRouter:

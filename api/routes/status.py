@@ -7,12 +7,11 @@ from fastapi import APIRouter, Request
 from typing_extensions import TypedDict
 
 from api.gateway import Gateway
-from api.http.access import key_of, may_use
+from api.http.access import api_key_of, may_use
 from api.http.errors import ErrorBody
 from shared.errors import Code, RequestError
-from shared.models.registry import Card
-from shared.queue import scripts
 from shared.queue.fleet import Fleet, model_names, survey
+from shared.queue.job_queue import Card, JobQueue
 from shared.redis.names import ModelKeys
 
 
@@ -90,19 +89,21 @@ def status_routes(gateway: Gateway) -> APIRouter:
     @router.post("/v1/fleet/workers/{worker_id}/drain", status_code=202)
     async def drain_worker(worker_id: str, request: Request) -> Health:
         """Ask a worker to hand over its jobs and stop. It needs an admin key."""
-        if not key_of(request).is_admin:
+        if not api_key_of(request).is_admin:
             raise RequestError(Code.FORBIDDEN, "Draining a worker needs a key made with `baton keys add NAME --admin`.")
         for model in (await survey(gateway.link)).models:
             if any(worker.id == worker_id and worker.state != "failed" for worker in model.workers):
-                await scripts.drain(gateway.link, model.id, worker=worker_id)
+                await JobQueue(gateway.link, model.id).drain(worker_id)
                 return {"status": "ok"}
         raise RequestError(Code.NOT_FOUND, f"There is no worker {worker_id[:100]!r}.")
 
     async def cards_for(request: Request) -> dict[str, Card]:
-        await gateway.catalog.refresh()
-        key, cards = key_of(request), gateway.catalog.cards.items()
+        await gateway.registry.refresh()
+        api_key, cards = api_key_of(request), gateway.registry.cards.items()
         return {
-            name: card for name, card in cards if may_use(key, name, None if card.get("adapter") else card.get("base"))
+            name: card
+            for name, card in cards
+            if may_use(api_key, name, None if card.get("adapter") else card.get("base"))
         }
 
     @router.get("/v1/models")
@@ -115,7 +116,7 @@ def status_routes(gateway: Gateway) -> APIRouter:
     @router.get("/v1/models/{model:path}")
     async def read_model(model: str, request: Request) -> ModelInfo:
         if model not in (cards := await cards_for(request)):
-            raise gateway.catalog.not_found(model)
+            raise gateway.registry.not_found(model)
         return _describe(model, cards[model])
 
     return router

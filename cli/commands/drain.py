@@ -6,10 +6,9 @@ from functools import partial
 
 from cli.connection import with_link
 from shared.errors import FatalError
-from shared.queue import scripts
 from shared.queue.fleet import survey
+from shared.queue.job_queue import JobQueue
 from shared.redis.link import Link
-from shared.redis.names import ModelKeys
 from shared.settings import RedisSettings
 
 
@@ -23,7 +22,8 @@ async def _drain(link: Link, worker_id: str) -> None:
     if worker_id not in models:
         raise FatalError(f"There is no worker {worker_id!r}. Those there are: {', '.join(models) or 'none'}.")
     print(f"Draining {worker_id}.", flush=True)
-    await scripts.drain(link, models[worker_id], worker=worker_id)
-    while await link.call("EXISTS", ModelKeys(models[worker_id]).worker(worker_id)):  # noqa: ASYNC110
+    queue = JobQueue(link, models[worker_id])
+    await queue.drain(worker_id)
+    while await link.call("EXISTS", queue.keys.worker(worker_id)):  # noqa: ASYNC110
         await asyncio.sleep(0.1)
     print("It has stopped.")

@@ -5,7 +5,7 @@ import sys
 from functools import cache
 
 from cli.models import require_packages
-from shared.models.files import as_hub_id
+from shared.models.spec import as_hub_id
 from shared.settings import PullSettings
 
 

@@ -100,7 +100,7 @@ def _start_fleet(supervisor: Supervisor, settings: UpSettings, kept: list[Served
         own = {
             variable_of(name): str(share)
             for name, share in shares.items()
-            if not (model.file and name in model.file.worker)
+            if not (model.spec and name in model.spec.worker)
         }
         return Child(
             f"worker for {model.name}",

@@ -23,14 +23,14 @@ def run(settings: WorkerSettings, arguments: argparse.Namespace) -> None:
     if others:
         names = ", ".join(one.name for one in (model, *others))
         raise FatalError(f"{arguments.model} holds several models; choose one with --name: {names}.")
-    if file := model.file:
+    if spec := model.spec:
         given = settings.model_dump(exclude_unset=True)
         # The file's may name an adapter, without which it would be another model.
         given["llama_arguments"] = (
-            f"{file.worker.get('llama_arguments', '')} {given.get('llama_arguments', '')}".strip()
+            f"{spec.worker.get('llama_arguments', '')} {given.get('llama_arguments', '')}".strip()
         )
-        settings = WorkerSettings(**file.worker | given)
-        for note in file.notes:
+        settings = WorkerSettings(**spec.worker | given)
+        for note in spec.notes:
             logger.warning("%s", note)
     if len({model.name, *settings.aliases, *settings.adapters}) <= len(settings.aliases) + len(settings.adapters):
         raise FatalError(f"{model.name}, its aliases and its adapters each need a name of their own.")
@@ -38,6 +38,6 @@ def run(settings: WorkerSettings, arguments: argparse.Namespace) -> None:
     def load(report: "Report") -> "Model":
         from worker.loading.load import load_model  # It takes a while, in which the worker should show as loading.
 
-        return load_model(file.source if file else model.given, settings, report, file)
+        return load_model(spec.source if spec else model.given, settings, report, spec)
 
     serve(model.name, load, settings)

@@ -8,33 +8,23 @@ from contextlib import suppress
 import msgspec
 
 from shared.errors import Code, RequestError
-from shared.jobs import Job
-from shared.models.localai.schema import ModelFile
-from shared.queue import scripts
+from shared.jobs import Abilities, Job
+from shared.models.spec import ModelSpec
 from shared.queue.fleet import model_names, survey_model
-from shared.redis.link import Link, RedisFullError, RedisUnavailableError
+from shared.queue.job_queue import Card, JobQueue
+from shared.redis.link import Link, RedisFullError
 from shared.redis.names import MODEL_NAME, MODELS
 
-Card = dict[str, str]
 
-_REFRESH_EVERY = 1.0
-
-
-class Catalog:
-    def __init__(self, link: Link, queue_timeout: float, files: list[ModelFile]) -> None:
-        """The models of `files` are known from the start, so that their requests wait for a worker."""
-        self._declared: dict[str, Card] = {file.name: {} for file in files}
-        self._declared |= {alias: {"base": file.name} for file in files for alias in file.aliases}
+class Registry:
+    def __init__(self, link: Link, queue_timeout: float, specs: list[ModelSpec]) -> None:
+        """The models of `specs` are known from the start, so that their requests wait for a worker."""
+        self._declared: dict[str, Card] = {spec.name: {} for spec in specs}
+        self._declared |= {alias: {"base": spec.name} for spec in specs for alias in spec.aliases}
         self.cards = dict(self._declared)
         self._link = link
         self._queue_timeout = queue_timeout
         self._refreshing: asyncio.Task[None] | None = None
-
-    async def keep_fresh(self) -> None:
-        while True:
-            with suppress(RedisUnavailableError):
-                await self.refresh()
-            await asyncio.sleep(_REFRESH_EVERY)
 
     async def refresh(self) -> None:
         """Callers that overlap share one reading."""
@@ -57,10 +47,8 @@ class Catalog:
     async def check(self, job: Job) -> None:
         """Refuse what no worker need see."""
         card = self.cards.get(job.name, {})
-        if vocab_size := card.get("vocab_size"):
-            job.check(
-                task=card.get("task", "generate"), has_vision=card.get("vision") == "1", vocab_size=int(vocab_size)
-            )
+        if card.get("vocab_size"):
+            job.check(Abilities.of(card))
             return
         status = await survey_model(self._link, job.model)
         if status and status.workers and status.count("failed") == len(status.workers):
@@ -102,9 +90,10 @@ class Catalog:
         listed = await model_names(self._link)
         # A name that has left the set was lost with Redis's data. A card deleted on its own is a retired model.
         lost = {name: card for name, card in self.cards.items() if name not in listed and "context_length" in card}
-        names = sorted([*listed, *lost])
-        found = await asyncio.gather(*(scripts.card(self._link, name, remembered=lost.get(name)) for name in names))
-        stored = {name: scripts.as_dict(fields) for name, fields in zip(names, found, strict=True) if fields}
+        queues = [JobQueue(self._link, name) for name in (*listed, *lost)]
+        await asyncio.gather(*(queue.write_card(lost[queue.model], if_lost=True) for queue in queues[len(listed) :]))
+        found = await asyncio.gather(*(queue.read_card() for queue in queues))
+        stored = {queue.model: card for queue, card in zip(queues, found, strict=True) if card}
         self.cards = dict(sorted((self._declared | stored).items()))
         if unlisted := {*lost, *self._declared} - {*listed}:
             with suppress(RedisFullError):

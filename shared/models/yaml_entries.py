@@ -1,5 +1,6 @@
 """Reads YAML so that a mistake in it can be named by its file, line and key."""
 
+import difflib
 from collections import Counter
 from pathlib import Path
 from typing import Any
@@ -61,6 +62,16 @@ class Entry:
         except ValidationError as error:
             location, problem = first_problem(error)
             raise FatalError(f"{self.place(*under, *location)}: {problem}.") from None
+
+    def unknown_fields(self, known: set[str], *under: str, passed_over: frozenset[str] = frozenset()) -> list[str]:
+        """Their places, at the top or in one section. One that is nearly a known name is an error."""
+        places = []
+        for name in (self.data.get(under[0]) or {}) if under else self.data:
+            if name not in known | passed_over:
+                places.append(self.place(*under, name))
+                if near := difflib.get_close_matches(str(name), known, 1, cutoff=0.85):
+                    raise FatalError(f"{places[-1]}: there is no such key; did you mean {near[0]}?")
+        return places
 
     def _check_once(self, node: yaml.Node, under: Location) -> None:
         """YAML would let the later of two values win in silence."""

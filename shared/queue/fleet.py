@@ -5,7 +5,7 @@ from typing import Literal
 
 from pydantic import BaseModel, Field
 
-from shared.queue import scripts
+from shared.queue.job_queue import JobQueue
 from shared.redis.link import Link
 from shared.redis.names import MODEL_NAME, MODELS
 
@@ -56,11 +56,10 @@ async def model_names(link: Link) -> list[str]:
 
 async def survey_model(link: Link, model: str) -> ModelStatus | None:
     """None if nothing is left of the model but its name, or that name is served from another model's queue."""
-    has_card, unfinished, oldest_ms, totals, found = await scripts.survey(link, model)
+    has_card, unfinished, oldest_ms, totals, found = await JobQueue(link, model).survey()
     workers = [
         WorkerStatus.model_validate(
-            {name: value for name, value in scripts.as_dict(fields).items() if value}
-            | {"id": worker_id.decode(), "running": running}
+            {name: value for name, value in fields.items() if value} | {"id": worker_id, "running": running}
         )
         for worker_id, running, fields in found
     ]
@@ -73,7 +72,7 @@ async def survey_model(link: Link, model: str) -> ModelStatus | None:
         running=running,
         workers=workers,
         oldest_wait=oldest_ms / 1000,
-        totals={name: int(count) for name, count in sorted(scripts.as_dict(totals).items()) if name != "v"},
+        totals={name: int(count) for name, count in sorted(totals.items()) if name != "v"},
     )
 
 

@@ -1,4 +1,4 @@
-"""A process's link to Redis: one way to send a command, whatever the topology, and one error when that fails."""
+"""A process's link to Redis: one way to send a command, whatever the topology, and what can go wrong with it."""
 
 import asyncio
 import logging
@@ -11,7 +11,7 @@ from redis.asyncio.cluster import ClusterNode, RedisCluster
 from redis.asyncio.retry import Retry
 from redis.backoff import NoBackoff
 
-from shared.errors import FatalError, brief
+from shared.errors import FatalError, RedisCallError, brief
 from shared.redis.url import RedisUrl
 
 logger = logging.getLogger(__name__)
@@ -22,8 +22,12 @@ _MAX_CONNECTIONS = 32
 _FAILURES = (exceptions.RedisError, exceptions.RedisClusterException, OSError)
 
 
-class RedisUnavailableError(Exception):
-    """A command failed. It may or may not have taken effect."""
+class ScriptError(RedisCallError):
+    """Redis ran one of our scripts, and that failed: the script is wrong, or a key holds what it should not."""
+
+
+class RedisUnavailableError(RedisCallError):
+    """Redis did not answer, or cannot serve now. The command may or may not have taken effect."""
 
 
 class RedisFullError(RedisUnavailableError):
@@ -45,6 +49,7 @@ class Link:
         self._checked = False
         self._lost = False
         self._answered_at = 0.0
+        self._script_faults: set[str] = set()
 
     @property
     def is_cluster(self) -> bool:
@@ -78,7 +83,8 @@ class Link:
         except exceptions.OutOfMemoryError as error:
             raise RedisFullError(f"Redis at {self._url.label} is out of memory") from error
         except (*_FAILURES, AttributeError) as error:  # The last is redis-py's, when sent to a node that has no slots.
-            raise self._failure(error, is_stale=self._answered_at > sent_at) from error
+            is_stale = self._answered_at > sent_at
+            raise self._script_fault(error) or self._failure(error, is_stale=is_stale) from error
         self._answered_at = time.monotonic()
         if self._lost:
             self._lost = False
@@ -161,6 +167,16 @@ class Link:
         if "cluster mode" in str(error).lower():
             return RedisUnsuitableError(f"The URL does not suit Redis at {self._url.label}: {brief(error)}.")
         return None
+
+    def _script_fault(self, error: Exception) -> ScriptError | None:
+        """Each is logged once. A script that meets a Cluster slot on the move fails too, but that is an outage."""
+        if type(error) is not exceptions.ResponseError or "user_script" not in str(error) or "cluster" in str(error):
+            return None
+        message = f"A script failed in Redis: {brief(error)}"
+        if message not in self._script_faults:
+            self._script_faults.add(message)
+            self._log(logging.ERROR, f"{message}.")
+        return ScriptError(message)
 
     def _failure(self, error: Exception, *, is_stale: bool = False) -> RedisUnavailableError:
         """An outage is logged once. A command that fails after a later one was answered is no new outage."""

@@ -38,6 +38,9 @@ class ModelKeys:
     def job(self, job_id: str) -> str:
         return self._key(f"job:{job_id}")
 
+    def blobs(self, job_id: str) -> str:
+        return self._key(f"blobs:{job_id}")
+
     def chunks(self, job_id: str) -> str:
         return self._key(f"chunks:{job_id}")
 
@@ -49,8 +52,8 @@ def response_key(response_id: str) -> str:
     return f"baton:response:{response_id}"
 
 
-def limit_keys(key_id: str, job_id: str) -> list[str]:
-    return [f"baton:limits:{{{key_id}}}{suffix}" for suffix in ("", ":open", f":charged:{job_id}")]
+def limit_keys(api_key_id: str, job_id: str) -> list[str]:
+    return [f"baton:limits:{{{api_key_id}}}{suffix}" for suffix in ("", ":open", f":charged:{job_id}")]
 
 
 def index_key(kind: str, owner: str) -> str:

@@ -1,9 +1,55 @@
-"""Small pieces of asyncio that gateway and worker both wait with."""
+"""Waiting and background tasks, for gateway and worker alike."""
 
 import asyncio
+import logging
 import random
-from collections.abc import Iterator
+from collections.abc import Awaitable, Callable, Coroutine, Iterator
 from contextlib import suppress
+from typing import Any
+
+from shared.errors import RedisCallError
+
+logger = logging.getLogger(__name__)
+
+
+class Background:
+    """Tasks that nobody waits for. None of them can die unseen."""
+
+    def __init__(self) -> None:
+        self._tasks: set[asyncio.Task[None]] = set()
+
+    def start(self, work: Coroutine[Any, Any, None]) -> None:
+        task = asyncio.create_task(work, name=getattr(work, "__qualname__", None))
+        self._tasks.add(task)
+        task.add_done_callback(self._on_end)
+
+    def repeat(self, work: Callable[[], Awaitable[None]], pause: float) -> None:
+        """Run `work` now and after every pause, whatever became of its last run."""
+
+        async def loop() -> None:
+            while True:
+                try:
+                    await work()
+                except Exception as error:
+                    _log_failure(getattr(work, "__qualname__", ""), error)
+                await asyncio.sleep(pause)
+
+        self.start(loop())
+
+    async def close(self, grace: float = 0) -> None:
+        if self._tasks and grace:
+            await asyncio.wait(self._tasks, timeout=grace)
+        await cancel(*self._tasks)
+
+    def _on_end(self, task: asyncio.Task[None]) -> None:
+        self._tasks.discard(task)
+        if not task.cancelled() and (error := task.exception()):
+            _log_failure(task.get_name(), error)
+
+
+def _log_failure(name: str, error: BaseException) -> None:
+    if not isinstance(error, RedisCallError):
+        logger.error("The background task %s failed.", name, exc_info=error)
 
 
 async def wait_for_event(event: asyncio.Event, seconds: float) -> bool:

@@ -9,7 +9,7 @@ from openai.types.chat import ChatCompletion, ChatCompletionChunk
 from pydantic import TypeAdapter
 from transformers import AutoTokenizer
 
-from api.dialects import DIALECTS
+from api.dialects import dialects
 from tests.client import Stream, http, outcome, post
 from tests.worker.engine.support import reference_model, reference_tokens
 
@@ -60,7 +60,7 @@ def test_the_clients_accumulator_builds_the_unstreamed_reply(served):
 @both
 def test_replies_match_the_published_schemas_and_openais(served, body):
     is_chat = body is CHAT
-    dialect = DIALECTS["chat" if is_chat else "completions"]
+    dialect = dialects()["chat" if is_chat else "completions"]
     body = body | {"logprobs": True if is_chat else 2}
     whole = post(served.gateway, body).json()
     assert TypeAdapter(dialect.reply_schema).validate_python(whole) == whole
@@ -138,7 +138,7 @@ def test_the_narrowest_sampling_is_greedy(served, body, narrowest):
 @both
 def test_null_means_absent_and_hints_are_accepted(served, body):
     body = body | {"max_tokens": 2}
-    fields = DIALECTS["chat" if "messages" in body else "completions"].request.model_fields.keys() - body.keys()
+    fields = dialects()["chat" if "messages" in body else "completions"].request.model_fields.keys() - body.keys()
     hints = {"logit_bias": {}, "user": "", "store": True, "metadata": {"a": "b"}, "tools": [], "stop": "", "novel": 1}
     expected = ask(served, body)
     for more in [*({field: None} for field in fields), dict.fromkeys([*fields, "tools", "response_format"]), hints]:

@@ -3,9 +3,10 @@
 import msgspec
 import pytest
 
-from api.jobs.transcript import Transcript
+from api.jobs.follow import Transcript
+from shared.chunks import decode_chunk
 from shared.errors import FatalError
-from shared.jobs import Job, Sampling
+from shared.jobs import Sampling, decode_job
 from shared.redis.url import RedisUrl
 
 JOB = (
@@ -21,14 +22,14 @@ LOG = [
 
 
 def test_a_stored_job_is_read_whole():
-    job = msgspec.json.decode(JOB, type=Job)
+    job = decode_job(JOB)
     assert (job.prompts, job.num_choices, job.sampling) == (["a", [1]], 4, Sampling(top_p=0.5, logit_bias={4: 1}))
     assert msgspec.json.encode(job) == JOB
 
 
 def test_a_stored_log_is_read_whole_and_its_checksums_hold():
     transcript = Transcript()
-    assert all(transcript.add(chunk) for chunk in LOG)
+    assert all(transcript.add(decode_chunk(text), text) for text in LOG)
     assert (transcript.has_ended, transcript.fingerprint, transcript.history()) == (True, "f", LOG)
     assert [msgspec.json.encode(chunk) for chunk in transcript.unread] == LOG
 

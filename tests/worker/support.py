@@ -9,10 +9,10 @@ from PIL import Image
 
 from shared.chunks import merge
 from shared.errors import RequestError
-from shared.jobs import Job, Sampling
+from shared.jobs import GenerateJob, Sampling
 from shared.settings import WorkerSettings
 from worker.loading.load import load_model
-from worker.tasks.base import Generation
+from worker.tasks import task_of
 
 
 def load(source, report=lambda _: None, **settings):
@@ -22,20 +22,26 @@ def load(source, report=lambda _: None, **settings):
 
 def job_of(**fields):
     defaults = {"seed": 0, "max_tokens": 12, "sampling": Sampling(temperature=0), "ignore_eos": True}
-    return Job(model="m", dialect="test", created=0, **defaults | fields)
+    return GenerateJob(model="m", dialect="test", created=0, **defaults | fields)
+
+
+def admitted(job, model, committed=()):
+    task = task_of(job, model)
+    task.admit(list(committed))
+    return task
 
 
 def prompt_of(model, job):
-    return Generation(job, [], model.text, model.engine.info).choices[0].prompt
+    return admitted(job, model).choices[0].prompt
 
 
 def run_jobs(model, *jobs, committed=()):
     """All together. Gives each job's first choice, whole."""
-    generations = [Generation(job, list(committed), model.text, model.engine.info) for job in jobs]
-    deltas = {choice: [] for generation in generations for choice in generation.choices}
-    for request in (request for generation in generations for request in generation.requests()):
+    tasks = [admitted(job, model, committed) for job in jobs]
+    deltas = {choice: [] for task in tasks for choice in task.choices}
+    for request in (request for task in tasks for request in task.requests()):
         model.engine.add(request)
-    while any(generation.num_unfinished for generation in generations):
+    while any(task.num_unfinished for task in tasks):
         for output in model.engine.step():
             if output.error:
                 model.engine.abort(output.id)
@@ -43,7 +49,7 @@ def run_jobs(model, *jobs, committed=()):
             deltas[output.id].append(output.id.advance(output))
             if output.id.finish_reason:
                 model.engine.abort(output.id)
-    return [merge(deltas[generation.choices[0]])[0] for generation in generations]
+    return [merge(deltas[task.choices[0]])[0] for task in tasks]
 
 
 def assert_same_reply(delta, reference, inputs, tolerance=2e-3):

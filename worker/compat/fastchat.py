@@ -1,5 +1,6 @@
 """Describes a chat template as FastChat's clients know one: a system text, two roles and two separators."""
 
+import json
 import os
 import re
 from typing import Any
@@ -10,7 +11,13 @@ _NO_COLON_TWO = 5  # FastChat's style in which a turn is role + text + that role
 _MARK = "\ue000"
 
 
-def describe_conversation(profile: TextProfile) -> dict[str, Any] | None:
+def card_fields(profile: TextProfile) -> dict[str, str]:
+    """For `/worker_get_conv_template`."""
+    conversation = _describe(profile)
+    return {"conversation": json.dumps(conversation) if conversation else ""}
+
+
+def _describe(profile: TextProfile) -> dict[str, Any] | None:
     """Found by rendering a chat of marks, and reading what stands between them."""
 
     def around(*roles: str) -> list[str] | None:

@@ -1,38 +1,63 @@
-"""Applies a model file to a model's text: its defaults, and its Go templates as LocalAI fills them in."""
+"""What only LocalAI's model files ask for: Go templates, filled in as LocalAI does, and the tidying of replies."""
 
 import dataclasses
 import json
 import re
 from typing import Any
 
+from shared.jobs import GenerateJob
 from shared.models.localai.go_template import Struct, to_json
-from shared.models.localai.schema import ModelFile
+from shared.models.localai.importer import Prompting
 from worker.text.profile import Chat, ChatTemplate, TextProfile
+from worker.text.stops import StopFilter
 
 
-def with_model_file(profile: TextProfile, file: ModelFile) -> TextProfile:
-    parameters, templates = file.parameters, file.template
-    template, source = profile.chat_template, profile.template_source
+def with_localai(profile: TextProfile, said: dict[str, Any]) -> TextProfile:
+    """`said` is a ModelSpec's `localai`."""
+    file = Prompting.model_validate(said)
+    templates = file.template
     if templates.renders_chat:
-        template, source = _go_chat(file), "".join(one.source for one in templates.parsed.values())
-    completion = templates.parsed.get("completion")
-    return dataclasses.replace(
-        profile,
-        chat_template=template,
-        template_source=source,
-        # A Go template has a field for it.
-        system_prompt="" if templates.renders_chat else file.system_prompt,
-        frames_chat=profile.frames_chat or templates.renders_chat,
-        completion_template=(lambda prompt: completion.render(_prompt_data(file, prompt))) if completion else None,
-        default_sampling=dataclasses.replace(profile.default_sampling, **parameters.sampling),
-        default_max_tokens=parameters.max_tokens if (parameters.max_tokens or 0) > 0 else None,
-        default_seed=None if parameters.seed == -1 else parameters.seed,
-        stops=file.stopwords,
-        tidy=(lambda text: _tidied(text, file)) if file.cutstrings or file.trimspace or file.trimsuffix else None,
-    )
+        source = "".join(one.source for one in templates.parsed.values())
+        # A Go template has a field for the system prompt, so none is added to the messages.
+        profile = dataclasses.replace(
+            profile, chat_template=_go_chat(file), template_source=source, system_prompt="", frames_chat=True
+        )
+    if completion := templates.parsed.get("completion"):
+        profile = dataclasses.replace(
+            profile, completion_template=lambda one: completion.render(_prompt_data(file, one))
+        )
+
+    def stop_filter(job: GenerateJob, stops: list[str]) -> StopFilter:
+        # Tidying would cut a constrained reply short of its grammar.
+        return StopFilter(stops) if job.is_bound or job.is_streamed else _Tidying(stops, file)
+
+    is_tidied = file.cutstrings or file.trimspace or file.trimsuffix
+    return dataclasses.replace(profile, stop_filter=stop_filter) if is_tidied else profile
 
 
-def _go_chat(file: ModelFile) -> ChatTemplate:
+class _Tidying(StopFilter):
+    """Holds back a whole reply, so that `cutstrings`, `trimspace` and `trimsuffix` can be applied to it."""
+
+    def __init__(self, stops: list[str], file: Prompting) -> None:
+        super().__init__(stops)
+        self._file, self._pieces = file, list[str]()
+
+    def push(self, text: str) -> str:
+        self._pieces.append(super().push(text))
+        return ""
+
+    def flush(self) -> str:
+        text = "".join(self._pieces) + super().flush()
+        for pattern in self._file.cutstrings:
+            text = re.sub(pattern, "", text)
+        for prefix in self._file.trimspace:
+            text = text.removeprefix(prefix).strip()
+        for suffix in self._file.trimsuffix:
+            text = text.removesuffix(suffix).strip()
+        return text
+
+
+def _go_chat(file: Prompting) -> ChatTemplate:
     templates = file.template.parsed
 
     def turn(message: dict[str, Any], index: int, count: int) -> str:
@@ -69,7 +94,7 @@ def _go_chat(file: ModelFile) -> ChatTemplate:
     return render
 
 
-def _prompt_data(file: ModelFile, text: str) -> Struct:
+def _prompt_data(file: Prompting, text: str) -> Struct:
     unset = {"Instruction": "", "Functions": [], "MessageIndex": 0, "ReasoningEffort": "", "Metadata": {}}
     return Struct(unset, Input=text, SystemPrompt=file.system_prompt, SuppressSystemPrompt=False)
 
@@ -78,13 +103,3 @@ def _call(call: dict[str, Any], index: int) -> Struct:
     name, arguments = call["function"]["name"], call["function"]["arguments"]
     text = arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False)
     return Struct(index=index, id=call["id"], type="function", function=Struct(name=name, arguments=text))
-
-
-def _tidied(text: str, file: ModelFile) -> str:
-    for pattern in file.cutstrings:
-        text = re.sub(pattern, "", text)
-    for prefix in file.trimspace:
-        text = text.removeprefix(prefix).strip()
-    for suffix in file.trimsuffix:
-        text = text.removesuffix(suffix).strip()
-    return text

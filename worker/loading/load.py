@@ -8,17 +8,20 @@ from functools import partial
 from pathlib import Path
 
 from shared.errors import FatalError
-from shared.models.localai.schema import ModelFile
+from shared.models.spec import ModelSpec, SamplingDefaults
 from shared.settings import PullSettings, WorkerSettings
 from worker.backends import BACKENDS
 from worker.backends.gguf import find_llama_server
 from worker.backends.source import Source
-from worker.compat.localai import with_model_file
+from worker.compat.fastchat import card_fields
+from worker.compat.localai import with_localai
 from worker.engine.protocol import Report
 from worker.loading.checkpoint import fingerprint, gguf_shards, locate, locate_adapter
 from worker.loading.imports import importing_transformers
 from worker.model import Model
+from worker.tasks import tasks_for
 from worker.text.grammar import Grammars
+from worker.text.profile import TextProfile
 from worker.text.templates import read_template
 from worker.text.tools import with_tools
 
@@ -26,16 +29,17 @@ from worker.text.tools import with_tools
 _SHAPING = {"quantize", "task", "vision", "max_image_tiles", "llama_arguments"}
 
 
-def load_model(given: str, settings: WorkerSettings, report: Report, file: ModelFile | None = None) -> Model:
+def load_model(given: str, settings: WorkerSettings, report: Report, spec: ModelSpec | None = None) -> Model:
     if settings.gpus:
         os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(settings.gpus)
     source = _find_source(given, settings, report)
-    digest = _start_fingerprint(source, file)
+    digest = _start_fingerprint(source, spec)
     engine, text = next(backend for backend in BACKENDS if backend.matches(source)).load(source)
-    text = with_tools(with_model_file(text, file) if file else text)
+    text = with_tools(_with_spec(text, spec) if spec else text)
     if engine.info.task == "generate":
         text = replace(text, grammars=Grammars(text.vocabulary, text.eos_ids, engine.info.vocab_size))
-    return Model(engine, text, digest.result(), tuple(source.adapters), tuple(settings.aliases))
+    model = Model(engine, text, digest.result(), tuple(source.adapters), tuple(settings.aliases), card_fields(text))
+    return replace(model, tasks=tuple(tasks_for(model)))
 
 
 def pull(given: str, settings: PullSettings, report: Report) -> Path:
@@ -61,11 +65,25 @@ def _find_source(given: str, settings: WorkerSettings, report: Report) -> Source
     return Source(given, path, settings, adapters, template, report)
 
 
-def _start_fingerprint(source: Source, file: ModelFile | None) -> Future[str]:
+def _with_spec(text: TextProfile, spec: ModelSpec) -> TextProfile:
+    defaults = spec.defaults
+    sampling = defaults.model_dump(include=set(SamplingDefaults.model_fields), exclude_none=True)
+    text = replace(
+        text,
+        system_prompt=spec.system_prompt,
+        default_sampling=replace(text.default_sampling, **sampling),
+        default_max_tokens=defaults.max_tokens,
+        default_seed=defaults.seed,
+        stops=defaults.stop,
+    )
+    return with_localai(text, spec.localai) if spec.localai else text
+
+
+def _start_fingerprint(source: Source, spec: ModelSpec | None) -> Future[str]:
     settings, path = source.settings, source.path
     files = [*(gguf_shards(path) if path.is_file() else [path]), *source.adapters.values()]
     shaping = settings.model_dump(include=_SHAPING)
-    variant = (shaping, source.chat_template, list(source.adapters), file and file.behaviour)
+    variant = (shaping, source.chat_template, list(source.adapters), spec and spec.behaviour)
     background = ThreadPoolExecutor(1)
     digest = background.submit(fingerprint, files, variant, with_weights=not settings.engine_url)
     background.shutdown(wait=False)  # A failure to load is reported at once, however much is left to hash.

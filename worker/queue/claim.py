@@ -5,70 +5,72 @@ import logging
 import secrets
 from concurrent.futures import ThreadPoolExecutor
 
-import msgspec
-
 from shared.chunks import Acceptance, Delta, decode_chunk, merge
-from shared.errors import Code, Failure, FatalError, RequestError, brief
-from shared.jobs import Job
+from shared.errors import Code, Failure, FatalError, RedisCallError, RequestError, brief
+from shared.jobs import decode_job
 from shared.logs import JobLog
-from shared.queue import scripts
-from shared.redis.link import TIMEOUT, RedisUnavailableError
-from shared.redis.names import ModelKeys
+from shared.queue.job_queue import Claimant, Claimed, NoJob
 from shared.system.tasks import back_off, wait_for_event
 from worker.model import Model
-from worker.queue.commit import Outbox
-from worker.queue.heartbeat import Presence
+from worker.queue.commit import Committer
+from worker.queue.heartbeat import Heartbeat
 from worker.queue.holdings import Claim, Holdings
 from worker.runner import Runner
-from worker.tasks.base import Generation
-from worker.tasks.tokenize import tokenize
+from worker.tasks import task_of
+from worker.tasks.base import AnyTask
 
 logger = logging.getLogger(__name__)
 
 _ASK_AGAIN_AFTER = 0.01
-# Reading a larger job would hold up beats and commits, so it moves to a thread.
+# Reading a larger job would hold up heartbeats and commits, so it moves to a thread.
 _INLINE_BYTES = 2048
+
+
+class _LostError(Exception):
+    """Redis no longer has all of a job. Its reader will restore it, if it has one."""
 
 
 class Claimer:
     def __init__(
-        self, presence: Presence, holdings: Holdings, outbox: Outbox, runner: Runner, model: Model, max_batch: int
+        self,
+        heartbeat: Heartbeat,
+        holdings: Holdings,
+        committer: Committer,
+        runner: Runner,
+        model: Model,
+        max_batch: int,
     ) -> None:
-        self._presence = presence
+        self._heartbeat, self._queue = heartbeat, heartbeat.queue
         self._holdings = holdings
-        self._outbox = outbox
+        self._committer = committer
         self._runner = runner
         self._model = model
         self._max_batch = max_batch
-        self._readers = ThreadPoolExecutor(4, "tokenise")
+        self._threads = ThreadPoolExecutor(4, "admit")
         self._admissions: set[asyncio.Task[None]] = set()
 
     async def keep_watching(self) -> None:
-        """Block on the stream without taking from it. If a wake-up is missed, the next beat makes up for it."""
-        stream, last_seen = ModelKeys(self._presence.model_name).jobs, b"$"
-        pauses = back_off()
+        """Block on the stream without taking from it. If a wake-up is missed, the next heartbeat makes up for it."""
+        last_seen, pauses = b"$", back_off()
         while True:
             try:
-                found = await self._presence.link.call(
-                    "XREAD", "BLOCK", int(TIMEOUT * 500), "STREAMS", stream, last_seen
-                )
-            except RedisUnavailableError:
+                newest = await self._queue.wait_for_entry(last_seen)
+            except RedisCallError:
                 await asyncio.sleep(next(pauses))
                 continue
-            pauses = back_off()
-            if found:
-                last_seen = found[0][1][-1][0]
+            if newest != last_seen:
                 self._holdings.wake.set()
+            last_seen, pauses = newest, back_off()
 
     async def keep_claiming(self) -> None:
         wake = self._holdings.wake
-        while self._presence.state == "ready":
+        while self._heartbeat.state == "ready":
             wake.clear()
             try:
-                answer, _ = await self._claim(alone=False)
+                answer = await self._claim(alone=False)
                 if answer == "suspect":
                     await self._try_suspect()
-            except RedisUnavailableError:
+            except RedisCallError:
                 answer = "none"
             if answer == "none":
                 await wake.wait()
@@ -76,12 +78,11 @@ class Claimer:
                 await wait_for_event(wake, _ASK_AGAIN_AFTER)
 
     async def _try_suspect(self) -> None:
-        """Run a job that was in two dying workers with nothing beside it, so that a third death is its own."""
+        """Run a job that was in two dying workers with nothing beside it, so that a third death is its fault."""
         await asyncio.gather(*self._admissions)
         await asyncio.wrap_future(self._runner.suspend())
         try:
-            _, claim = await self._claim(alone=True)
-            if claim:
+            if isinstance(claim := await self._claim(alone=True), Claim):
                 JobLog(logger, claim.job_id).warning(
                     "it has outlived two workers, so it runs alone until its next token."
                 )
@@ -89,35 +90,32 @@ class Claimer:
         finally:
             self._runner.resume()
 
-    async def _claim(self, *, alone: bool) -> tuple[str, Claim | None]:
+    async def _claim(self, *, alone: bool) -> Claim | NoJob:
         holdings, lease = self._holdings, secrets.token_hex(8)
         yielding = [claim for claim in holdings if claim.is_background]
         num_live = sum(claim.num_slots for claim in holdings if not claim.is_background)
         async with holdings.lock:
-            if self._presence.state != "ready":
-                return "none", None
-            answer, *found = await scripts.claim(
-                self._presence.link,
-                self._presence.model_name,
-                worker=self._presence.id,
-                lease=lease,
-                fingerprint=self._model.fingerprint,
-                adapters=" ".join(self._model.adapters),
+            if self._heartbeat.state != "ready":
+                return "none"
+            claimant = Claimant(
+                self._heartbeat.id,
+                self._model.fingerprint,
+                self._model.adapters,
+                self._model.tasks,
                 load=len(holdings),
                 has_room=num_live < self._max_batch and bool(yielding or not self._model.engine.is_starved),
                 has_idle_room=self._num_free > 0,
                 alone=alone,
             )
-            if not found:
-                return answer.decode(), None
-            job_id, request, log = found
-            claim = Claim(job_id.decode(), lease)
+            if isinstance(found := await self._queue.claim(claimant, lease), str):
+                return found
+            claim = Claim(found.job_id, lease)
             holdings.add(claim)
-        admission = asyncio.create_task(self._admit(claim, request, log))
+        admission = asyncio.create_task(self._admit(claim, found))
         self._admissions.add(admission)
         admission.add_done_callback(self._admissions.discard)
-        await asyncio.sleep(0)  # Lets it count its choices before the next claim.
-        return "job", claim
+        await asyncio.sleep(0)  # Lets it learn its cost before the next claim.
+        return claim
 
     @property
     def _num_free(self) -> int:
@@ -125,65 +123,57 @@ class Claimer:
         return min(free, -1) if self._model.engine.is_starved else free
 
     def _make_room(self) -> None:
-        """Background jobs give way, youngest first. The next beat puts them back in the queue, to go on later."""
+        """Background jobs give way, youngest first. The next heartbeat puts them back in the queue, to go on later."""
         excess = -self._num_free
         for claim in reversed(list(self._holdings)):
             if claim.is_background and excess > 0:
                 excess -= claim.num_slots
                 self._holdings.drop(claim)
 
-    async def _admit(self, claim: Claim, found: bytes | int, log: list[bytes]) -> None:
+    async def _admit(self, claim: Claim, found: Claimed) -> None:
         """The job's next chunk will accept it, or say why not."""
         try:
-            if log:
-                claim.head = decode_chunk(log[-1]).head
+            if found.log:
+                claim.head = decode_chunk(found.log[-1]).head
                 JobLog(logger, claim.job_id).info("taking over after chunk %d.", claim.head.seq)
-            request = await self._fetch(claim, found) if isinstance(found, int) else found
-            job = msgspec.json.decode(request, type=Job)
-            claim.num_choices, claim.n, claim.is_background = job.num_choices, job.n, job.is_background
-            claim.is_counted = job.task != "tokenize"
-            if claim.is_counted and not job.is_background:
+            request = await self._request_of(found)
+            task = claim.task = task_of(decode_job(request), self._model)
+            if not await self._queue.load_blobs(claim.job_id, task.job.blobs):
+                await self._queue.discard(claim.job_id)
+                raise _LostError
+            if task.job.uses_engine and not task.job.is_background:
                 self._make_room()
-            is_slow = log or job.images or job.tools or job.constraint or self._model.text.vocabulary.is_remote
-            if is_slow or len(request) > _INLINE_BYTES:
-                work = await asyncio.wrap_future(self._readers.submit(self._prepare, job, log))
+            if found.log or len(request) > _INLINE_BYTES or not task.is_quick_to_admit:
+                answer = await asyncio.wrap_future(self._threads.submit(_resume, task, found.log))
             else:
-                work = self._prepare(job, log)
+                answer = task.admit([])
         except RequestError as error:
             claim.error, claim.is_done = error.failure, True
-        except (FatalError, RedisUnavailableError):  # The worker's own trouble, so the job goes back to the queue.
+        except (FatalError, RedisCallError, _LostError):  # Not the job's fault, so it is not failed.
             self._holdings.drop(claim)
         except Exception as error:
             JobLog(logger, claim.job_id).warning("it cannot be read: %s.", brief(error))
             claim.error, claim.is_done = Failure(Code.INTERNAL, f"The job cannot be read: {brief(error)}."), True
         else:
             if claim in self._holdings:
-                self._start(claim, work)
-        self._outbox.hurry()
+                self._start(claim, task, answer)
+        self._committer.hurry()
 
-    async def _fetch(self, claim: Claim, size: int) -> bytes:
-        """In pieces, between which the worker's beats get through."""
-        link, name, request = self._presence.link, self._presence.model_name, bytearray()
-        while len(request) < size:
-            if not (piece := await scripts.request(link, name, job=claim.job_id, start=len(request))):
-                raise RedisUnavailableError("the job is gone")
-            request += piece
-        return bytes(request)
+    async def _request_of(self, found: Claimed) -> bytes:
+        if isinstance(found.request, bytes):
+            return found.request
+        if request := await self._queue.fetch_request(found.job_id, found.request):
+            return request
+        raise _LostError
 
-    def _prepare(self, job: Job, log: list[bytes]) -> Generation | Delta:
-        """What the engine is to run, or the job's whole answer."""
-        if job.task == "tokenize":
-            return tokenize(job, self._model.text, self._model.engine.info)
-        committed = merge(delta for chunk in log for delta in decode_chunk(chunk).choices)
-        return Generation(job, committed, self._model.text, self._model.engine.info)
-
-    def _start(self, claim: Claim, work: Generation | Delta) -> None:
-        model, prompt_tokens = self._model, work.prompt_tokens if isinstance(work, Generation) else 0
-        claim.accepted = Acceptance(
-            self._presence.id, model.fingerprint, prompt_tokens, model.engine.info.context_length
-        )
-        if isinstance(work, Generation):
-            claim.generation = work
-            self._runner.start(work)
+    def _start(self, claim: Claim, task: AnyTask, answer: list[Delta] | None) -> None:
+        context_length = self._model.engine.info.context_length
+        claim.accepted = Acceptance(self._heartbeat.id, self._model.fingerprint, task.prompt_tokens, context_length)
+        if answer is None:
+            self._runner.start(task)
         else:
-            claim.deltas, claim.is_done = [work], True
+            claim.deltas, claim.is_done = answer, True
+
+
+def _resume(task: AnyTask, log: list[bytes]) -> list[Delta] | None:
+    return task.admit(merge(delta for chunk in log for delta in decode_chunk(chunk).choices))

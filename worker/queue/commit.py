@@ -1,24 +1,23 @@
-"""Commits what the engine makes: one call to Redis for the whole batch."""
+"""Commits what the engine makes: one call to Redis for all of the worker's jobs."""
 
 import asyncio
 import logging
 from collections import deque
 
-from shared.chunks import Chunk, encode
+from shared.errors import RedisCallError
 from shared.logs import JobLog
-from shared.queue import scripts
-from shared.redis.link import RedisUnavailableError
+from shared.queue.job_queue import Commit
 from shared.system.tasks import back_off, wait_for_event
-from worker.queue.heartbeat import Presence
-from worker.queue.holdings import Claim, Holdings
+from worker.queue.heartbeat import Heartbeat
+from worker.queue.holdings import Holdings
 from worker.runner import Update
 
 logger = logging.getLogger(__name__)
 
 
-class Outbox:
-    def __init__(self, presence: Presence, holdings: Holdings, fingerprint: str, interval: float) -> None:
-        self._presence = presence
+class Committer:
+    def __init__(self, heartbeat: Heartbeat, holdings: Holdings, fingerprint: str, interval: float) -> None:
+        self._heartbeat = heartbeat
         self._holdings = holdings
         self._fingerprint = fingerprint
         self._interval = interval
@@ -48,7 +47,7 @@ class Outbox:
             self._is_urgent.clear()
             try:
                 await self.flush()
-            except RedisUnavailableError:
+            except RedisCallError:
                 self._has_news.set()
                 await asyncio.sleep(next(pauses))
             else:
@@ -62,31 +61,25 @@ class Outbox:
             sent = [(claim, claim.next_chunk()) for claim in self._holdings if claim.has_news]
             if not sent:
                 return
-            forget = await scripts.commit(
-                self._presence.link,
-                self._presence.model_name,
-                *(encode(chunk) for _, chunk in sent),
-                worker=self._presence.id,
-                fingerprint=self._fingerprint,
-                chunks=[_describe(claim, chunk) for claim, chunk in sent],
-            )
+            commits = [Commit(claim.job_id, claim.lease, chunk, claim.usage_of(chunk)) for claim, chunk in sent]
+            forget = await self._heartbeat.queue.commit(self._heartbeat.id, self._fingerprint, commits)
             for claim, chunk in sent:
                 claim.unconfirmed = None
                 self._holdings.served += chunk.done
                 if chunk.choices:
                     claim.settled.set()
                 if chunk.done and not claim.is_background:
-                    JobLog(logger, claim.job_id).info("%s.", _outcome(chunk))
-                if chunk.done or claim.job_id.encode() in forget:
+                    JobLog(logger, claim.job_id).info("%s.", chunk.outcome)
+                if chunk.done or claim.job_id in forget:
                     self._holdings.drop(claim)
                 elif claim.has_news:
                     self._has_news.set()
 
     def _collect(self) -> None:
-        claims = {claim.generation: claim for claim in self._holdings}
+        claims = {claim.task: claim for claim in self._holdings}
         while self._updates:
             update = self._updates.popleft()
-            if claim := claims.get(update.generation):
+            if claim := claims.get(update.task):
                 if update.delta:
                     claim.deltas.append(update.delta)
                     if update.delta.finish_reason and not update.is_last:
@@ -94,16 +87,3 @@ class Outbox:
                 if update.error:
                     JobLog(logger, claim.job_id).warning("%s", update.error.message)
                 claim.error, claim.is_done = update.error, update.is_last
-
-
-def _outcome(chunk: Chunk) -> str:
-    return chunk.error.code if chunk.error else "completed" if chunk.done else ""
-
-
-def _describe(claim: Claim, chunk: Chunk) -> tuple[str | int, ...]:
-    """The arguments of `commit` in commit.lua."""
-    lengths = [len(delta.ids) for delta in chunk.choices if claim.is_counted]
-    prompt_tokens = chunk.accepted.prompt_tokens if chunk.accepted else 0
-    cached_tokens = sum(delta.cached_tokens for delta in chunk.choices if delta.index % claim.n == 0)
-    counts = (prompt_tokens, sum(lengths), cached_tokens, max(lengths, default=0))
-    return claim.job_id, claim.lease, chunk.seq, chunk.checksum, bool(chunk.choices), _outcome(chunk), *counts

@@ -4,9 +4,10 @@ import asyncio
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
-from shared.chunks import Acceptance, Chunk, Delta, Head, merge
+from shared.chunks import Acceptance, Chunk, Delta, Head, Tally, merge
 from shared.errors import Failure
-from worker.tasks.base import Generation
+from shared.queue.job_queue import Usage
+from worker.tasks.base import AnyTask
 
 
 @dataclass(eq=False)
@@ -16,13 +17,8 @@ class Claim:
     job_id: str
     lease: str
     head: Head = field(default_factory=Head)
-    num_choices: int = 1
-    # Its choices for each prompt.
-    n: int = 1
-    is_background: bool = False
-    # One that only tokenises uses nothing of the model.
-    is_counted: bool = True
-    generation: Generation | None = None
+    # None until its request has been read.
+    task: AnyTask | None = None
     accepted: Acceptance | None = None
     deltas: list[Delta] = field(default_factory=list)
     error: Failure | None = None
@@ -34,7 +30,13 @@ class Claim:
 
     @property
     def num_slots(self) -> int:
-        return self.generation.num_unfinished if self.generation else self.num_choices
+        if not self.task:
+            return 1
+        return self.task.num_unfinished if self.task.choices else self.task.cost
+
+    @property
+    def is_background(self) -> bool:
+        return bool(self.task and self.task.job.is_background)
 
     @property
     def has_news(self) -> bool:
@@ -48,15 +50,23 @@ class Claim:
             self.accepted, self.deltas = None, []
         return self.unconfirmed
 
+    def usage_of(self, chunk: Chunk) -> Usage:
+        if not (self.task and self.task.job.uses_engine):
+            return Usage()
+        tally = Tally(self.task.job.choices_per_prompt)
+        tally.count(chunk)
+        steps = max((len(delta.ids) for delta in chunk.choices), default=0)
+        return Usage(tally.prompt_tokens, tally.completion_tokens, tally.cached_tokens, steps)
+
 
 class Holdings:
     def __init__(self) -> None:
         self._claims: dict[str, Claim] = {}
         self.served = 0
-        self.on_drop: Callable[[Generation], None] = lambda _: None
+        self.on_drop: Callable[[AnyTask], None] = lambda _: None
         # Set when it may be worth claiming: a slot has come free, or a job has arrived.
         self.wake = asyncio.Event()
-        # A beat gives back the jobs that it does not list, so it must not overlap a claim.
+        # A heartbeat gives back the jobs that it does not list, so it must not overlap a claim.
         self.lock = asyncio.Lock()
 
     def __iter__(self) -> Iterator[Claim]:
@@ -76,7 +86,7 @@ class Holdings:
     def drop(self, claim: Claim) -> None:
         if claim in self:
             del self._claims[claim.job_id]
-            if claim.generation:
-                self.on_drop(claim.generation)
+            if claim.task:
+                self.on_drop(claim.task)
             claim.settled.set()
             self.wake.set()

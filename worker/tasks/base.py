@@ -1,32 +1,58 @@
-"""A job on a worker: its choices, and the engine requests that continue them from wherever they are."""
+"""A job on a worker. Its kind says what it costs, how it is admitted and counted, and how it resumes."""
 
-from collections.abc import Sequence
+from abc import ABC, abstractmethod
+from collections.abc import Hashable, Sequence
+from typing import Any, Generic, Protocol
 
-from shared.chunks import Delta
-from shared.errors import Code, RequestError
-from shared.jobs import Job
-from worker.engine.protocol import EngineInfo, Request
-from worker.tasks.generate import read_choices
-from worker.tasks.pool import PooledText, read_texts
-from worker.text.choice import Choice
-from worker.text.profile import TextProfile
+from shared.chunks import Delta, FinishReason
+from shared.jobs import J
+from worker.engine.protocol import Output, Request
+from worker.model import Model
 
 
-class Generation:
-    def __init__(self, job: Job, committed: list[Delta], profile: TextProfile, engine: EngineInfo) -> None:
-        """Raises RequestError if the job cannot run. `committed` is what earlier workers made of each choice."""
-        check_job(job, profile, engine)
-        read = read_choices if job.task == "generate" else read_texts
-        self.choices: Sequence[Choice | PooledText] = read(job, profile, engine)
-        self.prompt_tokens = sum(len(choice.prompt) for choice in self.choices[:: job.n])
-        for delta in committed:
-            choice = self.choices[delta.index]
-            if not delta.finish_reason and len(choice.prompt) + len(delta.ids) >= engine.context_length:
-                message = (
-                    f"The reply has outgrown the {engine.context_length}-token context of the worker that took it."
-                )
-                raise RequestError(Code.CONTEXT_LENGTH_EXCEEDED, message)
-            choice.replay(delta)
+class EngineChoice(Hashable, Protocol):
+    """One of a job's choices, which the engine runs as one request. The request's id is the choice itself."""
+
+    prompt: list[int]
+    ids: list[int]
+    finish_reason: FinishReason | None
+
+    def request(self) -> Request:
+        """Continues it from wherever it is."""
+
+    def advance(self, output: Output) -> Delta: ...
+
+
+class Task(ABC, Generic[J]):
+    def __init__(self, job: J, model: Model) -> None:
+        self.job, self.model = job, model
+        # `admit` sets these.
+        self.prompt_tokens = 0
+        self.choices: Sequence[EngineChoice] = ()
+
+    @classmethod
+    def is_served_by(cls, model: Model, kind: str) -> bool:
+        return model.engine.info.task == kind
+
+    @classmethod
+    def proofs(cls, model: Model) -> list[Request]:
+        """Proof of life: what the engine must answer before the worker says that it is ready."""
+        return []
+
+    @property
+    def cost(self) -> int:
+        """The slots that it needs at first. This is asked before `admit`, and must be quick."""
+        return 1
+
+    @property
+    def is_quick_to_admit(self) -> bool:
+        """If so, a small new job is admitted on the event loop, which saves passing it to a thread and back."""
+        return False
+
+    @abstractmethod
+    def admit(self, committed: list[Delta]) -> list[Delta] | None:
+        """Set up `choices` to go on from what earlier workers committed of each; or, if the engine is not needed,
+        give the whole answer. Raises RequestError if the job cannot run."""
 
     @property
     def num_unfinished(self) -> int:
@@ -36,5 +62,4 @@ class Generation:
         return [choice.request() for choice in self.choices if not choice.finish_reason]
 
 
-def check_job(job: Job, profile: TextProfile, engine: EngineInfo) -> None:
-    job.check(task=engine.task, has_vision=profile.images is not None, vocab_size=engine.vocab_size)
+AnyTask = Task[Any]

@@ -1,11 +1,14 @@
-"""Sets up a job's choices, each with the parser and the grammar that the job and its model call for."""
+"""Jobs that generate text. One resumes at its next token."""
 
 import dataclasses
 from typing import NoReturn
 
+from shared.chunks import Delta
 from shared.errors import Code, RequestError
-from shared.jobs import Job
-from worker.engine.protocol import EngineInfo
+from shared.jobs import GenerateJob
+from worker.engine.protocol import EngineInfo, Request
+from worker.model import Model
+from worker.tasks.base import Task
 from worker.text.choice import Choice, sampling_of
 from worker.text.formats import HERMES, Format
 from worker.text.grammar import needs_grammar
@@ -17,8 +20,40 @@ from worker.text.prompts import check_embedded, read_prompts
 MAX_LOGPROBS = 4_000_000
 
 
-def read_choices(job: Job, profile: TextProfile, engine: EngineInfo) -> list[Choice]:
-    prompts = read_prompts(job, profile, engine.context_length)
+class Generate(Task[GenerateJob]):
+    @classmethod
+    def proofs(cls, model: Model) -> list[Request]:
+        if not model.text.images:
+            return [Request("proof", [0])]
+        ids, images = model.text.images.sample(model.text.chat_template)
+        return [Request("proof", [0]), Request("proof", ids, images=images)]
+
+    @property
+    def cost(self) -> int:
+        return self.job.num_choices
+
+    @property
+    def is_quick_to_admit(self) -> bool:
+        return not (self.job.images or self.job.tools or self.job.constraint or self.model.text.vocabulary.is_remote)
+
+    def admit(self, committed: list[Delta]) -> None:
+        context = self.model.engine.info.context_length
+        choices = _make_choices(self.job, self.model.text, self.model.engine.info)
+        for delta in committed:
+            choice = choices[delta.index]
+            if not delta.finish_reason and len(choice.prompt) + len(delta.ids) >= context:
+                message = f"The reply has outgrown the {context}-token context of the worker that took it."
+                raise RequestError(Code.CONTEXT_LENGTH_EXCEEDED, message)
+            choice.replay(delta)
+        self.choices, self.prompt_tokens = choices, sum(len(choice.prompt) for choice in choices[:: self.job.n])
+
+
+TASKS = {GenerateJob: Generate}
+
+
+def _make_choices(job: GenerateJob, profile: TextProfile, engine: EngineInfo) -> list[Choice]:
+    """Each with the parser and the grammar that the job and its model call for."""
+    prompts = read_prompts(job, profile, engine.context_length, needs_room=job.max_tokens != 0)
     for prompt in prompts:
         images = profile.images if prompt.images else None
         read = [token for token in prompt.ids if token != images.token_id] if images else prompt.ids
@@ -50,7 +85,7 @@ def read_choices(job: Job, profile: TextProfile, engine: EngineInfo) -> list[Cho
     return choices
 
 
-def _format_of(job: Job, profile: TextProfile, prompt: list[int]) -> tuple[Format, bool]:
+def _format_of(job: GenerateJob, profile: TextProfile, prompt: list[int]) -> tuple[Format, bool]:
     """The format of the reply, and whether the prompt leaves it inside a block of reasoning."""
     own = profile.reply_format
     without_thought = dataclasses.replace(own, thought=None)
@@ -66,7 +101,7 @@ def _format_of(job: Job, profile: TextProfile, prompt: list[int]) -> tuple[Forma
     return own, ending.endswith(opening)
 
 
-def _check_honoured(job: Job, engine: EngineInfo, is_constrained: bool) -> None:
+def _check_honoured(job: GenerateJob, engine: EngineInfo, is_constrained: bool) -> None:
     def refuse(field: str, reason: str) -> NoReturn:
         raise RequestError(Code.INVALID_REQUEST, f"{field}: {reason}.", field)
 
@@ -82,7 +117,7 @@ def _check_honoured(job: Job, engine: EngineInfo, is_constrained: bool) -> None:
         refuse("ignore_eos", "A constrained reply ends where its grammar does")
 
 
-def _check_sampling(job: Job, profile: TextProfile, engine: EngineInfo) -> None:
+def _check_sampling(job: GenerateJob, profile: TextProfile, engine: EngineInfo) -> None:
     """Checked before the job is accepted, so that a stream too is refused with a real 400."""
     sampling = sampling_of(job, profile)
     sizes = vars(sampling) | {

@@ -1,15 +1,17 @@
-"""The texts of an embedding or reranking job. Each is a choice that ends with its vector."""
+"""Jobs that embed or rerank. Each text is a choice that ends with its vector, and a job resumes at the next text."""
 
 from shared.chunks import Delta, FinishReason
 from shared.errors import Code, RequestError
-from shared.jobs import Job
+from shared.jobs import EmbedJob, PoolJob, RerankJob
 from worker.engine.protocol import EngineInfo, Output, Request
+from worker.model import Model
+from worker.tasks.base import Task
 from worker.text.profile import TextProfile
 from worker.text.prompts import check_embedded
 
 
 class PooledText:
-    def __init__(self, index: int, job: Job, prompt: list[int], token_types: list[int]) -> None:
+    def __init__(self, index: int, job: PoolJob, prompt: list[int], token_types: list[int]) -> None:
         self.prompt = prompt
         self.ids: list[int] = []
         self.finish_reason: FinishReason | None = None
@@ -19,22 +21,42 @@ class PooledText:
         job = self._job
         return Request(self, self.prompt, adapter=job.adapter, token_types=self._token_types, dimensions=job.dimensions)
 
-    def replay(self, committed: Delta) -> None:
-        self.finish_reason = committed.finish_reason
-
     def advance(self, output: Output) -> Delta:
         self.finish_reason = "stop"
         return Delta(self._index, vector=output.vector, finish_reason="stop")
 
 
-def read_texts(job: Job, profile: TextProfile, engine: EngineInfo) -> list[PooledText]:
+class Pool(Task[PoolJob]):
+    @classmethod
+    def proofs(cls, model: Model) -> list[Request]:
+        return [Request("proof", [0])]
+
+    @property
+    def cost(self) -> int:
+        return len(self.job.prompts)
+
+    @property
+    def is_quick_to_admit(self) -> bool:
+        return True
+
+    def admit(self, committed: list[Delta]) -> None:
+        texts = _read_texts(self.job, self.model.text, self.model.engine.info)
+        for delta in committed:
+            texts[delta.index].finish_reason = delta.finish_reason
+        self.choices, self.prompt_tokens = texts, sum(len(text.prompt) for text in texts)
+
+
+TASKS = {EmbedJob: Pool, RerankJob: Pool}
+
+
+def _read_texts(job: PoolJob, profile: TextProfile, engine: EngineInfo) -> list[PooledText]:
     if job.dimensions and job.dimensions > engine.dimensions:
         message = f"dimensions: This model's vectors have {engine.dimensions}, fewer than {job.dimensions}."
         raise RequestError(Code.INVALID_REQUEST, message, "dimensions")
     limit, field = engine.context_length, "input" if job.query is None else "documents"
     # Tokenising megabytes takes seconds, and no more than this can fit.
     longest = (limit + 1) * profile.vocabulary.longest_token
-    texts = [profile.pooling_prefix + str(text) for text in job.prompts]
+    texts = [profile.pooling_prefix + text for text in job.prompts]
     query = job.query and job.query[:longest]
     encoded = profile.vocabulary.encode_all([text[:longest] for text in texts], query, limit if job.truncate else None)
     for index, (ids, _) in enumerate(encoded):

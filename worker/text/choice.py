@@ -5,17 +5,16 @@ import dataclasses
 import msgspec
 
 from shared.chunks import Candidate, Delta, FinishReason, TokenScore
-from shared.jobs import Job
+from shared.jobs import GenerateJob
 from worker.engine.protocol import Output, Request, Sampling, Score
 from worker.text.detokenizer import Detokenizer
 from worker.text.grammar import Grammar
 from worker.text.parsing import DeclaredParser, Parser
 from worker.text.profile import TextProfile
 from worker.text.prompts import Prompt
-from worker.text.stops import StopFilter
 
 
-def sampling_of(job: Job, profile: TextProfile) -> Sampling:
+def sampling_of(job: GenerateJob, profile: TextProfile) -> Sampling:
     """The job's, with the model's defaults for what it leaves unset."""
     asked = {name: value for name, value in msgspec.structs.asdict(job.sampling).items() if value is not None}
     asked["logit_bias"] = profile.default_sampling.logit_bias | job.sampling.logit_bias
@@ -26,7 +25,7 @@ class Choice:
     def __init__(
         self,
         index: int,
-        job: Job,
+        job: GenerateJob,
         prompt: Prompt,
         profile: TextProfile,
         context_length: int,
@@ -42,11 +41,9 @@ class Choice:
         room, asked = context_length - len(self.prompt), profile.max_tokens_of(job)
         self.limit = room if asked is None else min(asked, room)
 
-        # The model's own stop words and tidying would cut a constrained reply short of its grammar.
+        # The model's own stop words would cut a constrained reply short of its grammar.
         stops = job.stop + ([] if job.is_bound else profile.stops + (profile.chat_stops if job.messages else []))
-        self._stops = StopFilter(stops)
-        self._tidy = None if job.is_bound or job.is_streamed else profile.tidy
-        self._untidy = ""
+        self._stops = profile.stop_filter(job, stops)
         # A special token is never in the text, so one that is given as a stop string is matched by its id.
         self._stop_ids = {token: stop for stop in stops if (token := vocabulary.id_of(stop)) in vocabulary.special_ids}
         self._end_ids = {*(() if job.ignore_eos else profile.eos_ids), *job.stop_token_ids, *self._stop_ids}
@@ -68,7 +65,7 @@ class Choice:
             score_prompt=job.echo and job.logprobs is not None and not self.ids,
             images=self._images,
             adapter=job.adapter,
-            salt=job.key,
+            salt=job.api_key_id,
             constraint=self._grammar,
             max_tokens=self.limit,
             is_seeded=job.is_seeded or profile.default_seed is not None,
@@ -124,9 +121,6 @@ class Choice:
             )
             delta.stop = self._stops.matched or self._stop_ids.get(token)
             text += self._stops.flush()
-        if self._tidy:
-            self._untidy += text
-            text = self._tidy(self._untidy) if self.finish_reason else ""
         delta.text += text
 
     def _echo(self, delta: Delta, scores: list[Score]) -> None:

@@ -11,7 +11,7 @@ from typing import Any
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, regex_to_lark
 
 from shared.errors import Code, RequestError
-from shared.jobs import Constraint, Job, Tool
+from shared.jobs import Constraint, GenerateJob, Tool
 from worker.text.formats import Format
 from worker.text.vocabulary import Vocabulary
 
@@ -69,7 +69,7 @@ class Grammars:
             size, eos = max(vocab_size, vocabulary.size), sorted(token for token in ends if token < vocab_size)
             self._tokenizer = LLTokenizer(vocabulary.as_json(), n_vocab=size, eos_token=eos)
 
-    def for_job(self, job: Job, own: Format, *, is_thinking: bool) -> Grammar:
+    def for_job(self, job: GenerateJob, own: Format, *, is_thinking: bool) -> Grammar:
         """The caller copies it for each choice."""
         field = job.constraint.field if job.constraint else "tools"
         try:
@@ -100,7 +100,7 @@ class Grammars:
         return Grammar(matcher, self._ends)
 
 
-def needs_grammar(job: Job, own: Format) -> bool:
+def needs_grammar(job: GenerateJob, own: Format) -> bool:
     """A call that the model is free to make is held to its schema only if the format marks where it starts."""
     is_strict = bool(own.opening) and any(tool.strict for tool in job.tools)
     return job.is_bound or is_strict
@@ -113,7 +113,7 @@ class _Writer:
         self._own, self._special_ids = own, special_ids
         self._rules = ["ANY: /(?s:.*)/"]
 
-    def write(self, job: Job, is_thinking: bool) -> str:
+    def write(self, job: GenerateJob, is_thinking: bool) -> str:
         own, options = self._own, []
         if job.tool_choice != "required":
             options.append(f"{self._literal(own.answer_start)} {self._answer(job.constraint)}")
@@ -138,7 +138,7 @@ class _Writer:
         unanchored = re.sub(r"^\^|(?<!\\)\$$", "", constraint.value)  # It has to match the whole reply in any case.
         return f"/{regex_to_lark(unanchored, 'd')}/"
 
-    def _calls(self, job: Job) -> str:
+    def _calls(self, job: GenerateJob) -> str:
         own, calls = self._own, []
         for number, tool in enumerate(job.tools):
             if job.forced_tool in (None, tool.name):

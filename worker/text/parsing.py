@@ -5,14 +5,14 @@ from collections.abc import Callable
 from typing import Any
 
 from shared.chunks import Delta
-from shared.jobs import Job
+from shared.jobs import GenerateJob
 from worker.text.formats import Format
 from worker.text.parts import Parts
 from worker.text.scanner import Reading, Scanner
 
 
 class Parser:
-    def __init__(self, job: Job, own: Format, *, is_thinking: bool) -> None:
+    def __init__(self, job: GenerateJob, own: Format, *, is_thinking: bool) -> None:
         """`is_thinking`: the prompt has opened a block of reasoning."""
         self.parts = Parts(job)
         self.markers = own.markers
@@ -44,7 +44,7 @@ class DeclaredParser:
 
     markers = None  # Any special token may be one.
 
-    def __init__(self, job: Job, new_parser: Callable[..., Any], prompt: str) -> None:
+    def __init__(self, job: GenerateJob, new_parser: Callable[..., Any], prompt: str) -> None:
         self.parts = Parts(job)
         self._parser = new_parser(prefix=prompt, tools=[tool.for_template() for tool in job.tools])
         self._sinks: dict[str, Callable[[str], None]] = dict.fromkeys(

@@ -4,7 +4,7 @@ import json
 from typing import Any
 
 from shared.chunks import CallPart, Delta
-from shared.jobs import Job
+from shared.jobs import GenerateJob
 
 
 class _Trimmed:
@@ -45,7 +45,7 @@ class _Escaped:
 
 
 class Parts:
-    def __init__(self, job: Job) -> None:
+    def __init__(self, job: GenerateJob) -> None:
         self.schemas: dict[str, Any] = {tool.name: tool.parameters for tool in job.tools}
         self.num_calls = 0
         # The model has begun a call that the client has no use for, so the reply is over.

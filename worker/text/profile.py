@@ -4,10 +4,11 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
-from shared.jobs import Job
+from shared.jobs import GenerateJob
 from worker.engine.protocol import Sampling
 from worker.text.formats import HERMES, Format
 from worker.text.grammar import Grammars
+from worker.text.stops import StopFilter
 from worker.text.vocabulary import Vocabulary
 
 if TYPE_CHECKING:  # It imports transformers, which takes seconds.
@@ -56,8 +57,8 @@ class TextProfile:
     system_prompt: str = ""
     default_seed: int | None = None
     stops: list[str] = field(default_factory=list)
-    # Applied to the whole of a reply that is not streamed.
-    tidy: Callable[[str], str] | None = None
+    # Makes what a reply's text passes through last.
+    stop_filter: Callable[[GenerateJob, list[str]], StopFilter] = lambda _, stops: StopFilter(stops)
 
-    def max_tokens_of(self, job: Job) -> int | None:
+    def max_tokens_of(self, job: GenerateJob) -> int | None:
         return (self.default_max_tokens or job.usual_max_tokens) if job.max_tokens is None else job.max_tokens

@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from shared.errors import Code, RequestError, brief
-from shared.jobs import Job
+from shared.jobs import PromptJob
 from worker.engine.protocol import EngineInfo, Images
 from worker.text.profile import Chat, TextProfile
 
@@ -20,9 +20,10 @@ def check_embedded(ids: list[int], profile: TextProfile, engine: EngineInfo, fie
         raise RequestError(Code.INVALID_REQUEST, message, field)
 
 
-def read_prompts(job: Job, profile: TextProfile, context_length: int) -> list[Prompt]:
+def read_prompts(job: PromptJob, profile: TextProfile, context_length: int, *, needs_room: bool) -> list[Prompt]:
+    """`needs_room` keeps a token of the context for the reply."""
     field = "messages" if job.messages else "prompt"
-    longest = context_length if job.max_tokens == 0 else context_length - 1
+    longest = context_length - 1 if needs_room else context_length
 
     def too_long(size: int, bound: str = "") -> RequestError:
         message = (
@@ -57,13 +58,13 @@ def read_prompts(job: Job, profile: TextProfile, context_length: int) -> list[Pr
     return [read(_render_prompt(one, job, profile) if isinstance(one, str) else one) for one in job.prompts]
 
 
-def _render_prompt(text: str, job: Job, profile: TextProfile) -> str:
+def _render_prompt(text: str, job: PromptJob, profile: TextProfile) -> str:
     if profile.completion_template and not job.is_rendered:
         text = profile.completion_template(text)
     return profile.images.with_own_placeholder(text) if job.images and profile.images else text
 
 
-def _lacks_frame(text: str, job: Job, profile: TextProfile) -> bool:
+def _lacks_frame(text: str, job: PromptJob, profile: TextProfile) -> bool:
     """Whether the tokeniser should add its special tokens. Most chat templates write their own, and any may."""
     if job.messages and not profile.frames_chat:
         return False
@@ -72,7 +73,7 @@ def _lacks_frame(text: str, job: Job, profile: TextProfile) -> bool:
     return not (is_rendered and start and text.startswith(start))
 
 
-def _render_chat(job: Job, profile: TextProfile) -> str | list[int]:
+def _render_chat(job: PromptJob, profile: TextProfile) -> str | list[int]:
     if profile.chat_template is None:
         message = f"{job.name} has no chat template; send it a prompt at /v1/completions, or give it a --chat-template."
         raise RequestError(Code.INVALID_REQUEST, message, "messages")

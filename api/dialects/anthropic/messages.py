@@ -5,7 +5,6 @@ from collections.abc import Iterator
 from itertools import groupby
 from typing import Annotated, Any, Literal
 
-import msgspec
 from pydantic import BeforeValidator, Field, field_validator
 
 from api.dialects.anthropic.messages_reply import (
@@ -17,6 +16,7 @@ from api.dialects.anthropic.messages_reply import (
     refuse,
 )
 from api.dialects.base import (
+    MAX_TOOLS,
     Count,
     Dialect,
     GenerationRequest,
@@ -24,11 +24,15 @@ from api.dialects.base import (
     Schema,
     StopString,
     Temperature,
+    ToolName,
     as_content,
+    call_message,
+    json_constraint,
+    reasoning_options,
     text_as_part,
+    tool_fields,
 )
-from api.dialects.tools import MAX_TOOLS, ToolName, call_message, json_constraint, reasoning_options, tool_fields
-from shared.jobs import Job, Sampling, Tool
+from shared.jobs import GenerateJob, Job, Sampling, TokenizeJob, Tool
 
 # Claude Code opens its system prompt with this line, which changes with each request and means nothing to a model.
 _BILLING = "x-anthropic-billing-header:"
@@ -190,9 +194,9 @@ class CountRequest(GenerationRequest):
         options = reasoning_options(self.output_config.effort)
         options |= {"enable_thinking": self.thinking.type != "disabled"} if self.thinking.type else {}
         choice = self.tool_choice
-        return self._job(
+        return self._job_of(
+            TokenizeJob,
             dialect,
-            task="tokenize",
             messages=messages,
             is_continued=is_continued,
             template_options=options,
@@ -206,8 +210,8 @@ class CountRequest(GenerationRequest):
 
     def image_urls(self) -> list[tuple[str, str]]:
         return [
-            (f"messages[{turn}].content", block.source.url or block.source.data)
-            for turn, message in enumerate(self.messages)
+            (f"messages[{number}].content", block.source.url or block.source.data)
+            for number, message in enumerate(self.messages)
             for block in [*(part for result in message.results for part in result.content), *message.content]
             if isinstance(block, Image)
         ]
@@ -224,13 +228,16 @@ class MessageRequest(CountRequest):
 
     def to_job(self, dialect: str) -> Job:
         given = self.output_config.format or self.output_format
-        return msgspec.structs.replace(
-            super().to_job(dialect),
-            task="generate",
-            max_tokens=self.max_tokens,
-            sampling=Sampling(temperature=self.temperature, top_p=self.top_p, top_k=self.top_k),
-            stop=self.stop_sequences,
-            constraint=given and json_constraint("output_config.format", given.type, given.schema_),
+        return (
+            super()
+            .to_job(dialect)
+            .recast(
+                GenerateJob,
+                max_tokens=self.max_tokens,
+                sampling=Sampling(temperature=self.temperature, top_p=self.top_p, top_k=self.top_k),
+                stop=self.stop_sequences,
+                constraint=given and json_constraint("output_config.format", given.type, given.schema_),
+            )
         )
 
 

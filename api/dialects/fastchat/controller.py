@@ -9,12 +9,12 @@ from fastapi import APIRouter, Request
 from pydantic import Field
 
 from api.dialects.base import Count, Schema, refusal
-from api.dialects.fastchat.worker import CountTokenRequest
-from api.gateway import Gateway
-from api.http.access import key_of
+from api.dialects.fastchat.worker import COUNT, CountTokenRequest
+from api.gateway import Gateway, Order
+from api.http.access import api_key_of
 from api.http.body import read_json, validate
-from shared.models.registry import Card
 from shared.queue.fleet import survey
+from shared.queue.job_queue import Card
 
 
 class AboutModel(Schema):
@@ -29,20 +29,20 @@ class TokenCheck(Schema):
     prompts: list[PromptToCheck] = Field(max_length=256, fail_fast=True)
 
 
-def controller_routes(gateway: Gateway) -> APIRouter:
-    router, catalog = APIRouter(tags=["FastChat"]), gateway.catalog
+def routes(gateway: Gateway) -> APIRouter:
+    router, registry = APIRouter(tags=["FastChat"]), gateway.registry
 
     async def body(request: Request) -> dict[str, Any]:
         return await read_json(request, gateway.settings.max_body_bytes)
 
     async def card_of(request: Request) -> tuple[str, Card]:
-        await catalog.refresh()
-        name = catalog.name_of(validate(AboutModel, await body(request)).model)
-        return name, catalog.card_of(name)
+        await registry.refresh()
+        name = registry.name_of(validate(AboutModel, await body(request)).model)
+        return name, registry.card_of(name)
 
     async def listed(*, vision: bool | None) -> dict[str, list[str]]:
-        await catalog.refresh()
-        cards = {name: catalog.card_of(name) for name in catalog.cards}
+        await registry.refresh()
+        cards = {name: registry.card_of(name) for name in registry.cards}
         talkers = {
             name: card.get("vision") == "1"
             for name, card in cards.items()
@@ -52,7 +52,7 @@ def controller_routes(gateway: Gateway) -> APIRouter:
 
     @router.post("/refresh_all_workers")
     async def refresh_all_workers() -> None:
-        await catalog.refresh()
+        await registry.refresh()
 
     @router.post("/list_models")
     async def list_models() -> dict[str, list[str]]:
@@ -68,8 +68,8 @@ def controller_routes(gateway: Gateway) -> APIRouter:
 
     @router.post("/get_worker_address")
     async def get_worker_address(request: Request) -> dict[str, str]:
-        await catalog.refresh()
-        is_served = validate(AboutModel, await body(request)).model in catalog.cards
+        await registry.refresh()
+        is_served = validate(AboutModel, await body(request)).model in registry.cards
         return {"address": str(request.base_url).rstrip("/") if is_served else ""}
 
     @router.get("/test_connection")
@@ -97,8 +97,9 @@ def controller_routes(gateway: Gateway) -> APIRouter:
     @router.post("/api/v1/token_check")
     async def token_check(request: Request) -> dict[str, Any]:
         async def check(number: int, one: PromptToCheck) -> dict[str, Any]:
-            key = key_of(request).without_limits() if number else key_of(request)  # Together they are one request.
-            result = await gateway.run(one, "fastchat_count", key)
+            api_key = api_key_of(request).without_limits() if number else api_key_of(request)  # They are one request.
+            async with gateway.submit(COUNT, one, Order(api_key)) as submission:
+                result = await submission.reader.read_whole()
             count, context = len(result.choices[0].ids), result.tally.context_length
             return {"fits": count + one.max_tokens <= context, "tokenCount": count, "contextLength": context}
 

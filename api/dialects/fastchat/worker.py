@@ -9,16 +9,15 @@ from starlette.responses import Response
 from typing_extensions import TypedDict
 
 from api.dialects.base import Count, Dialect, GenerationRequest, Reply, Schema, StreamedReply, as_content, refusal
-from api.dialects.openai.chat import ChatRequest, Message
-from api.dialects.openai.chat_reply import ChatCompletion, ChatCompletionChunk, ChatReply
+from api.dialects.openai.chat import ChatCompletion, ChatCompletionChunk, ChatReply, ChatRequest, Message
 from api.dialects.openai.common import MAX_LOGPROBS, SamplingRequest
 from api.dialects.openai.completions import CompletionLogprobs, completion_logprobs
 from api.dialects.openai.embeddings import EmbeddingRequest, vectors
 from api.http.errors import STATUS, error_response, json_response
-from api.results import Result, Tally
-from shared.chunks import Chunk, Delta, encode, merge
+from api.results import Result
+from shared.chunks import Chunk, Delta, Tally, encode, merge
 from shared.errors import Code, Failure
-from shared.jobs import Job
+from shared.jobs import Job, TokenizeJob
 
 # FastChat's clients leave the model out where a worker's address implies it. That works while only one is served.
 _ANY_MODEL = ""
@@ -162,7 +161,7 @@ class CountTokenRequest(GenerationRequest):
     prompt: str
 
     def to_job(self, dialect: str) -> Job:
-        return self._job(dialect, task="tokenize", prompts=[self.prompt])
+        return self._job_of(TokenizeJob, dialect, prompts=[self.prompt])
 
 
 class CountedTokens(TypedDict):
@@ -188,6 +187,7 @@ class LooseChatRequest(ChatRequest):
         return super().image_urls() if isinstance(self.messages, list) else []
 
 
+COUNT = Dialect("fastchat_count", "/count_token", CountTokenRequest, CountTokenReply, CountedTokens, refuse=_refuse)
 DIALECTS = (
     Dialect(
         "fastchat_stream", "/worker_generate_stream", GenerateStreamRequest, FrameReply, Frame, refuse=_refuse_stream
@@ -201,7 +201,7 @@ DIALECTS = (
         WorkerEmbeddings,
         refuse=_refuse,
     ),
-    Dialect("fastchat_count", "/count_token", CountTokenRequest, CountTokenReply, CountedTokens, refuse=_refuse),
+    COUNT,
     Dialect(
         "fastchat_chat", "/api/v1/chat/completions", LooseChatRequest, ChatReply, ChatCompletion, ChatCompletionChunk
     ),

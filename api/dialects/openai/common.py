@@ -11,19 +11,20 @@ from typing_extensions import TypedDict
 from api.dialects.base import (
     Count,
     GenerationRequest,
+    JsonSchema,
     Probability,
     Schema,
     Seed,
     StopString,
     StreamedReply,
     Temperature,
+    json_constraint,
     one_line,
     refusal,
 )
-from api.dialects.tools import JsonSchema, json_constraint
 from api.http.errors import error_body
-from api.results import Result, Tally
-from shared.chunks import Candidate, Chunk, Delta
+from api.results import Result
+from shared.chunks import Candidate, Chunk, Delta, Tally
 from shared.errors import Failure
 from shared.jobs import Constraint, Job, Sampling
 
@@ -58,15 +59,15 @@ class SamplingRequest(GenerationRequest):
     @field_validator("logit_bias")
     @classmethod
     def _has_ids_for_keys(cls, bias: dict[str, float]) -> dict[str, float]:
-        if not all(re.fullmatch(r"-?[0-9]{1,10}", key) for key in bias):
+        if not all(re.fullmatch(r"-?[0-9]{1,10}", token) for token in bias):
             raise ValueError("Its keys must be token ids")
         return bias
 
-    def _sampled(self, dialect: str, **particulars: Any) -> Job:
+    def _sampled(self, dialect: str, **payload: Any) -> Job:
         values = {name: getattr(self, name) for name in Sampling.__struct_fields__}
         values["logit_bias"] = {int(token): bias for token, bias in self.logit_bias.items()}
         limits = self.model_dump(include={"n", "stop", "stop_token_ids", "ignore_eos"})
-        return self._job(dialect, self.seed, sampling=Sampling(**values), **limits, **particulars)
+        return self._job(dialect, self.seed, sampling=Sampling(**values), **limits, **payload)
 
 
 class ResponseFormat(Schema):

@@ -8,7 +8,7 @@ from typing_extensions import TypedDict
 
 from api.dialects.base import Dialect, GenerationRequest, Reply
 from api.results import Result
-from shared.jobs import Job
+from shared.jobs import EmbedJob, Job
 
 MAX_TEXTS = 2048
 
@@ -33,9 +33,9 @@ class EmbeddingRequest(PoolingRequest):
 
     def to_job(self, dialect: str) -> Job:
         rendering = {"encoding_format": self.encoding_format}
-        return self._job(
+        return self._job_of(
+            EmbedJob,
             dialect,
-            task="embed",
             truncate=self.truncate,
             prompts=self.input,
             dimensions=self.dimensions,

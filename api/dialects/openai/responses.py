@@ -1,35 +1,35 @@
 """OpenAI's `/v1/responses`: the request."""
 
 from collections import Counter
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
+import msgspec
 from pydantic import AliasChoices, BeforeValidator, Field
 
 from api.dialects.base import (
+    MAX_TOOLS,
+    Context,
     Count,
     Dialect,
+    Function,
     GenerationRequest,
+    JsonSchema,
     Probability,
-    ReadKept,
     Schema,
     Seed,
     Temperature,
     as_content,
-    refusal,
-    text_as_part,
-    tiles_for,
-)
-from api.dialects.openai.responses_reply import ResponseEvent, ResponseObject, ResponseReply, refuse
-from api.dialects.tools import (
-    MAX_TOOLS,
-    Function,
-    JsonSchema,
     call_message,
     json_constraint,
     reasoning_options,
+    refusal,
+    text_as_part,
+    tiles_for,
     tool_fields,
 )
-from shared.jobs import Job, Sampling
+from api.dialects.openai.kept_responses import read_kept
+from api.dialects.openai.responses_reply import ResponseEvent, ResponseObject, ResponseReply, refuse
+from shared.jobs import GenerateJob, Job, Sampling
 
 _MAX_ITEMS = 8192
 # What a reply repeats of its request.
@@ -157,9 +157,19 @@ class ResponseRequest(GenerationRequest):
     not_honoured = dict.fromkeys(["background", "conversation", "prompt", "top_logprobs"], ())
     not_honoured |= dict.fromkeys(["moderation", "context_management"], ())
 
-    @property
-    def continues(self) -> str | None:
-        return self.previous_response_id
+    @classmethod
+    async def parse(cls, body: dict[str, Any], context: Context) -> tuple[Self, dict[str, Any]]:
+        return await super().parse(await _with_referenced_items(body, context), context)
+
+    async def complete(self, job: Job, context: Context) -> Job:
+        """The earlier conversation goes after this request's instructions."""
+        job = await super().complete(job, context)
+        if not self.previous_response_id:
+            return job
+        assert isinstance(job, GenerateJob)
+        earlier, lead = await read_kept(self.previous_response_id, context), bool(self.instructions)
+        messages = [*job.messages[:lead], *earlier.messages, *job.messages[lead:]]
+        return msgspec.structs.replace(job, messages=messages, images=earlier.images + job.images)
 
     def to_job(self, dialect: str) -> Job:
         if not (messages := self._messages()) and not self.previous_response_id:
@@ -246,7 +256,7 @@ class ResponseRequest(GenerationRequest):
         return messages
 
 
-async def _with_referenced_items(body: dict[str, Any], read_kept: ReadKept) -> dict[str, Any]:
+async def _with_referenced_items(body: dict[str, Any], context: Context) -> dict[str, Any]:
     """An item of an earlier reply may be given by its id alone, which holds its response's."""
     items, known = body.get("input"), dict[str, Any]()
     if not isinstance(items, list) or len(items) > _MAX_ITEMS:
@@ -255,7 +265,7 @@ async def _with_referenced_items(body: dict[str, Any], read_kept: ReadKept) -> d
     for index, item in enumerate(items):
         if isinstance(item, dict) and item.get("type") == "item_reference":
             if (item_id := str(item.get("id"))) not in known:
-                kept = await read_kept(f"resp_{item_id.partition('_')[2][:32]}")
+                kept = await read_kept(f"resp_{item_id.partition('_')[2][:32]}", context)
                 known |= {one["id"]: one for one in kept.response["output"]}
             if item_id not in known:
                 raise refusal(f"input[{index}].id", "Its response has no such item")
@@ -273,6 +283,5 @@ DIALECTS = (
         ResponseEvent,
         other_paths=("/responses",),
         refuse=refuse,
-        expand=_with_referenced_items,
     ),
 )

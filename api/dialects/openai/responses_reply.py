@@ -6,9 +6,9 @@ from starlette.datastructures import Headers
 from starlette.responses import Response
 from typing_extensions import TypedDict
 
+from api.dialects.base import Context, call_message
 from api.dialects.blocks import Block, BlockReply, Event, named_event
-from api.dialects.openai.kept_responses import Conversation
-from api.dialects.tools import call_message
+from api.dialects.openai.kept_responses import Conversation, keep
 from api.http.errors import error_response
 from shared.errors import Code, Failure
 
@@ -61,10 +61,13 @@ class ResponseReply(BlockReply):
         }
         return {**self.job.rendering["request"], **own}
 
-    def conversation(self) -> Conversation | None:
-        asked = self.job.rendering["request"]
-        if not (asked["store"] and self.ending):
-            return None
+    @property
+    def is_kept(self) -> bool:
+        return bool(self.job.rendering["request"]["store"])
+
+    async def keep(self, context: Context) -> None:
+        if not (self.is_kept and self.ending):
+            return
         texts = {
             kind: "".join(block.text for block in self.blocks if block.kind == kind) for kind in ("text", "reasoning")
         }
@@ -72,8 +75,8 @@ class ResponseReply(BlockReply):
         turn |= call_message([(block.call_id, block.name, block.text) for block in self.blocks if block.kind == "call"])
         turn |= {"reasoning_content": texts["reasoning"]} if texts["reasoning"] else {}
         # Instructions are not carried over to the next response.
-        history = self.job.messages[bool(asked["instructions"]) :]
-        return Conversation(f"resp_{self.job_id}", [*history, turn], self.job.images, self.message())
+        history = self.job.messages[bool(self.job.rendering["request"]["instructions"]) :]
+        await keep(Conversation(f"resp_{self.job_id}", [*history, turn], self.job.images, self.message()), context)
 
     def begun(self) -> list[Event]:
         return [{"type": f"response.{stage}", "response": self.message()} for stage in ("created", "in_progress")]

@@ -15,9 +15,11 @@ local function any_peer(test)
   return false
 end
 
+local function is_listed(name, names) return string.find(' ' .. (names or '') .. ' ', ' ' .. name .. ' ', 1, true) end
+
 local function can_run(record, worker)
   if record.fingerprint then return record.fingerprint == worker.fingerprint end
-  return not record.adapter or string.find(' ' .. (worker.adapters or '') .. ' ', ' ' .. record.adapter .. ' ', 1, true)
+  return not record.adapter or is_listed(record.adapter, worker.adapters)
 end
 
 local function give_up(id, record)
@@ -43,7 +45,7 @@ local function take(entry, id, record)
   create_group()
   redis.call('XCLAIM', jobs, GROUP, call.worker, 0, entry, 'FORCE', 'JUSTID')
   local score, field = redis.call('ZSCORE', waiting, entry), record.band .. ':' .. record.user
-  if tonumber(score) ~= HANDED_OVER and redis.call('EXISTS', clocks) == 1 then
+  if tonumber(score) ~= FRONT and redis.call('EXISTS', clocks) == 1 then
     redis.call('HSET', clocks, record.band, score)
     if tonumber(redis.call('HGET', clocks, field)) == tonumber(score) then redis.call('HDEL', clocks, field) end
   end
@@ -59,7 +61,7 @@ local function take(entry, id, record)
   local chunks = {}
   for i, logged in ipairs(redis.call('XRANGE', log_key(id), '-', '+')) do chunks[i] = logged[2][2] end
   local size = redis.call('HSTRLEN', record_key(id), 'request')
-  return {'job', id, size > PIECE_BYTES and size or redis.call('HGET', record_key(id), 'request'), chunks}
+  return {'job', id, size > PART_BYTES and size or redis.call('HGET', record_key(id), 'request'), chunks}
 end
 
 -- A worker without its key would lose the job at once, with a strike, and one that has failed would never run it.
@@ -67,16 +69,16 @@ if redis.call('HGET', worker_key(call.worker), 'state') ~= 'ready' then return {
 
 local answer = 'none'
 -- A full worker still takes jobs that were handed over: their clients are in the middle of a reply.
--- `call.has_room` counts the places of background jobs as free, and `call.has_idle_room` does not.
-local last = call.has_idle_room and '+inf' or call.has_room and LAST_LIVE or HANDED_OVER
+-- `call.has_room` counts the slots of background jobs as free, and `call.has_idle_room` does not.
+local last = call.has_idle_room and '+inf' or call.has_room and LAST_LIVE or FRONT
 local candidates = redis.call('ZRANGE', waiting, '-inf', last, 'BYSCORE', 'LIMIT', 0, LOOK_AHEAD)
 for _, entry in ipairs(candidates) do
   local id, record = resolve(entry)
   if not id then
     remove_entry(entry)
     answer = 'later'
-  elseif tonumber(record.v) > VERSION then
-    -- Written by a newer gateway, so it is left for a newer worker.
+  elseif tonumber(record.v) > NEWEST_JOB_FORMAT or (record.task and not is_listed(record.task, call.tasks)) then
+    -- It is left for a worker that knows its format and its kind.
   elseif not log_is_whole(id, record) then
     discard(id, record) -- Its reader will restore it.
   elseif not can_run(record, call) then

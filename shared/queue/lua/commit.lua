@@ -1,4 +1,4 @@
--- Appends and publishes one chunk for each job of a worker's batch. `call.chunks[i]` describes the text in ARGV[2 + i].
+-- Appends and publishes one chunk for each of a worker's jobs. `call.chunks[i]` describes the text in ARGV[1 + i].
 -- Returns the ids of the jobs that are no longer this worker's: ended, cancelled or taken over.
 local now = now_ms()
 
@@ -9,7 +9,7 @@ local function commit(chunk, id, lease, seq, checksum, has_output, outcome, prom
   if stored_lease ~= lease then return false end
   if tonumber(stored_seq) == seq then return true end -- A repeat, after the reply was lost.
   if tonumber(stored_seq) ~= seq - 1 then -- Redis has lost writes; the job goes on from what it still has.
-    enqueue(id, entry, HANDED_OVER)
+    enqueue(id, entry, FRONT)
     return false
   end
   append(id, seq, chunk)
@@ -35,7 +35,7 @@ end
 local forget = {}
 for i, fields in ipairs(call.chunks) do
   -- Lua has no rollback, so one damaged job must not stop the others halfway.
-  local succeeded, still_ours = pcall(commit, ARGV[2 + i], unpack(fields))
+  local succeeded, still_ours = pcall(commit, ARGV[1 + i], unpack(fields))
   if not (succeeded and still_ours) then forget[#forget + 1] = fields[1] end
 end
 write_counts()

@@ -1,5 +1,4 @@
 -- Usage and statistics, for the scripts that add chunks. They are counted where a chunk is stored, and so only once.
-local BOUNDS_MS = {$BOUNDS_MS} -- Filled in by scripts.py.
 local counts = {[stats] = {}, [usage] = {}}
 
 local function count(hash, field, amount) counts[hash][field] = (counts[hash][field] or 0) + amount end

@@ -1,19 +1,18 @@
--- Stands before every script of a model. KEYS[1] is a model's stream, ARGV[1] the command that publishes on this
--- topology and ARGV[2] the call's options as JSON. Requests and chunks pass through as text: cjson would change them.
-local VERSION, GROUP = 1, 'workers'
+-- Stands before every script of a model. KEYS[1] is the model's stream, and `call` holds what job_queue.py passes.
+local VERSION, NEWEST_JOB_FORMAT, GROUP = 1, 2, 'workers'
 local LARGEST_MESSAGE, DEAD_LETTERS = 65536, 1000
-local PIECE_BYTES = 1048576 -- A reply of about this size arrives within the link's timeout, even on a slow network.
-local HANDED_OVER = 0 -- The score of a waiting job that has been started before: ahead of all others.
+local FRONT = 0 -- The score of a job that goes ahead of all others: one that was begun, or that needs no slot.
 -- Any other score is its band's start plus its user's virtual time. Bands 1 to 19 are the priorities 9 to -9.
 local BAND_WIDTH, ORDINARY, BACKGROUND = 1e12, 10, 20
 local LAST_LIVE = BACKGROUND * BAND_WIDTH - 1
 
-local jobs, publish_command, call = KEYS[1], ARGV[1], cjson.decode(ARGV[2])
+local jobs, call = KEYS[1], cjson.decode(ARGV[1])
 local prefix = string.sub(jobs, 1, -#'jobs' - 1)
 local waiting, card, dead, affinity = prefix .. 'waiting', prefix .. 'card', prefix .. 'dead', prefix .. 'affinity'
 local clocks, stats, usage = prefix .. 'clocks', prefix .. 'stats', prefix .. 'usage'
 local function record_key(id) return prefix .. 'job:' .. id end
 local function log_key(id) return prefix .. 'log:' .. id end
+local function blobs_key(id) return prefix .. 'blobs:' .. id end
 local function worker_key(id) return prefix .. 'worker:' .. id end
 
 local function now_ms()
@@ -30,7 +29,7 @@ end
 -- A record without its bulky request, or nil.
 local function read_record(id)
   local names = {'seq', 'checksum', 'v', 'entry', 'owner', 'lease', 'strikes', 'alone', 'fingerprint', 'ended',
-                 'digest', 'prefer', 'conversation', 'adapter', 'user', 'band'}
+                 'digest', 'prefer', 'conversation', 'adapter', 'user', 'band', 'task'}
   local values = redis.call('HMGET', record_key(id), unpack(names))
   if not values[1] then return nil end
   local record = {}
@@ -98,7 +97,7 @@ local function void_lease(id) redis.call('HDEL', record_key(id), 'owner', 'lease
 local function enqueue(id, old_entry, score)
   remove_entry(old_entry)
   void_lease(id)
-  if score == HANDED_OVER and tonumber(redis.call('HGET', record_key(id), 'band')) == BACKGROUND then
+  if score == FRONT and tonumber(redis.call('HGET', record_key(id), 'band')) == BACKGROUND then
     score = BACKGROUND * BAND_WIDTH -- Nobody is waiting for its next token.
   end
   local entry = redis.call('XADD', jobs, '*', 'v', VERSION, 'job', id)
@@ -118,7 +117,7 @@ end
 
 -- Pub/sub is only the fast path, so its failure (an ACL without channels, say) fails nothing.
 local function publish(id, seq, chunk)
-  redis.pcall(publish_command, prefix .. 'chunks:' .. id, #chunk > LARGEST_MESSAGE and seq or chunk)
+  redis.pcall(call.publish, prefix .. 'chunks:' .. id, #chunk > LARGEST_MESSAGE and seq or chunk)
 end
 
 local function finish(id, outcome)
@@ -128,8 +127,7 @@ local function finish(id, outcome)
   redis.call('HSET', record_key(id), 'ended', outcome)
   redis.call('HINCRBY', stats, 'ended:' .. outcome, 1)
   if keep then
-    redis.call('PEXPIRE', record_key(id), keep)
-    redis.call('PEXPIRE', log_key(id), keep)
+    for _, key in ipairs({record_key(id), log_key(id), blobs_key(id)}) do redis.call('PEXPIRE', key, keep) end
   end
 end
 

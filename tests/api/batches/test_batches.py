@@ -171,12 +171,8 @@ def test_in_a_full_redis_a_batch_can_be_cancelled_and_its_file_deleted_to_make_r
 async def test_a_batch_has_one_runner_at_a_time_and_a_line_that_is_recorded_twice_counts_once(stack):
     batches = Batches(link := Link(stack.redis().url))
     batch = await batches.add(ANYONE, "file", "/v1/completions", None, 60)
-    assert [bool(await batches.change(batch.id, lease=lease, lease_ms=60_000)) for lease in "aba"] == [
-        True,
-        False,
-        True,
-    ]
+    assert [bool(await batches.lease(batch.id, lease, 60)) for lease in "aba"] == [True, False, True]
     for _ in range(2):
-        batch = await batches.change(batch.id, b"result", line=1)
+        batch = await batches.record(batch.id, 1, b"result", has_failed=False)
     await link.close()
     assert (batch.number("completed"), batch.number("completed_bytes")) == (1, 6)

@@ -14,7 +14,7 @@ from api.server import warn_if_open
 from bench.harness.processes import wait_until
 from shared.api_keys import ApiKey
 from shared.errors import RequestError
-from shared.jobs import Job
+from shared.jobs import GenerateJob
 from shared.settings import GatewaySettings
 from tests.client import Stream, http, post, story
 from tests.team import bearer
@@ -177,7 +177,7 @@ def test_no_key_reaches_anothers_jobs_files_batches_responses_or_cache(team, tin
 
 
 def test_a_key_for_a_model_does_not_open_its_adapters():
-    job = Job(model="base", alias="legal", adapter="legal", dialect="chat", created=0, seed=0)
+    job = GenerateJob(model="base", alias="legal", adapter="legal", dialect="chat", created=0, seed=0)
     check_model(ApiKey("id", models=["legal"]), job)
     with pytest.raises(RequestError, match="may not use legal"):
         check_model(ApiKey("id", models=["base"]), job)

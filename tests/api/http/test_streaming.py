@@ -1,21 +1,26 @@
 import asyncio
-from functools import partial
 from types import SimpleNamespace
 
 import httpx2
 import openai
+from starlette.datastructures import Headers
 
 from api.dialects.openai.completions import CompletionReply
-from api.http import streaming
+from api.http import exchange
 from shared.chunks import Acceptance, Chunk, Delta
 from shared.errors import Failure
-from shared.jobs import Job
+from shared.jobs import GenerateJob
 
-JOB = Job(model="m", dialect="completions", created=0, seed=0)
+JOB = GenerateJob(model="m", dialect="completions", created=0, seed=0)
+
+
+async def stream(send, reply, reader, headers):
+    delivery = exchange.Delivery.of(Headers(headers), "", {}, is_streamed=True)
+    await exchange.EventStream(send, {}, reply, delivery).run(SimpleNamespace(reader=reader, context=None))
 
 
 async def test_a_stream_that_waits_starts_with_keep_alives_and_gets_its_error_in_band(monkeypatch):
-    monkeypatch.setattr(streaming, "KEEP_ALIVE", 0.01)
+    monkeypatch.setattr(exchange, "KEEP_ALIVE", 0.01)
     sent, has_pinged = [], asyncio.Event()
 
     async def send(message):
@@ -29,7 +34,7 @@ async def test_a_stream_that_waits_starts_with_keep_alives_and_gets_its_error_in
             return [Chunk(1, 0, error=Failure("no_worker", "None came."), done=True)]
 
     reply = CompletionReply("id", JOB, None)
-    await streaming.EventStream(send, {}, reply, False, None).run(Waiting(), partial(asyncio.sleep, 0))
+    await stream(send, reply, Waiting(), {})
     assert sent[:2] == [200, b": keep-alive\n"]
     assert sent[-1].startswith(b'data: {"error":{"message":"None came."')
     assert sent[-1].endswith(b"data: [DONE]\n\n")
@@ -43,7 +48,7 @@ def test_no_character_in_a_reply_can_break_an_event_into_lines():
 
 
 async def test_openais_client_reads_a_resumable_stream_through_keep_alives_and_worker_marks(monkeypatch):
-    monkeypatch.setattr(streaming, "KEEP_ALIVE", 0.01)
+    monkeypatch.setattr(exchange, "KEEP_ALIVE", 0.01)
     sent, has_pinged = [], asyncio.Event()
 
     async def send(message):
@@ -56,8 +61,8 @@ async def test_openais_client_reads_a_resumable_stream_through_keep_alives_and_w
             yield [Chunk(seq, 0, Acceptance(worker, "f", 1), [Delta(0, text=worker)], done=worker == "b")]
             await has_pinged.wait()
 
-    stream = streaming.EventStream(send, {}, CompletionReply("id", JOB, None), True, None, marks_workers=True)
-    await stream.run(SimpleNamespace(read=read().__anext__), partial(asyncio.sleep, 0))
+    headers = {"idempotency-key": "k", "prefer": "mark-workers"}
+    await stream(send, CompletionReply("id", JOB, None), SimpleNamespace(read=read().__anext__), headers)
     body = b"".join(sent)
     assert b": worker b" in body
     with openai.OpenAI(base_url="http://127.0.0.1", api_key="none") as client:

@@ -7,14 +7,15 @@ from dataclasses import dataclass
 
 import pytest
 
-from api.jobs.transcript import ForkError, Transcript
+from api.jobs.follow import ForkError, Transcript
 from shared.chunks import Chunk, Delta, Head, decode_chunk, encode
-from shared.queue import scripts
+from shared.jobs import GenerateJob
+from shared.queue.job_queue import Claimant, Claimed, Commit, JobQueue, Retention, Usage
 from shared.redis.link import Link
 
 PREFIX = "baton:{m}:"
 LENGTH = 12
-NO_COUNTS = (0, 0, 0, 0)
+RETENTION = Retention(60000)
 
 
 @dataclass
@@ -30,6 +31,7 @@ class World:
 
     def __init__(self, link, redis, seed):
         self.link, self.redis, self.random = link, redis, random.Random(seed)
+        self.queue = JobQueue(link, "m")
         self.workers = {name: {} for name in "abc"}
         self.readers, self.results = {}, []
         self.snapshot = {}
@@ -41,29 +43,33 @@ class World:
     def maybe(self, chance):
         return self.random.random() < chance
 
-    async def ensure(self, job, *texts):
-        head = self.readers[job].head._asdict() | {"key": "k", "user": job[0]}
-        status, *rest = await scripts.ensure(self.link, "m", *texts, job=job, ttl_ms=60000, **head)
-        self.seen[status.decode()] += 1
-        return status, rest[1] if rest else []
+    def noted(self, progress):
+        self.seen[progress.state] += 1
+        return progress.state, progress.chunks
+
+    async def sync(self, job):
+        return self.noted(await self.queue.sync(job, self.readers[job].head, RETENTION))
 
     async def submit(self):
         job = self.name()
         self.readers[job] = Transcript()
         for _ in range(self.random.choice([1, 2])):
-            await self.ensure(job, b"{}")
+            self.noted(await self.queue.submit(job, request_of(job), RETENTION, max_queue=1000))
 
     async def read(self, job):
         transcript = self.readers[job]
-        status, chunks = await self.ensure(job)
-        if status == b"behind":
-            status, chunks = await self.ensure(job, b"{}", *transcript.history())
+        status, chunks = await self.sync(job)
+        if status == "behind":
+            restoring = self.queue.restore(job, request_of(job), RETENTION, transcript.head, transcript.history())
+            status, chunks = self.noted(await restoring)
+        if status == "restored":
+            status, chunks = await self.sync(job)
         try:
             for chunk in chunks:
-                assert transcript.add(chunk), "the log has no gaps"
+                assert transcript.add(decode_chunk(chunk), chunk), "the log has no gaps"
         except ForkError:
             pytest.fail("the log was said to agree with the reader")
-        if status == b"conflict":
+        if status == "conflict":
             self.readers[self.name()] = transcript
         elif transcript.has_ended:
             self.results.append(transcript.unread)
@@ -72,32 +78,28 @@ class World:
         await self.cancel(job)
 
     async def cancel(self, job):
-        await scripts.cancel(self.link, "m", job=job)
+        await self.queue.discard(job)
         del self.readers[job]
 
-    async def beat(self, worker):
+    async def heartbeat(self, worker):
         held = self.workers[worker]
         if self.redis.exists(f"{PREFIX}worker:{worker}"):
             self.redis.hset(f"{PREFIX}worker:{worker}", "steady_since", 0)
         presence = {"state": "ready", "capacity": 3, "fingerprint": "f"}
         leases = {job: one.lease for job, one in held.items()}
-        lost, *_ = await scripts.beat(
-            self.link, "m", worker=worker, ttl_ms=60000, presence=presence, served=0, leases=leases
-        )
-        for job in lost:
-            del held[job.decode()]
+        for job in (await self.queue.heartbeat(worker, 60, presence, leases)).lost:
+            del held[job]
 
     async def claim(self, worker, *, reply_is_lost=False, alone=False):
-        options = {"worker": worker, "lease": self.name(), "fingerprint": "f", "load": 0, "has_room": True}
-        answer, *found = await scripts.claim(self.link, "m", alone=alone, has_idle_room=True, **options)
-        self.seen[answer.decode()] += 1
-        if answer == b"suspect":
+        found = await self.queue.claim(Claimant(worker, "f", alone=alone), lease := self.name())
+        if found == "suspect":
+            self.seen[found] += 1
             await self.claim(worker, alone=True)
-        elif found and not reply_is_lost:
-            chunks = [decode_chunk(text) for text in found[2]]
+        elif isinstance(found, Claimed) and not reply_is_lost:
+            chunks = [decode_chunk(text) for text in found.log]
             assert [chunk.seq for chunk in chunks] == list(range(1, len(chunks) + 1))
             head = chunks[-1].head if chunks else Head()
-            self.workers[worker][found[0].decode()] = Held(options["lease"], head, len(ids_of(chunks)))
+            self.workers[worker][found.job_id] = Held(lease, head, len(ids_of(chunks)))
 
     async def commit(self, worker, *, reply_is_lost=False):
         held = self.workers[worker]
@@ -113,21 +115,18 @@ class World:
             for job, one in held.items()
             if self.redis.hget(f"{PREFIX}job:{job}", "lease") != one.lease
         }
-        described = [
-            (job, one.lease, *one.head, True, "completed" * one.unconfirmed.done, *NO_COUNTS)
-            for job, one in held.items()
-        ]
-        texts = [encode(one.unconfirmed) for one in held.values()]
-        forget = await scripts.commit(self.link, "m", *texts, worker=worker, fingerprint="f", chunks=described)
+        forget = await self.queue.commit(
+            worker, "f", [Commit(job, one.lease, one.unconfirmed) for job, one in held.items()]
+        )
         self.seen["fenced"] += len(fenced)
         for job, log in fenced.items():
             assert self.redis.xrange(f"{PREFIX}log:{job}") == log, "a void lease writes nothing"
-            assert job.encode() in forget
+            assert job in forget
         if not reply_is_lost:
             for one in held.values():
                 one.unconfirmed = None
             for job in forget:
-                del held[job.decode()]
+                del held[job]
 
     def fault(self, worker):
         kind = self.random.choice(["kill", "pause", "pause", "snapshot", "snapshot", "roll back", "roll back", "empty"])
@@ -163,7 +162,7 @@ class World:
         elif roll < 0.12:
             self.fault(worker)
         elif roll < 0.32:
-            await self.beat(worker)
+            await self.heartbeat(worker)
         elif roll < 0.47:
             await self.claim(worker, reply_is_lost=self.maybe(0.15))
         elif roll < 0.72:
@@ -179,13 +178,17 @@ class World:
                 self.redis.delete(key)
         for _ in range(100):
             for worker in self.workers:
-                for step in (self.beat, self.claim, self.commit):
+                for step in (self.heartbeat, self.claim, self.commit):
                     await step(worker)
             for job in list(self.readers):
                 await self.read(job)
             if not self.readers and not self.redis.xlen(f"{PREFIX}jobs"):
                 return
         pytest.fail("some job never ended")
+
+
+def request_of(job):
+    return GenerateJob(model="m", dialect="test", created=0, seed=0, api_key_id="k", user=job[0])
 
 
 def ids_of(chunks):
@@ -221,8 +224,8 @@ async def test_a_job_in_a_newer_format_is_left_for_a_newer_worker(stack):
     world = World(Link(server.url), server.client, 0)
     await world.submit()
     [job] = world.readers
-    server.client.hset(f"{PREFIX}job:{job}", "v", 2)
-    await world.beat("a")
+    server.client.hset(f"{PREFIX}job:{job}", "v", 3)
+    await world.heartbeat("a")
     await world.claim("a")
     await world.link.close()
     assert (world.workers["a"], server.client.zcard(f"{PREFIX}waiting")) == ({}, 1)
@@ -232,7 +235,7 @@ async def test_a_claim_that_arrives_after_its_worker_has_failed_takes_nothing(st
     server = stack.redis()
     world = World(Link(server.url), server.client, 0)
     await world.submit()
-    await world.beat("a")
+    await world.heartbeat("a")
     server.client.hset(f"{PREFIX}worker:a", "state", "failed")
     await world.claim("a")
     await world.link.close()
@@ -245,7 +248,7 @@ async def running(stack):
     server = stack.redis()
     world = World(Link(server.url), server.client, 0)
     await world.submit()
-    await world.beat("a")
+    await world.heartbeat("a")
     await world.claim("a")
     yield world, *world.readers
     await world.link.close()
@@ -254,9 +257,9 @@ async def running(stack):
 async def test_a_commit_that_is_repeated_is_counted_and_published_once(running):
     world, job = running
     chunk = Chunk(*Head().after([Delta(0, [0])]), choices=[Delta(0, [0])])
-    described = [(job, world.workers["a"][job].lease, *chunk.head, True, "", 5, 1, 0, 1)]
+    commit = Commit(job, world.workers["a"][job].lease, chunk, Usage(5, 1, 0, 1))
     for _ in range(2):
-        assert await scripts.commit(world.link, "m", encode(chunk), worker="a", fingerprint="f", chunks=described) == []
+        assert await world.queue.commit("a", "f", [commit]) == set()
     assert world.redis.hmget(f"{PREFIX}usage", "k:prompt_tokens", "k:completion_tokens") == ["5", "1"]
     assert world.redis.info("commandstats")["cmdstat_publish"]["calls"] == 1
 
@@ -265,7 +268,7 @@ async def test_a_job_that_makes_a_token_between_deaths_is_never_suspected(runnin
     world, job = running
     for dead, heir in ("ab", "bc"):
         world.redis.delete(f"{PREFIX}worker:{dead}")
-        for step in (world.beat, world.beat, world.claim):
+        for step in (world.heartbeat, world.heartbeat, world.claim):
             await step(heir)
         assert world.redis.hget(f"{PREFIX}job:{job}", "strikes") == "1"
         await world.commit(heir)
@@ -275,5 +278,6 @@ async def test_a_job_that_makes_a_token_between_deaths_is_never_suspected(runnin
 async def test_a_log_that_is_as_long_as_the_readers_but_another_is_a_conflict(running):
     world, job = running
     await world.commit("a")
-    world.readers[job].add(encode(Chunk(*Head().after([Delta(0, [7])]), choices=[Delta(0, [7])])))
-    assert (await world.ensure(job))[0] == b"conflict"
+    chunk = Chunk(*Head().after([Delta(0, [7])]), choices=[Delta(0, [7])])
+    world.readers[job].add(chunk, encode(chunk))
+    assert (await world.sync(job))[0] == "conflict"

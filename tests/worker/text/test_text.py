@@ -1,5 +1,6 @@
 import json
 import shutil
+from types import SimpleNamespace
 
 import pytest
 from hypothesis import given
@@ -10,10 +11,10 @@ from transformers import AutoTokenizer
 from bench.harness.checkpoints import byte_tokenizer
 from shared.chunks import merge
 from shared.errors import RequestError
-from shared.jobs import Job, Sampling
+from shared.jobs import GenerateJob, Sampling
 from shared.settings import WorkerSettings
 from worker.engine.protocol import EngineInfo, Output, Score
-from worker.tasks.base import Generation
+from worker.tasks.generate import Generate
 from worker.text.checkpoint import load_profile
 from worker.text.detokenizer import Detokenizer
 from worker.text.profile import Chat, TextProfile
@@ -43,11 +44,17 @@ PIECES = sentencepiece_like()
 
 
 def prompt_ids(job, profile, context_length):
-    return [prompt.ids for prompt in read_prompts(job, profile, context_length)]
+    return [prompt.ids for prompt in read_prompts(job, profile, context_length, needs_room=True)]
+
+
+def admitted(job, profile, committed=()):
+    task = Generate(job, SimpleNamespace(text=profile, engine=SimpleNamespace(info=INFO)))
+    task.admit(list(committed))
+    return task
 
 
 def job_with(**fields):
-    return Job(model="m", dialect="test", created=0, seed=0, **fields)
+    return GenerateJob(model="m", dialect="test", created=0, seed=0, **fields)
 
 
 def stream(detokenizer, ids):
@@ -99,10 +106,10 @@ def test_a_choice_rebuilt_from_its_committed_ids_goes_on_as_if_nothing_had_happe
 
     def deltas(cuts):
         committed = []
-        [choice] = Generation(job, [], profile, INFO).choices
+        [choice] = admitted(job, profile).choices
         for position, token in enumerate(ids):
             if position in cuts:
-                [choice] = Generation(job, merge(committed), profile, INFO).choices
+                [choice] = admitted(job, profile, merge(committed)).choices
             if not choice.finish_reason:
                 committed.append(choice.advance(Output(choice, [token], [Score(-1.0, [])])))
         return committed
@@ -142,14 +149,14 @@ def test_a_start_token_is_added_once_though_template_and_tokeniser_both_add_it(e
 def test_every_source_of_end_tokens_counts(edited, listed, expected):
     profile = edited(generation_config={"eos_token_id": listed}, config={"eos_token_id": None})
     for end in expected:
-        [choice] = Generation(job_with(messages=HELLO), [], profile, INFO).choices
+        [choice] = admitted(job_with(messages=HELLO), profile).choices
         delta = choice.advance(Output(choice, [19556, end, 19556]))
         assert (delta.ids, delta.text, delta.finish_reason) == ([19556, end], "Hello", "stop")
 
 
 def test_the_models_generation_defaults_apply_unless_the_request_says_otherwise(edited):
     profile = edited(generation_config={"do_sample": True, "temperature": 0.3, "top_k": 7})
-    [request] = Generation(job_with(messages=HELLO, sampling=Sampling(top_k=0)), [], profile, INFO).requests()
+    [request] = admitted(job_with(messages=HELLO, sampling=Sampling(top_k=0)), profile).requests()
     assert (request.sampling.temperature, request.sampling.top_k, request.sampling.top_p) == (0.3, 0, 1)
 
 
@@ -191,7 +198,7 @@ def test_a_vision_models_template_gets_text_in_whichever_form_it_reads(content):
 def test_tokens_that_the_publisher_suppresses_stay_so_beside_a_requests_own_bias(edited):
     profile = edited(generation_config={"suppress_tokens": [5]})
     job = job_with(messages=HELLO, sampling=Sampling(logit_bias={6: 1}))
-    assert Generation(job, [], profile, INFO).requests()[0].sampling.logit_bias == {5: -100, 6: 1}
+    assert admitted(job, profile).requests()[0].sampling.logit_bias == {5: -100, 6: 1}
 
 
 def test_mistrals_mistaken_pattern_is_corrected(tmp_path):

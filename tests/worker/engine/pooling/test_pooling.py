@@ -15,6 +15,7 @@ import torch
 from bench.harness.processes import wait_until
 from bench.harness.stack import Stack
 from bench.harness.workers import Quirks
+from shared.jobs import EmbedJob
 from tests.client import http, post
 from tests.worker.support import job_of, load, run_jobs
 from worker.loading.checkpoint import locate
@@ -71,7 +72,7 @@ def test_the_models_own_pooling_dense_layer_and_prompt_are_used(minilm, tmp_path
     stages = [modules.Transformer(str(minilm)), modules.Pooling(384, mode), modules.Dense(384, 24)]
     reference = peer().SentenceTransformer(modules=stages, prompts={"query": "Find: "}, default_prompt_name="query")
     reference.save(str(tmp_path), create_model_card=False)
-    replies = run_jobs(load(tmp_path), *(job_of(task="embed", prompts=[text]) for text in TEXTS[:3]))
+    replies = run_jobs(load(tmp_path), *(job_of(prompts=[text]).recast(EmbedJob) for text in TEXTS[:3]))
     vectors = np.array([np.frombuffer(reply.vector, "<f4") for reply in replies])
     assert vectors == pytest.approx(reference.encode(TEXTS[:3]), abs=1e-4)
 
@@ -82,7 +83,7 @@ def test_an_older_pooling_file_that_says_cls_is_followed(minilm, tmp_path):
     file.write_text(
         json.dumps(json.loads(file.read_text()) | {"pooling_mode_cls_token": True, "pooling_mode_mean_tokens": False})
     )
-    [reply] = run_jobs(load(tmp_path), job_of(task="embed", prompts=TEXTS[1:2]))
+    [reply] = run_jobs(load(tmp_path), job_of(prompts=TEXTS[1:2]).recast(EmbedJob))
     assert np.frombuffer(reply.vector, "<f4") @ peer().SentenceTransformer(str(tmp_path)).encode(TEXTS[1]) > 0.9999
 
 

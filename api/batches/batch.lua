@@ -5,7 +5,7 @@ local batch, call, time = KEYS[1], cjson.decode(ARGV[1]), redis.call('TIME')
 local now = time[1] * 1000 + math.floor(time[2] / 1000)
 local status, lease, leased_until = unpack(redis.call('HMGET', batch, 'status', 'lease', 'leased_until'))
 if not status then return {} end
-if redis.call('PTTL', batch) == -1 then -- Its making was cut short. Its results take their expiry from it.
+if redis.call('PTTL', batch) == -1 then -- Its gateway died before setting the expiry, which its results copy.
   local expires_at, ttl = unpack(redis.call('HMGET', batch, 'expires_at', 'file_ttl'))
   redis.call('EXPIREAT', batch, string.format('%.0f', expires_at + ttl))
 end
@@ -27,5 +27,4 @@ for _, allowed in ipairs(call.from or {}) do
     for name, value in pairs(call.set) do redis.call('HSET', batch, name, value) end
   end
 end
-redis.call('HSET', batch, 'is_leased', tonumber(redis.call('HGET', batch, 'leased_until') or 0) > now and 1 or 0)
 return redis.call('HGETALL', batch)

@@ -1,0 +1,274 @@
+"""One model's queue, with a method for each of the scripts in lua/. Nothing else runs them."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple
+
+from shared.blobs import Blob
+from shared.chunks import Chunk, Head, encode
+from shared.jobs import Job
+from shared.redis.link import TIMEOUT, Link
+from shared.redis.names import ModelKeys
+from shared.redis.scripts import Script, as_dict, read_lua
+
+# The buckets of the histograms in a model's totals.
+BOUNDS_MS = (5, 10, 25, 50, 100, 250, 500, 1000, 2500, 5000, 10000, 30000, 60000)
+# This much arrives within the link's timeout, even on a slow network, so anything larger travels in parts.
+PART_BYTES = 2**20
+
+Card = dict[str, str]
+# The first three are a job's own. docs/architecture.md has them all.
+State = Literal["waiting", "running", "ended", "attached", "full", "mismatch", "behind", "conflict", "restored"]
+NoJob = Literal["none", "later", "suspect"]
+
+
+def _script(*names: str, flags: str = "allow-oom") -> Script:
+    constants = f"local PART_BYTES, BOUNDS_MS = {PART_BYTES}, {{{', '.join(map(str, BOUNDS_MS))}}}"
+    parts = (read_lua("shared.queue", f"lua/{name}") for name in ("prelude", *names))
+    return Script("\n".join([constants, *parts]), flags)
+
+
+_SUBMIT = _script("following", "submit", flags="")
+_SYNC = _script("following", "sync")
+_RESTORE = _script("counting", "following", "restore")
+_READ = _script("following", "read", flags="no-writes")
+_CANCEL = _script("cancel")
+_CLAIM = _script("claim")
+_REQUEST = _script("request")
+_COMMIT = _script("counting", "commit")
+_HEARTBEAT = _script("heartbeat")
+_NEW_BLOB = _script("blob", flags="")
+_BLOB = _script("blob")
+_CARD = _script("card")
+_DRAIN = _script("drain")
+_SURVEY = _script("survey", flags="no-writes")
+
+
+@dataclass(frozen=True)
+class Retention:
+    """How long Redis keeps a job: `ttl_ms` after its last renewal, and `keep_ms` after its end, if at all."""
+
+    ttl_ms: int
+    keep_ms: int | None = None
+    # Of the request's body. The same request can attach to a job that has one.
+    digest: str | None = None
+
+
+class Progress(NamedTuple):
+    state: State
+    # The job as it was stored, if that was asked for.
+    request: bytes = b""
+    chunks: Sequence[bytes] = ()
+
+
+@dataclass(frozen=True)
+class Claimant:
+    """What claim.lua needs to know of a worker."""
+
+    worker: str
+    fingerprint: str
+    adapters: Sequence[str] = ()
+    tasks: Sequence[str] = ()
+    # The jobs that it holds.
+    load: int = 0
+    # Whether it has a slot for a live job, for which it would drop a background one; and for a background job.
+    has_room: bool = True
+    has_idle_room: bool = True
+    # It is running nothing else, and so may take a job that is suspected of killing workers.
+    alone: bool = False
+
+
+class Claimed(NamedTuple):
+    job_id: str
+    # For a large request only its size, which `fetch_request` takes.
+    request: bytes | int
+    log: list[bytes]
+
+
+class Usage(NamedTuple):
+    """What one chunk adds to the totals."""
+
+    prompt_tokens: int = 0
+    completion_tokens: int = 0
+    cached_tokens: int = 0
+    # The most tokens that any one choice gained.
+    steps: int = 0
+
+
+class Commit(NamedTuple):
+    job_id: str
+    lease: str
+    chunk: Chunk
+    usage: Usage = Usage()
+
+
+class HeartbeatReply(NamedTuple):
+    # Jobs that the worker listed, and that are no longer its own.
+    lost: list[str]
+    num_waiting: int
+    is_asked_to_drain: bool
+    # Another ready worker could continue its replies.
+    has_successor: bool
+
+
+class Survey(NamedTuple):
+    has_own_card: bool
+    num_unfinished: int
+    longest_wait_ms: int
+    totals: dict[str, str]
+    # Each one's id, the number of jobs that it holds, and the fields of its key.
+    workers: list[tuple[str, int, dict[str, str]]]
+
+
+class JobQueue:
+    def __init__(self, link: Link, model: str) -> None:
+        self.model, self.keys, self._link = model, ModelKeys(model), link
+
+    # For a gateway.
+
+    async def submit(self, job_id: str, job: Job, retention: Retention, max_queue: int) -> Progress:
+        await self._store_blobs(_NEW_BLOB, job_id, job.blobs, retention.ttl_ms)
+        return await self._follow(_SUBMIT, job_id, _record(job, retention) | {"max_queue": max_queue}, encode(job))
+
+    async def sync(self, job_id: str, head: Head, retention: Retention) -> Progress:
+        return await self._follow(_SYNC, job_id, head._asdict() | vars(retention))
+
+    async def restore(
+        self,
+        job_id: str,
+        job: Job,
+        retention: Retention,
+        head: Head,
+        chunks: Sequence[bytes],
+        *,
+        blobs: Iterable[Blob] = (),
+        fingerprint: str | None = None,
+        is_counted: bool = False,
+    ) -> Progress:
+        """`blobs` are the chunks'. `is_counted` says that their usage was not lost with them."""
+        await self._store_blobs(_BLOB, job_id, [*job.blobs, *blobs], retention.ttl_ms)
+        call = _record(job, retention) | head._asdict()
+        call |= {"fingerprint": fingerprint, "counted": 1 if is_counted else None}
+        return await self._follow(_RESTORE, job_id, call, encode(job), *chunks)
+
+    async def read_request(self, job_id: str, head: Head, digest: str | None = None) -> Progress:
+        return await self._follow(_READ, job_id, head._asdict() | {"digest": digest, "wants_request": True})
+
+    async def read_log(self, job_id: str, head: Head) -> Progress:
+        """One page of the chunks after `head`."""
+        return await self._follow(_READ, job_id, head._asdict())
+
+    async def has(self, job_id: str) -> bool:
+        return bool(await self._link.call("EXISTS", self.keys.job(job_id)))
+
+    async def discard(self, job_id: str) -> None:
+        """Leave nothing of a job. If it still has a reader, that will restore it."""
+        await self._run(_CANCEL, {"job": job_id})
+
+    async def fail(self, job_id: str, code: str, message: str) -> None:
+        """End a job with an error for whoever reads it, now or later."""
+        await self._run(_CANCEL, {"job": job_id, "code": code, "message": message})
+
+    # For a worker.
+
+    async def wait_for_entry(self, after: bytes = b"$") -> bytes:
+        """Blocks on the stream for a while without taking from it. Gives the newest entry's id, or else `after`."""
+        found = await self._link.call("XREAD", "BLOCK", int(TIMEOUT * 500), "STREAMS", self.keys.jobs, after)
+        return bytes(found[0][1][-1][0]) if found else after
+
+    async def claim(self, claimant: Claimant, lease: str) -> Claimed | NoJob:
+        names = {"adapters": " ".join(claimant.adapters), "tasks": " ".join(claimant.tasks)}
+        answer, *found = await self._run(_CLAIM, vars(claimant) | names | {"lease": lease})
+        return Claimed(found[0].decode(), found[1], found[2]) if found else answer.decode()
+
+    async def fetch_request(self, job_id: str, size: int) -> bytes | None:
+        """None if the job is gone."""
+        parts = [await self._run(_REQUEST, {"job": job_id, "part": part}) for part in _parts(size)]
+        return b"".join(parts) if all(parts) else None
+
+    async def commit(self, worker: str, fingerprint: str, commits: Sequence[Commit]) -> set[str]:
+        """Gives the jobs that are no longer this worker's."""
+        described = []
+        for job_id, lease, chunk, usage in commits:
+            await self._store_blobs(_BLOB, job_id, chunk.blobs)
+            described.append((job_id, lease, *chunk.head, bool(chunk.choices), chunk.outcome or "", *usage))
+        call = {"worker": worker, "fingerprint": fingerprint, "chunks": described}
+        return {job_id.decode() for job_id in await self._run(_COMMIT, call, *(encode(one.chunk) for one in commits))}
+
+    async def heartbeat(
+        self,
+        worker: str,
+        ttl: float,
+        status: Mapping[str, str | int],
+        leases: Mapping[str, str],
+        *,
+        served: int = 0,
+        card: Card | None = None,
+        is_leaving: bool = False,
+    ) -> HeartbeatReply:
+        """`leases` are those of the jobs that it is running, by their ids. Any other of its jobs is queued again."""
+        call = {"worker": worker, "ttl_ms": int(ttl * 1000), "status": status, "leases": leases, "served": served}
+        lost, waiting, drain, successor = await self._run(_HEARTBEAT, call | {"card": card, "leaving": is_leaving})
+        return HeartbeatReply([job_id.decode() for job_id in lost], waiting, bool(drain), bool(successor))
+
+    # For anyone.
+
+    async def load_blobs(self, job_id: str, blobs: Iterable[Blob]) -> bool:
+        """Fetches their bytes. False if Redis no longer has them whole."""
+        key = self.keys.blobs(job_id)
+        for blob in blobs:
+            parts = [await self._link.call("HGET", key, f"{blob.sha256}:{part}") for part in _parts(blob.size)]
+            blob.data = b"".join(filter(None, parts))
+            if Blob.of(blob.data).sha256 != blob.sha256:
+                return False
+        return True
+
+    async def read_card(self) -> Card:
+        return as_dict(await self._link.call("HGETALL", self.keys.card))
+
+    async def write_card(self, card: Card, *, if_lost: bool = False) -> None:
+        await self._run(_CARD, {"fields": card, "if_lost": if_lost})
+
+    async def drain(self, worker: str) -> None:
+        await self._run(_DRAIN, {"worker": worker})
+
+    async def survey(self) -> Survey:
+        has_card, unfinished, longest_wait, totals, found = await self._run(_SURVEY, {})
+        workers = [(name.decode(), running, as_dict(fields)) for name, running, fields in found]
+        return Survey(bool(has_card), unfinished, longest_wait, as_dict(totals), workers)
+
+    async def _store_blobs(self, script: Script, job_id: str, blobs: Iterable[Blob], ttl_ms: int | None = None) -> None:
+        for blob in blobs:
+            for part in _parts(blob.size):
+                call = {"job": job_id, "field": f"{blob.sha256}:{part}", "ttl_ms": ttl_ms}
+                await self._run(script, call, blob.data[part * PART_BYTES : (part + 1) * PART_BYTES])
+
+    async def _follow(self, script: Script, job_id: str, call: dict[str, Any], *texts: bytes) -> Progress:
+        state, *rest = await self._run(script, call | {"job": job_id}, *texts)
+        return Progress(state.decode(), *rest)
+
+    async def _run(self, script: Script, call: Mapping[str, object], *texts: bytes) -> Any:
+        await self._link.connect()
+        publish = "SPUBLISH" if self._link.is_cluster else "PUBLISH"
+        return await script.run(self._link, [self.keys.jobs], {**call, "publish": publish}, *texts)
+
+
+def _parts(size: int) -> range:
+    return range(-(-size // PART_BYTES))
+
+
+def _record(job: Job, retention: Retention) -> dict[str, Any]:
+    """What `create` in following.lua takes."""
+    conversation, previous_turn = job.affinity()
+    return vars(retention) | {
+        "format": job.format,
+        "task": job.task if job.format > 1 else None,
+        "adapter": job.adapter,
+        "key": job.api_key_id,
+        "user": job.user,
+        "priority": job.priority,
+        "is_background": job.is_background,
+        "uses_engine": job.uses_engine,
+        "conversation": conversation,
+        "previous_turn": previous_turn,
+    }

@@ -1,0 +1,70 @@
+-- What the gateway's scripts share. `call.job` is the job's id; `call.seq` and `call.checksum` name the last chunk
+-- that its reader has.
+local PAGE_CHUNKS = 128
+local CLOCKS_MS = 3600000
+local id, key = call.job, record_key(call.job)
+local record = read_record(id)
+-- Redis 7.2.0 to 7.2.4 would pass a round number on as 1e+8, which is no integer to them.
+for _, name in ipairs({'ttl_ms', 'keep_ms'}) do call[name] = call[name] and string.format('%.0f', call[name]) end
+
+if record and call.digest and record.digest ~= call.digest then return {'mismatch'} end
+
+local function logged_chunk(seq) return redis.call('XRANGE', log_key(id), '0-' .. seq, '0-' .. seq)[1][2][2] end
+local function checksum_of(chunk) return cjson.decode(chunk).checksum end
+
+local function log_agrees()
+  if call.seq == record.seq then return call.checksum == record.checksum end
+  return call.seq == 0 or checksum_of(logged_chunk(call.seq)) == call.checksum
+end
+
+local function state()
+  if record.ended then return 'ended' end
+  return record.owner and redis.call('EXISTS', worker_key(record.owner)) == 1 and 'running' or 'waiting'
+end
+
+local function next_chunks()
+  local chunks, bytes = {}, 0
+  for seq = call.seq + 1, math.min(record.seq, call.seq + PAGE_CHUNKS) do
+    if bytes > PART_BYTES then break end
+    chunks[#chunks + 1] = logged_chunk(seq)
+    bytes = bytes + #chunks[#chunks]
+  end
+  return chunks
+end
+
+local function renew()
+  for _, own in ipairs({key, log_key(id), blobs_key(id)}) do redis.call('PEXPIRE', own, call.ttl_ms, 'GT') end
+end
+
+-- Fair queueing by virtual time. A user's waiting jobs are 1 apart, and the first is 0.5 after the last job claimed,
+-- so users are served round-robin and a new one goes ahead of any backlog.
+local function fair_score()
+  if redis.call('EXISTS', waiting) == 0 then redis.call('DEL', clocks) end
+  local start, field = call.band * BAND_WIDTH, call.band .. ':' .. call.user
+  local claimed, own = unpack(redis.call('HMGET', clocks, call.band, field))
+  local score = math.max((claimed or start) + 0.5, (own or start - 1) + 1)
+  redis.call('HSET', clocks, field, score)
+  redis.call('PEXPIRE', clocks, CLOCKS_MS)
+  return score
+end
+
+-- Stores a new record around the request in ARGV[2], and queues it.
+local function create()
+  create_group()
+  call.band = call.is_background and BACKGROUND or ORDINARY - call.priority
+  redis.call('DEL', log_key(id))
+  redis.call('HSET', key, 'v', call.format, 'request', ARGV[2], 'seq', 0, 'checksum', 0, 'strikes', 0,
+             'quiet_since', math.floor(now_ms()))
+  for _, name in ipairs({'digest', 'keep_ms', 'conversation', 'adapter', 'key', 'user', 'band', 'counted', 'task'}) do
+    if call[name] then redis.call('HSET', key, name, call[name]) end
+  end
+  redis.call('PEXPIRE', key, call.ttl_ms)
+  redis.call('HSET', stats, 'v', VERSION, 'last_job_ms', math.floor(now_ms()))
+  local holder = call.previous_turn and redis.call('HGET', affinity, call.previous_turn)
+  if holder then
+    -- Only one job is steered there, or a burst of jobs with the same history would pile on one worker.
+    redis.call('HDEL', affinity, call.previous_turn)
+    redis.call('HSET', key, 'prefer', holder)
+  end
+  enqueue(id, nil, call.uses_engine and fair_score() or FRONT)
+end

@@ -1,0 +1,31 @@
+-- Writes back what Redis has lost of a job. ARGV[2] is its request, and the rest are all of its reader's chunks: the
+-- reader is the authority on what the client received.
+-- Returns {'restored'} or {'conflict'}.
+if record and not log_is_whole(id, record) then
+  discard(id, record)
+  record = nil
+end
+if not record then
+  create()
+  record = read_record(id)
+end
+if record.seq >= call.seq then return {'restored'} end
+if record.ended or (record.seq > 0 and checksum_of(ARGV[2 + record.seq]) ~= record.checksum) then
+  return {'conflict'}
+end
+
+for seq = record.seq + 1, call.seq do
+  append(id, seq, ARGV[2 + seq])
+  if not call.counted then -- Its usage was lost with it.
+    local chunk, num_tokens = cjson.decode(ARGV[2 + seq]), 0
+    for _, choice in ipairs(chunk.choices or {}) do
+      num_tokens = num_tokens + #(choice.ids or {}) + (choice.extra_tokens or 0)
+    end
+    count_usage(id, call.key, chunk.accepted and chunk.accepted.prompt_tokens or 0, num_tokens)
+  end
+end
+write_counts()
+redis.call('HSET', key, 'seq', call.seq, 'checksum', call.checksum)
+if call.fingerprint then redis.call('HSET', key, 'fingerprint', call.fingerprint) end
+enqueue(id, record.entry, FRONT)
+return {'restored'}

@@ -1,0 +1,15 @@
+-- Queues a new job, unless its id is there already.
+-- Returns {'waiting'}, {'attached', the stored request}, {'mismatch'} (the id is another request's) or {'full'}.
+if record then
+  -- A request that is sent again after it timed out in the queue, with nothing generated, gets another try.
+  local is_retry = not record.fingerprint and (record.ended == 'no_worker' or record.ended == 'queue_timeout')
+  if not is_retry and log_is_whole(id, record) then
+    renew()
+    return {'attached', call.digest and redis.call('HGET', key, 'request') or ''}
+  end
+  discard(id, record)
+end
+drop_lapsed()
+if redis.call('ZCOUNT', waiting, '-inf', LAST_LIVE) >= call.max_queue then return {'full'} end
+create()
+return {'waiting'}
