@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager, suppress
+from contextlib import asynccontextmanager
 from copy import copy
 from dataclasses import dataclass, field
 
@@ -109,8 +109,9 @@ class Gateway:
             error.headers = headers | error.headers
             raise
         finally:
-            unread = submission if submission and submission.is_detached else None
-            self._cleanups.start(self._release(reader, api_key, unread))
+            self._cleanups.start(
+                self._release(reader, api_key, is_detached=bool(submission and submission.is_detached))
+            )
 
     def end_replies(self) -> None:
         self._is_ending = True
@@ -146,14 +147,10 @@ class Gateway:
                 raise cannot_resume()
         return earlier is not None
 
-    async def _release(self, reader: Reader, api_key: ApiKey, unread: Submission | None) -> None:
+    async def _release(self, reader: Reader, api_key: ApiKey, *, is_detached: bool) -> None:
         try:
-            if unread and unread.reply.is_kept:
-                with suppress(RequestError):  # Its client will find the error in the job's log.
-                    await unread.whole()
-            elif unread:
-                while not (await reader.read())[-1].done:
-                    pass
+            while is_detached and not (await reader.read())[-1].done:
+                pass
         finally:
             self._readers.remove(reader)
             if api_key.is_limited:

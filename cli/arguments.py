@@ -5,8 +5,8 @@ import logging
 from typing import Any, NoReturn
 
 from cli import fastchat
+from cli.commands import COMMANDS
 from cli.flags import add_flags, given_variables, read_settings, variable_of
-from cli.main import COMMANDS
 from cli.spelling import suggestion
 from shared.settings import (
     DEFAULT_MODEL,

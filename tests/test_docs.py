@@ -1,14 +1,16 @@
 """The manual says what the product does."""
 
+import base64
 import json
 import re
 import shutil
+import struct
 from pathlib import Path
 
 from safetensors.torch import load_file, save_file
 
 from api.http.errors import STATUS
-from bench.harness.processes import BATON
+from bench.harness.processes import BATON, wait_until
 from bench.harness.stack import Gateway
 from bench.harness.workers import Quirks
 from cli.reference import settings_page
@@ -59,8 +61,21 @@ def test_the_redis_cli_commands_work_and_every_key_and_field_is_documented(stack
         assert f"`{field}`" in manual
 
 
-def test_a_dialect_an_engine_and_a_family_each_take_the_file_and_the_line_that_the_manual_shows(stack, tiny):
-    assert_a_dialect_an_engine_and_a_family_work(page("contributing.md"), stack, tiny)
+def test_the_manuals_examples_each_take_the_files_and_the_lines_that_it_shows(stack, tiny):
+    gateway = assert_a_dialect_an_engine_and_a_family_work(page("contributing.md"), stack, tiny)
+
+    def pack(text, headers=None, **fields):
+        return http.post(f"{gateway.url}/pack", data={"model": "echo"} | fields, files={"file": text}, headers=headers)
+
+    text = "Once upon a time. " * 70_000  # More than one part of a blob.
+    ids = http.post(f"{gateway.url}/tokenize", json={"model": "echo", "prompt": text}).json()["tokens"]
+    assert pack(text.encode(), width=8).content == struct.pack(f"<{len(ids)}Q", *ids)
+    assert pack(b"a", width=3).json()["error"]["param"] == "width"
+    assert pack(b"a", width="wide").json()["error"]["param"] == "width"
+    assert pack(b"a", model="tiny").status_code == 400  # Its worker does not have the file.
+    later = gateway.url + pack(b"Once", {"prefer": "respond-async", "idempotency-key": "k"}).json()["url"]
+    assert base64.b64decode(wait_until(lambda: http.get(later).json()["result"])) == pack(b"Once").content
+    assert pack(b"Twice", {"idempotency-key": "k"}).status_code == 422
 
 
 def assert_a_dialect_an_engine_and_a_family_work(manual, stack, tiny):
@@ -88,3 +103,4 @@ def assert_a_dialect_an_engine_and_a_family_work(manual, stack, tiny):
     assert asked.json() == {"answer": "abcabcab"}
     assert outcome(post(gateway, story(model="alpaca")).json()) == outcome(post(gateway, story()).json())
     assert "/ask" in http.get(f"{gateway.url}/openapi.json").json()["paths"]
+    return gateway

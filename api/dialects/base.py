@@ -237,11 +237,6 @@ class Reply(ABC):
         """The same on any gateway, whichever worker wrote the call."""
         return self.call_prefix + hashlib.sha256(f"{self.job_id} {choice} {call}".encode()).hexdigest()[:24]
 
-    @property
-    def is_kept(self) -> bool:
-        """Whether `keep` has anything to do."""
-        return False
-
     async def keep(self, context: Context) -> None:  # noqa: B027
         """Store what later requests may refer to. This is called once the reply has been rendered to its end."""
 

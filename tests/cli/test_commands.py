@@ -13,7 +13,8 @@ import pytest
 from bench.harness.checkpoints import write_tiny
 from bench.harness.processes import BATON, clean_environment, wait_until
 from cli.arguments import read, warn_of_misspelt_variables
-from cli.main import COMMANDS, main
+from cli.commands import COMMANDS
+from cli.main import main
 from cli.models import find_models
 from cli.supervisor import MAX_QUICK_DEATHS, Child, Supervisor
 from shared.errors import FatalError

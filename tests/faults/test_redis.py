@@ -180,3 +180,15 @@ def test_a_gateway_that_is_paused_while_it_submits_does_not_blame_redis(fleet):
     time.sleep(TIMEOUT + 1)  # The pause itself is the fault.
     gateway.process.signal(signal.SIGCONT)
     fleet.assert_whole([stream], [story(tokens=5)])
+
+
+def test_a_scripts_error_is_reported_as_itself_and_not_as_an_outage(stack, tiny):
+    redis = stack.redis()
+    stack.worker(tiny)
+    gateway = stack.gateway()
+    redis.client.set("baton:{tiny}:waiting", "not a sorted set")
+    refused = post(gateway, story())
+    assert (refused.status_code, "WRONGTYPE" in refused.json()["error"]["message"]) == (500, True)
+    redis.client.delete("baton:{tiny}:waiting")
+    assert post(gateway, story()).is_success
+    assert "unavailable" not in gateway.process.log

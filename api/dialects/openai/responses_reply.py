@@ -61,12 +61,9 @@ class ResponseReply(BlockReply):
         }
         return {**self.job.rendering["request"], **own}
 
-    @property
-    def is_kept(self) -> bool:
-        return bool(self.job.rendering["request"]["store"])
-
     async def keep(self, context: Context) -> None:
-        if not (self.is_kept and self.ending):
+        asked = self.job.rendering["request"]
+        if not (asked["store"] and self.ending):
             return
         texts = {
             kind: "".join(block.text for block in self.blocks if block.kind == kind) for kind in ("text", "reasoning")
@@ -75,7 +72,7 @@ class ResponseReply(BlockReply):
         turn |= call_message([(block.call_id, block.name, block.text) for block in self.blocks if block.kind == "call"])
         turn |= {"reasoning_content": texts["reasoning"]} if texts["reasoning"] else {}
         # Instructions are not carried over to the next response.
-        history = self.job.messages[bool(self.job.rendering["request"]["instructions"]) :]
+        history = self.job.messages[bool(asked["instructions"]) :]
         await keep(Conversation(f"resp_{self.job_id}", [*history, turn], self.job.images, self.message()), context)
 
     def begun(self) -> list[Event]:

@@ -21,10 +21,10 @@ def line(number, tokens=2, **fields):
     )
 
 
-def submit(client, content):
+def submit(client, content, endpoint="/v1/completions"):
     data = content if isinstance(content, bytes) else "\n".join(content).encode()
     file = client.files.create(file=("input.jsonl", data), purpose="batch")
-    return client.batches.create(input_file_id=file.id, endpoint="/v1/completions", completion_window="24h")
+    return client.batches.create(input_file_id=file.id, endpoint=endpoint, completion_window="24h")
 
 
 def wait_for(client, batch, condition=lambda batch: batch.status in ("completed", "failed", "cancelled"), timeout=60):
@@ -54,6 +54,32 @@ def test_a_batch_gives_what_its_requests_would_and_reports_each_bad_one_by_its_l
     broken = wait_for(client, submit(client, [line(0), "{", line(0), "[]", "[" * 10**5]))
     assert (broken.status, [error.line for error in broken.errors.data]) == ("failed", [2, 3, 4, 5])
     assert [one.id for one in client.batches.list(limit=1)] == [broken.id, batch.id]
+
+
+def test_a_line_refers_to_kept_items_and_is_kept_just_as_the_live_request(team):
+    team.worker(), team.batch_worker()
+    client = team.client(team.stack.gateway())
+    common = {"model": "tiny", "max_output_tokens": 8, "temperature": 0}
+    item = client.responses.create(input="Hello", **common).output[0]
+    asked = common | {"input": [{"type": "item_reference", "id": item.id}, {"role": "user", "content": "More"}]}
+    lines = [json.dumps({"custom_id": str(store), "body": asked | {"store": store}}) for store in (True, False)]
+    batch = wait_for(client, submit(client, lines, "/v1/responses"))
+    bodies = {one["custom_id"]: one["response"]["body"] for one in results(client, batch.output_file_id)}
+    live, kept = client.responses.create(**asked), client.responses.retrieve(bodies["True"]["id"])
+    assert (kept.output_text, kept.usage.input_tokens) == (live.output_text, live.usage.input_tokens)
+    with pytest.raises(openai.NotFoundError):
+        client.responses.retrieve(bodies["False"]["id"])
+
+
+def test_a_short_batch_is_not_held_up_by_a_long_one_and_rq_may_lose_its_data(team):
+    team.slow_worker(), team.batch_worker(rq_url=(own := team.stack.redis()).url, batch_concurrency=1)
+    client = team.client(team.stack.gateway())
+    long = submit(client, [line(number, 20) for number in range(500)])
+    wait_for(client, long, lambda batch: batch.request_counts.completed)
+    own.client.flushall()
+    assert wait_for(client, submit(client, [line(0)])).status == "completed"
+    done = client.batches.retrieve(long.id).request_counts.completed
+    assert wait_for(client, long, lambda batch: batch.request_counts.completed > done + 1).status == "in_progress"
 
 
 def test_json_lines_as_people_save_them_read_the_same(team):

@@ -1,7 +1,9 @@
 """Model files, and the Go templates of LocalAI's."""
 
 import json
+import re
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 
@@ -13,7 +15,7 @@ from shared.models.localai.go_template import GoTemplate, Struct, TemplateError
 from shared.settings import WorkerSettings
 from tests.api.dialects.samples import user
 from tests.client import http, post
-from tests.worker.support import job_of, prompt_of, run_jobs
+from tests.worker.support import admitted, job_of, prompt_of, run_jobs
 from worker.loading.load import load_model
 
 LUNA = """\
@@ -253,3 +255,31 @@ def test_up_serves_a_folder_without_the_models_that_cannot_start(stack, folder):
     replies = [http.post(f"{url}/completions", json={"model": name, "prompt": "a"}) for name in ("lunademo", "old")]
     assert (replies[0].status_code, replies[1].status_code, "old GGML" in replies[1].text) == (200, 503, True)
     assert "convert_llama_ggml_to_gguf.py" in up.log
+
+
+def test_a_file_in_batons_own_schema_sets_the_system_prompt_the_defaults_and_the_worker(tmp_path, tiny):
+    manual = (Path(__file__).parents[3] / "docs" / "model-files.md").read_text()
+    example = re.search(r"```yaml\n(.*?)```", manual, re.DOTALL)[1]
+    (tmp_path / "own.yaml").write_text(re.sub("source: .*", f"source: {tiny}", example).replace("4096", "300"))
+    [spec] = read_models_dir(tmp_path)
+    model = load_model(spec.source, WorkerSettings(**spec.worker, dtype="float32", threads=1), lambda _: None, spec)
+    assert (spec.name, model.aliases, model.engine.info.context_length) == ("helper", ("gpt-4o-mini",), 300)
+    assert "Answer in one sentence." in text_of(model, messages=user("Hi"))
+    [choice] = admitted(job_of(prompts=["a"], sampling=Sampling(), max_tokens=None), model).choices
+    assert (choice.request().sampling.temperature, choice.limit) == (0.3, 200)
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ("baton: 2\nsource: a/b", r"line 1.*baton"),
+        ("baton: 1\nsource: a/b\nstopwords: [a]", r"line 3.*stopwords.*no such key"),
+        ("baton: 1\nsource: a/b\ndefaults:\n  temprature: 1", r"line 4.*temprature"),
+        ("baton: 1\nsource: a/b\ndefaults:\n  top_p: 2", r"line 4.*top_p"),
+        ("baton: 1", "source: it is missing"),
+    ],
+)
+def test_a_mistake_in_batons_own_schema_is_named_with_its_line(tmp_path, text, cause):
+    (tmp_path / "own.yaml").write_text(text)
+    with pytest.raises(FatalError, match=cause):
+        read_models_dir(tmp_path)
