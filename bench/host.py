@@ -8,7 +8,7 @@ import argparse
 import gc
 import random
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -48,10 +48,15 @@ class Stub(PagedModel):
 class TimedKernels(Kernels):
     seconds = 0.0
 
-    def run(self, name: str, *arguments: Any) -> None:
-        started = time.perf_counter()
-        super().run(name, *arguments)
-        self.seconds += time.perf_counter() - started
+    def _bind(self, name: str, *argument_types: Any) -> Callable[..., object]:
+        function = super()._bind(name, *argument_types)
+
+        def timed(*arguments: object) -> None:
+            started = time.perf_counter()
+            function(*arguments)
+            self.seconds += time.perf_counter() - started
+
+        return timed
 
 
 def step_times(rows: int, sampling: Sampling) -> Sequence[float]:

@@ -26,7 +26,7 @@ class AttentionShape:
     window: int | None
     device: torch.device
     # Scores are squeezed to within this, as Gemma 2 has it.
-    softcap: float | None = None
+    soft_cap: float | None = None
     # For each head, the score of a key that has no value, as gpt-oss has it.
     sinks: torch.Tensor | None = None
 
@@ -102,12 +102,12 @@ class SdpaAttention:
 def _attention(
     queries: torch.Tensor, keys: torch.Tensor, values: torch.Tensor, mask: torch.Tensor | None, shape: AttentionShape
 ) -> torch.Tensor:
-    if shape.softcap is None and shape.sinks is None:
+    if shape.soft_cap is None and shape.sinks is None:
         return scaled_dot_product_attention(queries, keys, values, mask, scale=shape.scale, enable_gqa=True)
     grouped = queries.unflatten(1, (shape.kv_heads, -1))
     scores = (grouped @ keys[:, :, None].mT).flatten(1, 2).float() * shape.scale  # [1, head, query, key]
-    if shape.softcap:
-        scores = (scores / shape.softcap).tanh() * shape.softcap
+    if shape.soft_cap:
+        scores = (scores / shape.soft_cap).tanh() * shape.soft_cap
     if mask is not None:
         scores = scores.masked_fill(~mask, -torch.inf)
     total = scores.logsumexp(dim=-1, keepdim=True)

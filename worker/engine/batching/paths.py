@@ -13,7 +13,7 @@ from worker.engine.batching.attention import AttentionShape, SdpaAttention, Spli
 from worker.engine.batching.batch import PagedModel
 from worker.engine.bridge.lora import Adapters
 from worker.engine.bridge.model import BridgedModel
-from worker.engine.cpu.attention import NativeAttention
+from worker.engine.cpu.attention import CpuAttention
 from worker.engine.cpu.fused import FusedModel
 from worker.engine.cpu.modules import pack_modules
 from worker.engine.cpu.packing import Packer
@@ -67,7 +67,7 @@ def _cpu_paths(config: Any, options: EngineOptions, placement: Placement) -> lis
 
     def packed(model: PreTrainedModel, shapes: Shapes, adapters: Adapters) -> Built:
         packing = packer()
-        attention = NativeAttention(packing.kernels, shapes)
+        attention = CpuAttention(packing.kernels, shapes)
         pack_modules(model, packing)
         return BridgedModel(model, attention, adapters), packing.kernels
 

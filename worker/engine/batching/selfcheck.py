@@ -184,7 +184,7 @@ def verify_sampling(kernels: SamplingKernels, vocab_size: int, device: torch.dev
     expected, adjusted = logits.clone(), logits.to(device, copy=True)
     drawing.adjust(expected, rules, counts, masks)
     kernels.adjust(adjusted, rules, counts.to(device), masks)
-    for draws in ([GREEDY] * 3, [GREEDY, Draw(1.5, key=(1, 2)), Draw(2.0, 0.9, 0.01, 40, (3, 4))]):
+    for draws in ([GREEDY] * 3, [GREEDY, Draw(1.5, seed=(1, 2)), Draw(2.0, 0.9, 0.01, 40, (3, 4))]):
         if kernels.draw(adjusted.clone(), draws).tolist() != drawing.draw(expected, draws).tolist():
             raise UnsupportedError("its sampler draws other tokens than torch's")
 

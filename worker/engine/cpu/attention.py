@@ -4,11 +4,11 @@ import torch
 
 from worker.engine.batching.attention import AttentionShape, LayerAttention
 from worker.engine.batching.batch import Batch
-from worker.engine.cpu.library import PAGE_SIZE, CAttention, CBatch, Kernels, reserve
+from worker.engine.cpu.library import PAGE_SIZE, CAttention, CBatch, Kernels, address, reserve
 from worker.engine.protocol import UnsupportedError
 
 
-class NativeAttention:
+class CpuAttention:
     page_size = PAGE_SIZE
     device = torch.device("cpu")
 
@@ -22,23 +22,21 @@ class NativeAttention:
 
     def allocate(self, num_pages: int) -> None:
         page_bytes = [PAGE_SIZE * shape.values_per_token * self._kernels.dtype.itemsize for shape in self._shapes]
-        # The token that proves a worker would otherwise cost it a huge page in every layer, used or not.
+        # Without the small start, a worker's warm-up request would commit a huge page in every layer.
         self._pools = [reserve(num_pages * size, small_start=size) for size in page_bytes]
-        self.layers = [_layer(pool, shape) for pool, shape in zip(self._pools, self._shapes, strict=True)]
+        self.layers = [_layer(pool, num_pages, shape) for pool, shape in zip(self._pools, self._shapes, strict=True)]
 
     def prepare(self, batch: Batch) -> LayerAttention:
         kernels, tokens = self._kernels, CBatch.of(batch)
 
         def attend(layer: int, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor) -> torch.Tensor:
-            rows = torch.cat([query, key, value], dim=1).float().contiguous()
-            out = torch.empty(query.shape, dtype=kernels.operand)
-            kernels.run("run_attention", self.layers[layer], tokens, rows, out, kernels.threads)
-            return out.to(query.dtype)
+            qkv = torch.cat([query, key, value], dim=1).float().contiguous()
+            return kernels.attend(self.layers[layer], tokens, qkv).to(query.dtype)
 
         return attend
 
 
-def _layer(pool: torch.Tensor, shape: AttentionShape) -> CAttention:
-    sinks = None if shape.sinks is None else shape.sinks.data_ptr()
-    sizes = (shape.heads, shape.kv_heads, shape.dim, shape.window or 0)
-    return CAttention(pool.data_ptr(), *sizes, sinks, shape.scale, shape.softcap or 0)
+def _layer(pool: torch.Tensor, num_pages: int, shape: AttentionShape) -> CAttention:
+    sinks = None if shape.sinks is None else address("sinks", shape.sinks, torch.float32, shape.heads)
+    sizes = (num_pages, shape.heads, shape.kv_heads, shape.dim, shape.window or 0)
+    return CAttention(pool.data_ptr(), *sizes, sinks, shape.scale, shape.soft_cap or 0)

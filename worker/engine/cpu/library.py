@@ -1,10 +1,14 @@
-"""The compiled kernels as Python sees them. The structures mirror those in csrc/, field for field."""
+"""The boundary between Python and the CPU kernels in csrc/.
+
+C++ takes bare addresses, so three things are checked before it uses one: the layout of each structure, when the
+library loads; the type, shape and contiguity of each array, here; and the indices inside the arrays, in kernels.cpp.
+"""
 
 import ctypes
 import mmap
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
-from ctypes import Structure, c_float, c_int64, c_void_p
+from ctypes import POINTER, Structure, c_char_p, c_float, c_int64, c_void_p
 from typing import Any
 
 import numpy as np
@@ -27,7 +31,7 @@ def _fields(kind: Any, names: str) -> list[tuple[str, Any]]:
 
 
 class CMatrix(Structure):
-    _fields_ = _fields(c_void_p, "weights scales bias") + _fields(c_int64, "outputs depth")
+    _fields_ = _fields(c_void_p, "weights scales bias") + _fields(c_int64, "rows outputs depth")
 
 
 class CBatch(Structure):
@@ -37,16 +41,24 @@ class CBatch(Structure):
 
     @classmethod
     def of(cls, batch: Batch) -> "CBatch":
-        arrays = (batch.positions, batch.slots, batch.span_starts, batch.page_table)
-        return cls(*(array.ctypes.data for array in arrays), len(batch.ids), *batch.page_table.shape, batch.max_window)
+        tokens, (spans, width) = len(batch.ids), batch.page_table.shape
+        struct = cls(
+            _ints("positions", batch.positions, tokens),
+            _ints("slots", batch.slots, tokens),
+            _ints("span_starts", batch.span_starts, spans + 1),
+            _ints("page_table", batch.page_table, spans, width),
+            *(tokens, spans, width, batch.max_window),
+        )
+        struct.arrays = batch  # The fields are bare addresses, which would not keep the arrays alive.
+        return struct
 
 
 class CAttention(Structure):
     _fields_ = (
         _fields(c_void_p, "pages")
-        + _fields(c_int64, "heads kv_heads dim window")
+        + _fields(c_int64, "num_pages heads kv_heads dim window")
         + _fields(c_void_p, "sinks")
-        + _fields(c_float, "scale softcap")
+        + _fields(c_float, "scale soft_cap")
     )
 
 
@@ -73,7 +85,13 @@ class CDecoder(Structure):
     )
 
 
+class _Field(Structure):
+    _fields_ = _fields(c_char_p, "name") + _fields(c_int64, "offset size")
+
+
 class Kernels:
+    """A method for each function of kernels.cpp. They run without the GIL, and raise ValueError for a bad argument."""
+
     def __init__(self, dtype: torch.dtype, options: EngineOptions) -> None:
         if dtype not in (torch.float32, torch.bfloat16):
             raise UnsupportedError("the CPU kernels take float32 and bfloat16 only")
@@ -81,36 +99,135 @@ class Kernels:
             self._library = ctypes.CDLL(str(build(options, bfloat16=dtype == torch.bfloat16)))
         except OSError as error:
             raise UnsupportedError(f"the compiled kernels do not load ({error})") from error
+        _check_layout(self._library)
         self.dtype = dtype
         self.lanes = c_int64.in_dll(self._library, "lanes").value
+        # The type in which activations are multiplied.
         self.operand = {2: torch.bfloat16, 4: torch.float32}[c_int64.in_dll(self._library, "operand_bytes").value]
         self.threads = torch.get_num_threads()
 
-    def run(self, name: str, *arguments: Structure | torch.Tensor | int) -> None:
-        """Call a function of kernels.cpp, without the GIL. Structures and tensors go by address."""
-        function = getattr(self._library, name)
-        function.restype = ctypes.c_bool
-        if not function(*map(_as_argument, arguments)):
-            raise MemoryError("the kernels could not get their working memory")
+        array, size, matrix, batch = c_void_p, c_int64, POINTER(CMatrix), POINTER(CBatch)
+        counted, logits = (array, size), (array, size, size, size)
+        self._decoder = self._bind("run_decoder", POINTER(CDecoder), batch, array, *counted, *counted, array, size)
+        self._linear = self._bind("run_linear", matrix, *counted, array, size)
+        self._packing = self._bind("run_packing", *counted, size, array, size)
+        self._embedding = self._bind("run_embedding", matrix, *counted, array)
+        self._attention = self._bind("run_attention", POINTER(CAttention), batch, array, array, size)
+        self._adjustments = self._bind("run_adjustments", *logits, *counted, *counted, *counted, size)
+        self._draws = self._bind("run_draws", *logits, array, array, size)
+
+    def decode(self, decoder: CDecoder, batch: Batch) -> torch.Tensor:
+        """A whole step. Gives the logits of the wanted tokens, [wanted, padded vocabulary]."""
+        ids, rows = _ints("ids", batch.ids, len(batch.ids)), len(batch.wanted)
+        given: tuple[int | None, int] = None, 0
+        if batch.embeddings is not None:
+            embeddings = batch.embeddings.float().contiguous()
+            given = address("embeddings", embeddings, torch.float32, len(embeddings), decoder.hidden), len(embeddings)
+        wanted, logits = _ints("wanted", batch.wanted, rows), torch.empty(rows, decoder.head.outputs)
+        self._decoder(decoder, CBatch.of(batch), ids, *given, wanted, rows, logits.data_ptr(), self.threads)
+        return logits
+
+    def linear(self, matrix: CMatrix, x: torch.Tensor) -> torch.Tensor:
+        """x @ matrix.T + bias, in float32."""
+        leading = x.shape[:-1]
+        rows, out = address("x", x, self.operand, *leading, matrix.depth), torch.empty(*leading, matrix.outputs)
+        self._linear(matrix, rows, leading.numel(), out.data_ptr(), self.threads)
+        return out[..., : matrix.rows]
+
+    def pack(self, weights: Sequence[torch.Tensor], order: torch.Tensor | slice, packed: torch.Tensor) -> None:
+        """Copy the rows of all `weights`, taken in `order`, into `packed`, in the layout of csrc/matmul.h."""
+        depth = packed.shape[1]
+        if (row_bytes := depth * self.dtype.itemsize) % 4:
+            raise ValueError(f"the CPU kernels pack rows of whole 32-bit words, not of {row_bytes} bytes")
+        # The kernel is given each row's address, so the weights need not be joined or reordered first.
+        starts = torch.cat(
+            [
+                address("weight", one, self.dtype, len(one), depth) + row_bytes * torch.arange(len(one))
+                for one in weights
+            ]
+        )[order].contiguous()
+        out = address("packed", packed, self.dtype, self.padded(len(starts)), depth)
+        self._packing(starts.data_ptr(), len(starts), row_bytes, out, self.threads)
+
+    def padded(self, rows: int) -> int:
+        """A packed matrix has whole panels of rows, and a panel is two vectors wide."""
+        return rows + -rows % (2 * self.lanes)
+
+    def embed(self, matrix: CMatrix, ids: torch.Tensor) -> torch.Tensor:
+        """The rows of the matrix that `ids` name, in float32."""
+        out = torch.empty(*ids.shape, matrix.depth)
+        self._embedding(matrix, address("ids", ids, torch.int64, *ids.shape), ids.numel(), out.data_ptr())
+        return out
+
+    def attend(self, layer: CAttention, batch: CBatch, qkv: torch.Tensor) -> torch.Tensor:
+        """Store the batch's keys and values in their pages, and give its attention, [token, head, dim]."""
+        rows = address("qkv", qkv, torch.float32, batch.num_tokens, layer.heads + 2 * layer.kv_heads, layer.dim)
+        out = torch.empty(batch.num_tokens, layer.heads, layer.dim, dtype=self.operand)
+        self._attention(layer, batch, rows, out.data_ptr(), self.threads)
+        return out
 
     def adjust(
         self, logits: torch.Tensor, adjustments: Sequence[Adjustment], counts: torch.Tensor, masks: NDArray[np.int32]
     ) -> None:
-        table, sizes = np.fromiter(adjustments, ADJUSTMENT), (len(adjustments), logits.stride(0), logits.shape[1])
-        self.run("run_adjustments", logits, *sizes, table.ctypes.data, counts, masks.ctypes.data, self.threads)
+        table, rows, vocabulary = np.fromiter(adjustments, ADJUSTMENT), _logits(logits), logits.shape[1]
+        counted = address("counts", counts, torch.int32, len(counts), vocabulary) if len(counts) else None
+        bits = _ints("masks", masks, len(masks), -(-vocabulary // 32))
+        self._adjustments(*rows, table.ctypes.data, len(table), counted, len(counts), bits, len(masks), self.threads)
 
     def draw(self, logits: torch.Tensor, draws: Sequence[Draw]) -> torch.Tensor:
-        rows, vocabulary = logits.shape
-        table = np.array(draws, DRAW)
-        tokens = torch.empty(rows, dtype=torch.int64)
-        self.run("run_draws", logits, rows, logits.stride(0), vocabulary, table.ctypes.data, tokens, self.threads)
+        if len(draws) != len(logits):
+            raise ValueError(f"the CPU kernels need a draw for each of {len(logits)} rows, not {len(draws)}")
+        table, tokens = np.array(draws, DRAW), torch.empty(len(draws), dtype=torch.int64)
+        self._draws(*_logits(logits), table.ctypes.data, tokens.data_ptr(), self.threads)
         return tokens
 
+    def _bind(self, name: str, *argument_types: Any) -> Callable[..., object]:
+        function = self._library[name]
+        function.argtypes, function.restype, function.errcheck = argument_types, c_char_p, _raise_error
+        return function
 
-def _as_argument(value: Structure | torch.Tensor | int) -> Any:
-    if isinstance(value, Structure):
-        return ctypes.byref(value)
-    return c_int64(value if isinstance(value, int) else value.data_ptr())
+
+def _raise_error(error: Any, *_: object) -> Any:
+    if error == b"out of memory":
+        raise MemoryError("the kernels could not get their working memory")
+    if error:
+        raise ValueError(f"the CPU kernels refused their input: {error.decode()}")
+
+
+def _check_layout(library: ctypes.CDLL) -> None:
+    """Compare the offset and size of every structure and field with what the compiler gave them."""
+    ours = {"PAGE": (0, PAGE_SIZE)}
+    structs = {one.__name__[1:]: np.dtype(one) for one in (CMatrix, CBatch, CAttention, CRope, CLayer, CDecoder)}
+    for name, struct in (structs | {"Draw": DRAW, "Adjustment": ADJUSTMENT}).items():
+        ours[name] = 0, struct.itemsize
+        ours |= {f"{name}.{field}": (about[1], about[0].itemsize) for field, about in (struct.fields or {}).items()}
+    table = (_Field * c_int64.in_dll(library, "layout_size").value).in_dll(library, "layout")
+    theirs = {field.name.decode(): (field.offset, field.size) for field in table}
+    for name in ours | theirs:
+        if ours.get(name) != theirs.get(name):
+            places = f"{ours.get(name, 'missing')} in Python but {theirs.get(name, 'missing')} in C++"
+            raise UnsupportedError(f"the compiled kernels do not match: the (offset, size) of {name} is {places}")
+
+
+def address(name: str, tensor: torch.Tensor, dtype: torch.dtype, *shape: int) -> int:
+    """Where a tensor's values start, if it is what the kernels will take it for."""
+    if tensor.dtype != dtype or tensor.shape != shape or not tensor.is_contiguous() or not tensor.is_cpu:
+        found = f"{tensor.dtype} {tuple(tensor.shape)} with strides {tensor.stride()} on {tensor.device}"
+        raise ValueError(f"the CPU kernels need {name} as contiguous {dtype} {shape}, not {found}")
+    return tensor.data_ptr()
+
+
+def _ints(name: str, array: NDArray[np.int32], *shape: int) -> int:
+    if array.dtype != np.int32 or array.shape != shape or not array.flags.c_contiguous:
+        found = f"{array.dtype} {array.shape} with strides {array.strides}"
+        raise ValueError(f"the CPU kernels need {name} as contiguous int32 {shape}, not {found}")
+    return array.ctypes.data
+
+
+def _logits(logits: torch.Tensor) -> tuple[int, int, int, int]:
+    """Address, rows, stride and width. Only each row need be contiguous, since padding may lie between the rows."""
+    rows, width = logits.shape
+    return address("a row of logits", logits[0], torch.float32, width), rows, logits.stride(0), width
 
 
 def reserve(num_bytes: int, *, small_start: int = 0) -> torch.Tensor:

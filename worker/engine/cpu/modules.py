@@ -17,11 +17,8 @@ class PackedLinear(nn.Module):
         self.kernels, self.matrix, self._out_dtype = kernels, matrix, out_dtype
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
-        kernels, struct = self.kernels, self.matrix.struct
-        out = torch.empty(*x.shape[:-1], struct.outputs)
-        rows = x.to(kernels.operand).contiguous()
-        kernels.run("run_linear", struct, rows, x.numel() // struct.depth, out, kernels.threads)
-        return out[..., : self.matrix.outputs].to(self._out_dtype).contiguous()
+        out = self.kernels.linear(self.matrix.struct, x.to(self.kernels.operand).contiguous())
+        return out.to(self._out_dtype).contiguous()
 
 
 class TiedEmbedding(nn.Module):
@@ -32,9 +29,7 @@ class TiedEmbedding(nn.Module):
         self.kernels, self.matrix = head.kernels, head.matrix
 
     def forward(self, ids: torch.Tensor) -> torch.Tensor:
-        out = torch.empty(*ids.shape, self.matrix.struct.depth)
-        self.kernels.run("run_embedding", self.matrix.struct, ids.long().contiguous(), ids.numel(), out)
-        return out.to(self.kernels.dtype)
+        return self.kernels.embed(self.matrix.struct, ids.long().contiguous()).to(self.kernels.dtype)
 
 
 class PackedExperts(nn.Module):

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch.nn.functional import pad
 
-from worker.engine.cpu.library import CMatrix, Kernels, reserve
+from worker.engine.cpu.library import CMatrix, Kernels, address, reserve
 
 _BLOCK_BYTES = 2**30
 _ROWS_AT_A_TIME = 2048
@@ -14,7 +14,6 @@ _ROWS_AT_A_TIME = 2048
 @dataclass(frozen=True)
 class PackedMatrix:
     struct: CMatrix
-    outputs: int
     # The struct holds only their addresses.
     tensors: tuple[torch.Tensor | None, ...]
 
@@ -32,24 +31,18 @@ class Packer:
     ) -> PackedMatrix:
         """One matrix of all the rows of `weights`, taken in `order`. Each is [outputs, depth], with an even depth."""
         outputs, depth = sum(map(len, weights)), weights[0].shape[1]
-        padded = outputs + -outputs % (2 * self.kernels.lanes)
+        padded = self.kernels.padded(outputs)
         stored = torch.int8 if self._int8 else self.kernels.dtype
         packed = self._take(padded * depth * stored.itemsize).view(stored).view(padded, depth)
         rows, scales = slice(None) if order is None else order, None
         if self._int8:
             scales = self._quantize_into(packed, (torch.cat(weights) if weights[1:] else weights[0])[rows])
         else:
-            self._copy_into(packed, [weight.contiguous() for weight in weights], rows)
+            self.kernels.pack([weight.contiguous() for weight in weights], rows, packed)
         bias = None if bias is None else pad(bias[rows].float(), (0, padded - outputs))
-        addresses = (None if tensor is None else tensor.data_ptr() for tensor in (packed, scales, bias))
-        return PackedMatrix(CMatrix(*addresses, padded, depth), outputs, (packed, scales, bias))
-
-    def _copy_into(self, packed: torch.Tensor, weights: list[torch.Tensor], rows: torch.Tensor | slice) -> None:
-        """The kernels are given each row's address, so nothing is copied on the way."""
-        kernels, row_bytes = self.kernels, packed[0].nbytes
-        assert all(weight[0].nbytes == row_bytes for weight in weights)
-        starts = torch.cat([weight.data_ptr() + row_bytes * torch.arange(len(weight)) for weight in weights])[rows]
-        kernels.run("run_packing", starts, len(starts), row_bytes, packed, kernels.threads)
+        vectors = {"scales": scales, "bias": bias}.items()
+        addresses = (None if one is None else address(name, one, torch.float32, padded) for name, one in vectors)
+        return PackedMatrix(CMatrix(packed.data_ptr(), *addresses, outputs, padded, depth), (packed, scales, bias))
 
     def _quantize_into(self, packed: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
         lanes, per_lane, scales = self.kernels.lanes, 4 // self.kernels.dtype.itemsize, torch.ones(len(packed))

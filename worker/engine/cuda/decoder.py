@@ -96,7 +96,7 @@ class TritonDecoder(Forward):
             torch.mm(x, self._head.T, out_dtype=torch.float32, out=logits)  # Large logits are coarse in 16 bits.
         else:
             logits.copy_(linear(x, self._head))
-        if cap := spec.logit_softcap:
+        if cap := spec.logit_soft_cap:
             logits.div_(cap).tanh_().mul_(cap)
 
     def _embed(self, step: Step) -> tuple[torch.Tensor, torch.Tensor]:

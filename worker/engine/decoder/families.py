@@ -16,7 +16,7 @@ class Family:
     """How a family differs from Llama, beyond what its weights show (biases, merged projections, QK norms)."""
 
     windows: bool = False
-    softcaps: bool = False
+    has_soft_cap: bool = False
     interleaved_rope: bool = False
     norm_offset: float = 0.0
     sandwich_norms: bool = False
@@ -29,7 +29,7 @@ FAMILIES = {
     "phi3": Family(windows=True),
     "qwen2": Family(windows=True),
     "qwen3": Family(windows=True),
-    "gemma2": Family(windows=True, softcaps=True, norm_offset=1.0, sandwich_norms=True, scaled_embedding=True),
+    "gemma2": Family(windows=True, has_soft_cap=True, norm_offset=1.0, sandwich_norms=True, scaled_embedding=True),
     "gemma3_text": Family(windows=True, norm_offset=1.0, sandwich_norms=True, scaled_embedding=True),
     "glm": Family(interleaved_rope=True),
 }
@@ -54,7 +54,7 @@ def describe(config: Any, source: WeightSource) -> DecoderSpec:
         layers=tuple(_layer(config, family, source, index) for index in range(config.num_hidden_layers)),
         final_norm=Norm("model.norm.weight", family.norm_offset),
         head=Linear(("lm_head.weight" if "lm_head.weight" in source else _EMBEDDING,)),
-        logit_softcap=getattr(config, "final_logit_softcapping", None),
+        logit_soft_cap=getattr(config, "final_logit_softcapping", None),
     )
 
 
@@ -106,7 +106,7 @@ def _shape(config: Any, family: Family, layer_type: str, device: torch.device) -
         scale=getattr(config, "query_pre_attn_scalar", dim) ** -0.5,
         window=config.sliding_window if family.windows and layer_type == "sliding_attention" else None,
         device=device,
-        softcap=config.attn_logit_softcapping if family.softcaps else None,
+        soft_cap=config.attn_logit_softcapping if family.has_soft_cap else None,
     )
 
 

@@ -77,7 +77,7 @@ class DecoderSpec:
     final_norm: Norm
     # With tied weights, it names the embedding.
     head: Linear
-    logit_softcap: float | None
+    logit_soft_cap: float | None
 
     @property
     def shapes(self) -> list[AttentionShape]:

@@ -1,8 +1,8 @@
 """Adjusts each row of logits and draws a token from it, in torch. The compiled kernels follow the same rules.
 
 Every token gets a weight, exp((logit - largest) / temperature). top_k, then top_p, then min_p raise a floor under the
-weights. Each token above it draws an exponential variate from a hash of its id and the row's key, and the largest
-weight / variate wins. That is an exact sample, which depends on nothing but the key, and which a rounding error in the
+weights. Each token above it draws an exponential variate from a hash of its id and the row's seed, and the largest
+weight / variate wins. That is an exact sample, which depends on nothing but the seed, and which a rounding error in the
 logits changes only when two tokens all but tie.
 """
 
@@ -29,7 +29,7 @@ class Draw(NamedTuple):
     top_p: float = 1.0
     min_p: float = 0.0
     top_k: int = 0
-    key: tuple[int, int] = (0, 0)
+    seed: tuple[int, int] = (0, 0)
 
     @classmethod
     def of(cls, sampling: Sampling, seed: tuple[int, int], token_number: int) -> "Draw":
@@ -42,7 +42,7 @@ class Draw(NamedTuple):
 
 GREEDY = Draw()
 # The kernels read a table of draws.
-DRAW = np.dtype("f4,f4,f4,i4,(2,)u4")
+DRAW = np.dtype(list(zip(Draw._fields, ["f4", "f4", "f4", "i4", "(2,)u4"], strict=True)))
 
 
 def adjust(
@@ -72,9 +72,9 @@ def draw(logits: torch.Tensor, draws: Sequence[Draw]) -> torch.Tensor:
 def _sample(logits: torch.Tensor, draws: list[Draw]) -> torch.Tensor:
     device, vocabulary = logits.device, logits.shape[1]
     floats = torch.tensor([(rule.temperature, rule.top_p, rule.min_p) for rule in draws])
-    ints = torch.tensor([(min(rule.top_k or vocabulary, vocabulary), *rule.key) for rule in draws])
+    ints = torch.tensor([(min(rule.top_k or vocabulary, vocabulary), *rule.seed) for rule in draws])
     temperature, top_p, floor = floats.to(device, non_blocking=True).T[..., None]
-    top_k, first_key, second_key = ints.to(device, non_blocking=True).T[..., None]
+    top_k, first_seed, second_seed = ints.to(device, non_blocking=True).T[..., None]
 
     weights = (logits / temperature).exp()
     if any(rule.top_k or rule.top_p < 1 for rule in draws):
@@ -84,7 +84,7 @@ def _sample(logits: torch.Tensor, draws: list[Draw]) -> torch.Tensor:
         top_p_floor = ranked.gather(1, (mass < top_p * mass[:, -1:]).sum(dim=-1, keepdim=True))
         floor = floor.maximum(top_k_floor).maximum(top_p_floor.where(top_p < 1, 0))
 
-    noise = _scramble(_scramble(torch.arange(vocabulary, device=device) ^ first_key) ^ second_key)
+    noise = _scramble(_scramble(torch.arange(vocabulary, device=device) ^ first_seed) ^ second_seed)
     uniform = ((noise >> 9).float() + 0.5) * 2.0**-23
     return torch.where(weights >= floor, weights / -uniform.log(), 0).argmax(dim=-1)
 

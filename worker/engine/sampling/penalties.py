@@ -23,7 +23,7 @@ class Adjustment(NamedTuple):
     presence: float
 
 
-ADJUSTMENT = np.dtype("i4,i4,i4,f4,f4,f4")
+ADJUSTMENT = np.dtype(list(zip(Adjustment._fields, ["i4", "i4", "i4", "f4", "f4", "f4"], strict=True)))
 
 
 class TokenCounts:

@@ -165,7 +165,7 @@ def test_a_model_whose_attention_scores_are_too_large_for_16_bits_is_not_held_to
 def test_a_sampler_that_draws_other_tokens_is_rejected(tiny, monkeypatch):
     draw = Kernels.draw
     monkeypatch.setattr(
-        Kernels, "draw", lambda self, x, draws: draw(self, x, [one._replace(key=(0, 0)) for one in draws])
+        Kernels, "draw", lambda self, x, draws: draw(self, x, [one._replace(seed=(0, 0)) for one in draws])
     )
     with pytest.raises(FatalError, match="its sampler draws other tokens"):
         load(tiny, "fused")

@@ -62,7 +62,7 @@ def run_steps(shape, dtype):
 def run_other_attention(dtype):
     """What those shapes lack: Gemma 2's soft cap, and gpt-oss's sinks."""
     meta, batch = torch.device("meta"), Batch.of(spans_of([1, 300]), 16)
-    capped = AttentionShape(16, 8, 256, 1 / 16, 4096, meta, softcap=50.0)
+    capped = AttentionShape(16, 8, 256, 1 / 16, 4096, meta, soft_cap=50.0)
     for shape in (capped, AttentionShape(64, 8, 64, 1 / 8, 128, meta, sinks=torch.empty(64, device=meta))):
         attention = TritonAttention([shape], dtype)
         attention.allocate(32)

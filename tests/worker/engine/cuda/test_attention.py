@@ -19,7 +19,7 @@ PLAIN = AttentionShape(heads=4, kv_heads=2, dim=16, scale=0.3, window=None, devi
 VARIANTS = {
     "plain": {},
     "window": {"window": 45},
-    "softcap": {"softcap": 1.5, "heads": 2},
+    "soft_cap": {"soft_cap": 1.5, "heads": 2},
     "sinks": {"sinks": True, "window": 150},
     "odd sizes": {"heads": 7, "kv_heads": 1, "dim": 24},
     "wide group": {"heads": 32, "kv_heads": 1},
@@ -29,7 +29,7 @@ CASES = [(name, "float32") for name in VARIANTS] + [("sinks", "float16"), ("odd 
 if DEVICE == "cuda":
     VARIANTS |= {
         "llama": {"heads": 32, "kv_heads": 8, "dim": 128},
-        "gemma": {"heads": 8, "kv_heads": 4, "dim": 256, "window": 1024, "softcap": 5.0},
+        "gemma": {"heads": 8, "kv_heads": 4, "dim": 256, "window": 1024, "soft_cap": 5.0},
         "gpt-oss": {"heads": 64, "kv_heads": 8, "dim": 64, "window": 128, "sinks": True},
         "phi3": {"heads": 32, "kv_heads": 32, "dim": 96},
     }

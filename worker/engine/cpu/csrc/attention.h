@@ -16,9 +16,10 @@ struct Batch {
 
 struct Attention {
   Stored* pages;  // [page][kv head][key, value][PAGE * dim]
+  int64_t num_pages;
   int64_t heads, kv_heads, dim, window;  // A window of 0 sees everything.
   const float* sinks;                    // Null, or for each head the score of a key that has no value.
-  float scale, softcap;                  // A cap of 0 is none.
+  float scale, soft_cap;                  // A cap of 0 is none.
 
   int64_t width() const { return (heads + 2 * kv_heads) * dim; }
   Stored* keys(int64_t page, int64_t head) const { return pages + (page * kv_heads + head) * 2 * PAGE * dim; }
@@ -91,7 +92,7 @@ class AttentionPlan {
 };
 
 // Squeezes scores to within the cap, by tanh. They stay in their own units, to be scaled by `softmax`.
-inline void soften(float* scores, int64_t begin, int64_t end, float scale, float cap) {
+inline void apply_soft_cap(float* scores, int64_t begin, int64_t end, float scale, float cap) {
   for (int64_t at = begin; at < end; at += LANES) {
     const Floats tanh = 1.f - 2.f / (exp_of(load(scores + at) * (2 * scale / cap)) + 1.f);
     store(scores + at, tanh * (cap / scale));
@@ -151,7 +152,7 @@ void attend_tile(const Attention& layer, const Batch& batch, const AttentionPlan
   float totals[ROWS];
   for (int row = 0; row < ROWS; row++) {
     const int64_t position = batch.positions[token[row]];
-    if (layer.softcap) soften(scores + row * stride, begin, end, layer.scale, layer.softcap);
+    if (layer.soft_cap) apply_soft_cap(scores + row * stride, begin, end, layer.scale, layer.soft_cap);
     totals[row] = softmax(scores + row * stride, weights + row * stride, begin, end,
                           layer.first_visible(batch, position), position, layer.scale,
                           layer.sinks ? layer.sinks + column[row] / dim : nullptr);

@@ -5,7 +5,7 @@
 struct Draw {
   float temperature, top_p, min_p;
   int32_t top_k;
-  uint32_t key[2];
+  uint32_t seed[2];
 };
 
 struct Adjustment {
@@ -102,7 +102,7 @@ inline int32_t draw_token(const float* logits, int64_t vocabulary, const Draw& d
   floor = std::max(floor, draw.min_p);
 
   for (int32_t at = 0; at < size; at += LANES) {
-    const Bits noise = scramble(scramble((Bits)(at + lane_numbers()) ^ draw.key[0]) ^ draw.key[1]);
+    const Bits noise = scramble(scramble((Bits)(at + lane_numbers()) ^ draw.seed[0]) ^ draw.seed[1]);
     const Floats uniform = (__builtin_convertvector((Ints)(noise >> 9), Floats) + 0.5f) * 0x1p-23f;
     const Floats weight = load(weights + at);
     store(weights + at, weight >= floor ? weight / -log_of(uniform) : Floats{});

@@ -7,7 +7,7 @@ struct Matrix {
   const void* weights;
   const float* scales;  // One for each output; null unless the weights are int8.
   const float* bias;
-  int64_t outputs, depth;  // `outputs` is padded to whole panels.
+  int64_t rows, outputs, depth;  // `outputs` is `rows` padded to whole panels.
 };
 
 template <class Weight>

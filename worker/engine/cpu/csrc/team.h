@@ -80,6 +80,9 @@ class Buffer {
  public:
   T* reserve(int64_t count) {
     size_t needed = blocks_of(sizeof(Floats), count * sizeof(T));
+#if defined(__SANITIZE_ADDRESS__)
+    vectors = std::vector<Floats>(needed);  // Spare room would hide an overrun from the sanitizer.
+#endif
     if (vectors.size() < needed) vectors = std::vector<Floats>(needed + needed / 4);
     return reinterpret_cast<T*>(vectors.data());
   }

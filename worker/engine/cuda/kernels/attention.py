@@ -79,7 +79,7 @@ def _attend(
     page_table: tl.tensor,
     sinks: tl.tensor,
     SCALE: tl.constexpr,
-    SOFTCAP: tl.constexpr,
+    SOFT_CAP: tl.constexpr,
     HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
     DIM: tl.constexpr,
@@ -122,8 +122,8 @@ def _attend(
         key = tl.load(keys + places, is_written, other=0.0).to(OPERAND)
         value = tl.load(values + places, is_written, other=0.0).to(OPERAND)
         scores = tl.dot(query, tl.trans(key), input_precision="ieee")
-        if SOFTCAP != 0:
-            scores = (1 - 2 / (tl.exp(scores * (2 * SCALE / SOFTCAP)) + 1)) * (SOFTCAP / SCALE)
+        if SOFT_CAP != 0:
+            scores = (1 - 2 / (tl.exp(scores * (2 * SCALE / SOFT_CAP)) + 1)) * (SOFT_CAP / SCALE)
         if (start + KEYS > first_position + 1) | (start + window < first_position + num_tokens):
             distance = positions[:, None] - at[None, :]
             scores = tl.where((distance >= 0) & (distance < window), scores, -float("inf"))
@@ -162,7 +162,7 @@ def attend(
         (len(tiles) * shape.kv_heads,),
         *(queries, *cache, out, *partials, tiles, page_table, shape.sinks),
         SCALE=shape.scale,
-        SOFTCAP=shape.softcap or 0,
+        SOFT_CAP=shape.soft_cap or 0,
         HEADS=shape.heads,
         KV_HEADS=shape.kv_heads,
         DIM=shape.dim,
