@@ -1,0 +1,79 @@
+"""The CPU kernels in builds that this machine would not choose: with sanitizers, and without AVX."""
+
+import os
+import platform
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+from bench.harness.checkpoints import write_tiny
+from tests.worker.engine.support import FAMILIES, engine_for, generate, reference_model
+from tests.worker.engine.test_parity import MIXED, check_parity, expected_of
+from worker.engine.cpu import attention, build, library, packing
+from worker.engine.options import EngineOptions
+from worker.engine.protocol import Sampling
+
+SANITIZED = "g++ -fsanitize=address,undefined -fno-sanitize-recover=all -g1"
+PASSED = "Parity holds."
+
+
+def check_both_paths(scratch, monkeypatch):
+    """Gemma 2 has a window and a soft cap, and Qwen2 has biases and a tied embedding."""
+    for path, family in (("fused", "gemma2"), ("packed", "qwen2")):
+        folder = write_tiny(scratch / family, family, **FAMILIES[family])
+        settings = {"path": path, "cache_dir": scratch, "kv_cache_tokens": 176}
+        engine = engine_for(folder, threads=2, **settings)
+        with monkeypatch.context() as patches:
+            check_parity(engine, MIXED, expected_of(reference_model(folder), MIXED), patches)
+        # Narrow types give other tokens. Loading still compares their logits with transformers', and raises.
+        for quantize in (None, "int8"):
+            engine = engine_for(folder, dtype="bfloat16", quantize=quantize, **settings)
+            generate(engine, MIXED, 4, sampling=Sampling(top_k=20, top_p=0.9, repetition_penalty=1.2))
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="here every other test runs the portable kernels")
+def test_the_portable_kernels_equal_transformers(tmp_path, monkeypatch):
+    monkeypatch.setenv("CXX", "g++ -mno-avx")
+    assert library.Kernels(torch.float32, EngineOptions(cache_dir=tmp_path)).lanes == 4
+    check_both_paths(tmp_path, monkeypatch)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="the sanitizer is loaded by LD_PRELOAD")
+def test_the_sanitizers_find_nothing_in_a_parity_run_but_do_find_a_planted_overrun(tmp_path):
+    # ASan must be a process's first library, and it needs libstdc++ from the start in order to follow exceptions.
+    preloaded = [
+        subprocess.check_output(["g++", f"-print-file-name={name}"], text=True).strip()
+        for name in ("libasan.so", "libstdc++.so")
+    ]
+    variables = {"CXX": SANITIZED, "LD_PRELOAD": " ".join(preloaded), "ASAN_OPTIONS": "detect_leaks=0"}
+    command = [sys.executable, "-m", __name__, tmp_path]
+    result = subprocess.run(command, env=os.environ | variables, capture_output=True, text=True, check=False)
+    before, passed, after = result.stderr.partition(PASSED)
+    assert passed, before
+    assert [b"__ubsan_handle" in file.read_bytes() for file in tmp_path.glob("kernels/*.so")] == [True, True]
+    assert "AddressSanitizer: heap-buffer-overflow" in after
+    assert "READ of size" in after
+    assert "run_embedding" in after
+
+
+def run_sanitized(scratch):
+    patches = pytest.MonkeyPatch()
+    patches.setattr(build, "_FLAGS", [*build._FLAGS, "-O1"])  # With sanitizers, -O3 is slow to compile.
+    # ASan guards the ends of heap blocks only, so each matrix and each layer's pages get a block of their own.
+    patches.setattr(packing, "_BLOCK_BYTES", 0)
+    for module in (attention, packing):
+        patches.setattr(module, "reserve", lambda size, **_: torch.zeros(size, dtype=torch.uint8))
+    check_both_paths(scratch, patches)
+    print(PASSED, file=sys.stderr, flush=True)
+
+    kernels = library.Kernels(torch.float32, EngineOptions(cache_dir=scratch))
+    matrix = packing.Packer(kernels, int8=False).pack(torch.ones(32, 8))
+    matrix.struct.rows += 1
+    kernels.embed(matrix.struct, torch.tensor([32]))
+
+
+if __name__ == "__main__":
+    run_sanitized(Path(sys.argv[1]))
