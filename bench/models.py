@@ -74,7 +74,7 @@ def linear_bytes(folder: Path, quantize: str | None) -> int:
     """Of the layers' linear weights as a worker holds them, with their scales."""
     options = EngineOptions(device="cpu", quantize=quantize)
     weights = Weights(Checkpoint.of(folder), AutoModelForCausalLM, options, lambda _: None)
-    placement = place(weights.outline.config, options, Fallbacks(options.path), wants_kernels=True)
+    placement = place(weights.meta_model.config, options, Fallbacks(options.path), wants_kernels=True)
     assert placement.kernels
     packer, total = Packer(placement.kernels, int8=placement.kernels_quantize), 0
     for layer in weights.read(placement).get_decoder().modules():

@@ -72,7 +72,7 @@ def measure_shape(
     loads = [(count, GREEDY) for count in batches] + [(count, SAMPLED) for count in batches[:2]]
     steps = [[measure.decode_step(engine, count, sizes, how) for _ in range(sizes.rounds)] for count, how in loads]
     products = measure.products(model, sizes)
-    _, *turns = [(measure.prefill(engine, sizes), products()) for _ in range(sizes.rounds + 1)]
+    _, *pairs = [(measure.prefill(engine, sizes), products()) for _ in range(sizes.rounds + 1)]
     del engine, products
     release_memory()
 
@@ -84,7 +84,7 @@ def measure_shape(
         theirs = measure.generate_step(model, count, sizes) if how is GREEDY and count in batches[:2] else None
         peer = [f"{1000 * theirs:.1f}", f"{theirs / ours:.1f}x"] if theirs else ["", ""]
         rows.append([*row, f"{1000 * floor:.2f}", f"{floor / ours:.0%}", *peer])
-    prefills, alone = (list(values) for values in zip(*turns, strict=True))
+    prefills, alone = (list(values) for values in zip(*pairs, strict=True))
     ours, theirs = statistics.median(prefills), measure.generate_prefill(model, sizes)
     shares = [f"{statistics.median(alone) / ours:.0%}", f"{1000 * theirs:.1f}", f"{theirs / ours:.2f}x"]
     return rows, [name, str(sizes.prefill), milliseconds(prefills), milliseconds(alone), *shares], start

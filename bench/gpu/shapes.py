@@ -35,7 +35,7 @@ def random_model(config: Any, device: str, dtype: torch.dtype) -> Any:
 
 class _InMemory(Weights):
     def __init__(self, model: PreTrainedModel) -> None:
-        self._model, self.outline, self.report = model, model, lambda _: None
+        self._model, self.meta_model, self.report = model, model, lambda _: None
 
     def read(self, placement: Placement, *, unused: tuple[str, ...] = ()) -> PreTrainedModel:
         return self._model

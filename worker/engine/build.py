@@ -42,7 +42,7 @@ def load_engine(checkpoint: Checkpoint, options: EngineOptions, sample: list[int
 def _load_generating(
     checkpoint: Checkpoint, weights: Weights, options: EngineOptions, sample: list[int], fallbacks: Fallbacks
 ) -> Engine:
-    config = weights.outline.config
+    config = weights.meta_model.config
     context_length = context_limit(config.get_text_config(), options.max_model_len)
     if options.engine != "stock":
         weights.report("preparing kernels")
@@ -88,7 +88,7 @@ def _load_stock(
     context_length: int,
     sample: list[int],
 ) -> StockEngine:
-    config, decoder_start = weights.outline.config, []
+    config, decoder_start = weights.meta_model.config, []
     if config.is_encoder_decoder:
         # Older checkpoints keep these in config.json, from which the config's class drops them.
         saved = read_json(checkpoint.folder / "generation_config.json") or read_json(checkpoint.folder / "config.json")

@@ -68,8 +68,8 @@ class Constraint(Protocol):
     def count_allowed(self, tokens: list[int]) -> int:
         """How many of them, from the first, may follow."""
 
-    def guess(self, otherwise: list[int]) -> list[int]:
-        """The tokens that are all but bound to follow, or else as many of `otherwise` as may."""
+    def draft(self, otherwise: list[int]) -> list[int]:
+        """Tokens to speculate on: those that the grammar forces next, or else the allowed start of `otherwise`."""
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,6 @@
 """The stock engine: any model that transformers can generate with, on its own forward pass and its own cache.
 
-Sequences take turns, a token each, so replies stream side by side but share no arithmetic.
+Sequences are run round-robin, a token each, so replies stream side by side but are never batched.
 """
 
 from collections.abc import Generator, Hashable

@@ -51,7 +51,7 @@ class Original:
 
 
 def renamed(tensors: Tensors, rules: dict[str, str]) -> Tensors:
-    """Each pattern is replaced in turn."""
+    """Apply each of `rules` (pattern to replacement) to every name, in order."""
 
     def rename(name: str) -> str:
         for pattern, replacement in rules.items():

@@ -36,7 +36,7 @@ _START = ("[gMASK]", "<sop>")
 class _Converter(TikTokenConverter):
     @staticmethod
     def load_tiktoken_bpe(tiktoken_url: str) -> dict[bytes, int]:
-        """tiktoken's own reader keeps a copy under the path's name, which would outlive a change of the file."""
+        """tiktoken's own loader caches the file by its path, and would go on using that copy after a change."""
         words = Path(tiktoken_url).read_bytes().split()
         return {base64.b64decode(token): int(rank) for token, rank in zip(words[::2], words[1::2], strict=True)}
 

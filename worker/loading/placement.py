@@ -96,13 +96,13 @@ def place(config: Any, options: EngineOptions, fallbacks: Fallbacks, *, wants_ke
     return Placement(devices, dtype, kernels, saved_as or options.quantize, is_prequantized=bool(saved_as))
 
 
-def check_fit(outline: PreTrainedModel, file_bytes: int, placement: Placement, options: EngineOptions) -> None:
-    """`outline` is the model without its weights."""
+def check_fit(meta_model: PreTrainedModel, file_bytes: int, placement: Placement, options: EngineOptions) -> None:
+    """Raise NoRoomError if the weights will not fit on their devices."""
     is_as_saved = placement.is_prequantized and not _is_widened(placement)
-    needed = file_bytes if is_as_saved else _weight_bytes(outline, placement)
-    if placement.kernels_quantize and file_bytes and outline.config.dtype not in (None, placement.dtype):
+    needed = file_bytes if is_as_saved else _weight_bytes(meta_model, placement)
+    if placement.kernels_quantize and file_bytes and meta_model.config.dtype not in (None, placement.dtype):
         # Weights of another type are converted whole before they are packed; those of this type stay in their file.
-        needed = outline.num_parameters() * placement.dtype.itemsize
+        needed = meta_model.num_parameters() * placement.dtype.itemsize
     room = sum(_room(device, options, is_split=placement.is_split) for device in placement.devices)
     if needed > room:
         where, numerics = placement.labels
@@ -202,12 +202,12 @@ def _is_widened(placement: Placement) -> bool:
     return placement.quantization == "fp8" and not (is_on_gpu and torch.cuda.get_device_capability() >= (8, 9))
 
 
-def _weight_bytes(outline: PreTrainedModel, placement: Placement) -> int:
-    head, bits = outline.get_output_embeddings(), _BITS.get(placement.quantization or "")
-    packed = outline.get_decoder() if placement.kernels_quantize else outline  # Our kernels leave a vision tower.
+def _weight_bytes(meta_model: PreTrainedModel, placement: Placement) -> int:
+    head, bits = meta_model.get_output_embeddings(), _BITS.get(placement.quantization or "")
+    packed = meta_model.get_decoder() if placement.kernels_quantize else meta_model  # Our kernels leave a vision tower.
     linears = [module for module in packed.modules() if isinstance(module, torch.nn.Linear) and module is not head]
     narrow = sum(module.weight.numel() for module in linears) if bits else 0
-    wide = sum(parameter.numel() for parameter in outline.parameters()) - narrow
+    wide = sum(parameter.numel() for parameter in meta_model.parameters()) - narrow
     return int(wide * placement.dtype.itemsize + narrow * (bits or 0) / 8)
 
 

@@ -41,18 +41,19 @@ class Weights:
 
     def __init__(self, checkpoint: Checkpoint, auto_class: Any, options: EngineOptions, report: Report) -> None:
         self._checkpoint, self._options, self.report = checkpoint, options, report
+        # The model's modules and shapes, without any weights in memory.
         with torch.device("meta"):
-            self.outline = auto_class.from_config(self._config(), trust_remote_code=options.trust_remote_code)
+            self.meta_model = auto_class.from_config(self._config(), trust_remote_code=options.trust_remote_code)
 
     def read(self, placement: Placement, *, unused: tuple[str, ...] = ()) -> PreTrainedModel:
         """Weights whose names begin with one of `unused` may be missing."""
         checkpoint, file_bytes = self._checkpoint, sum(shard.stat().st_size for shard in self._checkpoint.shards)
-        check_fit(self.outline, file_bytes, placement, self._options)
+        check_fit(self.meta_model, file_bytes, placement, self._options)
         if file_bytes < os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE / 2:
             self._read_ahead()
         previous_hook = transformers_logging.set_tqdm_hook(self._follow)
         try:
-            model, found = type(self.outline).from_pretrained(
+            model, found = type(self.meta_model).from_pretrained(
                 None if checkpoint.tensors else checkpoint.folder,
                 config=self._config(),
                 state_dict=checkpoint.tensors() if checkpoint.tensors else None,
@@ -65,9 +66,9 @@ class Weights:
         finally:
             transformers_logging.set_tqdm_hook(previous_hook)
         # transformers fills these at random, and the model would still generate.
-        if missing := sorted(key for key in found["missing_keys"] if not key.startswith(unused)):
+        if missing := sorted(name for name in found["missing_keys"] if not name.startswith(unused)):
             raise FatalError(f"The checkpoint lacks {len(missing)} of the model's weights, such as {missing[0]}.")
-        if mismatched := sorted(key for key, *_ in found["mismatched_keys"]):
+        if mismatched := sorted(name for name, *_ in found["mismatched_keys"]):
             raise FatalError(f"The checkpoint's {mismatched[0]} does not have the shape that its config.json gives.")
         model.requires_grad_(False).eval()
         if not placement.is_split and model.device != placement.device:

@@ -14,7 +14,7 @@ from shared.settings import WorkerSettings
 from worker.engine.files import Checkpoint, read_json
 from worker.engine.protocol import Sampling
 from worker.loading.weights import is_multimodal, read_config
-from worker.text.processor import ImageReader, load_processor
+from worker.text.processor import ImagePreprocessor, load_processor
 from worker.text.profile import TextProfile
 from worker.text.templates import jinja_template, joined
 from worker.text.vocabulary import Vocabulary
@@ -40,7 +40,7 @@ def load_profile(folder: Path, settings: WorkerSettings, chat_template: str | No
     # Publishers put the end of a turn in any one of these.
     ends = [tokenizer.eos_token_id, saved.get("eos_token_id"), generation.get("eos_token_id")]
     source = chat_template or (processor and processor.chat_template) or tokenizer.chat_template
-    images = processor and ImageReader(
+    images = processor and ImagePreprocessor(
         processor, max_pixels=settings.max_image_pixels, max_tiles=settings.max_image_tiles
     )
     return TextProfile(

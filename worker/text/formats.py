@@ -10,9 +10,9 @@ from operator import getitem
 from typing import Any
 
 from worker.text.parts import Parts
-from worker.text.scanner import Reading, Scanner, parsed
+from worker.text.scanner import Parsing, Scanner, parsed
 
-_ARGUMENT_KEYS = ("arguments", "parameters")
+_ARGUMENT_FIELDS = ("arguments", "parameters")
 # Qwen's templates show past arguments as Python writes them, so its models write them so too.
 _PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}
 
@@ -20,7 +20,7 @@ _PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}
 @dataclass(frozen=True)
 class Format:
     name: str
-    read: Callable[[Scanner, Parts], Reading[None]]
+    parse: Callable[[Scanner, Parts], Parsing[None]]
     # What it reads that may be a special token, which a reply's text otherwise leaves out.
     markers: tuple[str, ...]
     # A forced call is: opening, head, arguments, tail, then any more after `between`, then closing.
@@ -36,18 +36,18 @@ class Format:
     ends: tuple[str, ...] = ()
 
 
-def _json_call(reply: Scanner, parts: Parts, *, must_be_known: bool = False) -> Reading[bool]:
+def _json_call(reply: Scanner, parts: Parts, *, must_be_known: bool = False) -> Parsing[bool]:
     """`{"name": …, "arguments": {…}}`. If that is not what comes next, nothing is read."""
     start, name, early = reply.at, None, None
     is_open = yield from reply.take("{")
     while is_open and (yield from reply.peek()) == '"':
-        key = yield from reply.json_value()
+        field = yield from reply.json_value()
         yield from reply.take(":")
-        if key in _ARGUMENT_KEYS and name and (yield from reply.peek()) == "{":
+        if field in _ARGUMENT_FIELDS and name and (yield from reply.peek()) == "{":
             yield from reply.json_text(parts.arguments)
-        elif key in _ARGUMENT_KEYS:
+        elif field in _ARGUMENT_FIELDS:
             early = yield from reply.json_value()
-        elif key == "name" and not name:
+        elif field == "name" and not name:
             name = yield from reply.json_value()
             if not isinstance(name, str) or (must_be_known and name not in parts.schemas):
                 name = None
@@ -65,12 +65,12 @@ def _json_call(reply: Scanner, parts: Parts, *, must_be_known: bool = False) -> 
     return True
 
 
-def _named_call(reply: Scanner, parts: Parts, name: str) -> Reading[None]:
+def _named_call(reply: Scanner, parts: Parts, name: str) -> Parsing[None]:
     parts.begin_call(name)
     yield from reply.json_text(parts.arguments)
 
 
-def _tagged_call(reply: Scanner, parts: Parts) -> Reading[bool]:
+def _tagged_call(reply: Scanner, parts: Parts) -> Parsing[bool]:
     """Each argument in tags of its own, as GLM-4.5 and Qwen3-Coder write them."""
     start = reply.at
     text, is_closed = yield from reply.gather("</tool_call>")
@@ -81,16 +81,16 @@ def _tagged_call(reply: Scanner, parts: Parts) -> Reading[bool]:
     name = named[1] or named[2]
     pairs = re.findall(r"<arg_key>(.*?)</arg_key>\s*<arg_value>(.*?)</arg_value>", text, re.DOTALL)
     pairs += re.findall(r"<parameter=(.*?)>\n?(.*?)\n?</parameter>", text, re.DOTALL)
-    arguments = {key: _typed(value, parts.schemas.get(name), key) for key, value in pairs}
+    arguments = {field: _typed(value, parts.schemas.get(name), field) for field, value in pairs}
     parts.begin_call(name)
     parts.arguments(json.dumps(arguments, ensure_ascii=False))
     return True
 
 
-def _typed(value: str, schema: Any, key: str) -> Any:
+def _typed(value: str, schema: Any, field: str) -> Any:
     """Only the tool's schema can tell the text "1" from the number."""
     try:
-        own = schema["properties"][key]
+        own = schema["properties"][field]
         options = [_followed(option, schema) for option in own.get("anyOf") or own.get("oneOf") or [own]]
         is_text = any("string" in option.get("type", "") or value in option.get("enum", ()) for option in options)
     except (LookupError, TypeError, AttributeError):
@@ -102,7 +102,7 @@ def _followed(option: Any, root: Any) -> Any:
     return reduce(getitem, option["$ref"].split("/")[1:], root) if "$ref" in option else option
 
 
-def _read_hermes(reply: Scanner, parts: Parts) -> Reading[None]:
+def _parse_hermes(reply: Scanner, parts: Parts) -> Parsing[None]:
     while (yield from reply.until("<tool_call>", into=parts.text)):
         if (yield from _json_call(reply, parts)):
             yield from reply.take("</tool_call>")
@@ -110,7 +110,7 @@ def _read_hermes(reply: Scanner, parts: Parts) -> Reading[None]:
             parts.text("<tool_call>")
 
 
-def _read_llama3(reply: Scanner, parts: Parts) -> Reading[None]:
+def _parse_llama3(reply: Scanner, parts: Parts) -> Parsing[None]:
     while True:
         while (yield from _json_call(reply, parts, must_be_known=True)):
             yield from reply.take(";")
@@ -118,7 +118,7 @@ def _read_llama3(reply: Scanner, parts: Parts) -> Reading[None]:
             return
 
 
-def _read_mistral(reply: Scanner, parts: Parts) -> Reading[None]:
+def _parse_mistral(reply: Scanner, parts: Parts) -> Parsing[None]:
     while (yield from reply.until("[TOOL_CALLS]", into=parts.text)):
         if (yield from reply.take("[")):
             while (yield from _json_call(reply, parts)):
@@ -132,7 +132,7 @@ def _read_mistral(reply: Scanner, parts: Parts) -> Reading[None]:
                 parts.text(head)
 
 
-def _read_glm4(reply: Scanner, parts: Parts) -> Reading[None]:
+def _parse_glm4(reply: Scanner, parts: Parts) -> Parsing[None]:
     """A turn whose first line is a tool's name is a call."""
     while True:
         if line := (yield from reply.take(*(f"{name}\n" for name in parts.schemas))):
@@ -142,7 +142,7 @@ def _read_glm4(reply: Scanner, parts: Parts) -> Reading[None]:
             return
 
 
-def _read_harmony(reply: Scanner, parts: Parts) -> Reading[None]:
+def _parse_harmony(reply: Scanner, parts: Parts) -> Parsing[None]:
     while True:
         header, marker = yield from reply.gather("<|message|>")
         if not marker:
@@ -157,7 +157,7 @@ def _read_harmony(reply: Scanner, parts: Parts) -> Reading[None]:
 
 HERMES = Format(
     "Hermes",
-    _read_hermes,
+    _parse_hermes,
     markers=("<tool_call>", "</tool_call>", "<arg_key>", "</arg_key>", "<arg_value>", "</arg_value>"),
     opening="<tool_call>",
     head='\n{"name": "NAME", "arguments": ',
@@ -166,7 +166,7 @@ HERMES = Format(
 )
 LLAMA3 = Format(
     "Llama 3",
-    _read_llama3,
+    _parse_llama3,
     markers=("<|python_tag|>",),
     opening="",
     head='{"name": "NAME", "parameters": ',
@@ -175,7 +175,7 @@ LLAMA3 = Format(
 )
 MISTRAL = Format(
     "Mistral",
-    _read_mistral,
+    _parse_mistral,
     markers=("[TOOL_CALLS]", "[CALL_ID]", "[ARGS]"),
     opening="[TOOL_CALLS]",
     head="NAME[ARGS]",
@@ -186,7 +186,7 @@ _MISTRAL_LISTS = dataclasses.replace(
 )
 GLM4 = Format(
     "GLM-4",
-    _read_glm4,
+    _parse_glm4,
     markers=("<|assistant|>",),
     opening="",
     head="NAME\n",
@@ -195,7 +195,7 @@ GLM4 = Format(
 )
 HARMONY = Format(
     "Harmony",
-    _read_harmony,
+    _parse_harmony,
     markers=("<|start|>", "<|channel|>", "<|constrain|>", "<|message|>", "<|end|>", "<|call|>"),
     opening="<|channel|>commentary to=functions.",
     head="NAME <|constrain|>json<|message|>",

@@ -46,9 +46,9 @@ class Grammar:
             count < len(tokens) and tokens[count] in self._ends and bool(self.allowed(tokens[:count])[tokens[count]])
         )
 
-    def guess(self, otherwise: list[int]) -> list[int]:
-        guesses = self._matcher.compute_ff_tokens() or otherwise[: self.count_allowed(otherwise)]
-        return [] if self._ends.intersection(guesses) else guesses
+    def draft(self, otherwise: list[int]) -> list[int]:
+        draft = self._matcher.compute_ff_tokens() or otherwise[: self.count_allowed(otherwise)]
+        return [] if self._ends.intersection(draft) else draft
 
     def _mask_after(self, tokens: list[int], compute: Callable[[], bytes]) -> bytes:
         self._matcher.consume_tokens(tokens)

@@ -8,7 +8,7 @@ from shared.chunks import Delta
 from shared.jobs import Job
 from worker.text.formats import Format
 from worker.text.parts import Parts
-from worker.text.scanner import Reading, Scanner
+from worker.text.scanner import Parsing, Scanner
 
 
 class Parser:
@@ -17,23 +17,23 @@ class Parser:
         self.parts = Parts(job)
         self.markers = own.markers
         self._reply = Scanner()
-        self._reading = self._read(own, is_thinking)
+        self._parsing = self._parse(own, is_thinking)
 
     def feed(self, text: str, *, is_last: bool) -> Delta:
         self._reply.text += text
         self._reply.has_ended = is_last
-        next(self._reading, None)
+        next(self._parsing, None)
         return self.parts.take(is_last=is_last)
 
-    def _read(self, own: Format, is_thinking: bool) -> Reading[None]:
+    def _parse(self, own: Format, is_thinking: bool) -> Parsing[None]:
         reply, parts = self._reply, self.parts
         if own.answer_start:  # Such a format marks every part of a reply itself.
-            return (yield from own.read(reply, parts))
+            return (yield from own.parse(reply, parts))
         if own.thought and (is_thinking or (yield from reply.take(own.thought[0]))):
             yield from reply.until(own.thought[1], into=parts.reasoning)
             parts.trim_start()
         if parts.schemas:
-            yield from own.read(reply, parts)
+            yield from own.parse(reply, parts)
         else:
             yield from reply.until(into=parts.text)
 

@@ -25,7 +25,7 @@ def load_processor(folder: Path, config: Any, **options: bool) -> Any:
     return images_only.from_pretrained(folder, **options)
 
 
-class ImageReader:
+class ImagePreprocessor:
     def __init__(self, processor: Any, *, max_pixels: int, max_tiles: int) -> None:
         self._processor, self._max_pixels, self._max_tiles = processor, max_pixels, max_tiles
         self._placeholder = str(getattr(processor, "image_token", ""))

@@ -11,7 +11,7 @@ from worker.text.grammar import Grammars
 from worker.text.vocabulary import Vocabulary
 
 if TYPE_CHECKING:  # It imports transformers, which takes seconds.
-    from worker.text.processor import ImageReader
+    from worker.text.processor import ImagePreprocessor
 
 
 @dataclass(frozen=True)
@@ -42,7 +42,7 @@ class TextProfile:
     frames_chat: bool = False
     # False where an encoder reads the prompt, and the reply is a text of its own.
     continues_prompt: bool = True
-    images: "ImageReader | None" = None
+    images: "ImagePreprocessor | None" = None
     # Goes before each text that is embedded.
     pooling_prefix: str = ""
     template_source: str = ""

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 from worker.text.stops import start_of_partial
 
 T = TypeVar("T")
-Reading = Generator[None, None, T]
+Parsing = Generator[None, None, T]
 Sink = Callable[[str], object]
 
 
@@ -18,7 +18,7 @@ class Scanner:
         self.at = 0
         self.has_ended = False
 
-    def until(self, *markers: str, into: Sink = len) -> Reading[str | None]:
+    def until(self, *markers: str, into: Sink = len) -> Parsing[str | None]:
         """Pass on all that comes before the next of `markers`, and say which that was. None at the end."""
         while True:
             rest = self.text[self.at :]
@@ -34,12 +34,12 @@ class Scanner:
                 return None
             yield
 
-    def gather(self, *markers: str) -> Reading[tuple[str, str | None]]:
+    def gather(self, *markers: str) -> Parsing[tuple[str, str | None]]:
         parts: list[str] = []
         marker = yield from self.until(*markers, into=parts.append)
         return "".join(parts), marker
 
-    def take(self, *markers: str) -> Reading[str | None]:
+    def take(self, *markers: str) -> Parsing[str | None]:
         """Step over one of `markers` if it comes next, white space aside."""
         while True:
             rest = self.text[self.at :].lstrip()
@@ -50,13 +50,13 @@ class Scanner:
                 return None
             yield
 
-    def peek(self) -> Reading[str]:
+    def peek(self) -> Parsing[str]:
         """The next character that is not white space, or nothing at the end."""
         while not (rest := self.text[self.at :].lstrip()) and not self.has_ended:
             yield
         return rest[:1]
 
-    def json_text(self, into: Sink) -> Reading[None]:
+    def json_text(self, into: Sink) -> Parsing[None]:
         """Pass on one JSON value. Only its quotes and brackets are looked at."""
         yield from self.peek()
         self.at = len(self.text) - len(self.text[self.at :].lstrip())
@@ -79,7 +79,7 @@ class Scanner:
                 return
             yield
 
-    def json_value(self) -> Reading[Any]:
+    def json_value(self) -> Parsing[Any]:
         """None if it is broken."""
         parts: list[str] = []
         yield from self.json_text(parts.append)

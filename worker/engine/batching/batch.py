@@ -46,7 +46,7 @@ class Batch:
             if sequence.pending_row is not None and span.end == sequence.length:
                 pending[len(ids)] = sequence.pending_row
                 ids.append(0)
-            ids += span.guesses
+            ids += span.draft
             span_starts.append(len(ids))
 
         width = max((len(span.sequence.pages) for span in spans), default=0)

@@ -35,10 +35,10 @@ def load_batching(
     fallbacks: Fallbacks,
 ) -> BatchingEngine:
     """Raises UnsupportedError for a model that it cannot run rightly."""
-    config = weights.outline.config
+    config = weights.meta_model.config
     if is_multimodal(config):
         check_separable(config, needs_images=options.vision)
-    check_class(weights.outline)
+    check_class(weights.meta_model)
     paths = paths_for(config.get_text_config(), options, placement)
     loaded = _Loaded(weights, placement, options, context_length, sample)
     path, paged, kernels = _first_that_works(paths, loaded, fallbacks)
@@ -67,7 +67,7 @@ def load_batching(
 
 
 class _Loaded:
-    """A checkpoint in memory, which each path in turn can try."""
+    """A checkpoint in memory, on which the paths are tried one after another."""
 
     def __init__(
         self, weights: Weights, placement: Placement, options: EngineOptions, context_length: int, sample: list[int]

@@ -14,7 +14,8 @@ class Scheduler:
     def __init__(
         self, pool: PagePool, *, page_size: int, budget: int, context_length: int, spare_rows: int, tile_budget: int = 1
     ) -> None:
-        """Guesses fill a step up to `spare_rows` tokens: so few cost little more than one, as weights are read once."""
+        """`budget` is the most tokens in a step, and `tile_budget` the most image tiles. Draft tokens fill a step up to
+        `spare_rows` tokens: a step that small is bound by reading the weights, so they are nearly free."""
         self.pool = pool
         self.is_starved = False
         self._page_size = page_size
@@ -56,17 +57,18 @@ class Scheduler:
             # Shared at once: each layer writes all of a step's keys before it reads any, so the choices of one
             # prompt compute it only once.
             self._share_full_pages(sequence, min(start + count, len(sequence.tokens)))
-        if limit := self._guess_limit(len(spans), self._budget - budget):
+        if limit := self._draft_limit(len(spans), self._budget - budget):
             for span in spans:
-                self._add_guesses(span, limit)
+                self._add_draft(span, limit)
         return spans
 
     def schedule_after(self, running: list[Span]) -> list[Span]:
         """The step after one whose tokens are still on the device; or nothing, if it has to wait for them."""
-        may_guess = self._guess_limit(len(running), len(running)) > 0
+        may_draft = self._draft_limit(len(running), len(running)) > 0
         for span in running:
-            # How many guesses hold decides where a sequence goes on, and a grammar guesses from its last token.
-            if span.guesses or span.sequence.is_scoring_prompt or (may_guess and span.sequence.request.constraint):
+            # These need the step's result first. The next position depends on how much of a draft is accepted, and a
+            # grammar drafts from the last token.
+            if span.draft or span.sequence.is_scoring_prompt or (may_draft and span.sequence.request.constraint):
                 return []
         row = 0
         for span in running:
@@ -75,7 +77,7 @@ class Scheduler:
                 span.sequence.pending_row, row = row, row + 1
         return self.schedule()
 
-    def _guess_limit(self, num_spans: int, num_tokens: int) -> int:
+    def _draft_limit(self, num_spans: int, num_tokens: int) -> int:
         return 0 if self._waiting or not num_spans else max(self._spare_rows - num_tokens, 0) // num_spans
 
     def _next(self, index: int) -> Sequence | None:
@@ -121,15 +123,15 @@ class Scheduler:
         self.pool.release(sequence.pages)
         del sequence.pages[:]
 
-    def _add_guesses(self, span: Span, limit: int) -> None:
+    def _add_draft(self, span: Span, limit: int) -> None:
         sequence = span.sequence
         if span.end == sequence.length and not sequence.is_scoring_prompt:
             limit, num_pending = min(limit, self._context_length - span.end), span.end - len(sequence.tokens)
-            guesses = sequence.lookup.guess(sequence.tokens, limit + num_pending)[num_pending:]
+            draft = sequence.lookup.propose(sequence.tokens, limit + num_pending)[num_pending:]
             if constraint := sequence.request.constraint:
-                guesses = [] if num_pending else constraint.guess(guesses)[:limit]
-            if self._grow(sequence, span.end + len(guesses)):
-                span.guess(guesses)
+                draft = [] if num_pending else constraint.draft(draft)[:limit]
+            if self._grow(sequence, span.end + len(draft)):
+                span.set_draft(draft)
 
     def _share_full_pages(self, sequence: Sequence, num_tokens: int) -> None:
         num_full = num_tokens // self._page_size

@@ -53,16 +53,16 @@ class _Text(NamedTuple):
 _Step = list[tuple[Span, _Text]]
 
 
-class _Reader:
-    """A sequence that reads one of the texts."""
+class _Probe:
+    """A test sequence, which is fed one of the texts a span at a time."""
 
     def __init__(self, text: _Text, pages: Iterator[int], length: int) -> None:
         self.text, self.position, self._length = text, 0, length
         self._sequence = Sequence(Request(None, text.tokens[:length], adapter=text.adapter))
         self._sequence.pages.extend(islice(pages, -(-length // _PAGE)))
 
-    def read(self, count: int, *, wanted: int | None = None) -> tuple[Span, _Text]:
-        """The next tokens, with logits for the last `wanted` of them. Past its end, it reads its last ones again."""
+    def advance(self, count: int, *, wanted: int | None = None) -> tuple[Span, _Text]:
+        """A span of the next `count` tokens, with logits for the last `wanted`. At the end it repeats the last."""
         self.position = min(self.position + count, self._length)
         span = Span(self._sequence, self.position - count, self.position)
         span.wanted = range(span.end - (count if wanted is None else wanted), span.end)
@@ -131,28 +131,28 @@ class SelfCheck:
     def _plain_steps(self, shift: int) -> Iterator[_Step]:
         """Three sequences of different lengths: prefill, then prefill beside decode, then decode alone."""
         length, texts, pages = self.length, self._texts(shift, has_adapter=True), _shuffled(self.num_pages())
-        long, middle, short = map(_Reader, texts, [pages] * 3, (length, length - 2, 5))
-        yield [long.read(3), middle.read(length - 5), short.read(2)]
-        yield [middle.read(1), long.read(length - 5), short.read(1)]
-        yield [short.read(1), middle.read(1), long.read(1)]
-        yield [long.read(1), short.read(1), middle.read(1)]
+        long, middle, short = map(_Probe, texts, [pages] * 3, (length, length - 2, 5))
+        yield [long.advance(3), middle.advance(length - 5), short.advance(2)]
+        yield [middle.advance(1), long.advance(length - 5), short.advance(1)]
+        yield [short.advance(1), middle.advance(1), long.advance(1)]
+        yield [long.advance(1), short.advance(1), middle.advance(1)]
 
     def _graph_steps(self, sizes: list[StepSize], shift: int) -> Iterator[_Step]:
         """For each graph, a step that fills it: three sequences that decode, and new ones for the rest."""
         for has_adapter in sorted({size.has_adapters for size in sizes}):
             pages = _shuffled(self.num_pages(max(size.tokens for size in sizes)))
-            readers = [_Reader(text, pages, self.length) for text in self._texts(shift, has_adapter=has_adapter)]
-            yield [one.read(self.length * part // 8, wanted=1) for one, part in zip(readers, (6, 5, 1), strict=True)]
+            probes = [_Probe(text, pages, self.length) for text in self._texts(shift, has_adapter=has_adapter)]
+            yield [one.advance(self.length * part // 8, wanted=1) for one, part in zip(probes, (6, 5, 1), strict=True)]
             free = list(pages)
-            yield from (self._filling(size, readers, iter(free)) for size in sizes if size.has_adapters == has_adapter)
+            yield from (self._filling(size, probes, iter(free)) for size in sizes if size.has_adapters == has_adapter)
 
-    def _filling(self, size: StepSize, readers: list[_Reader], pages: Iterator[int]) -> _Step:
+    def _filling(self, size: StepSize, probes: list[_Probe], pages: Iterator[int]) -> _Step:
         longest = self.length if size.has_prefill else _SHORT_SPAN
-        step = [reader.read(1) for reader in readers[: size.tokens]]
+        step = [probe.advance(1) for probe in probes[: size.tokens]]
         counts = [min(longest, size.tokens - done) for done in range(len(step), size.tokens, longest)]
         wanted = max((size.wanted - len(step)) // max(len(counts), 1), 1)
-        for count, reader in zip(counts, cycle(readers)):
-            step.append(_Reader(reader.text, pages, count).read(count, wanted=min(wanted, count)))
+        for count, probe in zip(counts, cycle(probes)):
+            step.append(_Probe(probe.text, pages, count).advance(count, wanted=min(wanted, count)))
         return step
 
     def _run_reference(self, model: PreTrainedModel, texts: list[list[int]], adapter: str | None) -> list[_Text]:

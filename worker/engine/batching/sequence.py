@@ -56,15 +56,15 @@ class Sequence:
 
 
 class Span:
-    """The part of a sequence that one step computes: `tokens[start:end]`, then any guesses at what follows."""
+    """The part of a sequence that one step computes: `tokens[start:end]`, then any draft tokens."""
 
-    __slots__ = ("end", "guesses", "sequence", "start", "wanted")
+    __slots__ = ("draft", "end", "sequence", "start", "wanted")
 
     def __init__(self, sequence: Sequence, start: int, end: int) -> None:
         self.sequence, self.start, self.end = sequence, start, end
-        self.guesses: list[int] = []
+        self.draft: list[int] = []
         # The positions whose logits are needed.
         self.wanted = range(max(start, sequence.first_wanted), end)
 
-    def guess(self, tokens: list[int]) -> None:
-        self.guesses, self.wanted = tokens, range(self.wanted.start, self.end + len(tokens))
+    def set_draft(self, tokens: list[int]) -> None:
+        self.draft, self.wanted = tokens, range(self.wanted.start, self.end + len(tokens))

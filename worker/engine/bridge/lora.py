@@ -18,7 +18,7 @@ from worker.engine.batching.batch import Batch, Ints
 from worker.engine.batching.transfer import upload
 from worker.engine.files import adapter_weights, read_json, read_tensors
 
-_KEY = re.compile(r"base_model\.model\.(?P<module>.+)\.lora_(?P<half>[AB])\.weight")
+_WEIGHT_NAME = re.compile(r"base_model\.model\.(?P<module>.+)\.lora_(?P<half>[AB])\.weight")
 _OTHER_METHODS = ("use_dora", "alora_invocation_tokens", "layer_replication", "use_qalora")
 _PLAIN_STARTS = (True, False, "gaussian", "eva", "orthogonal")
 NO_ADAPTER = -1
@@ -132,11 +132,11 @@ def _read(name: str, folder: Path) -> Pairs:
     if (start := config.get("init_lora_weights", True)) not in _PLAIN_STARTS:
         raise FatalError(f"The adapter {name} was started by {start}, which changes the base model; merge it instead.")
     halves: dict[str, dict[str, torch.Tensor]] = {}
-    for key, tensor in read_tensors(adapter_weights(folder)).items():
-        if not (parts := _KEY.fullmatch(key)):
-            raise FatalError(f"The adapter {name} holds {key}, and only plain LoRA is served; merge it instead.")
+    for weight, tensor in read_tensors(adapter_weights(folder)).items():
+        if not (parts := _WEIGHT_NAME.fullmatch(weight)):
+            raise FatalError(f"The adapter {name} holds {weight}, and only plain LoRA is served; merge it instead.")
         if not tensor.isfinite().all():  # It would spoil the rows of every other adapter in its step.
-            raise FatalError(f"The adapter {name} is damaged: its {key} is not finite.")
+            raise FatalError(f"The adapter {name} is damaged: its {weight} is not finite.")
         halves.setdefault(parts["module"], {})[parts["half"]] = tensor.to(torch.float32, copy=True)
     pairs = {}
     for path, half in halves.items():

@@ -1,4 +1,4 @@
-"""Runs a DecoderSpec on the CPU, as one native call a step."""
+"""Runs a DecoderSpec on the CPU, in one call of the kernels for each step."""
 
 import ctypes
 

@@ -12,7 +12,7 @@ from worker.engine.batching.batch import Batch, Ints, StepSize
 from worker.engine.cuda.kernels.attention import Blocks, Tile, choose_blocks
 from worker.engine.cuda.kernels.launch import gpu_of
 
-# A span this short, such as a token and its guesses, is bound by reading keys. It takes the decode tiles.
+# A span this short, such as a token and its draft, is bound by reading keys. It takes the decode tiles.
 MAX_DECODE_SPAN = 16
 
 

@@ -26,7 +26,7 @@ class Norm:
 
 @dataclass(frozen=True)
 class Rope:
-    """Rotary positions. Each frequency turns one pair of a head's values, and any further values are left alone."""
+    """Rotary positions. Each frequency rotates one pair of a head's values, and any further values are left alone."""
 
     dim: int
     frequencies: tuple[float, ...]

@@ -121,7 +121,7 @@ class LlamaCpp(Server):
         self._salts.add(request.salt)
         return vars(sampling) | {
             "prompt": request.prompt + request.output,
-            # It cannot keep caches apart, so once it serves several keys, no new reply starts from one.
+            # llama.cpp has no cache salts, so once it has seen two, a new reply may not use its prompt cache.
             "cache_prompt": len(self._salts) == 1 or bool(request.output),
             "seed": seed_of(request),
             "temperature": sampling.temperature if sampling.top_p else 0,
@@ -150,7 +150,7 @@ class LlamaCpp(Server):
 
 
 def _read_facts(file: Path) -> dict[str, Any]:
-    """The file's metadata, with the architecture's name left off its own keys."""
+    """The file's metadata, without the architecture's prefix (such as `llama.`) on the names."""
     try:
         metadata, _ = read_gguf_metadata(str(file))
     except Exception as error:

@@ -40,14 +40,14 @@ class LlamaProcess:
             start_new_session=True,  # Ctrl-C is for the worker, which still needs its child in order to drain.
             preexec_fn=dying_with_parent(signal.SIGKILL),
         )
-        self._reader = threading.Thread(target=self._read_log, name="llama-log", daemon=True)
-        self._reader.start()
+        self._log_thread = threading.Thread(target=self._read_log, name="llama-log", daemon=True)
+        self._log_thread.start()
 
     @property
     def death(self) -> str | None:
         if (status := self._process.poll()) is None:
             return None
-        self._reader.join(1)
+        self._log_thread.join(1)
         errors = (line for line in self._last_lines if re.search(r"error|failed|assert", line, re.IGNORECASE))
         cause = next((text for number, text in _CAUSES.items() if status == -number), None) or next(errors, None)
         return f"llama-server ended with {describe_exit(status)}" + (f": {cause[-300:].rstrip('.')}" if cause else "")

@@ -22,7 +22,7 @@ from worker.loading.weights import Weights
 def load_pooling(
     checkpoint: Checkpoint, weights: Weights, task: str, options: EngineOptions, sample: list[int], fallbacks: Fallbacks
 ) -> PoolingEngine:
-    config, folder = weights.outline.config, checkpoint.folder
+    config, folder = weights.meta_model.config, checkpoint.folder
     if options.dtype == "auto" and (options.device == "cpu" or not torch.cuda.is_available()):
         options = dataclasses.replace(options, dtype="float32")  # Vectors that are stored are compared for years.
     placement = place(config, options, fallbacks, wants_kernels=True)

@@ -42,10 +42,10 @@ class TokenCounts:
         self._copies: list[tuple[int, int]] = []
         # A row and a token, then the next row and token: numpy reads a flat list fastest.
         self._additions: list[int] = []
-        self._guesses: list[int] = []
+        self._draft_additions: list[int] = []
 
-    def row_for(self, sequence: Sequence, guesses: list[int]) -> int:
-        """Which row will hold the counts of its tokens and then `guesses`, after the next `update`."""
+    def row_for(self, sequence: Sequence, draft: list[int]) -> int:
+        """Which row will hold the counts of its tokens and then `draft`, after the next `update`."""
         if (held := self._held.get(sequence)) is None:
             held = self._take_row(), len(sequence.request.prompt)
             self._new.append((held[0], sequence.request.prompt))
@@ -53,12 +53,12 @@ class TokenCounts:
         for token in sequence.tokens[counted:]:
             self._additions += row, token
         self._held[sequence] = row, len(sequence.tokens)
-        if not guesses:
+        if not draft:
             return row
-        copy = self._take_row()  # A guess may be wrong, so it is counted apart.
+        copy = self._take_row()  # A draft may be rejected, so it is counted in a copy of the row.
         self._borrowed.append(copy)
         self._copies.append((copy, row))
-        self._guesses += [value for token in guesses for value in (copy, token)]
+        self._draft_additions += [value for token in draft for value in (copy, token)]
         return copy
 
     def update(self, logits: torch.Tensor) -> torch.Tensor:
@@ -73,9 +73,9 @@ class TokenCounts:
         if self._copies:
             copies, originals = upload(np.array(self._copies), logits.device).T
             self._table[copies] = self._table[originals]
-            self._count(self._guesses)
+            self._count(self._draft_additions)
         self._free += self._borrowed
-        self._new, self._additions, self._copies, self._guesses, self._borrowed = [], [], [], [], []
+        self._new, self._additions, self._copies, self._draft_additions, self._borrowed = [], [], [], [], []
         return self._table
 
     def forget(self, sequence: Sequence) -> None:

@@ -72,11 +72,11 @@ class _Rules:
         frequency, presence = sampling.frequency_penalty, sampling.presence_penalty
         is_penalized = repetition != 1 or frequency or presence
         if is_penalized or request.constraint:
-            guesses, mask = span.guesses[: position + 1 - span.end], NONE
+            draft, mask = span.draft[: position + 1 - span.end], NONE
             if request.constraint:
                 mask = len(self.masks)
-                self.masks.append(request.constraint.allowed_bits(guesses))
-            counted = counts.row_for(sequence, guesses) if is_penalized else NONE
+                self.masks.append(request.constraint.allowed_bits(draft))
+            counted = counts.row_for(sequence, draft) if is_penalized else NONE
             self.adjustments.append(Adjustment(row, counted, mask, repetition, frequency, presence))
 
 
@@ -158,12 +158,12 @@ def advance(span: Span, picks: list[Pick]) -> Output:
             sequence.is_scoring_prompt = False
             output.prompt_scores = sequence.prompt_scores
 
-    # The pick after a guess counts only if that guess is what was drawn, so guessing never changes the output.
+    # A draft token is accepted only if the sampler drew that same token, so speculation never changes the output.
     accepted = 0
-    while accepted < len(span.guesses) and picks[accepted].token == span.guesses[accepted]:
+    while accepted < len(span.draft) and picks[accepted].token == span.draft[accepted]:
         accepted += 1
-    if span.guesses:
-        sequence.lookup.learn(len(span.guesses), accepted)
+    if span.draft:
+        sequence.lookup.learn(len(span.draft), accepted)
     for token, score in picks[: accepted + 1]:
         output.tokens.append(token)
         if score:

@@ -153,7 +153,7 @@ def test_pages_lost_from_the_middle_of_a_gpus_longer_texts_are_rejected(smol, mo
 
 def test_a_model_whose_attention_scores_are_too_large_for_16_bits_is_not_held_to_a_reference_that_rounds_them(tmp_path):
     weights = load_file(file := write_tiny(tmp_path, "qwen2") / "model.safetensors")
-    for name in ("q_proj", "k_proj"):  # As in Qwen2's first layer. The last of each head hardly turns with position.
+    for name in ("q_proj", "k_proj"):  # As in Qwen2's first layer. The last of each head hardly rotates at all.
         weights[f"model.layers.0.self_attn.{name}.bias"][15::16] = 300
         weights[f"model.layers.0.self_attn.{name}.weight"][7::8] = 0
     save_file({name: tensor.clone() for name, tensor in weights.items()}, file)

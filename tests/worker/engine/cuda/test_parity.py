@@ -61,7 +61,7 @@ class EvenAfterOdd:
     def allowed_bits(self, after):
         return bytes([0x55 if [self.last, *after][-1] % 2 else 0xFF]) * 36
 
-    def guess(self, otherwise):
+    def draft(self, otherwise):
         return []
 
 

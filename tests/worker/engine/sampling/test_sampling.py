@@ -81,7 +81,7 @@ def test_frequency_grows_with_each_use_and_presence_does_not(tiny):
 
 
 @pytest.mark.parametrize("path", ["fused", "eager"])
-def test_running_counts_equal_a_count_of_the_whole_history_through_wrong_guesses_and_reused_rows(tiny, path):
+def test_running_counts_equal_a_count_of_the_whole_history_through_rejected_drafts_and_reused_rows(tiny, path):
     sampling = Sampling(temperature=0, repetition_penalty=1.05, frequency_penalty=0.3, presence_penalty=-1.5)
     engine, model = engine_for(tiny, path=path), reference_model(tiny)
 

@@ -1,7 +1,7 @@
 // Vectors as wide as the processor has, and the one inner loop that every product goes through.
 //
 // Each output is summed in the same order however many rows are computed together. A token's logits therefore do
-// not depend on its batch, on how its prompt was split, or on whether it was a speculative guess.
+// not depend on its batch, on how its prompt was split, or on whether it was a draft token.
 #pragma once
 #include <algorithm>
 #include <cmath>

@@ -31,8 +31,8 @@ class Team {
   // share in order, and then helps its neighbours, whose tasks may be larger or whose cores may be busy.
   template <class Body>
   INLINE void distribute(int64_t count, Body body) {
-    for (int turn = 0; turn < std::min(size, 4); turn++) {
-      const int owner = (rank + turn) % size;
+    for (int offset = 0; offset < std::min(size, 4); offset++) {
+      const int owner = (rank + offset) % size;
       const Range range = share_of(owner, count);
       for (int64_t task; (task = range.begin + taken(owner)++) < range.end;) body(task);
     }
