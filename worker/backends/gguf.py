@@ -19,8 +19,7 @@ def load(source: Source) -> tuple[Engine, TextProfile]:
     source.refuse_our_settings("a GGUF file")
     with source.importing():
         from worker.engine.external.engine import ExternalEngine
-        from worker.engine.external.llama_cpp import LlamaCpp
-        from worker.engine.external.pieces import Pieces
+        from worker.engine.external.llama_cpp import LlamaCpp, Pieces
         from worker.text.gguf import load_gguf_profile
 
     server = LlamaCpp(find_llama_server(), gguf_shards(source.path), source.options, source.report)

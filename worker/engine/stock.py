@@ -12,7 +12,7 @@ from transformers import GenerationConfig
 
 from worker.engine.batching.sequence import Sequence, Span
 from worker.engine.bridge.lora import Adapters
-from worker.engine.bridge.progress import LayerCount
+from worker.engine.bridge.model import LayerCount
 from worker.engine.protocol import Engine, EngineInfo, Output, Request
 from worker.engine.sampling import drawing
 from worker.engine.sampling.sampler import Sampler, advance

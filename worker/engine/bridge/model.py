@@ -125,3 +125,16 @@ class BridgedModel(PagedModel):
             return attend(next(layers), query, key, value)
 
         return _call(self._model, tokens, positions, wanted, step)
+
+
+class LayerCount:
+    """Counts the layers that a model has finished, so that a long forward pass can be told from a hung one."""
+
+    def __init__(self, model: torch.nn.Module) -> None:
+        self.count = 0
+        for stack in model.modules():
+            for layer in stack if isinstance(stack, torch.nn.ModuleList) else ():
+                layer.register_forward_hook(self._on_layer)
+
+    def _on_layer(self, *_: object) -> None:
+        self.count += 1

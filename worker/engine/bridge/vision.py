@@ -10,7 +10,7 @@ from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoModelForCausalLM, PreT
 from worker.engine.batching.batch import Batch
 from worker.engine.batching.sequence import Span, Tile
 from worker.engine.bridge.lora import Adapters
-from worker.engine.bridge.progress import LayerCount
+from worker.engine.bridge.model import LayerCount
 from worker.engine.protocol import Request, UnsupportedError
 from worker.loading.placement import torch_dtype_for
 from worker.loading.weights import input_device

@@ -1,8 +1,9 @@
 """A GGUF file on llama.cpp's server."""
 
+import codecs
 import shlex
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Iterable
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +14,6 @@ from transformers.integrations.gguf.reader import read_gguf_metadata
 from shared.errors import FatalError, brief
 from worker.engine.external.llama_memory import MARGIN, find_gpus, size_cache
 from worker.engine.external.llama_process import LlamaProcess, warn_if_slow
-from worker.engine.external.pieces import Pieces
 from worker.engine.external.server import Server, checked, events, seed_of
 from worker.engine.options import EngineOptions
 from worker.engine.protocol import EngineInfo, Output, Report, Request
@@ -21,6 +21,39 @@ from worker.engine.protocol import EngineInfo, Output, Report, Request
 _FILE_TYPES = {0: "F32", 1: "F16", 2: "Q4_0", 3: "Q4_1", 7: "Q8_0", 8: "Q5_0", 9: "Q5_1", 10: "Q2_K", 11: "Q3_K_S"}
 _FILE_TYPES |= {12: "Q3_K_M", 13: "Q3_K_L", 14: "Q4_K_S", 15: "Q4_K_M", 16: "Q5_K_S", 17: "Q5_K_M", 18: "Q6_K"}
 _FILE_TYPES |= {32: "BF16", 38: "MXFP4"}
+
+
+class Pieces:
+    """llama-server sends no id for a token that ends inside a character. This recovers such ids from the text."""
+
+    def __init__(self, pieces: Iterable[bytes]) -> None:
+        """`pieces` holds each token's bytes, in the order of their ids."""
+        self._bytes = list(pieces)
+        self._ids = {piece: token for token, piece in enumerate(self._bytes)}
+
+    def ends_inside_character(self, tokens: list[int]) -> bool:
+        decoder = codecs.getincrementaldecoder("utf-8")("ignore")
+        decoder.decode(b"".join(self._bytes[token] for token in tokens[-3:]))
+        return bool(decoder.getstate()[0])
+
+    def recover(self, text: str, last: int, count: int) -> list[int]:
+        """`count` tokens that spell `text`, ending with `last`. If the model wrote broken UTF-8, which the server has
+        replaced, there may be none; then the fewest that spell it."""
+        content, ending = text.encode(), self._bytes[last]
+        if content.endswith(ending) and (ids := self._spellings(content[: len(content) - len(ending)]).get(count - 1)):
+            return [*ids, last]
+        spellings = self._spellings(content)
+        return spellings[min(spellings)] if spellings else [last]
+
+    def _spellings(self, content: bytes) -> dict[int, list[int]]:
+        """One for each possible number of tokens."""
+        up_to: list[dict[int, list[int]]] = [{0: []}, *({} for _ in content)]
+        for end in range(1, len(content) + 1):
+            for start in range(max(end - 64, 0), end):
+                if (token := self._ids.get(content[start:end])) is not None:
+                    for count, ids in up_to[start].items():
+                        up_to[end].setdefault(count + 1, [*ids, token])
+        return up_to[-1]
 
 
 class LlamaCpp(Server):

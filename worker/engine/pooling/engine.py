@@ -10,7 +10,7 @@ import torch
 from torch.nn.functional import normalize
 
 from worker.engine.bridge.lora import Adapters
-from worker.engine.bridge.progress import LayerCount
+from worker.engine.bridge.model import LayerCount
 from worker.engine.pooling.heads import EmbeddingHead, ScoreHead
 from worker.engine.protocol import Engine, EngineInfo, Output, Request
 from worker.loading.weights import input_device

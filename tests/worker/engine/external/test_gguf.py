@@ -19,9 +19,9 @@ from tests.client import Stream, outcome, post, story
 from tests.worker.support import job_of, load, prompt_of, run_jobs
 from worker.backends.gguf import find_llama_server
 from worker.engine.external import llama_process
+from worker.engine.external.llama_cpp import Pieces
 from worker.engine.external.llama_memory import Gpu, size_cache
 from worker.engine.external.llama_process import unused_instructions
-from worker.engine.external.pieces import Pieces
 from worker.engine.options import EngineOptions
 from worker.engine.protocol import Request
 
