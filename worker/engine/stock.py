@@ -4,6 +4,7 @@ Sequences are run round-robin, a token each, so replies stream side by side but 
 """
 
 from collections.abc import Generator, Hashable
+from inspect import signature
 from itertools import islice
 from typing import Any
 
@@ -89,7 +90,7 @@ class StockEngine(Engine):
                 tensor = tensor[:, torch.arange(len(tokens)).clamp(max=len(request.prompt) - 1)]
             inputs[name] = tensor.to(model.dtype) if tensor.is_floating_point() else tensor
         inputs = {name: tensor.to(device) for name, tensor in inputs.items()}
-        if request.score_prompt and model._supports_logits_to_keep():
+        if request.score_prompt and "logits_to_keep" in signature(model.forward).parameters:
             inputs["logits_to_keep"] = 0
         steps: Steps = model.generate(**inputs, max_new_tokens=1, use_cache=True, custom_generate=_decode)
         return steps

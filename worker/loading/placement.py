@@ -140,7 +140,7 @@ def torch_dtype_for(device: torch.device) -> torch.dtype:
     """The type that torch's own operations are fast in."""
     if device.type == "cuda":
         return torch.bfloat16 if torch.cuda.is_bf16_supported(including_emulation=False) else torch.float16
-    return torch.bfloat16 if torch.cpu._is_avx512_bf16_supported() else torch.float32
+    return torch.bfloat16 if torch.cpu.get_capabilities().get("avx512_bf16") else torch.float32
 
 
 def _choose_devices(options: EngineOptions, fallbacks: Fallbacks) -> list[torch.device]:

@@ -24,11 +24,11 @@ _FIXED_CLOCK = (
 
 def read_template(given: str) -> str:
     """What `--chat-template` gives: a template, the file that holds one, or the name of one of FastChat's."""
-    from transformers.utils.chat_template_utils import _compile_jinja_template
+    from transformers.utils.chat_template_utils import render_jinja_template
 
     source = read_text(Path(given).expanduser()) if names_a_file(given) else NAMED_TEMPLATES.get(given, given)
     try:
-        _compile_jinja_template(source)
+        render_jinja_template([], chat_template=source)  # With no chats to render, this only compiles it.
     except TemplateSyntaxError as error:
         raise FatalError(f"--chat-template has a mistake in line {error.lineno}: {error.message}") from None
     return source

@@ -88,9 +88,10 @@ class SelfCheck:
         texts = [
             _text(sample, number, self.length) for number in range(3 if is_mixture or device.type == "cuda" else 2)
         ]
-        # transformers' SDPA leaves soft-capping out, and its eager attention overflows 16 bits on Qwen2.
-        has_sdpa = model._supports_sdpa and not getattr(config, "attn_logit_softcapping", None)
-        model.set_attn_implementation("sdpa" if has_sdpa else "eager")
+        # transformers' default is SDPA where the class has it. That ignores a soft cap, but its eager attention
+        # overflows 16 bits on Qwen2, so eager is the reference only where it must be.
+        has_soft_cap = getattr(config, "attn_logit_softcapping", None)
+        model.set_attn_implementation("eager" if has_soft_cap else model.get_correct_attn_implementation(None))
         is_slow = device.type == "cpu" and torch_dtype_for(device) != model.dtype
         with _narrowed(config, self._window), _InFloat32() if is_slow else nullcontext():
             self._plain = self._adapted = self._run_reference(model, texts, None)

@@ -40,7 +40,7 @@ class TritonBridge(Forward):
     @contextmanager
     def _experts_that_never_wait(self) -> Iterator[None]:
         """Left to itself, transformers may choose a routine that waits, or change it after the warm-up."""
-        chosen = self._model.config._experts_implementation
+        chosen = self._model.get_experts_implementation()
         self._model.set_experts_implementation("batched_mm")
         try:
             yield
