@@ -8,9 +8,8 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from httpx2 import ProxyError
 from huggingface_hub import errors, list_repo_files, logging, snapshot_download
-from tqdm import tqdm
+from huggingface_hub.utils import httpx, tqdm
 
 from shared.errors import FatalError, brief
 from shared.settings import PullSettings
@@ -34,23 +33,24 @@ def download(source: str, settings: PullSettings, report: Report, *, with_weight
     assert parts
     repo = parts["repo"]
 
-    class Progress(tqdm):  # type: ignore[type-arg]
-        shown_at = 0.0
+    class Progress(tqdm):
+        """A bar that draws nothing. Of the several that a download makes, the one for bytes written reports."""
 
-        def display(self, *_: Any, **__: Any) -> None:
-            is_due = time.monotonic() - self.shown_at > _REPORT_EVERY
-            if is_due and self.desc.startswith("Reconstructing") and self.total and self.total > 2**24:
-                self.shown_at = time.monotonic()
+        def __init__(self, *arguments: Any, **options: Any) -> None:
+            super().__init__(*arguments, **options | {"disable": True})
+            self._counts_bytes, self._reported_at = options.get("desc", "").startswith("Reconstructing"), 0.0
+
+        def update(self, n: float | None = 1) -> None:
+            self.n += n or 0
+            if self._counts_bytes and self.total > 2**24 and time.monotonic() - self._reported_at > _REPORT_EVERY:
+                self._reported_at = time.monotonic()
                 report(f"downloading, {self.n / self.total:.0%} of {self.total / 1e6:.0f} MB")
-
-        def close(self) -> None:
-            self.disable = True
 
     def fetch(patterns: list[str], ignored: list[str]) -> Path:
         options: dict[str, Any] = {"allow_patterns": patterns, "ignore_patterns": ignored, "tqdm_class": Progress}
         try:
             return Path(snapshot_download(repo, revision=settings.revision, **options))
-        except ProxyError:  # The one failure of the network on which the hub's client does not turn to its cache.
+        except httpx.ProxyError:  # On every other network failure, the hub's client falls back to its cache itself.
             with suppress(errors.LocalEntryNotFoundError):
                 return Path(snapshot_download(repo, revision=settings.revision, local_files_only=True, **options))
             raise

@@ -4,10 +4,9 @@ import json
 import shutil
 from pathlib import Path
 
-import httpx2
 import pytest
 from huggingface_hub import errors
-from huggingface_hub.utils import filter_repo_objects
+from huggingface_hub.utils import filter_repo_objects, httpx
 
 from bench.harness.checkpoints import write_tiny
 from shared.errors import FatalError
@@ -53,7 +52,7 @@ def test_a_damaged_or_wrong_source_gets_one_sentence(tiny, tmp_path):
 def test_what_the_hub_refuses_gets_one_sentence(monkeypatch, error, words):
     def refuse(repo, revision, **_):
         assert (repo, revision) == ("org/model", "v2")
-        raise error("refused", response=httpx2.Response(403, request=httpx2.Request("GET", "http://127.0.0.1")))
+        raise error("refused", response=httpx.Response(403, request=httpx.Request("GET", "http://127.0.0.1")))
 
     monkeypatch.setattr(hub, "snapshot_download", refuse)
     with pytest.raises(FatalError, match=words):
@@ -143,8 +142,23 @@ def test_a_models_other_templates_are_fetched_but_not_its_other_formats(tiny, mo
 def test_a_pulled_model_starts_behind_a_proxy_that_refuses_the_hub(tiny, monkeypatch):
     def download(_, local_files_only=False, **__):
         if not local_files_only:
-            raise httpx2.ProxyError("403 Forbidden")
+            raise httpx.ProxyError("403 Forbidden")
         return tiny
 
     monkeypatch.setattr(hub, "snapshot_download", download)
     assert locate("org/model", print) == tiny
+
+
+def test_a_download_reports_its_share_of_the_bytes_and_draws_no_bar(tiny, monkeypatch, capsys):
+    def download(_, tqdm_class, **__):
+        for name, done in (("Downloading bytes", 10**6), ("Reconstructing (incomplete total...)", 10**7)):
+            with tqdm_class(desc=name, total=4 * 10**7) as bar:
+                bar.update(done)
+                bar.update(done)  # Too soon after the last to be reported.
+        return tiny
+
+    monkeypatch.setattr(hub, "snapshot_download", download)
+    reports = []
+    locate("org/model", reports.append)
+    assert [text for text in reports if text.startswith("downloading")] == ["downloading, 25% of 40 MB"]
+    assert not capsys.readouterr().err
