@@ -55,7 +55,7 @@ class StockEngine(Engine):
 
     @torch.inference_mode()
     def can_interleave(self, tokens: list[int]) -> bool:
-        """A few classes keep a sequence's state in the model itself, where the next sequence would overwrite it."""
+        """Whether two sequences can run at once. A few classes keep a sequence's state in the model itself."""
 
         def second_logits(other: list[int]) -> torch.Tensor:
             steps = self._start(Request(None, tokens))
@@ -86,7 +86,7 @@ class StockEngine(Engine):
         if self._decoder_start:
             inputs["decoder_input_ids"] = torch.tensor([self._decoder_start + request.output])
         for name, tensor in (request.images.inputs if request.images else {}).items():
-            if tensor.shape[:2] == (1, len(request.prompt)):  # One for each token. The reply's are as the last one's.
+            if tensor.shape[:2] == (1, len(request.prompt)):  # Per-token input: repeat its last value for the reply.
                 tensor = tensor[:, torch.arange(len(tokens)).clamp(max=len(request.prompt) - 1)]
             inputs[name] = tensor.to(model.dtype) if tensor.is_floating_point() else tensor
         inputs = {name: tensor.to(device) for name, tensor in inputs.items()}

@@ -22,7 +22,7 @@ _NAMES = {
     r"\.dense_h_to_4h\.": ".gate_up_proj.",
     r"\.dense_4h_to_h\.": ".down_proj.",
 }
-# The publisher's code has switches for these, and the native class has only this position of each.
+# The publisher's code makes these configurable, but the native class supports only these values.
 _FIXED = {
     "rmsnorm": True,
     "post_layer_norm": True,

@@ -91,7 +91,7 @@ def translate(original: Original, target: Path) -> Checkpoint:
     original.write_generation_config(target, eos_token_id=tokenizer.convert_tokens_to_ids(end.strip()))
 
     def split_groups(fused: torch.Tensor) -> list[torch.Tensor]:
-        """InternLM2 keeps each key's queries, then that key, then its value."""
+        """InternLM2 stores each KV head's query heads, then its key head, then its value head."""
         text = config.text_config
         groups = fused.unflatten(0, (text.num_key_value_heads, -1, text.head_dim))
         return [part.flatten(0, 2) for part in (groups[:, :-2], groups[:, -2:-1], groups[:, -1:])]

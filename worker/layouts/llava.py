@@ -55,7 +55,7 @@ def translate(original: Original, target: Path) -> Checkpoint:
 
     def tensors() -> Tensors:
         tower = {name: tensor for name, tensor in read_tensors(weight_files(clip)).items() if "vision_model." in name}
-        # A checkpoint whose tower was tuned holds it, and that one counts.
+        # A fine-tuned vision tower in the checkpoint replaces the stock one.
         found = renamed(tower, _NAMES) | renamed(read_tensors(original.shards), _NAMES)
         for name in {"model.language_model.embed_tokens.weight", "lm_head.weight"} & found.keys():
             # The original has no id for <image>. An average row is never a likely token.

@@ -72,7 +72,8 @@ def download(source: str, settings: PullSettings, report: Report, *, with_weight
 
 
 def _other_formats(patterns: list[str]) -> list[str]:
-    """They lie in subfolders. But so do sentence-transformers' numbered modules, and a model's other templates."""
+    """Patterns not to download: other formats of the weights, mostly in subfolders. Numbered subfolders
+    (sentence-transformers' modules) and chat templates are still wanted."""
     return ["consolidated*", *(f"[!0-9]*/{pattern}" for pattern in patterns if pattern != "*.jinja")]
 
 

@@ -9,7 +9,7 @@ from contextlib import contextmanager
 
 @contextmanager
 def importing_transformers(*, is_verbose: bool = False) -> Iterator[None]:
-    """Imports make a million objects that stay for good, and the collector would go through them again and again."""
+    """Pause garbage collection, which would repeatedly scan the million lasting objects that the imports make."""
     # The tokeniser's own threads would only compete with the engine's.
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
     num_modules = len(sys.modules)

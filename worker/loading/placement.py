@@ -19,7 +19,7 @@ from worker.engine.fallbacks import Fallbacks
 from worker.engine.options import EngineOptions
 from worker.engine.protocol import UnsupportedError
 
-_BITS = {"int8": 8, "int4": 4.25}  # With their scales.
+_BITS = {"int8": 8, "int4": 4.25}  # Bits for each weight, scales included.
 _CPU = torch.device("cpu")
 _SPLIT_WEIGHTS_SHARE = 0.8
 _CPU_PATHS = ("fused", "packed")
@@ -78,7 +78,7 @@ class Placement:
             arguments["quantization_config"] = BitsAndBytesConfig(
                 load_in_8bit=self.quantization == "int8",
                 load_in_4bit=self.quantization == "int4",
-                # Its search for outliers looks across the batch, so one request would change another's reply.
+                # No outlier search: it looks across the batch, so one request would change another's reply.
                 llm_int8_threshold=0.0,
                 llm_int8_enable_fp32_cpu_offload=options.cpu_offloading,
                 bnb_4bit_quant_type="nf4",
@@ -115,7 +115,7 @@ def check_fit(meta_model: PreTrainedModel, file_bytes: int, placement: Placement
 
 def configure_cuda() -> None:
     """Call this before torch first uses the GPU."""
-    # transformers loads all the weights into one block. Only this lets the holes that merging leaves be given back.
+    # transformers loads all the weights into one block. Only this setting frees the holes that merging leaves.
     if "PYTORCH_ALLOC_CONF" not in os.environ:
         os.environ.setdefault("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True")
     torch.backends.cuda.enable_cudnn_sdp(False)  # cuDNN plans anew for each length, which stalls every step.
@@ -124,7 +124,7 @@ def configure_cuda() -> None:
 def free_memory(device: torch.device) -> int:
     if device.type == "cuda":
         return torch.cuda.mem_get_info(device)[0]
-    from worker.loading.hardware import available_memory  # It needs psutil, which a GPU can do without.
+    from worker.loading.hardware import available_memory  # It imports psutil, which only a CPU worker needs.
 
     return available_memory()
 
@@ -190,12 +190,12 @@ def _room(device: torch.device, options: EngineOptions, *, is_split: bool) -> in
     if device == _CPU:
         return free_memory(device)
     share = min(free_memory(device), int(torch.cuda.mem_get_info(device)[1] * options.gpu_memory_utilization))
-    # A split model fills each GPU as far as it is let, and the KV cache needs the rest.
+    # accelerate fills each GPU up to this limit, so a split model must leave room for the KV cache.
     return min(share, options.max_gpu_memory or int(share * (_SPLIT_WEIGHTS_SHARE if is_split else 1)))
 
 
 def _is_widened(placement: Placement) -> bool:
-    """transformers undoes these where it has no kernel for them."""
+    """Whether transformers will dequantise the checkpoint on loading, for want of a kernel for its format."""
     is_on_gpu = placement.device != _CPU
     if placement.quantization == "mxfp4":
         return not (is_on_gpu and find_spec("kernels") and find_spec("triton"))
@@ -204,7 +204,7 @@ def _is_widened(placement: Placement) -> bool:
 
 def _weight_bytes(meta_model: PreTrainedModel, placement: Placement) -> int:
     head, bits = meta_model.get_output_embeddings(), _BITS.get(placement.quantization or "")
-    packed = meta_model.get_decoder() if placement.kernels_quantize else meta_model  # Our kernels leave a vision tower.
+    packed = meta_model.get_decoder() if placement.kernels_quantize else meta_model  # Vision towers are not packed.
     linears = [module for module in packed.modules() if isinstance(module, torch.nn.Linear) and module is not head]
     narrow = sum(module.weight.numel() for module in linears) if bits else 0
     wide = sum(parameter.numel() for parameter in meta_model.parameters()) - narrow

@@ -81,7 +81,7 @@ class Weights:
         return read_config(self._checkpoint, trust_remote_code=self._options.trust_remote_code)
 
     def _read_ahead(self) -> None:
-        """From end to end, which a disk does much faster than the scattered reads of loading."""
+        """Read the shards into the page cache in order, which is much faster than loading's scattered reads."""
         shards = self._checkpoint.shards
         for number, shard in enumerate(shards, 1):
             self.report(f"reading shard {number} of {len(shards)}")
@@ -102,7 +102,7 @@ class Weights:
 
 
 def input_device(model: PreTrainedModel) -> torch.device:
-    """Weights that are offloaded count as being nowhere, and accelerate moves the input to where they will be."""
+    """Where to put the model's input. If the first weights are offloaded, that is the CPU: accelerate moves it."""
     device = next((parameter.device for parameter in model.parameters()), torch.device("cpu"))
     return torch.device("cpu") if device.type == "meta" else device
 

@@ -21,7 +21,7 @@ _PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}
 class Format:
     name: str
     parse: Callable[[Scanner, Parts], Parsing[None]]
-    # What it reads that may be a special token, which a reply's text otherwise leaves out.
+    # The strings that its parser looks for. Those that are special tokens must be kept when the reply is decoded.
     markers: tuple[str, ...]
     # A forced call is: opening, head, arguments, tail, then any more after `between`, then closing.
     opening: str
@@ -204,7 +204,7 @@ HARMONY = Format(
     ends=("<|call|>", "<|return|>"),
 )
 
-# By what their chat templates hold. The first that matches counts.
+# A model's format is recognised by a string in its chat template. The first match wins.
 _SIGNS = {
     "<|channel|>": HARMONY,
     "<tool_call>": HERMES,

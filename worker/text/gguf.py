@@ -22,7 +22,7 @@ _SAMPLING |= {name: name for name in ("top_k", "top_p", "min_p")}
 
 
 class ServedVocabulary(Vocabulary):
-    """A GGUF file only names its rules for splitting text, and llama.cpp alone knows them all. So it is asked."""
+    """Asks llama.cpp to tokenise. A GGUF file only names its pre-tokeniser, and only llama.cpp has them all."""
 
     is_remote = True
 

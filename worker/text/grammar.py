@@ -58,10 +58,10 @@ class Grammar:
 
 
 class Grammars:
-    """Compiles them for one model. That takes time, but not the GIL, so other threads go on."""
+    """Compiles grammars for one model. Compiling is slow but releases the GIL, so other threads go on."""
 
     def __init__(self, vocabulary: Vocabulary, ends: frozenset[int], vocab_size: int) -> None:
-        """This does hold the GIL, for up to a second, so it is done while the model loads."""
+        """Building llguidance's tokeniser holds the GIL for up to a second, so do this while the model loads."""
         self._vocabulary, self._ends = vocabulary, ends
         self._compile = lru_cache(32)(self._compile_anew)
         self._tokenizer: LLTokenizer | None = None
@@ -70,7 +70,7 @@ class Grammars:
             self._tokenizer = LLTokenizer(vocabulary.as_json(), n_vocab=size, eos_token=eos)
 
     def for_job(self, job: Job, own: Format, *, is_thinking: bool) -> Grammar:
-        """The caller copies it for each choice."""
+        """The job's grammar at its start. It is cached, so the caller must copy it for each choice."""
         field = job.constraint.field if job.constraint else "tools"
         try:
             source = _Writer(own, self._special_ids(own)).write(job, is_thinking)
@@ -81,7 +81,7 @@ class Grammars:
             raise RequestError(Code.INVALID_REQUEST, f"{field}: It cannot be enforced: {error}.", field) from None
 
     def _special_ids(self, own: Format) -> dict[str, int]:
-        """A grammar's text never matches these tokens, so they have to be named."""
+        """The format's markers that are special tokens. A grammar can match those only by id, not by their text."""
         ids = {marker: self._vocabulary.id_of(marker) for marker in own.markers}
         return {
             text: token for text, token in ids.items() if token is not None and self._tokens().is_special_token(token)
@@ -101,7 +101,7 @@ class Grammars:
 
 
 def needs_grammar(job: Job, own: Format) -> bool:
-    """A call that the model is free to make is held to its schema only if the format marks where it starts."""
+    """An optional call of a strict tool can be constrained only if the format marks where a call starts."""
     is_strict = bool(own.opening) and any(tool.strict for tool in job.tools)
     return job.is_bound or is_strict
 

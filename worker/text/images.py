@@ -9,7 +9,7 @@ from PIL import Image, ImageOps
 from shared.errors import Code, RequestError, brief
 
 MAX_ASPECT = 200  # Processors scale the short side up, and the long one would take gigabytes.
-LONGEST_SIDE = 4096  # No model looks closer, so a larger image is scaled down as soon as it is decoded.
+LONGEST_SIDE = 4096  # No model uses more detail, so a larger image is scaled down as soon as it is decoded.
 _FORMATS = ["PNG", "JPEG", "WEBP", "GIF"]
 
 Image.MAX_IMAGE_PIXELS = None  # Our own limit is checked before any pixel is decoded.

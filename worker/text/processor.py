@@ -40,11 +40,11 @@ class ImagePreprocessor:
         return prompt.replace("<image>", self._placeholder or "<image>")
 
     def count_tokens(self, files: list[bytes], max_tiles: int | None) -> int:
-        """At least how many the images will take, from their headers alone."""
+        """A lower bound on the images' tokens, from their headers alone."""
         sizes = [open_image(file, number, self._max_pixels).size[::-1] for number, file in enumerate(files, 1)]
         with suppress(AttributeError, KeyError, TypeError):  # Not every processor can say.
             estimate = self._processor._get_num_multimodal_tokens(sizes, **self._tiling(max_tiles))
-            return int(sum(estimate.num_image_tokens)) // 2  # It takes no account of a photo's orientation.
+            return int(sum(estimate.num_image_tokens)) // 2  # Halved, as it ignores a photo's EXIF orientation.
         return len(files)
 
     def read(
@@ -62,7 +62,7 @@ class ImagePreprocessor:
         return ids, Images(inputs, [hashlib.sha256(tile.contiguous().numpy()).digest() for tile in tiles])
 
     def sample(self, template: ChatTemplate | None) -> tuple[list[int], Images]:
-        """A prompt with one small image, on which a worker proves that it can see."""
+        """A prompt with one small image, for the start-up check of a vision model."""
         file = io.BytesIO()
         Image.new("RGB", (64, 64), "teal").save(file, "PNG")
         chat = [{"role": "user", "content": [{"type": "image"}, {"type": "text", "text": "Hello"}]}]
@@ -70,7 +70,7 @@ class ImagePreprocessor:
         return self.read(str(text), [file.getvalue()], 1, add_special_tokens=False)
 
     def _tiling(self, asked: int | None) -> dict[str, Any]:
-        """Each family has its own way to be told of a cap."""
+        """The processor's arguments that cap an image's tiles, which differ by family."""
         cap, own = min(asked or self._max_tiles, self._max_tiles), self._processor.image_processor
         if getattr(own, "max_patches", None):
             return {"max_patches": min(cap, own.max_patches)}

@@ -17,7 +17,7 @@ if TYPE_CHECKING:  # It imports transformers, which takes seconds.
 @dataclass(frozen=True)
 class Chat:
     messages: list[dict[str, Any]]
-    # The time that the template takes for now.
+    # What the template sees as the current time.
     now: int = 0
     tools: list[dict[str, Any]] = field(default_factory=list)
     # Variables for the template.

@@ -69,7 +69,8 @@ def jinja_template(tokenizer: Any, sources: str | dict[str, str], *, takes_parts
 
 
 def _reads_strings(tokenizer: Any, source: str) -> bool:
-    """If so it must be given them: such templates often print a system message or a tool's result just as it is."""
+    """Whether the template renders a content that is a plain string. If so, strings must not be wrapped as parts:
+    such templates often print a system message or a tool's result as it is."""
     marks = {"user": "\ue000\ue001", "assistant": "\ue002\ue003"}
     chat = [{"role": role, "content": mark} for role, mark in marks.items()]
     try:

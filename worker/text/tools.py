@@ -63,7 +63,7 @@ def _changed(chat: Chat, change: Callable[[Message], list[Message]]) -> Chat:
 
 
 def _with_one_system(chat: Chat, default: str) -> Chat:
-    """Coding agents open with several, and many templates refuse a second."""
+    """Merge the leading system messages. Coding agents send several, and many templates refuse a second."""
     opening = list(takewhile(lambda message: message["role"] in ("system", "developer"), chat.messages))
     if len(opening) == 1 or not (opening or default):
         return chat
@@ -72,7 +72,7 @@ def _with_one_system(chat: Chat, default: str) -> Chat:
 
 
 def _one_call_a_turn(chat: Chat) -> Chat:
-    """For templates that show no more. Each result goes straight after its call."""
+    """For templates that render only one call in a turn: split the turn, and put each result after its call."""
     results = {message.get("tool_call_id"): message for message in chat.messages if message["role"] == "tool"}
     messages: list[Message] = []
     moved: set[int] = set()

@@ -52,7 +52,7 @@ class Vocabulary:
         return str(self._tokenizer.decode(ids, skip_special_tokens=False))
 
     def id_of(self, text: str) -> int | None:
-        """Of an added token."""
+        """The id of the added token with this text, if there is one."""
         return self._added_ids.get(text)
 
     def as_json(self) -> str:

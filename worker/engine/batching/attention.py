@@ -25,9 +25,9 @@ class AttentionShape:
     scale: float
     window: int | None
     device: torch.device
-    # Scores are squeezed to within this, as Gemma 2 has it.
+    # Scores become soft_cap * tanh(score / soft_cap), as in Gemma 2.
     soft_cap: float | None = None
-    # For each head, the score of a key that has no value, as gpt-oss has it.
+    # Attention sinks, as in gpt-oss: for each head, an extra score that enters only the softmax's denominator.
     sinks: torch.Tensor | None = None
 
     @property
@@ -37,7 +37,7 @@ class AttentionShape:
 
 class AttentionBackend(Protocol):
     page_size: int
-    # Of its first layer.
+    # The device of its first layer.
     device: torch.device
 
     def allocate(self, num_pages: int) -> None: ...

@@ -23,7 +23,8 @@ class Batch:
     page_table: Ints  # [span, page], padded with 0
     wanted: Ints  # The tokens whose logits are needed, in order.
     adapters: list[str | None]  # [span]
-    # [token]: for one that the last step has drawn and the host has not seen, its row in `drawn`; otherwise -1.
+    # [token]: usually -1. A token that is pending (drawn by the last step, and still on the device) has its row in
+    # `drawn` here.
     pending_rows: Ints
     drawn: torch.Tensor | None = None
     # Rows that stand in for tokens' own embeddings, as an image's do. The id of such a token is -1 - its row.
@@ -81,7 +82,7 @@ def padded(values: Ints, size: int, filler: int) -> Ints:
 
 
 class StepSize(NamedTuple):
-    """All that decides a step's launches, and so which CUDA graph can replay it."""
+    """The sizes that determine which kernels a step launches, and so which CUDA graph can replay it."""
 
     tokens: int
     # Rows of logits. The step has no more spans than this either.
@@ -108,7 +109,7 @@ class PagedModel(Protocol):
         """float32 logits, [wanted token, vocabulary]. The caller may change them, and use them until the next step."""
 
     def graph_sizes(self, max_tokens: int, max_spans: int) -> list[StepSize]:
-        """The graphs that it would record for such steps. The largest is first, so the others fit in its memory."""
+        """The CUDA graphs to record for steps up to these sizes, largest first so that the rest reuse its memory."""
         return []
 
     def record(self, sizes: list[StepSize], context_length: int) -> None:

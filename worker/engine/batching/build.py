@@ -34,7 +34,7 @@ def load_batching(
     sample: list[int],
     fallbacks: Fallbacks,
 ) -> BatchingEngine:
-    """Raises UnsupportedError for a model that it cannot run rightly."""
+    """Raises UnsupportedError for a model that it cannot run correctly."""
     config = weights.meta_model.config
     if is_multimodal(config):
         check_separable(config, needs_images=options.vision)
@@ -85,7 +85,7 @@ class _Loaded:
             install_attention(self.model)
         model, vocab_size = self.model, self.model.config.vocab_size
         if path.consumes:
-            # Weights that still lie in their file cost nothing to keep. Others are kept if they fit twice.
+            # This path destroys the model as it packs it. If memory allows, keep a copy for the next path to try.
             has_room = free_memory(self._placement.device) > 1.25 * model.get_memory_footprint()
             self.model = _sharing_weights(model, self._adapters) if has_room and not is_last else None
         paged, kernels = path.build(model, self.shapes, self._adapters)
@@ -128,7 +128,7 @@ def _record(
     check: SelfCheck,
     fallbacks: Fallbacks,
 ) -> None:
-    """A graph holds the addresses of its pages, so only now can the ones that will serve be checked."""
+    """Record the CUDA graphs and check them. They hold the KV cache's addresses, so that is allocated first."""
     paged.allocate(max(num_pages, check.num_pages(graphs[0].tokens)))
     try:
         paged.record(graphs, max(context_length, check.length))

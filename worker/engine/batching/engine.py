@@ -56,7 +56,7 @@ class BatchingEngine(Engine):
         self._scheduler.add(self._sequences[request.id])
 
     def abort(self, request_id: Hashable) -> None:
-        """A step that is already launched may still write to its pages, but does so before their next user's."""
+        """Its pages are freed at once. A launched step may still write to them, but before any later step does."""
         if sequence := self._sequences.pop(request_id, None):
             sequence.is_aborted = True
             self._scheduler.remove(sequence)
@@ -71,14 +71,14 @@ class BatchingEngine(Engine):
             if launched is None:
                 return []
             spans, logits = launched
-            # Only now, since a grammar's mask needs the token that the caller was given last.
+            # Sampling is not launched ahead with the model: a grammar's mask depends on the previous step's token.
             drawn = self._sampler.launch(logits, spans) if len(logits) else None
             if self._model.is_asynchronous:
                 self._ahead = self._launch(self._scheduler.schedule_after(spans), drawn.tokens if drawn else None)
             picks = drawn.collect() if drawn else []
         except Exception:
             self._ahead = None
-            # Pages were offered for sharing before they were written.
+            # The scheduler put this step's pages in the prefix cache, and they may never have been written.
             self._scheduler.pool.forget_cached()
             raise
         outputs, row = [], 0

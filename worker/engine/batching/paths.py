@@ -33,11 +33,11 @@ Built = tuple[PagedModel, SamplingKernels]
 class Path:
     name: str
     build: Callable[[PreTrainedModel, Shapes, Adapters], Built]
-    # Why it is not for this model or these settings. That is no fault, so passing over it is no falling back.
+    # Why it does not apply to this model or these settings. Such a path is skipped, and not reported as a fallback.
     obstacle: str | None
-    # The size of step that costs little more than one token, and so the room for speculation.
+    # A step of this many tokens costs little more than a step of one, so drafts may fill it up to here.
     spare_rows: int = 0
-    # It takes the model's weights away as it packs them.
+    # Building it frees the model's own weights as they are packed.
     consumes: bool = False
 
 
@@ -98,7 +98,7 @@ def _triton_paths(config: Any, options: EngineOptions, placement: Placement) -> 
 
 
 def _wants_triton(options: EngineOptions, placement: Placement) -> bool:
-    """The interpreter is far too slow to choose unasked."""
+    """On a CPU, only when --path asks for it: Triton's interpreter is far too slow for serving."""
     return placement.device.type == "cuda" or options.path != "auto"
 
 

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from worker.engine.batching.pages import PagePool, extend_digest
 from worker.engine.batching.sequence import Sequence, Span
 
-# A row of logits is as long as the vocabulary, so scoring a prompt goes in smaller steps than reading one.
+# Scoring a prompt needs a vocabulary-wide row of logits for each token, so it has a smaller budget than prefill.
 MAX_SCORED_TOKENS = 256
 
 
@@ -46,7 +46,7 @@ class Scheduler:
                 count = min(count, scoring_budget)
                 scoring_budget -= count
             budget -= count
-            # A tile costs far more than its tokens, so an image is read in slices too.
+            # The vision tower makes an image tile cost far more than its tokens, so tiles have their own budget.
             tiles = [tile for tile in sequence.tiles if start <= tile.start < start + count]
             if len(tiles) > tile_budget:
                 count, budget = tiles[tile_budget].start - start, 0
@@ -54,8 +54,8 @@ class Scheduler:
             if count == 0:
                 break
             spans.append(Span(sequence, start, start + count))
-            # Shared at once: each layer writes all of a step's keys before it reads any, so the choices of one
-            # prompt compute it only once.
+            # Pages enter the prefix cache before they are computed, so that the choices of one prompt share them in
+            # this very step. That is safe because each layer writes all of a step's keys before it reads any.
             self._share_full_pages(sequence, min(start + count, len(sequence.tokens)))
         if limit := self._draft_limit(len(spans), self._budget - budget):
             for span in spans:

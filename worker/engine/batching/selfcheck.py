@@ -99,7 +99,7 @@ class SelfCheck:
                 adapters.use(name)
                 self._adapted = self._run_reference(model, texts, name)
                 adapters.use(None)
-        # What a model predicts whatever it reads. A row is judged by what it has beyond that.
+        # Much of each row of logits is the same for any input. Errors are measured against the rest of the row.
         self._common = torch.cat([text.logits for text in self._plain]).mean(dim=0)
 
     def num_pages(self, most_tokens: int = 0) -> int:
@@ -113,8 +113,8 @@ class SelfCheck:
         self._verify(model, partial(self._graph_steps, sizes))
 
     def _verify(self, model: PagedModel, steps_for: Callable[[int], Iterator[_Step]]) -> None:
-        """A fault spoils the same row whichever text it reads. Rounding does not: it can send one token of one text
-        to another expert. So a row that fails is tried again with the other texts."""
+        """A row fails only if it is wrong with every text. A real fault spoils it whatever the text, whereas
+        rounding can spoil it for one text, by routing a token to another expert."""
         least = torch.tensor(torch.inf)
         for shift in range(len(self._plain)):
             errors = [self._errors(model, step) for step in steps_for(shift)]
@@ -174,7 +174,7 @@ class SelfCheck:
 
 
 def verify_sampling(kernels: SamplingKernels, vocab_size: int, device: torch.device) -> None:
-    """Against the same rules in torch. It also has each kernel compiled before a request could wait for that."""
+    """Compare the sampler's kernels with the torch version. This also compiles them before the first request."""
     if kernels is drawing:
         return
     generator = torch.Generator().manual_seed(0)
@@ -191,8 +191,8 @@ def verify_sampling(kernels: SamplingKernels, vocab_size: int, device: torch.dev
 
 
 def _text(sample: list[int], number: int, length: int) -> list[int]:
-    """It keeps the first token, which may be one that every text must start with. It never repeats itself, or a
-    model could do without the pages that a fault had lost."""
+    """The `number`-th test text. It keeps the sample's first token, which may be BOS. It is not periodic, because
+    a model could then predict it even if a fault had lost some of its pages."""
     rest = sample[1:] or sample
     tokens = [sample[0], *rest[7 * number :], *rest[: 7 * number]]
     return (tokens + random.Random(number).choices(rest, k=length))[:length]
@@ -208,7 +208,7 @@ def _as_pending(batch: Batch, device: torch.device) -> Batch:
 
 @contextmanager
 def _narrowed(config: Any, window: int) -> Iterator[None]:
-    """transformers makes each pass's masks from the config."""
+    """Narrow the reference model's sliding window, which transformers reads from the config on each pass."""
     if window == NO_WINDOW:
         yield
         return
@@ -220,5 +220,5 @@ def _narrowed(config: Any, window: int) -> Iterator[None]:
 
 
 def _shuffled(num_pages: int) -> Iterator[int]:
-    """A kernel that took a sequence's pages to lie in order would pass on pages that did."""
+    """Page numbers in random order, to catch a kernel that assumes a sequence's pages are consecutive."""
     return iter(random.Random(0).sample(range(num_pages), num_pages))

@@ -50,7 +50,7 @@ class Sequence:
         return len(self.prompt_scores) if self.is_scoring_prompt else self.length - 1
 
     def beside_tokens(self, start: int, end: int) -> bytes:
-        """All else that begins to shape keys and values between these positions: adapter, salt and images."""
+        """What a page's prefix hash must cover besides its tokens: the adapter, the salt and any images."""
         adapter = repr((self.request.adapter, self.request.salt)).encode() if start == 0 else b""
         return adapter + b"".join(tile.digest for tile in self.tiles if start <= tile.start < end)
 

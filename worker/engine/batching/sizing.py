@@ -28,7 +28,7 @@ def context_limit(config: Any, max_model_len: int | None) -> int:
     limit: int | None = getattr(config, "max_position_embeddings", None)
     rope = getattr(config, "rope_parameters", None) or {}
     if rope.get("rope_type") == "longrope":
-        # Beyond this its frequencies follow the batch's longest sequence, so one request would change another.
+        # Past this, RoPE's frequencies follow the batch's longest sequence, so one request would change another.
         limit = rope.get("original_max_position_embeddings") or config.original_max_position_embeddings
     elif rope.get("rope_type") in ("yarn", "linear") and limit and max_model_len:
         # Publishers have users add this scaling to the config, and leave max_position_embeddings as it was.
@@ -77,7 +77,7 @@ def size_pool(
 
 
 def _run_largest_steps(model: PagedModel, graphs: list[StepSize], options: EngineOptions, context_length: int) -> None:
-    """The allocator keeps what they used, so it will not be counted as free."""
+    """Run a trial of the largest step. torch's allocator keeps that memory, so the KV cache will not take it."""
     budget = step_budget(options, torch.device("cuda"))
     lengths = [min(context_length, budget - start) for start in range(0, budget, context_length)]
     pages, spans = count(), []
@@ -91,7 +91,7 @@ def _run_largest_steps(model: PagedModel, graphs: list[StepSize], options: Engin
         with suppress(Exception):  # The loader reports it, when it records them all.
             model.record(graphs[:1], context_length)
     logits = model.forward(Batch.of(spans, model.page_size))
-    # The sampler's: a copy of the rows to score, their log-probabilities, token counts, and a sort in torch's draw.
+    # Room for the sampler: the rows to score, their log-probabilities, token counts, and the sort in torch's draw.
     rows = options.max_batch
     logits.new_empty(2 * (rows + MAX_SCORED_TOKENS) + (2 if model.is_asynchronous else 18) * rows, logits.shape[1])
 

@@ -45,7 +45,7 @@ def _call(
 
 
 def check_class(model: PreTrainedModel) -> None:
-    """Raise for what can be seen without the model's weights."""
+    """Raise UnsupportedError if the model's class or config rules out the batching engine. It needs no weights."""
     config = model.config.get_text_config()
     if model.config.is_encoder_decoder:
         raise UnsupportedError("it has an encoder and a decoder")

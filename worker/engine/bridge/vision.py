@@ -54,7 +54,7 @@ class VisionTower:
             torch.nn.Module.float(model)
         for tensor in model.parameters():
             if type(tensor) is torch.nn.Parameter:
-                tensor.data = tensor.data.clone()  # Or it would keep the checkpoint's whole file mapped.
+                tensor.data = tensor.data.clone()  # A view would keep the checkpoint's whole file mapped.
         self._model = model
         self.progress = LayerCount(model)
 
@@ -63,7 +63,7 @@ class VisionTower:
             return []
         inputs, digests = request.images.inputs, request.images.digests
         positions = np.flatnonzero(np.array(request.prompt) == self._model.config.image_token_id)
-        leading = inputs["pixel_values"].shape[:-3]  # All but channel, height and width number the tiles.
+        leading = inputs["pixel_values"].shape[:-3]  # The dimensions before channel, height and width index tiles.
         per_tile = {
             name: tensor.reshape(len(digests), *[1] * len(leading), *tensor.shape[len(leading) :])
             for name, tensor in inputs.items()

@@ -77,7 +77,7 @@ def pack_modules(model: PreTrainedModel, packer: Packer) -> None:
         assert isinstance(module, nn.Linear | Conv1D)
         weight = module.weight.T if isinstance(module, Conv1D) else module.weight
         if weight.shape[1] % 2 == 0 and weight.dtype == packer.kernels.dtype:
-            # GPT-2's logits lie near -100, where bfloat16 has steps of a half.
+            # Logits stay in float32: GPT-2's lie near -100, where bfloat16 has steps of a half.
             out_dtype = torch.float32 if module is model.get_output_embeddings() else weight.dtype
             model.set_submodule(name, PackedLinear(packer.kernels, packer.pack(weight, bias=module.bias), out_dtype))
     if is_tied and isinstance(head := model.get_output_embeddings(), PackedLinear):

@@ -26,7 +26,7 @@ class Plan(NamedTuple):
 
     @classmethod
     def of(cls, tensors: list[torch.Tensor]) -> "Plan":
-        """From what `TritonAttention.plan` gave."""
+        """`tensors` are the arrays from `TritonAttention.plan`, now on the device."""
         slots, *tables, page_table = tensors
         return cls(slots, page_table, [tables[start : start + 3] for start in range(0, len(tables), 3)])
 
@@ -60,7 +60,7 @@ class TritonAttention:
             self._caches.append((pool[0], pool[1]))
 
     def plan(self, batch: Batch, graph: StepSize | None = None) -> list[Ints]:
-        """The page table is last, since only its size can differ between the steps of one graph."""
+        """The arrays that a step's attention needs. The page table is last, as only its size varies in a graph."""
         slots = batch.slots if graph is None else padded(batch.slots, graph.tokens, -1)
         return [slots, *(table for planner in self._planners for table in planner.plan(batch, graph)), batch.page_table]
 
@@ -72,7 +72,7 @@ class TritonAttention:
         rotation: Rotation | None = None,
         norms: HeadNorms | None = None,
     ) -> torch.Tensor:
-        """From rows of [queries | keys | values]."""
+        """One layer's attention, from rows of [queries | keys | values]."""
         shape, cache, index = self.shapes[layer], self._caches[layer], self._planner_of[layer]
         planner, (decode, prefill, merges) = self._planners[index], plan.tables[index]
         queries = rotate_and_cache(qkv, cache, plan.slots, shape, rotation, norms)

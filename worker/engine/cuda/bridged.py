@@ -19,12 +19,12 @@ class TritonBridge(Forward):
         self.attention, self.vocab_size = attention, model.config.vocab_size
         self._model, self._adapters, self._bridge = model, adapters, BridgedModel(model, attention, adapters)
         experts = [module for module in model.modules() if _has_plain_experts(module)]
-        # Only on these, and in bfloat16, does torch's grouped product not read the routing on the host.
+        # torch's grouped product syncs with the host, which a graph forbids, except in bfloat16 on these GPUs.
         is_grouped = gpu_of(attention.device).capability // 10 in (9, 10) and attention.dtype == torch.bfloat16
         self._copies_experts = bool(experts) and not is_grouped
         self.max_graph_tokens = MAX_TOKENS
         if self._copies_experts:
-            # A graph then copies each token's experts, which pays only while those are few.
+            # A graph then gathers each token's expert weights, which is worthwhile only for a few tokens.
             self.max_graph_tokens = max(len(experts[0].down_proj) // (2 * model.config.num_experts_per_tok), 1)
 
     @property
@@ -39,7 +39,7 @@ class TritonBridge(Forward):
 
     @contextmanager
     def _experts_that_never_wait(self) -> Iterator[None]:
-        """Left to itself, transformers may choose a routine that waits, or change it after the warm-up."""
+        """Pin the experts' routine. transformers may choose one that waits for the GPU, or switch after the warm-up."""
         chosen = self._model.get_experts_implementation()
         self._model.set_experts_implementation("batched_mm")
         try:

@@ -47,7 +47,7 @@ def recording(device: torch.device) -> Iterator[Callable[[Run], Run]]:
         yield record
     finally:
         torch.cuda.synchronize(device)
-        torch.cuda.empty_cache()  # What the first runs left is of use only to their own stream.
+        torch.cuda.empty_cache()  # Memory cached by the warm-up runs can be reused only on their stream.
 
 
 @contextmanager

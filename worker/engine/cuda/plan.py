@@ -49,7 +49,7 @@ class Planner:
 
     @property
     def partial_rows(self) -> int:
-        """The most that a plan uses. Only tiles above the even share are split, so into twice enough at most."""
+        """The most rows of partial results in any plan. Splitting makes at most twice `enough_tiles` tiles."""
         return sum(2 * tiling.enough_tiles * tiling.tokens for tiling in (self.decode, self.prefill))
 
     def plan(self, batch: Batch, graph: StepSize | None) -> list[Ints]:

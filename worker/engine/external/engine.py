@@ -38,7 +38,7 @@ class ExternalEngine(Engine):
         timeout = httpx.Timeout(LONGEST_SILENCE, connect=patience)
         self._http = httpx.AsyncClient(**server.address, transport=server.transport(), limits=limits, timeout=timeout)
         self._health = Health(server, self._http, patience, check_seconds)
-        # What has to be asked for, and whether the last answer broke its constraint.
+        # Requests that are due to be sent to the server, each with whether its last token broke its constraint.
         self._unsent: dict[Hashable, bool] = {}
         self._streams: dict[Hashable, Future[None]] = {}
         # Each with the request that it is for, since one that was aborted may have been added again.
@@ -103,7 +103,7 @@ class ExternalEngine(Engine):
         return list(outputs.values())
 
     def _admit(self, output: Output) -> Output:
-        """The server runs free. Where it breaks a constraint, it is stopped and that one token is drawn again."""
+        """The server generates unconstrained. At a token that the grammar forbids, stop it and redraw that token."""
         if output.error:
             return output
         request = self._requests[output.id]

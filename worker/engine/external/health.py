@@ -34,7 +34,7 @@ class Health:
 
     @property
     def fault(self) -> str | None:
-        """It clears when its cause has passed."""
+        """Why the server cannot serve now, if it cannot. It clears on recovery."""
         label = self._server.label
         if error := self._canary_error:
             return f"{label} failed: {error}"

@@ -109,7 +109,7 @@ class LlamaCpp(Server):
         return list(self._ask("/tokenize", content=text, add_special=add_special_tokens)["tokens"])
 
     def end_tokens(self) -> frozenset[int]:
-        """Told to ignore the end of a text, it bans every token that it takes for one, and says which."""
+        """llama.cpp's end tokens. With `ignore_eos` it bans them all by a logit bias, which its reply lists."""
         settings = self._ask("/completion", prompt=[0], n_predict=1, ignore_eos=True)["generation_settings"]
         return frozenset(entry["token"] for entry in settings["logit_bias"])
 
@@ -127,7 +127,7 @@ class LlamaCpp(Server):
             body["logit_bias"] = [(token, 500 + given.get(token, 0)) for token in np.flatnonzero(is_allowed).tolist()]
         else:
             body["logit_bias"] += [(token, False) for token in np.flatnonzero(~is_allowed).tolist()]
-        # A seed of its own: the one that drew the forbidden token would draw from the same end of the list again.
+        # Use a new seed. The one that drew the forbidden token would bias this draw in the same direction.
         body |= {"n_predict": 1, "return_tokens": True, "seed": body["seed"] ^ 1}
         reply = checked(await http.post("/completion", json=body)).json()
         return Output(request.id, reply["tokens"][:1])

@@ -15,7 +15,7 @@ from worker.loading.placement import free_memory, size_of
 
 logger = logging.getLogger(__name__)
 
-# It stops short of its context's end, and holds back the tokens of a character that is not yet whole.
+# Spare tokens in each slot: llama.cpp stops short of the context's end, and holds back an incomplete character.
 MARGIN = 8
 # llama.cpp takes its whole KV cache at start, one context for each slot, so the defaults are modest.
 _USUAL_CONTEXT = 8192

@@ -58,7 +58,7 @@ class Vllm(Remote):
     name, lacks = "vLLM", frozenset({"score_prompt", "constraint"})
 
     def inspect(self, http: httpx.Client) -> None:
-        """With speculative decoding it refuses these two, and it tells a client so only when they are tried."""
+        """With speculative decoding vLLM refuses min_p and logit_bias. The only way to find out is to try them."""
         for name, value in {"min_p": 0.5, "logit_bias": {"0": 1}}.items():
             body = {"model": self._model, "prompt": [0], "max_tokens": 1, "temperature": 1, "min_p": 0, name: value}
             try:
@@ -79,7 +79,7 @@ class Vllm(Remote):
             "return_token_ids": True,
             "return_tokens_as_token_ids": True,
         }
-        # One seed turns off its fused sampler for the whole batch.
+        # Send a seed only if one was asked for: any seed makes vLLM use its slower sampler for the whole batch.
         if request.is_seeded and not request.sampling.is_greedy:
             body["seed"] = seed_of(request)
         async for event in events(http, "/v1/completions", body):

@@ -24,16 +24,16 @@ class Server(Protocol):
         """Continue prompt and output. It may stop at any point, and is then asked again."""
 
     async def pick(self, http: httpx.AsyncClient, request: Request, allowed: bytes) -> Output:
-        """One token, of those allowed. A server that cannot has "constraint" among what it lacks."""
+        """Draw one of the allowed tokens. A server that cannot do this lists "constraint" in `lacks`."""
         raise UnsupportedError("it enforces no constraint")
 
     def can_continue(self, output: list[int]) -> bool:
-        """If not, a constrained reply goes on by `pick`."""
+        """Whether `generate` can resume from here. If not, a constrained reply goes on by `pick`."""
         return True
 
     @property
     def death(self) -> str | None:
-        """Why it has ended, if it is our child and has."""
+        """If the server is our child process and has exited, the reason."""
         return None
 
     def transport(self) -> httpx.AsyncBaseTransport | None:

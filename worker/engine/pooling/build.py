@@ -24,7 +24,7 @@ def load_pooling(
 ) -> PoolingEngine:
     config, folder = weights.meta_model.config, checkpoint.folder
     if options.dtype == "auto" and (options.device == "cpu" or not torch.cuda.is_available()):
-        options = dataclasses.replace(options, dtype="float32")  # Vectors that are stored are compared for years.
+        options = dataclasses.replace(options, dtype="float32")  # Stored vectors must stay comparable with new ones.
     placement = place(config, options, fallbacks, wants_kernels=True)
     if options.path not in ("auto", "eager") and not (options.path == "packed" and placement.kernels):
         raise FatalError(f"--path is {options.path}, but this model takes only eager, or packed on a CPU's kernels.")

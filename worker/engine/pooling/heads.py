@@ -15,7 +15,7 @@ def _mean(states: Tensor, weights: Tensor) -> Tensor:
     return (states * weights[..., None]).sum(dim=1) / weights.sum(dim=1, keepdim=True)
 
 
-# Each takes states [text, token, dim] and a mask [text, token], and has the name of the older files beside it.
+# Each takes states [text, token, dim] and a mask [text, token], and comes with its name in older config files.
 _POOLINGS: dict[str, tuple[str, Callable[[Tensor, Tensor], Tensor]]] = {
     "cls": ("cls_token", lambda states, _: states[:, 0]),
     "max": ("max_tokens", lambda states, mask: states.masked_fill(mask[..., None] == 0, -torch.inf).amax(dim=1)),

@@ -118,7 +118,7 @@ class Sampler:
             rules = _Rules(spans, self._counts)
             counts = self._counts.update(logits)
         except Exception:
-            self._counts = TokenCounts()  # They are half updated, and the next step can count afresh.
+            self._counts = TokenCounts()  # The counts may be half updated, so the next step rebuilds them.
             raise
         logprobs = None
         if rules.scored:
@@ -146,7 +146,7 @@ def _add_biases(logits: torch.Tensor, biases: dict[int, dict[int, float]]) -> No
 
 
 def advance(span: Span, picks: list[Pick]) -> Output:
-    """Give a sequence what was picked for its span."""
+    """Append a step's tokens and scores to the span's sequence, and return them as its output."""
     sequence = span.sequence
     output = Output(sequence.request.id, [], cached_tokens=sequence.num_cached or 0)
     sequence.num_computed, sequence.pending_row = span.end, None

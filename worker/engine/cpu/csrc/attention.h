@@ -18,8 +18,8 @@ struct Attention {
   Stored* pages;  // [page][kv head][key, value][PAGE * dim]
   int64_t num_pages;
   int64_t heads, kv_heads, dim, window;  // A window of 0 sees everything.
-  const float* sinks;                    // Null, or for each head the score of a key that has no value.
-  float scale, soft_cap;                  // A cap of 0 is none.
+  const float* sinks;                    // Null, or for each head an extra score in the softmax's sum.
+  float scale, soft_cap;                 // A cap of 0 is none.
 
   int64_t width() const { return (heads + 2 * kv_heads) * dim; }
   Stored* keys(int64_t page, int64_t head) const { return pages + (page * kv_heads + head) * 2 * PAGE * dim; }
@@ -91,7 +91,7 @@ class AttentionPlan {
   Buffer<Operand> operand_memory;
 };
 
-// Squeezes scores to within the cap, by tanh. They stay in their own units, to be scaled by `softmax`.
+// score = cap * tanh(score * scale / cap) / scale. The last division is there because `softmax` applies `scale`.
 inline void apply_soft_cap(float* scores, int64_t begin, int64_t end, float scale, float cap) {
   for (int64_t at = begin; at < end; at += LANES) {
     const Floats tanh = 1.f - 2.f / (exp_of(load(scores + at) * (2 * scale / cap)) + 1.f);

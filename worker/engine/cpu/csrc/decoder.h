@@ -1,4 +1,4 @@
-// A whole step of a Llama-shaped decoder in one call. fused.py fills these structures from a transformers model.
+// A whole step of a Llama-shaped decoder in one call. fused.py fills these structures from a DecoderSpec.
 #pragma once
 #include "attention.h"
 #include "matmul.h"

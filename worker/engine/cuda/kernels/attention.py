@@ -52,11 +52,12 @@ class Partials(NamedTuple):
 
 
 def choose_blocks(shape: AttentionShape, dtype: torch.dtype, gpu: Gpu, *, is_prefill: bool) -> Blocks:
-    """The largest that keep to the registers and the shared memory of each generation."""
+    """The largest block sizes that fit the registers and the shared memory of each generation."""
     dim, group = _padded(shape.dim), triton.next_power_of_2(shape.heads // shape.kv_heads)
     if IS_INTERPRETED:
         blocks = Blocks(128 if is_prefill else 16, 32, 4, 1)
-    elif dtype == torch.float32 or gpu.capability < 80 or dim > 256:  # Triton gives the first two no tensor cores.
+    elif dtype == torch.float32 or gpu.capability < 80 or dim > 256:
+        # Triton uses no tensor cores in float32 or before Ampere, and a very wide head needs many registers.
         blocks = Blocks(16, 16, 8, 1)
     elif not is_prefill:
         blocks = Blocks(16, 64 if dim <= 128 else 32, 4, 3 if gpu.capability in (80, 90) else 2)
@@ -155,7 +156,7 @@ def attend(
     check(queries, len(out), shape.heads * shape.dim, dtype=cache[0].dtype)
     check(out, *queries.shape)
     check(tiles, len(tiles), len(Tile._fields), dtype=torch.int32)
-    # The interpreter multiplies bfloat16 wrongly, and without a word.
+    # The interpreter multiplies bfloat16 wrongly, and raises no error.
     operand = tl.float32 if IS_INTERPRETED else getattr(tl, str(queries.dtype).removeprefix("torch."))
     launch(
         _attend,

@@ -26,7 +26,7 @@ class Gpu:
     multiprocessors: int
 
 
-# The interpreter runs programs one by one, so few are best.
+# The interpreter runs programs one by one, so a small grid is fastest.
 NO_GPU = Gpu(capability=80, multiprocessors=2)
 
 
@@ -52,7 +52,7 @@ def launch(kernel: Any, grid: tuple[int, ...], *arguments: Any, **constants: Any
     """The first argument is a tensor on the current device. From Hopper on, a kernel starts while the one before it
     is ending (programmatic dependent launch), so each takes EARLY and calls `await_inputs`."""
     if IS_INTERPRETED:
-        with np.errstate(all="ignore"):  # A GPU says nothing of infinities either.
+        with np.errstate(all="ignore"):  # A GPU does not warn of overflow either.
             kernel[grid](*arguments, **constants, EARLY=False)
     else:
         is_early = gpu_of(arguments[0].device).capability >= 90
