@@ -96,6 +96,14 @@ def place(config: Any, options: EngineOptions, fallbacks: Fallbacks, *, wants_ke
     return Placement(devices, dtype, kernels, saved_as or options.quantize, is_prequantized=bool(saved_as))
 
 
+def why_no_kernels(placement: Placement, options: EngineOptions) -> str | None:
+    """Why a path that needs the CPU kernels cannot be taken, or None if it can."""
+    if placement.kernels:
+        return None
+    reason = "that path is for a CPU, with its compiled kernels"
+    return f"{reason}, which --no-compile turns off" if placement.device == _CPU and not options.compile else reason
+
+
 def check_fit(meta_model: PreTrainedModel, file_bytes: int, placement: Placement, options: EngineOptions) -> None:
     """Raise NoRoomError if the weights will not fit on their devices."""
     is_as_saved = placement.is_prequantized and not _is_widened(placement)

@@ -80,6 +80,7 @@ class _Loaded:
         self.shapes = install_attention(self.model)
 
     def build(self, path: Path, *, is_last: bool) -> tuple[PagedModel, SamplingKernels]:
+        path.check_machine()
         if self.model is None:
             self.model = self._read()
             install_attention(self.model)

@@ -8,7 +8,7 @@ from typing import Any
 
 from transformers import PreTrainedModel
 
-from shared.errors import FatalError, install_line
+from shared.errors import FatalError, brief, install_line
 from worker.engine.batching.attention import AttentionShape, SdpaAttention, SplitAttention
 from worker.engine.batching.batch import PagedModel
 from worker.engine.bridge.lora import Adapters
@@ -23,7 +23,7 @@ from worker.engine.options import EngineOptions
 from worker.engine.protocol import UnsupportedError
 from worker.engine.sampling import drawing
 from worker.engine.sampling.sampler import SamplingKernels
-from worker.loading.placement import Placement
+from worker.loading.placement import Placement, why_no_kernels
 
 Shapes = list[AttentionShape]
 Built = tuple[PagedModel, SamplingKernels]
@@ -39,10 +39,12 @@ class Path:
     spare_rows: int = 0
     # Building it frees the model's own weights as they are packed.
     consumes: bool = False
+    # Raises UnsupportedError if this machine lacks what the path needs. Unlike an obstacle, that is a fallback.
+    check_machine: Callable[[], None] = lambda: None
 
 
 def paths_for(config: Any, options: EngineOptions, placement: Placement) -> list[Path]:
-    """Those that apply; or the one that --path names, or a FatalError that says why it does not."""
+    """The paths that apply, or the one that --path names. If that one cannot be taken, the error says why."""
     paths = [
         *_cpu_paths(config, options, placement),
         *_triton_paths(config, options, placement),
@@ -53,6 +55,7 @@ def paths_for(config: Any, options: EngineOptions, placement: Placement) -> list
     path = next(path for path in paths if path.name == options.path)
     if path.obstacle:
         raise FatalError(f"--path is {path.name}, but {path.obstacle}.")
+    path.check_machine()  # There is nothing to fall back to, so do not read the weights in vain.
     return [path]
 
 
@@ -71,7 +74,7 @@ def _cpu_paths(config: Any, options: EngineOptions, placement: Placement) -> lis
         pack_modules(model, packing)
         return BridgedModel(model, attention, adapters), packing.kernels
 
-    obstacle = None if placement.kernels else "that path is for a CPU, with its compiled kernels"
+    obstacle = why_no_kernels(placement, options)
     unfused = obstacle or _why_no_spec(config, placement, "packed")
     if not unfused and options.adapters:
         unfused = "that path takes no adapters; try --path packed"
@@ -83,18 +86,28 @@ def _cpu_paths(config: Any, options: EngineOptions, placement: Placement) -> lis
 
 def _triton_paths(config: Any, options: EngineOptions, placement: Placement) -> list[Path]:
     def build(model: PreTrainedModel, shapes: Shapes, adapters: Adapters, *, has_spec: bool) -> Built:
-        if not find_spec("triton"):
-            raise UnsupportedError(f"Triton is not installed (install it with: {install_line('triton')})")
         from worker.engine.cuda.build import build_on_triton  # Slow to import, and a CPU worker needs none of it.
 
         return build_on_triton(model, shapes, adapters, placement, has_spec=has_spec)
 
     obstacle = None if _wants_triton(options, placement) else "that path is for a GPU"
     unfused = obstacle or _why_no_spec(config, placement, "triton-attention")
+    check = partial(_check_triton, placement)
     return [
-        Path("triton", partial(build, has_spec=True), unfused, spare_rows=32),
-        Path("triton-attention", partial(build, has_spec=False), obstacle, spare_rows=32),
+        Path("triton", partial(build, has_spec=True), unfused, spare_rows=32, check_machine=check),
+        Path("triton-attention", partial(build, has_spec=False), obstacle, spare_rows=32, check_machine=check),
     ]
+
+
+def _check_triton(placement: Placement) -> None:
+    if not find_spec("triton"):
+        raise UnsupportedError(f"Triton is not installed (install it with: {install_line('triton')})")
+    try:
+        from worker.engine.cuda.kernels.launch import IS_INTERPRETED
+    except Exception as error:  # A release that is too old may lack any of the names that we use.
+        raise UnsupportedError(f"Triton cannot be imported ({brief(error)})") from error
+    if placement.device.type == "cpu" and not IS_INTERPRETED:
+        raise UnsupportedError("on a CPU it runs only in Triton's interpreter, which TRITON_INTERPRET=1 turns on")
 
 
 def _wants_triton(options: EngineOptions, placement: Placement) -> bool:

@@ -12,11 +12,9 @@ from worker.engine.cuda.attention import TritonAttention
 from worker.engine.cuda.bridged import TritonBridge
 from worker.engine.cuda.decoder import TritonDecoder
 from worker.engine.cuda.kernels import sampling
-from worker.engine.cuda.kernels.launch import IS_INTERPRETED
 from worker.engine.cuda.model import CudaModel
 from worker.engine.decoder.families import describe
 from worker.engine.decoder.source import ModuleWeights
-from worker.engine.protocol import UnsupportedError
 from worker.engine.sampling.sampler import SamplingKernels
 from worker.loading.placement import Placement
 
@@ -24,8 +22,6 @@ from worker.loading.placement import Placement
 def build_on_triton(
     model: PreTrainedModel, shapes: list[AttentionShape], adapters: Adapters, placement: Placement, *, has_spec: bool
 ) -> tuple[PagedModel, SamplingKernels]:
-    if placement.device.type == "cpu" and not IS_INTERPRETED:
-        raise UnsupportedError("on a CPU it runs only in Triton's interpreter, which TRITON_INTERPRET=1 turns on")
     if has_spec:
         source = ModuleWeights(model)
         return CudaModel(TritonDecoder(describe(model.config, source), source, adapters), adapters), sampling

@@ -15,19 +15,25 @@ from worker.engine.options import EngineOptions
 from worker.engine.pooling.engine import PoolingEngine
 from worker.engine.pooling.heads import EmbeddingHead, ScoreHead
 from worker.engine.protocol import EngineInfo, Request, UnsupportedError
-from worker.loading.placement import Placement, place
+from worker.loading.placement import Placement, place, why_no_kernels
 from worker.loading.weights import Weights
 
 
 def load_pooling(
     checkpoint: Checkpoint, weights: Weights, task: str, options: EngineOptions, sample: list[int], fallbacks: Fallbacks
 ) -> PoolingEngine:
+    if options.path not in ("auto", "packed", "eager"):
+        kind = "an embedding model" if task == "embed" else "a reranking model"
+        raise FatalError(
+            f"--path is {options.path}, but this is {kind}, which runs only on the packed or eager path; "
+            "try --path auto."
+        )
     config, folder = weights.meta_model.config, checkpoint.folder
     if options.dtype == "auto" and (options.device == "cpu" or not torch.cuda.is_available()):
         options = dataclasses.replace(options, dtype="float32")  # Stored vectors must stay comparable with new ones.
     placement = place(config, options, fallbacks, wants_kernels=True)
-    if options.path not in ("auto", "eager") and not (options.path == "packed" and placement.kernels):
-        raise FatalError(f"--path is {options.path}, but this model takes only eager, or packed on a CPU's kernels.")
+    if options.path == "packed" and (obstacle := why_no_kernels(placement, options)):
+        raise FatalError(f"--path is packed, but {obstacle}.")
     head = EmbeddingHead(folder) if task == "embed" else ScoreHead(folder)
     longest = min(
         context_limit(config, None), read_json(folder / "tokenizer_config.json").get("model_max_length", 2**30)

@@ -11,7 +11,7 @@ from shared.errors import FatalError
 from tests.worker.engine.cuda.support import DEVICE
 from tests.worker.engine.support import engine_for, generate, random_prompts, reference_model, reference_tokens
 from worker.engine.batching import build as batching_loader
-from worker.engine.batching import selfcheck
+from worker.engine.batching import paths, selfcheck
 from worker.engine.batching.attention import SdpaAttention
 from worker.engine.batching.batch import NO_WINDOW, Batch
 from worker.engine.bridge.model import BridgedModel
@@ -205,6 +205,14 @@ def test_falling_back_reads_the_weights_again_only_if_they_do_not_fit_twice(tiny
 def test_a_path_that_is_forced_but_does_not_apply_is_an_error_that_says_why(tmp_path, model_type, settings, words):
     with pytest.raises(FatalError, match=words):
         engine_for(write_tiny(tmp_path, model_type), **settings)
+
+
+def test_without_triton_a_worker_that_would_choose_it_falls_back_and_says_why(tiny, monkeypatch):
+    monkeypatch.setattr(paths, "_wants_triton", lambda *_: True)
+    monkeypatch.setattr(paths, "find_spec", lambda _: None)
+    info = engine_for(tiny, compile=False).info
+    assert info.name == "eager"
+    assert info.fallback.startswith("Fell back from the triton path: Triton is not installed")
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="the GPU works")
