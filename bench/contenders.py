@@ -22,7 +22,7 @@ _CONTEXT = 5120
 _SLOTS = 16
 _HTTP = httpx.Client(timeout=600, limits=httpx.Limits(max_keepalive_connections=0))
 # The peers that run on torch are many times slower in bfloat16 where the processor cannot multiply it.
-_DTYPE = "bfloat16" if torch.cpu._is_avx512_bf16_supported() else "float32"
+_DTYPE = "bfloat16" if torch.cpu.get_capabilities().get("avx512_bf16") else "float32"
 
 
 @dataclass(frozen=True)
