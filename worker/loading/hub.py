@@ -9,7 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from huggingface_hub import errors, list_repo_files, logging, snapshot_download
-from huggingface_hub.utils import httpx, tqdm
+from huggingface_hub.utils import httpx  # type: ignore[attr-defined]  # It is exported lazily.
+from huggingface_hub.utils.tqdm import tqdm
 
 from shared.errors import FatalError, brief
 from shared.settings import PullSettings
@@ -37,12 +38,13 @@ def download(source: str, settings: PullSettings, report: Report, *, with_weight
         """A bar that draws nothing. Of the several that a download makes, the one for bytes written reports."""
 
         def __init__(self, *arguments: Any, **options: Any) -> None:
-            super().__init__(*arguments, **options | {"disable": True})
+            super().__init__(*arguments, **options | {"disable": True})  # type: ignore[no-untyped-call]
             self._counts_bytes, self._reported_at = options.get("desc", "").startswith("Reconstructing"), 0.0
 
         def update(self, n: float | None = 1) -> None:
             self.n += n or 0
-            if self._counts_bytes and self.total > 2**24 and time.monotonic() - self._reported_at > _REPORT_EVERY:
+            is_due = time.monotonic() - self._reported_at > _REPORT_EVERY
+            if is_due and self._counts_bytes and self.total and self.total > 2**24:
                 self._reported_at = time.monotonic()
                 report(f"downloading, {self.n / self.total:.0%} of {self.total / 1e6:.0f} MB")
 
