@@ -33,15 +33,15 @@ class Child:
     stop_timeout: float = 5
     # Where to look if it will not run.
     hint: str = ""
-    # Its value changes when something else has been found to blame for the child's recent deaths.
-    alibi: Callable[[], object] = lambda: None
+    # Gives the newest dead letter. A crash caused by a dead-lettered request does not count toward MAX_QUICK_DEATHS.
+    newest_dead_letter: Callable[[], object] = lambda: None
     # If it cannot start, the others go on without it.
     is_optional: bool = False
     is_wanted: bool = True
     # The status with which an optional child was given up on.
     failed_with: int | None = None
     dismissed_at: float = 0
-    last_alibi: object = None
+    seen_dead_letter: object = None
     process: subprocess.Popen[bytes] | None = None
     started_at: float = 0
     restart_at: float = 0
@@ -123,8 +123,8 @@ class Supervisor:
         how = describe_exit(status)
         if status in (EXIT_HOPELESS, EXIT_NO_ROOM) and not child.restart_at:
             raise FatalError(f"The {child.name} cannot start ({how}), for the reason above.")
-        if (alibi := child.alibi()) not in (None, child.last_alibi):
-            child.last_alibi, child.quick_deaths = alibi, 0
+        if (newest := child.newest_dead_letter()) not in (None, child.seen_dead_letter):
+            child.seen_dead_letter, child.quick_deaths = newest, 0
         is_quick_death = status != 0 and now - child.started_at < STABLE_AFTER
         child.quick_deaths = child.quick_deaths + 1 if is_quick_death else 0
         if child.quick_deaths >= MAX_QUICK_DEATHS:

@@ -164,7 +164,7 @@ class WorkerSettings(RedisSettings, ModelsSettings, PullSettings):
     gpu_memory_utilization: float = Field(0.9, gt=0, le=1, description="The share of its GPU that a worker fills.")
     compile: bool = Field(True, description="Use compiled kernels on a CPU, and CUDA graphs on a GPU.")
     simd: Literal["auto", "avx2"] = Field("auto", description="avx2 keeps the CPU kernels from using AVX-512.")
-    speculate: bool = Field(True, description="Guess tokens by prompt lookup. The output is the same.")
+    speculate: bool = Field(True, description="Draft tokens by prompt lookup. The output is the same.")
     flush_interval: float = Field(
         0.025, ge=0, le=1, description="Tokens made within this many seconds share a chunk. A first token never waits."
     )

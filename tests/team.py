@@ -28,9 +28,9 @@ class Team:
         assert process.wait() == 0, process.log
         return process.log
 
-    def key(self, name, *gateways, **terms):
+    def key(self, name, *gateways, **limits):
         """Once these gateways know it."""
-        [secret] = [word for word in self.command("keys", "add", name, **terms).split() if word.startswith("sk-")]
+        [secret] = [word for word in self.command("keys", "add", name, **limits).split() if word.startswith("sk-")]
         for gateway in gateways:
             wait_until(lambda url=gateway.url: http.get(f"{url}/v1/models", headers=bearer(secret)).is_success, 3)
         return secret

@@ -108,7 +108,7 @@ def _start_fleet(supervisor: Supervisor, settings: UpSettings, kept: list[Served
             own | environment | {variable_of("name"): model.name},
             # The gateway stops first and ends its replies, so a worker need not wait for its own.
             signal.SIGINT,
-            alibi=partial(_last_dead_job, settings.redis_url, model.name),
+            newest_dead_letter=partial(_newest_dead_letter, settings.redis_url, model.name),
             is_optional=model in on_demand,
             is_wanted=model in kept,
         )
@@ -119,7 +119,7 @@ def _start_fleet(supervisor: Supervisor, settings: UpSettings, kept: list[Served
     return Scaler(settings, {model.name: workers[model.name] for model in on_demand})
 
 
-def _last_dead_job(url: str, model: str) -> object:
+def _newest_dead_letter(url: str, model: str) -> object:
     """A job that kills workers does so three times. Two such jobs are no crash loop, and must not end the fleet."""
     try:
         return with_link(url, lambda link: link.call("XREVRANGE", ModelKeys(model).dead, "+", "-", "COUNT", 1)) or None

@@ -1,9 +1,10 @@
 """The stock engine: any model that transformers can generate with, on its own forward pass and its own cache.
 
-Sequences take turns, a token each, so replies stream side by side but share no arithmetic.
+Sequences are run round-robin, a token each, so replies stream side by side but are never batched.
 """
 
 from collections.abc import Generator, Hashable
+from inspect import signature
 from itertools import islice
 from typing import Any
 
@@ -12,7 +13,7 @@ from transformers import GenerationConfig
 
 from worker.engine.batching.sequence import Sequence, Span
 from worker.engine.bridge.lora import Adapters
-from worker.engine.bridge.progress import LayerCount
+from worker.engine.bridge.model import LayerCount
 from worker.engine.protocol import Engine, EngineInfo, Output, Request
 from worker.engine.sampling import drawing
 from worker.engine.sampling.sampler import Sampler, advance
@@ -54,7 +55,7 @@ class StockEngine(Engine):
 
     @torch.inference_mode()
     def can_interleave(self, tokens: list[int]) -> bool:
-        """A few classes keep a sequence's state in the model itself, where the next sequence would overwrite it."""
+        """Whether two sequences can run at once. A few classes keep a sequence's state in the model itself."""
 
         def second_logits(other: list[int]) -> torch.Tensor:
             steps = self._start(Request(None, tokens))
@@ -85,11 +86,11 @@ class StockEngine(Engine):
         if self._decoder_start:
             inputs["decoder_input_ids"] = torch.tensor([self._decoder_start + request.output])
         for name, tensor in (request.images.inputs if request.images else {}).items():
-            if tensor.shape[:2] == (1, len(request.prompt)):  # One for each token. The reply's are as the last one's.
+            if tensor.shape[:2] == (1, len(request.prompt)):  # Per-token input: repeat its last value for the reply.
                 tensor = tensor[:, torch.arange(len(tokens)).clamp(max=len(request.prompt) - 1)]
             inputs[name] = tensor.to(model.dtype) if tensor.is_floating_point() else tensor
         inputs = {name: tensor.to(device) for name, tensor in inputs.items()}
-        if request.score_prompt and model._supports_logits_to_keep():
+        if request.score_prompt and "logits_to_keep" in signature(model.forward).parameters:
             inputs["logits_to_keep"] = 0
         steps: Steps = model.generate(**inputs, max_new_tokens=1, use_cache=True, custom_generate=_decode)
         return steps

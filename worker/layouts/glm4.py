@@ -22,7 +22,7 @@ _NAMES = {
     r"\.dense_h_to_4h\.": ".gate_up_proj.",
     r"\.dense_4h_to_h\.": ".down_proj.",
 }
-# The publisher's code has switches for these, and the native class has only this position of each.
+# The publisher's code makes these configurable, but the native class supports only these values.
 _FIXED = {
     "rmsnorm": True,
     "post_layer_norm": True,
@@ -36,7 +36,7 @@ _START = ("[gMASK]", "<sop>")
 class _Converter(TikTokenConverter):
     @staticmethod
     def load_tiktoken_bpe(tiktoken_url: str) -> dict[bytes, int]:
-        """tiktoken's own reader keeps a copy under the path's name, which would outlive a change of the file."""
+        """tiktoken's own loader caches the file by its path, and would go on using that copy after a change."""
         words = Path(tiktoken_url).read_bytes().split()
         return {base64.b64decode(token): int(rank) for token, rank in zip(words[::2], words[1::2], strict=True)}
 

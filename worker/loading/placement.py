@@ -19,7 +19,7 @@ from worker.engine.fallbacks import Fallbacks
 from worker.engine.options import EngineOptions
 from worker.engine.protocol import UnsupportedError
 
-_BITS = {"int8": 8, "int4": 4.25}  # With their scales.
+_BITS = {"int8": 8, "int4": 4.25}  # Bits for each weight, scales included.
 _CPU = torch.device("cpu")
 _SPLIT_WEIGHTS_SHARE = 0.8
 _CPU_PATHS = ("fused", "packed")
@@ -78,7 +78,7 @@ class Placement:
             arguments["quantization_config"] = BitsAndBytesConfig(
                 load_in_8bit=self.quantization == "int8",
                 load_in_4bit=self.quantization == "int4",
-                # Its search for outliers looks across the batch, so one request would change another's reply.
+                # No outlier search: it looks across the batch, so one request would change another's reply.
                 llm_int8_threshold=0.0,
                 llm_int8_enable_fp32_cpu_offload=options.cpu_offloading,
                 bnb_4bit_quant_type="nf4",
@@ -96,13 +96,21 @@ def place(config: Any, options: EngineOptions, fallbacks: Fallbacks, *, wants_ke
     return Placement(devices, dtype, kernels, saved_as or options.quantize, is_prequantized=bool(saved_as))
 
 
-def check_fit(outline: PreTrainedModel, file_bytes: int, placement: Placement, options: EngineOptions) -> None:
-    """`outline` is the model without its weights."""
+def why_no_kernels(placement: Placement, options: EngineOptions) -> str | None:
+    """Why a path that needs the CPU kernels cannot be taken, or None if it can."""
+    if placement.kernels:
+        return None
+    reason = "that path is for a CPU, with its compiled kernels"
+    return f"{reason}, which --no-compile turns off" if placement.device == _CPU and not options.compile else reason
+
+
+def check_fit(meta_model: PreTrainedModel, file_bytes: int, placement: Placement, options: EngineOptions) -> None:
+    """Raise NoRoomError if the weights will not fit on their devices."""
     is_as_saved = placement.is_prequantized and not _is_widened(placement)
-    needed = file_bytes if is_as_saved else _weight_bytes(outline, placement)
-    if placement.kernels_quantize and file_bytes and outline.config.dtype not in (None, placement.dtype):
+    needed = file_bytes if is_as_saved else _weight_bytes(meta_model, placement)
+    if placement.kernels_quantize and file_bytes and meta_model.config.dtype not in (None, placement.dtype):
         # Weights of another type are converted whole before they are packed; those of this type stay in their file.
-        needed = outline.num_parameters() * placement.dtype.itemsize
+        needed = meta_model.num_parameters() * placement.dtype.itemsize
     room = sum(_room(device, options, is_split=placement.is_split) for device in placement.devices)
     if needed > room:
         where, numerics = placement.labels
@@ -115,7 +123,7 @@ def check_fit(outline: PreTrainedModel, file_bytes: int, placement: Placement, o
 
 def configure_cuda() -> None:
     """Call this before torch first uses the GPU."""
-    # transformers loads all the weights into one block. Only this lets the holes that merging leaves be given back.
+    # transformers loads all the weights into one block. Only this setting frees the holes that merging leaves.
     if "PYTORCH_ALLOC_CONF" not in os.environ:
         os.environ.setdefault("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True")
     torch.backends.cuda.enable_cudnn_sdp(False)  # cuDNN plans anew for each length, which stalls every step.
@@ -124,7 +132,7 @@ def configure_cuda() -> None:
 def free_memory(device: torch.device) -> int:
     if device.type == "cuda":
         return torch.cuda.mem_get_info(device)[0]
-    from worker.loading.hardware import available_memory  # It needs psutil, which a GPU can do without.
+    from worker.loading.hardware import available_memory  # It imports psutil, which only a CPU worker needs.
 
     return available_memory()
 
@@ -140,7 +148,7 @@ def torch_dtype_for(device: torch.device) -> torch.dtype:
     """The type that torch's own operations are fast in."""
     if device.type == "cuda":
         return torch.bfloat16 if torch.cuda.is_bf16_supported(including_emulation=False) else torch.float16
-    return torch.bfloat16 if torch.cpu._is_avx512_bf16_supported() else torch.float32
+    return torch.bfloat16 if torch.cpu.get_capabilities().get("avx512_bf16") else torch.float32
 
 
 def _choose_devices(options: EngineOptions, fallbacks: Fallbacks) -> list[torch.device]:
@@ -190,24 +198,24 @@ def _room(device: torch.device, options: EngineOptions, *, is_split: bool) -> in
     if device == _CPU:
         return free_memory(device)
     share = min(free_memory(device), int(torch.cuda.mem_get_info(device)[1] * options.gpu_memory_utilization))
-    # A split model fills each GPU as far as it is let, and the KV cache needs the rest.
+    # accelerate fills each GPU up to this limit, so a split model must leave room for the KV cache.
     return min(share, options.max_gpu_memory or int(share * (_SPLIT_WEIGHTS_SHARE if is_split else 1)))
 
 
 def _is_widened(placement: Placement) -> bool:
-    """transformers undoes these where it has no kernel for them."""
+    """Whether transformers will dequantise the checkpoint on loading, for want of a kernel for its format."""
     is_on_gpu = placement.device != _CPU
     if placement.quantization == "mxfp4":
         return not (is_on_gpu and find_spec("kernels") and find_spec("triton"))
     return placement.quantization == "fp8" and not (is_on_gpu and torch.cuda.get_device_capability() >= (8, 9))
 
 
-def _weight_bytes(outline: PreTrainedModel, placement: Placement) -> int:
-    head, bits = outline.get_output_embeddings(), _BITS.get(placement.quantization or "")
-    packed = outline.get_decoder() if placement.kernels_quantize else outline  # Our kernels leave a vision tower.
+def _weight_bytes(meta_model: PreTrainedModel, placement: Placement) -> int:
+    head, bits = meta_model.get_output_embeddings(), _BITS.get(placement.quantization or "")
+    packed = meta_model.get_decoder() if placement.kernels_quantize else meta_model  # Vision towers are not packed.
     linears = [module for module in packed.modules() if isinstance(module, torch.nn.Linear) and module is not head]
     narrow = sum(module.weight.numel() for module in linears) if bits else 0
-    wide = sum(parameter.numel() for parameter in outline.parameters()) - narrow
+    wide = sum(parameter.numel() for parameter in meta_model.parameters()) - narrow
     return int(wide * placement.dtype.itemsize + narrow * (bits or 0) / 8)
 
 

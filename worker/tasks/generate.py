@@ -13,7 +13,7 @@ from worker.text.choice import Choice, sampling_of
 from worker.text.formats import HERMES, Format
 from worker.text.grammar import needs_grammar
 from worker.text.parsing import DeclaredParser, Parser
-from worker.text.profile import TextProfile
+from worker.text.profile import Chat, TextProfile
 from worker.text.prompts import check_embedded, read_prompts
 
 # Gateway and Redis each hold a whole reply, and this many log-probabilities take over 100 MB.
@@ -25,7 +25,8 @@ class Generate(Task[GenerateJob]):
     def proofs(cls, model: Model) -> list[Request]:
         if not model.text.images:
             return [Request("proof", [0])]
-        ids, images = model.text.images.sample(model.text.chat_template)
+        template = model.text.chat_template
+        ids, images = model.text.images.sample(template and (lambda messages: template(Chat(messages))))
         return [Request("proof", [0]), Request("proof", ids, images=images)]
 
     @property

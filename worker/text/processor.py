@@ -4,6 +4,7 @@ import hashlib
 import io
 import math
 import threading
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -14,7 +15,6 @@ from transformers import PROCESSOR_MAPPING
 from shared.errors import Code, RequestError
 from worker.engine.protocol import Images
 from worker.text.images import as_seen, open_image
-from worker.text.profile import Chat, ChatTemplate
 
 
 def load_processor(folder: Path, config: Any, **options: bool) -> Any:
@@ -25,7 +25,7 @@ def load_processor(folder: Path, config: Any, **options: bool) -> Any:
     return images_only.from_pretrained(folder, **options)
 
 
-class ImageReader:
+class ImagePreprocessor:
     def __init__(self, processor: Any, *, max_pixels: int, max_tiles: int) -> None:
         self._processor, self._max_pixels, self._max_tiles = processor, max_pixels, max_tiles
         self._placeholder = str(getattr(processor, "image_token", ""))
@@ -40,11 +40,11 @@ class ImageReader:
         return prompt.replace("<image>", self._placeholder or "<image>")
 
     def count_tokens(self, files: list[bytes], max_tiles: int | None) -> int:
-        """At least how many the images will take, from their headers alone."""
+        """A lower bound on the images' tokens, from their headers alone."""
         sizes = [open_image(file, number, self._max_pixels).size[::-1] for number, file in enumerate(files, 1)]
         with suppress(AttributeError, KeyError, TypeError):  # Not every processor can say.
             estimate = self._processor._get_num_multimodal_tokens(sizes, **self._tiling(max_tiles))
-            return int(sum(estimate.num_image_tokens)) // 2  # It takes no account of a photo's orientation.
+            return int(sum(estimate.num_image_tokens)) // 2  # Halved, as it ignores a photo's EXIF orientation.
         return len(files)
 
     def read(
@@ -61,16 +61,16 @@ class ImageReader:
         tiles = pixels.flatten(0, -4) if pixels is not None and pixels.ndim >= 4 else ()
         return ids, Images(inputs, [hashlib.sha256(tile.contiguous().numpy()).digest() for tile in tiles])
 
-    def sample(self, template: ChatTemplate | None) -> tuple[list[int], Images]:
-        """A prompt with one small image, on which a worker proves that it can see."""
+    def sample(self, render: Callable[[list[dict[str, Any]]], object] | None) -> tuple[list[int], Images]:
+        """A prompt with one small image, for the start-up check of a vision model."""
         file = io.BytesIO()
         Image.new("RGB", (64, 64), "teal").save(file, "PNG")
         chat = [{"role": "user", "content": [{"type": "image"}, {"type": "text", "text": "Hello"}]}]
-        text = template(Chat(chat)) if template else f"{self._placeholder} Hello"
+        text = render(chat) if render else f"{self._placeholder} Hello"
         return self.read(str(text), [file.getvalue()], 1, add_special_tokens=False)
 
     def _tiling(self, asked: int | None) -> dict[str, Any]:
-        """Each family has its own way to be told of a cap."""
+        """The processor's arguments that cap an image's tiles, which differ by family."""
         cap, own = min(asked or self._max_tiles, self._max_tiles), self._processor.image_processor
         if getattr(own, "max_patches", None):
             return {"max_patches": min(cap, own.max_patches)}

@@ -12,13 +12,13 @@ from worker.text.stops import StopFilter
 from worker.text.vocabulary import Vocabulary
 
 if TYPE_CHECKING:  # It imports transformers, which takes seconds.
-    from worker.text.processor import ImageReader
+    from worker.text.processor import ImagePreprocessor
 
 
 @dataclass(frozen=True)
 class Chat:
     messages: list[dict[str, Any]]
-    # The time that the template takes for now.
+    # What the template sees as the current time.
     now: int = 0
     tools: list[dict[str, Any]] = field(default_factory=list)
     # Variables for the template.
@@ -43,7 +43,7 @@ class TextProfile:
     frames_chat: bool = False
     # False where an encoder reads the prompt, and the reply is a text of its own.
     continues_prompt: bool = True
-    images: "ImageReader | None" = None
+    images: "ImagePreprocessor | None" = None
     # Goes before each text that is embedded.
     pooling_prefix: str = ""
     template_source: str = ""

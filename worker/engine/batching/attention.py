@@ -25,9 +25,9 @@ class AttentionShape:
     scale: float
     window: int | None
     device: torch.device
-    # Scores are squeezed to within this, as Gemma 2 has it.
-    softcap: float | None = None
-    # For each head, the score of a key that has no value, as gpt-oss has it.
+    # Scores become soft_cap * tanh(score / soft_cap), as in Gemma 2.
+    soft_cap: float | None = None
+    # Attention sinks, as in gpt-oss: for each head, an extra score that enters only the softmax's denominator.
     sinks: torch.Tensor | None = None
 
     @property
@@ -37,7 +37,7 @@ class AttentionShape:
 
 class AttentionBackend(Protocol):
     page_size: int
-    # Of its first layer.
+    # The device of its first layer.
     device: torch.device
 
     def allocate(self, num_pages: int) -> None: ...
@@ -102,12 +102,12 @@ class SdpaAttention:
 def _attention(
     queries: torch.Tensor, keys: torch.Tensor, values: torch.Tensor, mask: torch.Tensor | None, shape: AttentionShape
 ) -> torch.Tensor:
-    if shape.softcap is None and shape.sinks is None:
+    if shape.soft_cap is None and shape.sinks is None:
         return scaled_dot_product_attention(queries, keys, values, mask, scale=shape.scale, enable_gqa=True)
     grouped = queries.unflatten(1, (shape.kv_heads, -1))
     scores = (grouped @ keys[:, :, None].mT).flatten(1, 2).float() * shape.scale  # [1, head, query, key]
-    if shape.softcap:
-        scores = (scores / shape.softcap).tanh() * shape.softcap
+    if shape.soft_cap:
+        scores = (scores / shape.soft_cap).tanh() * shape.soft_cap
     if mask is not None:
         scores = scores.masked_fill(~mask, -torch.inf)
     total = scores.logsumexp(dim=-1, keepdim=True)

@@ -34,11 +34,11 @@ def load_batching(
     sample: list[int],
     fallbacks: Fallbacks,
 ) -> BatchingEngine:
-    """Raises UnsupportedError for a model that it cannot run rightly."""
-    config = weights.outline.config
+    """Raises UnsupportedError for a model that it cannot run correctly."""
+    config = weights.meta_model.config
     if is_multimodal(config):
         check_separable(config, needs_images=options.vision)
-    check_class(weights.outline)
+    check_class(weights.meta_model)
     paths = paths_for(config.get_text_config(), options, placement)
     loaded = _Loaded(weights, placement, options, context_length, sample)
     path, paged, kernels = _first_that_works(paths, loaded, fallbacks)
@@ -67,7 +67,7 @@ def load_batching(
 
 
 class _Loaded:
-    """A checkpoint in memory, which each path in turn can try."""
+    """A checkpoint in memory, on which the paths are tried one after another."""
 
     def __init__(
         self, weights: Weights, placement: Placement, options: EngineOptions, context_length: int, sample: list[int]
@@ -80,12 +80,13 @@ class _Loaded:
         self.shapes = install_attention(self.model)
 
     def build(self, path: Path, *, is_last: bool) -> tuple[PagedModel, SamplingKernels]:
+        path.check_machine()
         if self.model is None:
             self.model = self._read()
             install_attention(self.model)
         model, vocab_size = self.model, self.model.config.vocab_size
         if path.consumes:
-            # Weights that still lie in their file cost nothing to keep. Others are kept if they fit twice.
+            # This path destroys the model as it packs it. If memory allows, keep a copy for the next path to try.
             has_room = free_memory(self._placement.device) > 1.25 * model.get_memory_footprint()
             self.model = _sharing_weights(model, self._adapters) if has_room and not is_last else None
         paged, kernels = path.build(model, self.shapes, self._adapters)
@@ -128,7 +129,7 @@ def _record(
     check: SelfCheck,
     fallbacks: Fallbacks,
 ) -> None:
-    """A graph holds the addresses of its pages, so only now can the ones that will serve be checked."""
+    """Record the CUDA graphs and check them. They hold the KV cache's addresses, so that is allocated first."""
     paged.allocate(max(num_pages, check.num_pages(graphs[0].tokens)))
     try:
         paged.record(graphs, max(context_length, check.length))

@@ -53,16 +53,16 @@ class _Text(NamedTuple):
 _Step = list[tuple[Span, _Text]]
 
 
-class _Reader:
-    """A sequence that reads one of the texts."""
+class _Probe:
+    """A test sequence, which is fed one of the texts a span at a time."""
 
     def __init__(self, text: _Text, pages: Iterator[int], length: int) -> None:
         self.text, self.position, self._length = text, 0, length
         self._sequence = Sequence(Request(None, text.tokens[:length], adapter=text.adapter))
         self._sequence.pages.extend(islice(pages, -(-length // _PAGE)))
 
-    def read(self, count: int, *, wanted: int | None = None) -> tuple[Span, _Text]:
-        """The next tokens, with logits for the last `wanted` of them. Past its end, it reads its last ones again."""
+    def advance(self, count: int, *, wanted: int | None = None) -> tuple[Span, _Text]:
+        """A span of the next `count` tokens, with logits for the last `wanted`. At the end it repeats the last."""
         self.position = min(self.position + count, self._length)
         span = Span(self._sequence, self.position - count, self.position)
         span.wanted = range(span.end - (count if wanted is None else wanted), span.end)
@@ -88,9 +88,10 @@ class SelfCheck:
         texts = [
             _text(sample, number, self.length) for number in range(3 if is_mixture or device.type == "cuda" else 2)
         ]
-        # transformers' SDPA leaves soft-capping out, and its eager attention overflows 16 bits on Qwen2.
-        has_sdpa = model._supports_sdpa and not getattr(config, "attn_logit_softcapping", None)
-        model.set_attn_implementation("sdpa" if has_sdpa else "eager")
+        # transformers' default is SDPA where the class has it. That ignores a soft cap, but its eager attention
+        # overflows 16 bits on Qwen2, so eager is the reference only where it must be.
+        has_soft_cap = getattr(config, "attn_logit_softcapping", None)
+        model.set_attn_implementation("eager" if has_soft_cap else model.get_correct_attn_implementation(None))
         is_slow = device.type == "cpu" and torch_dtype_for(device) != model.dtype
         with _narrowed(config, self._window), _InFloat32() if is_slow else nullcontext():
             self._plain = self._adapted = self._run_reference(model, texts, None)
@@ -98,7 +99,7 @@ class SelfCheck:
                 adapters.use(name)
                 self._adapted = self._run_reference(model, texts, name)
                 adapters.use(None)
-        # What a model predicts whatever it reads. A row is judged by what it has beyond that.
+        # Much of each row of logits is the same for any input. Errors are measured against the rest of the row.
         self._common = torch.cat([text.logits for text in self._plain]).mean(dim=0)
 
     def num_pages(self, most_tokens: int = 0) -> int:
@@ -112,8 +113,8 @@ class SelfCheck:
         self._verify(model, partial(self._graph_steps, sizes))
 
     def _verify(self, model: PagedModel, steps_for: Callable[[int], Iterator[_Step]]) -> None:
-        """A fault spoils the same row whichever text it reads. Rounding does not: it can send one token of one text
-        to another expert. So a row that fails is tried again with the other texts."""
+        """A row fails only if it is wrong with every text. A real fault spoils it whatever the text, whereas
+        rounding can spoil it for one text, by routing a token to another expert."""
         least = torch.tensor(torch.inf)
         for shift in range(len(self._plain)):
             errors = [self._errors(model, step) for step in steps_for(shift)]
@@ -131,28 +132,28 @@ class SelfCheck:
     def _plain_steps(self, shift: int) -> Iterator[_Step]:
         """Three sequences of different lengths: prefill, then prefill beside decode, then decode alone."""
         length, texts, pages = self.length, self._texts(shift, has_adapter=True), _shuffled(self.num_pages())
-        long, middle, short = map(_Reader, texts, [pages] * 3, (length, length - 2, 5))
-        yield [long.read(3), middle.read(length - 5), short.read(2)]
-        yield [middle.read(1), long.read(length - 5), short.read(1)]
-        yield [short.read(1), middle.read(1), long.read(1)]
-        yield [long.read(1), short.read(1), middle.read(1)]
+        long, middle, short = map(_Probe, texts, [pages] * 3, (length, length - 2, 5))
+        yield [long.advance(3), middle.advance(length - 5), short.advance(2)]
+        yield [middle.advance(1), long.advance(length - 5), short.advance(1)]
+        yield [short.advance(1), middle.advance(1), long.advance(1)]
+        yield [long.advance(1), short.advance(1), middle.advance(1)]
 
     def _graph_steps(self, sizes: list[StepSize], shift: int) -> Iterator[_Step]:
         """For each graph, a step that fills it: three sequences that decode, and new ones for the rest."""
         for has_adapter in sorted({size.has_adapters for size in sizes}):
             pages = _shuffled(self.num_pages(max(size.tokens for size in sizes)))
-            readers = [_Reader(text, pages, self.length) for text in self._texts(shift, has_adapter=has_adapter)]
-            yield [one.read(self.length * part // 8, wanted=1) for one, part in zip(readers, (6, 5, 1), strict=True)]
+            probes = [_Probe(text, pages, self.length) for text in self._texts(shift, has_adapter=has_adapter)]
+            yield [one.advance(self.length * part // 8, wanted=1) for one, part in zip(probes, (6, 5, 1), strict=True)]
             free = list(pages)
-            yield from (self._filling(size, readers, iter(free)) for size in sizes if size.has_adapters == has_adapter)
+            yield from (self._filling(size, probes, iter(free)) for size in sizes if size.has_adapters == has_adapter)
 
-    def _filling(self, size: StepSize, readers: list[_Reader], pages: Iterator[int]) -> _Step:
+    def _filling(self, size: StepSize, probes: list[_Probe], pages: Iterator[int]) -> _Step:
         longest = self.length if size.has_prefill else _SHORT_SPAN
-        step = [reader.read(1) for reader in readers[: size.tokens]]
+        step = [probe.advance(1) for probe in probes[: size.tokens]]
         counts = [min(longest, size.tokens - done) for done in range(len(step), size.tokens, longest)]
         wanted = max((size.wanted - len(step)) // max(len(counts), 1), 1)
-        for count, reader in zip(counts, cycle(readers)):
-            step.append(_Reader(reader.text, pages, count).read(count, wanted=min(wanted, count)))
+        for count, probe in zip(counts, cycle(probes)):
+            step.append(_Probe(probe.text, pages, count).advance(count, wanted=min(wanted, count)))
         return step
 
     def _run_reference(self, model: PreTrainedModel, texts: list[list[int]], adapter: str | None) -> list[_Text]:
@@ -173,7 +174,7 @@ class SelfCheck:
 
 
 def verify_sampling(kernels: SamplingKernels, vocab_size: int, device: torch.device) -> None:
-    """Against the same rules in torch. It also has each kernel compiled before a request could wait for that."""
+    """Compare the sampler's kernels with the torch version. This also compiles them before the first request."""
     if kernels is drawing:
         return
     generator = torch.Generator().manual_seed(0)
@@ -184,14 +185,14 @@ def verify_sampling(kernels: SamplingKernels, vocab_size: int, device: torch.dev
     expected, adjusted = logits.clone(), logits.to(device, copy=True)
     drawing.adjust(expected, rules, counts, masks)
     kernels.adjust(adjusted, rules, counts.to(device), masks)
-    for draws in ([GREEDY] * 3, [GREEDY, Draw(1.5, key=(1, 2)), Draw(2.0, 0.9, 0.01, 40, (3, 4))]):
+    for draws in ([GREEDY] * 3, [GREEDY, Draw(1.5, seed=(1, 2)), Draw(2.0, 0.9, 0.01, 40, (3, 4))]):
         if kernels.draw(adjusted.clone(), draws).tolist() != drawing.draw(expected, draws).tolist():
             raise UnsupportedError("its sampler draws other tokens than torch's")
 
 
 def _text(sample: list[int], number: int, length: int) -> list[int]:
-    """It keeps the first token, which may be one that every text must start with. It never repeats itself, or a
-    model could do without the pages that a fault had lost."""
+    """The `number`-th test text. It keeps the sample's first token, which may be BOS. It is not periodic, because
+    a model could then predict it even if a fault had lost some of its pages."""
     rest = sample[1:] or sample
     tokens = [sample[0], *rest[7 * number :], *rest[: 7 * number]]
     return (tokens + random.Random(number).choices(rest, k=length))[:length]
@@ -207,7 +208,7 @@ def _as_pending(batch: Batch, device: torch.device) -> Batch:
 
 @contextmanager
 def _narrowed(config: Any, window: int) -> Iterator[None]:
-    """transformers makes each pass's masks from the config."""
+    """Narrow the reference model's sliding window, which transformers reads from the config on each pass."""
     if window == NO_WINDOW:
         yield
         return
@@ -219,5 +220,5 @@ def _narrowed(config: Any, window: int) -> Iterator[None]:
 
 
 def _shuffled(num_pages: int) -> Iterator[int]:
-    """A kernel that took a sequence's pages to lie in order would pass on pages that did."""
+    """Page numbers in random order, to catch a kernel that assumes a sequence's pages are consecutive."""
     return iter(random.Random(0).sample(range(num_pages), num_pages))

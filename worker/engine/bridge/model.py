@@ -45,7 +45,7 @@ def _call(
 
 
 def check_class(model: PreTrainedModel) -> None:
-    """Raise for what can be seen without the model's weights."""
+    """Raise UnsupportedError if the model's class or config rules out the batching engine. It needs no weights."""
     config = model.config.get_text_config()
     if model.config.is_encoder_decoder:
         raise UnsupportedError("it has an encoder and a decoder")
@@ -125,3 +125,16 @@ class BridgedModel(PagedModel):
             return attend(next(layers), query, key, value)
 
         return _call(self._model, tokens, positions, wanted, step)
+
+
+class LayerCount:
+    """Counts the layers that a model has finished, so that a long forward pass can be told from a hung one."""
+
+    def __init__(self, model: torch.nn.Module) -> None:
+        self.count = 0
+        for stack in model.modules():
+            for layer in stack if isinstance(stack, torch.nn.ModuleList) else ():
+                layer.register_forward_hook(self._on_layer)
+
+    def _on_layer(self, *_: object) -> None:
+        self.count += 1

@@ -17,11 +17,8 @@ class PackedLinear(nn.Module):
         self.kernels, self.matrix, self._out_dtype = kernels, matrix, out_dtype
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
-        kernels, struct = self.kernels, self.matrix.struct
-        out = torch.empty(*x.shape[:-1], struct.outputs)
-        rows = x.to(kernels.operand).contiguous()
-        kernels.run("run_linear", struct, rows, x.numel() // struct.depth, out, kernels.threads)
-        return out[..., : self.matrix.outputs].to(self._out_dtype).contiguous()
+        out = self.kernels.linear(self.matrix.struct, x.to(self.kernels.operand).contiguous())
+        return out.to(self._out_dtype).contiguous()
 
 
 class TiedEmbedding(nn.Module):
@@ -32,9 +29,7 @@ class TiedEmbedding(nn.Module):
         self.kernels, self.matrix = head.kernels, head.matrix
 
     def forward(self, ids: torch.Tensor) -> torch.Tensor:
-        out = torch.empty(*ids.shape, self.matrix.struct.depth)
-        self.kernels.run("run_embedding", self.matrix.struct, ids.long().contiguous(), ids.numel(), out)
-        return out.to(self.kernels.dtype)
+        return self.kernels.embed(self.matrix.struct, ids.long().contiguous()).to(self.kernels.dtype)
 
 
 class PackedExperts(nn.Module):
@@ -82,7 +77,7 @@ def pack_modules(model: PreTrainedModel, packer: Packer) -> None:
         assert isinstance(module, nn.Linear | Conv1D)
         weight = module.weight.T if isinstance(module, Conv1D) else module.weight
         if weight.shape[1] % 2 == 0 and weight.dtype == packer.kernels.dtype:
-            # GPT-2's logits lie near -100, where bfloat16 has steps of a half.
+            # Logits stay in float32: GPT-2's lie near -100, where bfloat16 has steps of a half.
             out_dtype = torch.float32 if module is model.get_output_embeddings() else weight.dtype
             model.set_submodule(name, PackedLinear(packer.kernels, packer.pack(weight, bias=module.bias), out_dtype))
     if is_tied and isinstance(head := model.get_output_embeddings(), PackedLinear):

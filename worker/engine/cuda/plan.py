@@ -12,7 +12,7 @@ from worker.engine.batching.batch import Batch, Ints, StepSize
 from worker.engine.cuda.kernels.attention import Blocks, Tile, choose_blocks
 from worker.engine.cuda.kernels.launch import gpu_of
 
-# A span this short, such as a token and its guesses, is bound by reading keys. It takes the decode tiles.
+# A span this short, such as a token and its draft, is bound by reading keys. It takes the decode tiles.
 MAX_DECODE_SPAN = 16
 
 
@@ -49,7 +49,7 @@ class Planner:
 
     @property
     def partial_rows(self) -> int:
-        """The most that a plan uses. Only tiles above the even share are split, so into twice enough at most."""
+        """The most rows of partial results in any plan. Splitting makes at most twice `enough_tiles` tiles."""
         return sum(2 * tiling.enough_tiles * tiling.tokens for tiling in (self.decode, self.prefill))
 
     def plan(self, batch: Batch, graph: StepSize | None) -> list[Ints]:

@@ -26,7 +26,7 @@ class Norm:
 
 @dataclass(frozen=True)
 class Rope:
-    """Rotary positions. Each frequency turns one pair of a head's values, and any further values are left alone."""
+    """Rotary positions. Each frequency rotates one pair of a head's values, and any further values are left alone."""
 
     dim: int
     frequencies: tuple[float, ...]
@@ -77,7 +77,7 @@ class DecoderSpec:
     final_norm: Norm
     # With tied weights, it names the embedding.
     head: Linear
-    logit_softcap: float | None
+    logit_soft_cap: float | None
 
     @property
     def shapes(self) -> list[AttentionShape]:

@@ -72,11 +72,11 @@ class _Rules:
         frequency, presence = sampling.frequency_penalty, sampling.presence_penalty
         is_penalized = repetition != 1 or frequency or presence
         if is_penalized or request.constraint:
-            guesses, mask = span.guesses[: position + 1 - span.end], NONE
+            draft, mask = span.draft[: position + 1 - span.end], NONE
             if request.constraint:
                 mask = len(self.masks)
-                self.masks.append(request.constraint.allowed_bits(guesses))
-            counted = counts.row_for(sequence, guesses) if is_penalized else NONE
+                self.masks.append(request.constraint.allowed_bits(draft))
+            counted = counts.row_for(sequence, draft) if is_penalized else NONE
             self.adjustments.append(Adjustment(row, counted, mask, repetition, frequency, presence))
 
 
@@ -118,7 +118,7 @@ class Sampler:
             rules = _Rules(spans, self._counts)
             counts = self._counts.update(logits)
         except Exception:
-            self._counts = TokenCounts()  # They are half updated, and the next step can count afresh.
+            self._counts = TokenCounts()  # The counts may be half updated, so the next step rebuilds them.
             raise
         logprobs = None
         if rules.scored:
@@ -146,7 +146,7 @@ def _add_biases(logits: torch.Tensor, biases: dict[int, dict[int, float]]) -> No
 
 
 def advance(span: Span, picks: list[Pick]) -> Output:
-    """Give a sequence what was picked for its span."""
+    """Append a step's tokens and scores to the span's sequence, and return them as its output."""
     sequence = span.sequence
     output = Output(sequence.request.id, [], cached_tokens=sequence.num_cached or 0)
     sequence.num_computed, sequence.pending_row = span.end, None
@@ -158,12 +158,12 @@ def advance(span: Span, picks: list[Pick]) -> Output:
             sequence.is_scoring_prompt = False
             output.prompt_scores = sequence.prompt_scores
 
-    # The pick after a guess counts only if that guess is what was drawn, so guessing never changes the output.
+    # A draft token is accepted only if the sampler drew that same token, so speculation never changes the output.
     accepted = 0
-    while accepted < len(span.guesses) and picks[accepted].token == span.guesses[accepted]:
+    while accepted < len(span.draft) and picks[accepted].token == span.draft[accepted]:
         accepted += 1
-    if span.guesses:
-        sequence.lookup.learn(len(span.guesses), accepted)
+    if span.draft:
+        sequence.lookup.learn(len(span.draft), accepted)
     for token, score in picks[: accepted + 1]:
         output.tokens.append(token)
         if score:

@@ -52,11 +52,12 @@ class Partials(NamedTuple):
 
 
 def choose_blocks(shape: AttentionShape, dtype: torch.dtype, gpu: Gpu, *, is_prefill: bool) -> Blocks:
-    """The largest that keep to the registers and the shared memory of each generation."""
+    """The largest block sizes that fit the registers and the shared memory of each generation."""
     dim, group = _padded(shape.dim), triton.next_power_of_2(shape.heads // shape.kv_heads)
     if IS_INTERPRETED:
         blocks = Blocks(128 if is_prefill else 16, 32, 4, 1)
-    elif dtype == torch.float32 or gpu.capability < 80 or dim > 256:  # Triton gives the first two no tensor cores.
+    elif dtype == torch.float32 or gpu.capability < 80 or dim > 256:
+        # Triton uses no tensor cores in float32 or before Ampere, and a very wide head needs many registers.
         blocks = Blocks(16, 16, 8, 1)
     elif not is_prefill:
         blocks = Blocks(16, 64 if dim <= 128 else 32, 4, 3 if gpu.capability in (80, 90) else 2)
@@ -79,7 +80,7 @@ def _attend(
     page_table: tl.tensor,
     sinks: tl.tensor,
     SCALE: tl.constexpr,
-    SOFTCAP: tl.constexpr,
+    SOFT_CAP: tl.constexpr,
     HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
     DIM: tl.constexpr,
@@ -122,8 +123,8 @@ def _attend(
         key = tl.load(keys + places, is_written, other=0.0).to(OPERAND)
         value = tl.load(values + places, is_written, other=0.0).to(OPERAND)
         scores = tl.dot(query, tl.trans(key), input_precision="ieee")
-        if SOFTCAP != 0:
-            scores = (1 - 2 / (tl.exp(scores * (2 * SCALE / SOFTCAP)) + 1)) * (SOFTCAP / SCALE)
+        if SOFT_CAP != 0:
+            scores = (1 - 2 / (tl.exp(scores * (2 * SCALE / SOFT_CAP)) + 1)) * (SOFT_CAP / SCALE)
         if (start + KEYS > first_position + 1) | (start + window < first_position + num_tokens):
             distance = positions[:, None] - at[None, :]
             scores = tl.where((distance >= 0) & (distance < window), scores, -float("inf"))
@@ -155,14 +156,14 @@ def attend(
     check(queries, len(out), shape.heads * shape.dim, dtype=cache[0].dtype)
     check(out, *queries.shape)
     check(tiles, len(tiles), len(Tile._fields), dtype=torch.int32)
-    # The interpreter multiplies bfloat16 wrongly, and without a word.
+    # The interpreter multiplies bfloat16 wrongly, and raises no error.
     operand = tl.float32 if IS_INTERPRETED else getattr(tl, str(queries.dtype).removeprefix("torch."))
     launch(
         _attend,
         (len(tiles) * shape.kv_heads,),
         *(queries, *cache, out, *partials, tiles, page_table, shape.sinks),
         SCALE=shape.scale,
-        SOFTCAP=shape.softcap or 0,
+        SOFT_CAP=shape.soft_cap or 0,
         HEADS=shape.heads,
         KV_HEADS=shape.kv_heads,
         DIM=shape.dim,
