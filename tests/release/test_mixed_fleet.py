@@ -84,7 +84,7 @@ def test_either_gateway_gets_the_same_replies_from_either_worker(release, stack,
 def test_replies_move_from_an_old_worker_to_a_new_one_and_back_with_the_same_text(release, stack, tiny):
     stack.redis()
     settings = {"speculate": False, "worker_ttl": 2}
-    first = release.worker(stack, tiny, 0.05, **settings)
+    first = release.worker(stack, tiny, Quirks(0.05), **settings)
     old, new = release.gateway(stack), stack.gateway()
     stack.wait_until_ready(first)
     streams = [Stream(gateway, body) for gateway in (old, new) for body in KINDS]

@@ -1,6 +1,7 @@
 """What the release stored opens whole."""
 
 from bench.harness.processes import wait_until
+from bench.harness.workers import Quirks
 from tests.api.batches.test_batches import line, results, submit, wait_for
 from tests.client import http, outcome, post, story
 from tests.team import bearer
@@ -21,7 +22,7 @@ def test_keys_usage_files_batches_responses_and_jobs_of_the_release_open_whole(r
         kept, file = client.responses.retrieve(response.id), client.files.content(batch.input_file_id)
         return kept, file.content, list(client.files.list()), list(client.batches.list())
 
-    worker = release.worker(stack, tiny, 0.02, max_batch=2, speculate=False, worker_ttl=1.5)
+    worker = release.worker(stack, tiny, Quirks(0.02), max_batch=2, speculate=False, worker_ttl=1.5)
     secret, revoked = (command("keys", "add", name, rpm=999, priority=2).split()[0] for name in ("ann", "bob"))
     command("keys", "revoke", "bob")
     old = release.gateway(stack, auth=True)

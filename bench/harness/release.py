@@ -1,0 +1,55 @@
+"""The last release, unpacked beside the working tree and run on the same packages."""
+
+import dataclasses
+import json
+import subprocess
+import sys
+from pathlib import Path
+from typing import Any
+
+from bench.harness.processes import BATON, Process
+from bench.harness.stack import MODEL, Gateway, Stack, flags
+from bench.harness.workers import Quirks
+
+COMMIT = "5b129f9"
+_WORKER = """
+import json, pathlib, sys
+from bench.harness.workers import Quirks, run_worker
+name, folder, quirks, settings = json.loads(sys.argv[1])
+run_worker(name, pathlib.Path(folder), Quirks(**quirks), settings)
+"""
+
+
+class NoHistoryError(Exception):
+    pass
+
+
+class Release:
+    def __init__(self, folder: Path) -> None:
+        archive = subprocess.run(["git", "archive", COMMIT], cwd=Path(__file__).parents[2], capture_output=True)
+        if archive.returncode:
+            raise NoHistoryError(f"this checkout has no history, so the release {COMMIT} cannot be installed")
+        folder.mkdir(exist_ok=True)
+        subprocess.run(["tar", "-x"], input=archive.stdout, cwd=folder, check=True)
+        self.folder, self._environment = folder, {"PYTHONPATH": str(folder)}
+        where = [sys.executable, "-P", "-c", "import api, cli, shared, worker; print(*cli.__path__, *worker.__path__)"]
+        found = subprocess.check_output(where, env=self._environment, text=True)
+        assert {Path(path).parent for path in found.split()} == {folder}
+
+    def python(self, stack: Stack, code: str, *arguments: str) -> Process:
+        return stack.run([sys.executable, "-P", "-c", code, *arguments], self._environment)
+
+    def baton(self, stack: Stack, *words: str, **settings: Any) -> Process:
+        return stack.run([*BATON, *words, *flags({"redis_url": stack.redis_url} | settings)], self._environment)
+
+    def gateway(self, stack: Stack, **settings: Any) -> Gateway:
+        process = self.baton(stack, "api", **{"port": 0} | settings)
+        return Gateway(process, int(process.wait_for_log(r"Listening on \S+ port (\d+)")[1]))
+
+    def worker(
+        self, stack: Stack, folder: Path, quirks: Quirks | None = None, name: str = MODEL, **settings: Any
+    ) -> Process:
+        """It is still loading when this returns."""
+        settings = {"redis_url": stack.redis_url, "device": "cpu", "dtype": "float32", "threads": 1} | settings
+        arguments = [name, str(folder), dataclasses.asdict(quirks or Quirks()), settings]
+        return self.python(stack, _WORKER, json.dumps(arguments))
