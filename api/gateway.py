@@ -41,6 +41,8 @@ class Order:
     is_background: bool = False
     # The last chunk that a resuming client has received.
     resume_at: Head | None = None
+    # For the reply, even if that is an error. `submit` adds the API key's rate limits.
+    headers: dict[str, str] = field(default_factory=dict)
 
 
 @dataclass
@@ -48,8 +50,6 @@ class Submission:
     reader: Reader
     reply: Reply
     context: Context
-    # The API key's rate limits.
-    headers: dict[str, str]
     # Set this to have the job seen through after the `async with` has ended, for a client that will ask later.
     is_detached: bool = False
 
@@ -96,18 +96,16 @@ class Gateway:
         job = await self._prepare(request.to_job(dialect.name), request, order, context)
         # A batch line's id is not its client's choice, so it cannot clash with another job's.
         is_resumed = bool(retention.digest) and not order.is_background and await self._confirm(order, job, retention)
-        headers = await self._limiter.admit(api_key, order.job_id, is_resumed=is_resumed) if api_key.is_limited else {}
+        if api_key.is_limited:
+            order.headers.update(await self._limiter.admit(api_key, order.job_id, is_resumed=is_resumed))
         reader, submission = Reader(self.link, self._subscriber, self.settings, order.job_id, job, retention), None
         self._readers.add(reader)
         try:
             self._refuse_if_ending()
             await reader.open()
             reply = dialect.reply(order.job_id, reader.job, request if request.stream else None)
-            submission = Submission(reader, reply, context, headers)
+            submission = Submission(reader, reply, context)
             yield submission
-        except RequestError as error:
-            error.headers = headers | error.headers
-            raise
         finally:
             self._cleanups.start(
                 self._release(reader, api_key, is_detached=bool(submission and submission.is_detached))

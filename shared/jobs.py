@@ -75,10 +75,11 @@ class Job(msgspec.Struct, frozen=True, omit_defaults=True, kw_only=True):
 
     @property
     def blobs(self) -> list[Blob]:
-        """Those among its fields, alone or in a list."""
-        values = msgspec.structs.astuple(self) if self.format > 1 else ()
-        every = (one for value in values for one in (value if isinstance(value, list) else [value]))
-        return [one for one in every if isinstance(one, Blob)]
+        """All that its fields hold, however deep."""
+        found: list[Blob] = []
+        if self.format > 1:
+            msgspec.to_builtins(self, enc_hook=found.append)
+        return found
 
     def affinity(self) -> tuple[str | None, str | None]:
         """Names for what a worker will have cached after this job, and for what it would best have cached before."""

@@ -72,6 +72,9 @@ def test_the_manuals_examples_each_take_the_files_and_the_lines_that_it_shows(st
     assert pack(text.encode(), width=8).content == struct.pack(f"<{len(ids)}Q", *ids)
     assert pack(b"a", width=3).json()["error"]["param"] == "width"
     assert pack(b"a", width="wide").json()["error"]["param"] == "width"
+    assert pack(b"a", stream="true").json()["error"]["param"] == "stream"
+    assert pack(b"a", width=[4, 8]).json()["error"]["message"] == "width: It is given more than once."
+    assert pack(b"a", stream="false").is_success
     assert pack(b"a", model="tiny").status_code == 400  # Its worker does not have the file.
     later = gateway.url + pack(b"Once", {"prefer": "respond-async", "idempotency-key": "k"}).json()["url"]
     assert base64.b64decode(wait_until(lambda: http.get(later).json()["result"])) == pack(b"Once").content

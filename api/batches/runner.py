@@ -36,22 +36,14 @@ _OUTAGES = (Code.REDIS_UNAVAILABLE, Code.REDIS_FULL, Code.SHUTTING_DOWN)
 
 
 class BatchRun:
-    def __init__(
-        self,
-        gateway: Gateway,
-        batch_id: str,
-        concurrency: int,
-        heartbeat: Callable[[], None],
-        others_wait: Callable[[], bool],
-    ) -> None:
-        self._gateway, self._id, self._concurrency = gateway, batch_id, concurrency
-        self._heartbeat, self._others_wait = heartbeat, others_wait
+    def __init__(self, gateway: Gateway, batch_id: str, concurrency: int, others_wait: Callable[[], bool]) -> None:
+        self._gateway, self._id, self._concurrency, self._others_wait = gateway, batch_id, concurrency, others_wait
         self._batches, self._files = Batches(gateway.link), Files(gateway.link)
         self._lease = secrets.token_hex(8)
         self._batch = Batch(batch_id, {})
 
     async def run(self) -> bool:
-        """Whether the batch needs another run. The lease keeps out a second run that rq has started by mistake."""
+        """Whether the batch needs another run. The lease keeps out a second run at the same time."""
         if not await self._renew() or self._batch.status not in OPEN:
             return False
         try:
@@ -91,7 +83,6 @@ class BatchRun:
                 await asyncio.wait([task], timeout=LEASE_SECONDS / 10)
                 if not await self._renew():
                     raise RedisUnavailableError("another batch worker has taken the batch over")
-                self._heartbeat()
                 if task.done():
                     return task.result()
                 if may_stop and (self._is_over or (time.monotonic() - started > SLICE_SECONDS and self._others_wait())):

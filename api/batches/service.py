@@ -1,4 +1,7 @@
-"""A batch worker. Each open batch is one rq job, which rq queues again when its run yields, fails or goes silent."""
+"""A batch worker. Each open batch is one rq job, which rq queues again when its run yields or fails.
+
+The batch's own lease says whether a run is alive: rq needs over a minute to find some of the jobs that a worker drops.
+"""
 
 import asyncio
 import logging
@@ -14,11 +17,11 @@ from redis.backoff import NoBackoff
 from redis.exceptions import AuthenticationError, NoPermissionError, OutOfMemoryError
 from redis.retry import Retry as RedisRetry
 from rq import Queue, Retry, SimpleWorker
-from rq.exceptions import DuplicateJobError
+from rq.exceptions import DuplicateJobError, InvalidJobOperation
 from rq.job import Job
 from rq.serializers import JSONSerializer
 
-from api.batches.runner import LEASE_SECONDS, BatchRun
+from api.batches.runner import BatchRun
 from api.batches.store import Batches
 from api.gateway import Gateway
 from shared.errors import FatalError, RedisCallError, brief
@@ -47,15 +50,6 @@ class _Worker(SimpleWorker):
     def subscribe(self) -> None:
         """rq's remote commands include running code and sending signals, and we need none of them."""
 
-    def get_heartbeat_ttl(self, job: Job, working_time: float = 0.0) -> int:
-        return LEASE_SECONDS
-
-    def keep_alive(self, job: Job) -> None:
-        """rq's forking worker does this from its parent process."""
-        with suppress(RedisError):
-            if self.execution:
-                self.maintain_heartbeats(job, self.execution)
-
 
 def serve(settings: BatchSettings) -> None:
     uvloop.run(_check_topology(settings))
@@ -65,12 +59,12 @@ def serve(settings: BatchSettings) -> None:
         @property
         def func(self) -> Callable[..., Retry | None]:
             """Fixed, so that whoever can write to Redis cannot choose the code that runs."""
-            return lambda batch_id: _AGAIN if uvloop.run(run_batch(batch_id, self)) else None
+            return lambda batch_id: _AGAIN if uvloop.run(run_batch(batch_id)) else None
 
-    async def run_batch(batch_id: str, job: Job) -> bool:
-        gateway, heartbeat = Gateway(as_gateway), lambda: worker.keep_alive(job)
+    async def run_batch(batch_id: str) -> bool:
+        gateway = Gateway(as_gateway)
         async with gateway.running():
-            return await BatchRun(gateway, batch_id, settings.batch_concurrency, heartbeat, others_wait).run()
+            return await BatchRun(gateway, batch_id, settings.batch_concurrency, others_wait).run()
 
     def others_wait() -> bool:
         with suppress(RedisError):
@@ -84,7 +78,6 @@ def serve(settings: BatchSettings) -> None:
     logger.info("Running batches.")
     # rq takes its socket's timeout from worker_ttl, and by default would wait on a frozen server for seven minutes.
     options: dict[str, Any] = {"serializer": JSONSerializer, "job_class": BatchJob, "worker_ttl": 20}
-    options["maintenance_interval"] = 15  # That finds a job whose worker died between taking it and starting it.
     has_said_full = False
     for pause in back_off(0.2):
         try:
@@ -127,19 +120,24 @@ def _connect(given: str) -> Redis:
 
 
 async def _keep_sweeping(settings: BatchSettings, queue: Queue) -> None:
-    """Hands rq the open batches that it does not know. So rq's data need not be durable, and gateways need no rq."""
-    batches, started = Batches(Link(settings.redis_url)), queue.started_job_registry
+    """Queues each open batch that is neither running nor queued. So rq's data need not last."""
+    batches, suspected = Batches(Link(settings.redis_url)), set[str]()
     while True:
         with suppress(RedisCallError, RedisError):
-            if started.get_expired_job_ids():  # rq would look only every few minutes.
-                started.cleanup()
-            for batch_id in await batches.unattended():
+            unattended = await batches.unattended()
+            queued = set(queue.get_job_ids()) if unattended else set()
+            missing = [batch_id for batch_id in unattended if batch_id not in queued]
+            for batch_id in missing:
+                if batch_id in suspected:  # On first sight, it may only be between the queue and its run.
+                    queue.connection.delete(Job.key_for(batch_id))
                 with suppress(DuplicateJobError):
                     queue.enqueue("run_batch", batch_id, job_id=batch_id, unique=True, **_JOB_OPTIONS)
+            suspected = set(missing) - suspected
         await asyncio.sleep(_SWEEP_EVERY)
 
 
 def _log_failure(job: Job, *exc_info: Any) -> None:
-    if not isinstance(exc_info[1], RedisCallError):  # The link has logged that.
+    # The link has logged an outage, and a job that rq has lost is queued again by the sweep.
+    if not isinstance(exc_info[1], RedisCallError | InvalidJobOperation):
         logger.error("Batch %s: a run failed, and will be tried again.", job.args[0], exc_info=exc_info)
     time.sleep(1)  # rq retries at once.

@@ -104,11 +104,12 @@ class Batches:
 
     async def unattended(self) -> list[str]:
         """The open batches that no batch worker is running, oldest first."""
-        found, (now, _) = [], await self._link.call("TIME")
+        found, (seconds, micros) = [], await self._link.call("TIME")
+        now_ms = seconds * 1000 + micros / 1000
         for member in await self._link.call("ZRANGE", OPEN_BATCHES, 0, -1):
             batch = await self.read(member.decode())
             if batch and batch.status in OPEN:
-                found += [] if float(batch.fields.get("leased_until", 0)) > 1000 * now else [batch.id]
+                found += [] if float(batch.fields.get("leased_until", 0)) > now_ms else [batch.id]
             elif batch or float(await self._link.call("ZSCORE", OPEN_BATCHES, member) or 0) < time.time() - 60:
                 await self._link.call("ZREM", OPEN_BATCHES, member)
         return found

@@ -6,10 +6,10 @@ import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass
-from typing import Annotated, Any, ClassVar, Literal, NamedTuple, Self
+from typing import Annotated, Any, ClassVar, Literal, NamedTuple, Self, get_origin
 
 import msgspec
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, InstanceOf, WithJsonSchema, model_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PlainValidator, WithJsonSchema, model_validator
 from starlette.datastructures import Headers
 from starlette.requests import Request
 from starlette.responses import Response
@@ -38,7 +38,15 @@ Probability = Annotated[float, Field(ge=0, le=1)]
 Seed = Annotated[int, Field(ge=-(2**63), lt=2**64)]
 StopString = Annotated[str, Field(max_length=1024)]
 ToolName = Annotated[str, Field(pattern=r"^[A-Za-z0-9_.-]{1,128}$")]
-Upload = Annotated[InstanceOf[Blob], WithJsonSchema({"type": "string", "format": "binary"})]
+
+
+def _as_upload(given: object) -> Blob:
+    if not isinstance(given, Blob):
+        raise ValueError("Input should be a file")
+    return given
+
+
+Upload = Annotated[Blob, PlainValidator(_as_upload), WithJsonSchema({"type": "string", "format": "binary"})]
 
 
 class Context(NamedTuple):
@@ -115,7 +123,7 @@ class GenerationRequest(Schema, ABC):
 
 
 class FormRequest(GenerationRequest):
-    """A request that comes as a form. A field of type `Upload` takes a file."""
+    """A request that comes as a form. A field of type `Upload` takes a file, and a list takes every value of a name."""
 
     model_config = ConfigDict(strict=False)  # A form's numbers and booleans are text.
     media_type = "multipart/form-data"
@@ -123,7 +131,16 @@ class FormRequest(GenerationRequest):
     @classmethod
     async def read(cls, http: Request, max_bytes: int) -> dict[str, Any]:
         async with read_form(http, max_bytes, max_files=16, max_fields=64) as form:
-            return {name: one if isinstance(one, str) else Blob.of(await one.read()) for name, one in form.items()}
+            body: dict[str, Any] = {}
+            for name, one in form.multi_items():
+                value, field = one if isinstance(one, str) else Blob.of(await one.read()), cls.model_fields.get(name)
+                if field and get_origin(field.annotation) is list:
+                    body.setdefault(name, []).append(value)
+                elif field and name in body:
+                    raise refusal(name, "It is given more than once")
+                else:
+                    body[name] = value
+            return body
 
 
 class Function(Schema):

@@ -16,6 +16,7 @@ from starlette.types import Receive, Scope, Send
 from api.dialects.base import SSE, Dialect, GenerationRequest, StreamedReply
 from api.gateway import Gateway, Order, Submission, cannot_resume
 from api.http.access import api_key_of, secrets_of
+from api.http.body import refusal
 from api.http.errors import failure_of, headers_of, json_response
 from api.jobs.follow import new_job_id
 from api.routes.jobs import describe_job
@@ -42,6 +43,8 @@ def endpoint(gateway: Gateway, dialect: Dialect) -> Callable[[Request], Awaitabl
         try:
             body = await dialect.request.read(request, gateway.settings.max_body_bytes) | request.path_params
             parsed, body = await dialect.request.parse(body, gateway.context_of(api_key_of(request)))
+            if parsed.stream and not issubclass(dialect.reply, StreamedReply):
+                raise refusal("stream", "This route's reply cannot be streamed")
             return Exchange(gateway, dialect, request, parsed, body)
         except RequestError as error:
             return dialect.refuse(error.failure, request.headers, {})
@@ -64,8 +67,8 @@ class Exchange(Response):
             delivery.retention(gateway.settings),
             user=_short_hash([caller, _user_of(body, http.headers)])[:16],
             resume_at=delivery.resume_after.head if delivery.resume_after else None,
+            headers=dict.fromkeys(["x-request-id", "request-id"], delivery.job_id),  # OpenAI's name, and Anthropic's.
         )
-        self._reply_headers = dict.fromkeys(["x-request-id", "request-id"], delivery.job_id)  # OpenAI's, Anthropic's.
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         async def until_client_leaves() -> None:
@@ -77,7 +80,7 @@ class Exchange(Response):
                 async with self._gateway.submit(self._dialect, self._request, self._order) as submission:
                     response = await self._answer(submission, send)
             except Exception as error:
-                headers = self._reply_headers | headers_of(error)
+                headers = self._order.headers | headers_of(error)
                 response = self._dialect.refuse(failure_of(error), self._request_headers, headers)
             if response:
                 await response(scope, receive, send)
@@ -90,8 +93,7 @@ class Exchange(Response):
 
     async def _answer(self, submission: Submission, send: Send) -> Response | None:
         """The response to send, or None if it has been streamed."""
-        self._reply_headers |= submission.headers
-        reply, headers, job_id = submission.reply, self._reply_headers, self._order.job_id
+        reply, headers, job_id = submission.reply, self._order.headers, self._order.job_id
         if self._delivery.is_async:
             submission.is_detached = True
             headers = headers | {"location": f"/v1/jobs/{job_id}", "preference-applied": "respond-async"}

@@ -94,7 +94,8 @@ class Stack(ExitStack):
     def leaks(self, client: Any, name: str = MODEL) -> list[str]:
         """The jobs, slots, pages and keys that an idle fleet should not have."""
         status = self.status(name)
-        found = [key for kind in ("job:*", "log:*", "waiting") for key in client.scan_iter(f"baton:{{{name}}}:{kind}")]
+        kinds = ("job:*", "log:*", "blobs:*", "waiting")
+        found = [key for kind in kinds for key in client.scan_iter(f"baton:{{{name}}}:{kind}")]
         found += [f"{status.waiting + status.running} jobs"] if status.waiting or status.running else []
         return found + [f"{worker.kv_pages_used} pages" for worker in status.workers if worker.kv_pages_used]
 

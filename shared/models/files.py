@@ -39,4 +39,8 @@ def read_model_file(path: Path) -> list[ModelSpec]:
 def _read(entry: Entry) -> ModelSpec | None:
     if not isinstance(entry.data, dict):
         raise FatalError(f"{entry.place()}: a model must be a mapping of keys to values.")
-    return read_spec(entry) if "baton" in entry.data else import_spec(entry)
+    if "baton" in entry.data:
+        return read_spec(entry)
+    if (spec := import_spec(entry)) and "defaults" in entry.data:
+        spec.notes.append(f"{entry.place('defaults')}: it is read only in a file that begins with `baton: 1`.")
+    return spec

@@ -76,6 +76,8 @@ def read_spec(entry: Entry) -> ModelSpec:
         if places := entry.unknown_fields(known, *under):
             raise FatalError(f"{places[0]}: there is no such key. Those there are: {', '.join(sorted(known))}.")
 
+    if entry.data["baton"] != 1:
+        raise FatalError(f"{entry.place('baton')}: this version of Baton reads only `baton: 1`.")
     refuse_unknown(set(ModelSpec.model_fields) - {"localai", "path", "notes"})
     spec: ModelSpec = entry.validate(ModelSpec, {"name": entry.path.stem} | entry.data | {"path": entry.path})
     refuse_unknown(set(Defaults.model_fields), "defaults")

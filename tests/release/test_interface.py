@@ -14,7 +14,7 @@ import argparse, json
 from api.app import create_app
 from api.gateway import Gateway
 from cli import arguments, fastchat
-from cli.commands import COMMANDS
+from cli.main import COMMANDS
 from fastapi.routing import APIRouter
 from shared.settings import ChatSettings, GatewaySettings, UpSettings
 

@@ -146,7 +146,7 @@ class Claimer:
             if found.log or len(request) > _INLINE_BYTES or not task.is_quick_to_admit:
                 answer = await asyncio.wrap_future(self._threads.submit(_resume, task, found.log))
             else:
-                answer = task.admit([])
+                answer = task.begin([])
         except RequestError as error:
             claim.error, claim.is_done = error.failure, True
         except (FatalError, RedisCallError, _LostError):  # Not the job's fault, so it is not failed.
@@ -176,4 +176,4 @@ class Claimer:
 
 
 def _resume(task: AnyTask, log: list[bytes]) -> list[Delta] | None:
-    return task.admit(merge(delta for chunk in log for delta in decode_chunk(chunk).choices))
+    return task.begin(merge(delta for chunk in log for delta in decode_chunk(chunk).choices))

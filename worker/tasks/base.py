@@ -5,6 +5,7 @@ from collections.abc import Hashable, Sequence
 from typing import Any, Generic, Protocol
 
 from shared.chunks import Delta, FinishReason
+from shared.errors import Code, RequestError
 from shared.jobs import J
 from worker.engine.protocol import Output, Request
 from worker.model import Model
@@ -52,7 +53,18 @@ class Task(ABC, Generic[J]):
     @abstractmethod
     def admit(self, committed: list[Delta]) -> list[Delta] | None:
         """Set up `choices` to go on from what earlier workers committed of each; or, if the engine is not needed,
-        give the whole answer. Raises RequestError if the job cannot run."""
+        give the whole answer. Raises RequestError if the job cannot run. Blobs in `committed` come without data."""
+
+    def begin(self, committed: list[Delta]) -> list[Delta] | None:
+        """`admit`, with a check for what would stall the engine, so that a mistake in a kind fails only its job."""
+        if (answer := self.admit(committed)) is not None or not self.num_unfinished:
+            return answer or []
+        limit = self.model.engine.info.context_length
+        for size in {len(choice.prompt) for choice in self.choices}:
+            if not 0 < size <= limit:
+                code = Code.CONTEXT_LENGTH_EXCEEDED if size else Code.INVALID_REQUEST
+                raise RequestError(code, f"A prompt has {size} tokens, but this model takes from 1 to {limit}.")
+        return None
 
     @property
     def num_unfinished(self) -> int:

@@ -23,7 +23,7 @@ _TEXT_BACKENDS = re.compile(r"|.*(llama|transformers|vllm|sglang|huggingface|gpt
 _NEEDLESS = frozenset(
     "f16 mmap mmlock numa low_vram no_kv_offloading flash_attention cache_type_k cache_type_v main_gpu tensor_split "
     "cuda batch type description usage known_usecases debug prompt_cache_path prompt_cache_all prompt_cache_ro "
-    "function options feature_flags grpc reranking reasoning edit multimodal notes".split()
+    "function options feature_flags grpc reranking reasoning edit multimodal notes defaults".split()
 )
 _PROMPT_FIELDS = frozenset(
     "Input Instruction SystemPrompt SuppressSystemPrompt Functions MessageIndex ReasoningEffort Metadata".split()

@@ -10,6 +10,9 @@ if record then
   discard(id, record)
 end
 drop_lapsed()
-if redis.call('ZCOUNT', waiting, '-inf', LAST_LIVE) >= call.max_queue then return {'full'} end
+if redis.call('ZCOUNT', waiting, '-inf', LAST_LIVE) >= call.max_queue then
+  redis.call('DEL', blobs_key(id))
+  return {'full'}
+end
 create()
 return {'waiting'}

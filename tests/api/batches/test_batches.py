@@ -1,6 +1,7 @@
 """OpenAI's Files and Batch API, through the official client."""
 
 import json
+import signal
 
 import openai
 import pytest
@@ -80,6 +81,17 @@ def test_a_short_batch_is_not_held_up_by_a_long_one_and_rq_may_lose_its_data(tea
     assert wait_for(client, submit(client, [line(0)])).status == "completed"
     done = client.batches.retrieve(long.id).request_counts.completed
     assert wait_for(client, long, lambda batch: batch.request_counts.completed > done + 1).status == "in_progress"
+
+
+def test_a_batch_that_rq_has_handed_to_a_frozen_worker_or_left_a_stub_of_is_run_by_another(team):
+    team.worker()
+    client, frozen = team.client(team.stack.gateway()), team.batch_worker()
+    wait_until(lambda: any(one["cmd"] == "blmove" for one in team.redis.client.client_list()))
+    frozen.signal(signal.SIGSTOP)
+    batches = [submit(client, [line(0)]) for _ in range(2)]
+    team.redis.client.hset(f"rq:job:{batches[1].id}", "last_heartbeat", "2020-01-01T00:00:00Z")
+    team.batch_worker()
+    assert [wait_for(client, batch, timeout=20).status for batch in batches] == ["completed"] * 2
 
 
 def test_json_lines_as_people_save_them_read_the_same(team):

@@ -82,3 +82,12 @@ async def test_a_kind_of_job_is_left_for_a_worker_that_serves_it(open_job):
 
 def test_a_chunks_checksum_covers_its_blobs():
     assert Head().after([Delta(0, blobs=[Blob.of(b"a")])]) != Head().after([Delta(0, blobs=[Blob.of(b"b")])])
+
+
+def test_a_jobs_blobs_are_found_wherever_they_lie():
+    class NestedJob(Job, frozen=True, kw_only=True):
+        kind = "nested"
+        named: dict[str, list[Blob]]
+
+    blob = Blob.of(b"a")
+    assert NestedJob(model="m", dialect="test", created=0, seed=0, named={"a": [blob]}).blobs == [blob]
