@@ -15,7 +15,7 @@ import uvloop
 from bench.gateway import body, count_events
 from bench.harness.checkpoints import write_tiny
 from bench.harness.processes import BATON, Process
-from bench.harness.release import COMMIT, Release
+from bench.harness.release import COMMIT, Release, unpack
 from bench.harness.stack import MODEL, Gateway, Stack, flags
 from bench.harness.workers import Quirks
 from bench.load import Load, measure
@@ -69,7 +69,8 @@ def main() -> None:
     arguments = parser.parse_args()
     print_hardware()
     with tempfile.TemporaryDirectory() as name, Stack(folder := Path(name)) as new, Stack(folder / "old") as old:
-        tiny, release = write_tiny(folder / MODEL), Release(old.folder)
+        old.folder.mkdir()
+        tiny, release = write_tiny(folder / MODEL), unpack(folder / "release")
         gateways = [start(new, None, tiny, arguments.model), start(old, release, tiny, arguments.model)]
         figures: dict[str, tuple[list[float], list[float]]] = defaultdict(lambda: ([], []))
         for number in range(arguments.rounds):

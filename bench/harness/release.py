@@ -24,13 +24,20 @@ class NoHistoryError(Exception):
     pass
 
 
+def unpack(folder: Path) -> "Release":
+    """Into a folder that it makes."""
+    archive = subprocess.run(["git", "archive", COMMIT], cwd=Path(__file__).parents[2], capture_output=True)
+    if archive.returncode:
+        raise NoHistoryError(f"this checkout has no history, so the release {COMMIT} cannot be installed")
+    folder.mkdir()
+    subprocess.run(["tar", "-x"], input=archive.stdout, cwd=folder, check=True)
+    return Release(folder)
+
+
 class Release:
+    """Runs the source in a folder."""
+
     def __init__(self, folder: Path) -> None:
-        archive = subprocess.run(["git", "archive", COMMIT], cwd=Path(__file__).parents[2], capture_output=True)
-        if archive.returncode:
-            raise NoHistoryError(f"this checkout has no history, so the release {COMMIT} cannot be installed")
-        folder.mkdir(exist_ok=True)
-        subprocess.run(["tar", "-x"], input=archive.stdout, cwd=folder, check=True)
         self.folder, self._environment = folder, {"PYTHONPATH": str(folder)}
         where = [sys.executable, "-P", "-c", "import api, cli, shared, worker; print(*cli.__path__, *worker.__path__)"]
         found = subprocess.check_output(where, env=self._environment, text=True)

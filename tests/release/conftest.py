@@ -1,11 +1,11 @@
 import pytest
 
-from bench.harness.release import NoHistoryError, Release
+from bench.harness.release import NoHistoryError, unpack
 
 
 @pytest.fixture(scope="session")
 def release(tmp_path_factory):
     try:
-        return Release(tmp_path_factory.mktemp("release"))
+        return unpack(tmp_path_factory.mktemp("release") / "source")
     except NoHistoryError as error:
         pytest.skip(str(error))

@@ -4,9 +4,9 @@ import json
 import re
 import tomllib
 
+from bench.harness.release import Release
 from tests.client import http
-from tests.release.conftest import ROOT, Release
-from tests.test_docs import assert_a_dialect_an_engine_and_a_family_work
+from tests.test_docs import ROOT, assert_a_dialect_an_engine_and_a_family_work
 
 # It runs in both versions.
 SURFACE = """
