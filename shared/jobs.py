@@ -10,6 +10,8 @@ from shared.errors import Code, RequestError
 
 J = TypeVar("J", bound="Job")
 
+_USUAL_REPLY = 256
+_CHARACTERS_READ_PER_TOKEN_MADE = 32
 _KINDS: dict[str, type["Job"]] = {}
 _ROUTES = {"generate": "/v1/chat/completions or /v1/completions", "embed": "/v1/embeddings", "rerank": "/v1/rerank"}
 
@@ -72,6 +74,11 @@ class Job(msgspec.Struct, frozen=True, omit_defaults=True, kw_only=True):
     @property
     def choices_per_prompt(self) -> int:
         return 1
+
+    @property
+    def work(self) -> int:
+        """An estimate of what it costs, in generated tokens. Users get equal shares of this."""
+        return 0
 
     @property
     def blobs(self) -> list[Blob]:
@@ -213,6 +220,13 @@ class GenerateJob(PromptJob, frozen=True, kw_only=True):
         return self.n * (len(self.prompts) or 1)
 
     @property
+    def work(self) -> int:
+        # Clients that ask for the whole context seldom use it, so a limit counts only up to a long reply.
+        reply = min(_USUAL_REPLY if self.max_tokens is None else self.max_tokens, 4 * _USUAL_REPLY)
+        texts = sum(len(str(message["content"])) for message in self.messages) + sum(map(len, self.prompts))
+        return self.num_choices * reply + texts // _CHARACTERS_READ_PER_TOKEN_MADE
+
+    @property
     def is_bound(self) -> bool:
         """The whole reply has to follow a grammar, where a strict tool binds only its calls."""
         return bool(self.constraint) or self.tool_choice == "required"
@@ -231,6 +245,11 @@ class PoolJob(Job, frozen=True, kw_only=True):
     query: str | None = None
     dimensions: int | None = None
     truncate: bool = False
+
+    @property
+    def work(self) -> int:
+        texts = sum(map(len, self.prompts)) + len(self.query or "") * len(self.prompts)
+        return len(self.prompts) + texts // _CHARACTERS_READ_PER_TOKEN_MADE
 
 
 class EmbedJob(PoolJob, frozen=True):

@@ -16,7 +16,7 @@ from shared.chunks import Chunk, Head, Tally, decode_chunk
 from shared.errors import Code, Failure, RedisCallError, RequestError
 from shared.jobs import Job, decode_job
 from shared.logs import JobLog
-from shared.queue.fleet import survey_model
+from shared.queue.fleet import explain_wait
 from shared.queue.job_queue import JobQueue, Progress, Retention
 from shared.redis.link import TIMEOUT, Link, RedisFullError, RedisUnavailableError
 from shared.redis.subscriber import Subscriber
@@ -305,19 +305,12 @@ class Reader:
             await self.queue.discard(old_id)
 
     async def _time_out(self) -> None:
-        model, waited = self.job.model, f"{self._settings.queue_timeout:g} s"
-        status = await survey_model(self._link, model)
-        if status and status.count("loading") and self._waited_for_loading < _LONGEST_LOAD:
+        failure, is_loading = await explain_wait(self._link, self.job.model, self.id, self._settings.queue_timeout)
+        if is_loading and self._waited_for_loading < _LONGEST_LOAD:
             self._waited_for_loading += time.monotonic() - self._alive_at
             self._alive_at = time.monotonic()
             return
-        if status and status.count("ready"):
-            code, message = Code.QUEUE_TIMEOUT, f"Every worker for {model} was busy for {waited}."
-        else:
-            code, message = Code.NO_WORKER, f"No worker for {model} was running for {waited}."
-            if causes := [worker.error for worker in (status.workers if status else ()) if worker.error]:
-                message += f" One failed: {causes[-1]}"
-        await self.queue.fail(self.id, code, message)
+        await self.queue.fail(self.id, failure.code, failure.message)
         self._needs_sync.set()
 
 

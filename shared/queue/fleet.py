@@ -5,9 +5,10 @@ from typing import Literal
 
 from pydantic import BaseModel, Field
 
+from shared.errors import Code, Failure
 from shared.queue.job_queue import JobQueue
 from shared.redis.link import Link
-from shared.redis.names import MODEL_NAME, MODELS
+from shared.redis.names import MODEL_NAME, MODELS, ModelKeys
 
 WorkerState = Literal["loading", "ready", "draining", "failed"]
 
@@ -29,6 +30,7 @@ class WorkerStatus(BaseModel):
     dtype: str | None = None
     adapters: str | None = Field(None, description="The names of its LoRA adapters, with spaces between.")
     fingerprint: str | None = Field(None, description="A hash of its weights, tokeniser and template.")
+    context_length: int | None = Field(None, description="The longest prompt and reply that it can hold.")
     kv_pages: int = 0
     kv_pages_used: int = Field(0, description="Pages that running jobs hold.")
 
@@ -79,3 +81,28 @@ async def survey_model(link: Link, model: str) -> ModelStatus | None:
 async def survey(link: Link) -> Fleet:
     models = await asyncio.gather(*(survey_model(link, model) for model in await model_names(link)))
     return Fleet(models=[model for model in models if model])
+
+
+async def explain_wait(link: Link, model: str, job_id: str, seconds: float) -> tuple[Failure, bool]:
+    """Why no worker has taken a job for so long, and whether one that might take it is still loading."""
+    needs = await link.call("HMGET", ModelKeys(model).job(job_id), "fingerprint", "adapter", "min_context")
+    fingerprint, adapter, min_context = (need.decode() if need else "" for need in needs)
+    workers = status.workers if (status := await survey_model(link, model)) else []
+    ready = [worker for worker in workers if worker.state == "ready"]
+    alike = [worker for worker in ready if fingerprint in ("", worker.fingerprint)]
+    adapted = [worker for worker in alike if not adapter or adapter in (worker.adapters or "").split()]
+    waited = f"for {seconds:g} s"
+    if not ready:
+        causes = [f" One failed: {worker.error}" for worker in workers if worker.error]
+        failure = Failure(Code.NO_WORKER, f"No worker for {model} was running {waited}.{''.join(causes[-1:])}")
+    elif not alike:
+        message = "The worker that began this reply is gone, and the model has changed since."
+        failure = Failure(Code.MODEL_CHANGED, message)
+    elif not adapted:
+        failure = Failure(Code.NO_WORKER, f"No worker with the adapter {adapter} was running {waited}.")
+    elif all(worker.context_length and worker.context_length < int(min_context or 0) for worker in adapted):
+        message = f"No worker with a context of {min_context} tokens, which this request needs, was running {waited}."
+        failure = Failure(Code.CONTEXT_LENGTH_EXCEEDED, message)
+    else:
+        failure = Failure(Code.QUEUE_TIMEOUT, f"Every worker for {model} was busy {waited}.")
+    return failure, any(worker.state == "loading" for worker in workers)

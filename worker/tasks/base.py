@@ -66,6 +66,10 @@ class Task(ABC, Generic[J]):
                 raise RequestError(code, f"A prompt has {size} tokens, but this model takes from 1 to {limit}.")
         return None
 
+    def has_filled_context(self, delta: Delta) -> bool:
+        """Whether `delta` ends a choice that a worker with a longer context could go on with."""
+        return False
+
     @property
     def num_unfinished(self) -> int:
         return sum(not choice.finish_reason for choice in self.choices)

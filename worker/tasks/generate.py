@@ -48,6 +48,10 @@ class Generate(Task[GenerateJob]):
             choice.replay(delta)
         self.choices, self.prompt_tokens = choices, sum(len(choice.prompt) for choice in choices[:: self.job.n])
 
+    def has_filled_context(self, delta: Delta) -> bool:
+        asked = self.model.text.max_tokens_of(self.job)
+        return delta.finish_reason == "length" and (asked is None or len(self.choices[delta.index].ids) < asked)
+
 
 TASKS = {GenerateJob: Generate}
 
