@@ -12,6 +12,7 @@ from queue import SimpleQueue
 from typing import Any, TypeVar
 
 from shared.errors import FatalError, RedisCallError, brief
+from shared.queue.job_queue import Claimant
 from shared.redis.link import Link, RedisUnsuitableError
 from shared.settings import WorkerSettings
 from shared.system.tasks import cancel
@@ -52,7 +53,10 @@ class Worker:
         loop = asyncio.get_running_loop()
         loop.add_signal_handler(signal.SIGTERM, self._heartbeat.asked_to_drain.set)
         loop.add_signal_handler(signal.SIGINT, self._interrupt)
+        await self._check_names([self._heartbeat.queue.model, *self._settings.aliases, *self._settings.adapters])
         heartbeats = self._spawn(self._heartbeat.keep_sending())
+        self._spawn(self._heartbeat.doorbell.keep_listening())
+        self._spawn(self._heartbeat.keep_sweeping())
         asked_to_drain = asyncio.ensure_future(self._heartbeat.asked_to_drain.wait())
         try:
             loading = self._engine_thread.run(self._load_and_prove)
@@ -73,6 +77,10 @@ class Worker:
             await self._heartbeat.leave()
         logger.info("Stopped.")
 
+    async def _check_names(self, names: list[str], task: str | None = None) -> None:
+        with suppress(RedisCallError):  # Redis may start later. A clash is then logged, and the name left to its owner.
+            await self._heartbeat.names.check(names, task)
+
     def _load_and_prove(self) -> Model:
         try:
             model = self._load(self._heartbeat.report_progress)
@@ -89,16 +97,20 @@ class Worker:
         return model
 
     async def _serve(self, model: Model, asked_to_drain: asyncio.Future[Any]) -> None:
-        committer = Committer(self._heartbeat, self._holdings, model.fingerprint, self._settings.flush_interval)
+        info = model.engine.info
+        await self._check_names([self._heartbeat.queue.model, *model.aliases, *model.adapters], info.task)
+        claimant = Claimant(self._heartbeat.id, model.fingerprint, model.adapters, model.tasks, info.context_length)
+        committer = Committer(self._heartbeat, self._holdings, claimant, self._settings.flush_interval)
         runner = Runner(model.engine, committer.post)
         self._holdings.on_drop = runner.stop
         self._tasks.append(self._engine_thread.run(runner.run))
         self._spawn(committer.keep_flushing())
         self._spawn(watchdog.watch(runner, model.engine, self._settings.hang_timeout, self._settings.threads))
-        capacity = min(self._settings.max_batch, model.engine.info.capacity or self._settings.max_batch)
-        self._heartbeat.become_ready(model, capacity)
+        self._holdings.capacity = min(self._settings.max_batch, info.capacity or self._settings.max_batch)
+        self._holdings.is_starved = lambda: model.engine.is_starved
+        self._heartbeat.become_ready(model, claimant)
         self.has_served = True
-        claimer = Claimer(self._heartbeat, self._holdings, committer, runner, model, capacity)
+        claimer = Claimer(self._heartbeat, self._holdings, committer, runner, model, claimant)
         self._spawn(claimer.keep_claiming())
         self._spawn(claimer.keep_watching())
         await self._until(asked_to_drain)

@@ -119,7 +119,7 @@ class Fleet:
 
     def drop_redis_reply(self) -> list[Client]:
         hit, dropped = self._streaming(), self._proxy.num_dropped
-        self._proxy.drop_reply_to(self._random.choice([b'"max_queue"', b'"has_room"', b'"chunks"', b'"done":true']))
+        self._proxy.drop_reply_to(self._random.choice([b'"max_queue"', b'"likeness"', b'"chunks"', b'"done":true']))
         wait_until(lambda: self._proxy.num_dropped > dropped)
         return hit
 

@@ -18,7 +18,8 @@ class LossyProxy:
         self.num_refused = self.num_dropped = 0
         # Bytes to replace in replies, and what with.
         self.rewrite = (b"", b"")
-        self.seconds_per_byte = 0.0
+        # In each direction.
+        self.delay = self.seconds_per_byte = 0.0
         self._silenced: set[socket.socket] = set()
         self._marker: bytes | None = None
         self._doomed: set[socket.socket] = set()
@@ -68,7 +69,7 @@ class LossyProxy:
                 elif source in self._doomed and not data.startswith(b"-NOSCRIPT"):
                     self.num_dropped += 1
                     break
-                time.sleep(len(data) * self.seconds_per_byte)
+                time.sleep(self.delay + len(data) * self.seconds_per_byte)
                 if source not in self._silenced:
                     sink.sendall(data.replace(*self.rewrite))
         _shut(sink)

@@ -1,7 +1,9 @@
 """One model's queue, with a method for each of the scripts in lua/. Nothing else runs them."""
 
+import hashlib
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, Literal, NamedTuple
 
 from shared.blobs import Blob
@@ -15,11 +17,13 @@ from shared.redis.scripts import Script, as_dict, read_lua
 BOUNDS_MS = (5, 10, 25, 50, 100, 250, 500, 1000, 2500, 5000, 10000, 30000, 60000)
 # This much arrives within the link's timeout, even on a slow network, so anything larger travels in parts.
 PART_BYTES = 2**20
+# A job's cost in the fair queue is its work in these units. The cap keeps a wide job's user from waiting for ever.
+_TOKENS_PER_COST, _HIGHEST_COST = 64, 256
 
 Card = dict[str, str]
 # The first three are a job's own. docs/architecture.md has them all.
 State = Literal["waiting", "running", "ended", "attached", "full", "mismatch", "behind", "conflict", "restored"]
-NoJob = Literal["none", "later", "suspect"]
+NextStep = Literal["wait", "again", "suspect"]
 
 
 def _script(*names: str, flags: str = "allow-oom") -> Script:
@@ -33,10 +37,12 @@ _SYNC = _script("following", "sync")
 _RESTORE = _script("counting", "following", "restore")
 _READ = _script("following", "read", flags="no-writes")
 _CANCEL = _script("cancel")
-_CLAIM = _script("claim")
+_CLAIM = _script("working", "claim")
 _REQUEST = _script("request")
-_COMMIT = _script("counting", "commit")
-_HEARTBEAT = _script("heartbeat")
+_COMMIT = _script("counting", "working", "commit")
+_HEARTBEAT = _script("working", "heartbeat")
+_SWEEP = _script("working", "sweep")
+_PASS = _script("pass")
 _NEW_BLOB = _script("blob", flags="")
 _BLOB = _script("blob")
 _CARD = _script("card")
@@ -63,19 +69,32 @@ class Progress(NamedTuple):
 
 @dataclass(frozen=True)
 class Claimant:
-    """What claim.lua needs to know of a worker."""
+    """What a worker can run."""
 
     worker: str
     fingerprint: str
     adapters: Sequence[str] = ()
     tasks: Sequence[str] = ()
-    # The jobs that it holds.
+    context_length: int = 0
+
+    @cached_property
+    def fields(self) -> dict[str, str | int]:
+        """As they stand in its key."""
+        names = {"adapters": " ".join(self.adapters), "tasks": " ".join(self.tasks)}
+        return {"fingerprint": self.fingerprint, "context_length": self.context_length, **names}
+
+    @cached_property
+    def likeness(self) -> str:
+        """Equal for workers that can run the same jobs."""
+        return hashlib.sha256(encode(self.fields)).hexdigest()[:16]
+
+
+class Room(NamedTuple):
+    # The sequences that a worker holds.
     load: int = 0
-    # Whether it has a slot for a live job, for which it would drop a background one; and for a background job.
-    has_room: bool = True
-    has_idle_room: bool = True
-    # It is running nothing else, and so may take a job that is suspected of killing workers.
-    alone: bool = False
+    # How many more live jobs it can take, if background ones give way; and how many more of any kind, if none does.
+    live: int = 1
+    idle: int = 1
 
 
 class Claimed(NamedTuple):
@@ -105,10 +124,23 @@ class Commit(NamedTuple):
 class HeartbeatReply(NamedTuple):
     # Jobs that the worker listed, and that are no longer its own.
     lost: list[str]
-    num_waiting: int
+    should_claim: bool
     is_asked_to_drain: bool
     # Another ready worker could continue its replies.
     has_successor: bool
+    # Redis lacks its card, or has one that is out of date.
+    needs_card: bool
+    # Which of the model's two watchers it is, or 0.
+    watcher: int
+    # Among the model's workers, and among those that have its fingerprint.
+    longest_context: int
+    longest_context_alike: int
+
+
+class Sweep(NamedTuple):
+    is_watcher: bool
+    has_running_jobs: bool
+    should_claim: bool
 
 
 class Survey(NamedTuple):
@@ -176,24 +208,31 @@ class JobQueue:
         found = await self._link.call("XREAD", "BLOCK", int(TIMEOUT * 500), "STREAMS", self.keys.jobs, after)
         return bytes(found[0][1][-1][0]) if found else after
 
-    async def claim(self, claimant: Claimant, lease: str) -> Claimed | NoJob:
-        names = {"adapters": " ".join(claimant.adapters), "tasks": " ".join(claimant.tasks)}
-        answer, *found = await self._run(_CLAIM, vars(claimant) | names | {"lease": lease})
-        return Claimed(found[0].decode(), found[1], found[2]) if found else answer.decode()
+    async def claim(
+        self, claimant: Claimant, lease: str, room: Room, *, alone: bool = False
+    ) -> tuple[list[Claimed], NextStep]:
+        """`alone` says that it is running nothing else, and asks only for a job suspected of killing workers."""
+        call = {"worker": claimant.worker, "likeness": claimant.likeness, "lease": lease, "alone": alone}
+        step, found = await self._run(_CLAIM, claimant.fields | room._asdict() | call)
+        return [Claimed(job_id.decode(), request, log) for job_id, request, log in found], step.decode()
+
+    async def pass_on(self, job_id: str, lease: str, min_context: int) -> None:
+        await self._run(_PASS, {"job": job_id, "lease": lease, "min_context": min_context})
 
     async def fetch_request(self, job_id: str, size: int) -> bytes | None:
         """None if the job is gone."""
         parts = [await self._run(_REQUEST, {"job": job_id, "part": part}) for part in _parts(size)]
         return b"".join(parts) if all(parts) else None
 
-    async def commit(self, worker: str, fingerprint: str, commits: Sequence[Commit]) -> set[str]:
-        """Gives the jobs that are no longer this worker's."""
+    async def commit(self, claimant: Claimant, commits: Sequence[Commit], room: Room) -> tuple[set[str], bool]:
+        """Gives the jobs that are no longer this worker's, and whether it should claim."""
         described = []
         for job_id, lease, chunk, usage in commits:
             await self._store_blobs(_BLOB, job_id, chunk.blobs)
             described.append((job_id, lease, *chunk.head, bool(chunk.choices), chunk.outcome or "", *usage))
-        call = {"worker": worker, "fingerprint": fingerprint, "chunks": described}
-        return {job_id.decode() for job_id in await self._run(_COMMIT, call, *(encode(one.chunk) for one in commits))}
+        call = {"worker": claimant.worker, "fingerprint": claimant.fingerprint, "chunks": described} | room._asdict()
+        forget, should_claim = await self._run(_COMMIT, call, *(encode(one.chunk) for one in commits))
+        return {job_id.decode() for job_id in forget}, bool(should_claim)
 
     async def heartbeat(
         self,
@@ -201,6 +240,7 @@ class JobQueue:
         ttl: float,
         status: Mapping[str, str | int],
         leases: Mapping[str, str],
+        room: Room,
         *,
         served: int = 0,
         card: Card | None = None,
@@ -208,8 +248,12 @@ class JobQueue:
     ) -> HeartbeatReply:
         """`leases` are those of the jobs that it is running, by their ids. Any other of its jobs is queued again."""
         call = {"worker": worker, "ttl_ms": int(ttl * 1000), "status": status, "leases": leases, "served": served}
-        lost, waiting, drain, successor = await self._run(_HEARTBEAT, call | {"card": card, "leaving": is_leaving})
-        return HeartbeatReply([job_id.decode() for job_id in lost], waiting, bool(drain), bool(successor))
+        lost, *rest = await self._run(_HEARTBEAT, call | room._asdict() | {"card": card, "leaving": is_leaving})
+        return HeartbeatReply([job_id.decode() for job_id in lost], *rest)
+
+    async def sweep(self, worker: str, ttl: float, watcher: int, *, is_thorough: bool, trusts_doorbells: bool) -> Sweep:
+        call = {"worker": worker, "ttl_ms": int(ttl * 1000), "watcher": watcher, "is_thorough": is_thorough}
+        return Sweep(*map(bool, await self._run(_SWEEP, call | {"trusts_doorbells": trusts_doorbells})))
 
     # For anyone.
 
@@ -228,6 +272,11 @@ class JobQueue:
 
     async def write_card(self, card: Card, *, if_lost: bool = False) -> None:
         await self._run(_CARD, {"fields": card, "if_lost": if_lost})
+
+    async def take_name(self, card: Card, owners: Sequence[str]) -> str | None:
+        """Write an alias's card if its name is free or belongs to one of `owners`. Otherwise gives its owner."""
+        owner = await self._run(_CARD, {"fields": card, "name": self.model, "owners": " ".join(owners)})
+        return owner.decode() if owner else None
 
     async def drain(self, worker: str) -> None:
         await self._run(_DRAIN, {"worker": worker})
@@ -249,8 +298,11 @@ class JobQueue:
 
     async def _run(self, script: Script, call: Mapping[str, object], *texts: bytes) -> Any:
         await self._link.connect()
-        publish = "SPUBLISH" if self._link.is_cluster else "PUBLISH"
-        return await script.run(self._link, [self.keys.jobs], {**call, "publish": publish}, *texts)
+        if not self._link.is_cluster:
+            return await script.run(self._link, [self.keys.jobs], {**call, "publish": "PUBLISH"}, *texts)
+        # While a slot moves its keys are on two nodes, and a script would stop halfway or see only some of them.
+        # A Cluster refuses a command in that state if it names several keys and one is missing, so one always is.
+        return await script.run(self._link, self.keys.fence, {**call, "publish": "SPUBLISH"}, *texts)
 
 
 def _parts(size: int) -> range:
@@ -266,6 +318,7 @@ def _record(job: Job, retention: Retention) -> dict[str, Any]:
         "adapter": job.adapter,
         "key": job.api_key_id,
         "user": job.user,
+        "cost": min(max(job.work // _TOKENS_PER_COST, 1), _HIGHEST_COST),
         "priority": job.priority,
         "is_background": job.is_background,
         "uses_engine": job.uses_engine,

@@ -35,6 +35,14 @@ class ModelKeys:
     def usage(self) -> str:
         return self._key("usage")
 
+    @property
+    def fence(self) -> list[str]:
+        """The stream, and a key that never exists."""
+        return [self.jobs, self._key("fence")]
+
+    def doorbell(self, worker_id: str) -> str:
+        return self._key(f"doorbell:{worker_id}")
+
     def job(self, job_id: str) -> str:
         return self._key(f"job:{job_id}")
 

@@ -20,12 +20,13 @@ from shared.api_keys import ANYONE, ApiKey, hashed, new_key, write_key
 from shared.chunks import Acceptance, Chunk, Delta, Head
 from shared.errors import RequestError
 from shared.jobs import decode_job
-from shared.queue.job_queue import Claimant, Claimed, Commit, JobQueue
+from shared.queue.job_queue import Claimant, Commit, JobQueue, Room
 from shared.redis.link import Link
 from shared.redis.names import MODELS
 from shared.settings import GatewaySettings
 from shared.system.tasks import Background
 
+WORKER = Claimant("w", "f", context_length=99)
 CHAT = {"model": "m", "messages": [{"role": "user", "content": "Hi"}]}
 
 
@@ -52,7 +53,7 @@ async def serving(link, **settings):
     """A client of a gateway, and the queue of a model that has a ready worker."""
     app, queue = create_app(Gateway(GatewaySettings(**settings), link)), JobQueue(link, "m")
     card = {"task": "generate", "context_length": "99", "vocab_size": "9"}
-    await queue.heartbeat("w", 60, {"state": "ready", "capacity": 1, "host": "h", "pid": 1}, {}, card=card)
+    await queue.heartbeat("w", 60, {"state": "ready", "host": "h", "pid": 1} | WORKER.fields, {}, Room(), card=card)
     await link.call("SADD", MODELS, "m")
     async with (
         app.router.lifespan_context(app),
@@ -62,12 +63,12 @@ async def serving(link, **settings):
 
 
 async def answer(queue, text):
-    while not isinstance(found := await queue.claim(Claimant("w", "f"), "lease"), Claimed):  # noqa: ASYNC110
+    while not (found := (await queue.claim(WORKER, "lease", Room()))[0]):  # noqa: ASYNC110
         await asyncio.sleep(0.001)
     deltas = [Delta(0, [1, 2], text, finish_reason="stop")]
     chunk = Chunk(*Head().after(deltas), Acceptance("w", "f", 3), deltas, done=True)
-    await queue.commit("w", "f", [Commit(found.job_id, "lease", chunk)])
-    return decode_job(found.request)
+    await queue.commit(WORKER, [Commit(found[0].job_id, "lease", chunk)], Room())
+    return decode_job(found[0].request)
 
 
 async def test_a_streamed_chat_runs_through_at_most_eight_files_of_the_gateway(link):

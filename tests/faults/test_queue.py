@@ -54,7 +54,7 @@ def test_failed_and_abandoned_requests_keep_no_slot(fleet):
 
 def test_five_hundred_requests_leave_redis_as_it_was(fleet, tiny):
     gateway, _ = fleet.gateway(), fleet.stack.worker(tiny, worker_ttl=10)
-    of_the_model = {f"baton:{{tiny}}:{name}" for name in ("clocks", "stats", "usage")}
+    of_the_model = {f"baton:{{tiny}}:{name}" for name in ("clocks", "stats", "usage", "ready")}
     keys = set(fleet.redis.client.keys()) | of_the_model | {"baton:open-gateways"}
 
     def request(number):

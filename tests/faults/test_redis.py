@@ -88,7 +88,7 @@ def test_a_gateway_restores_a_card_that_redis_lost_but_not_one_that_was_retired(
     wait_until(lambda: http.get(f"{gateway.url}/v1/models").json()["data"] == [])
 
 
-@pytest.mark.parametrize("marker", [b'"max_queue"', b'"has_room"', b'"chunks"', b'"done":true', b'"leases"'])
+@pytest.mark.parametrize("marker", [b'"max_queue"', b'"likeness"', b'"chunks"', b'"done":true', b'"leases"'])
 def test_a_dropped_reply_to_any_script_loses_and_repeats_nothing(fleet, marker):
     proxy = fleet.stack.proxy(fleet.redis.port)
     gateway, worker = fleet.gateway(redis_url=proxy.url), fleet.worker(redis_url=proxy.url)

@@ -104,12 +104,44 @@ def test_a_cluster_carries_each_model_on_its_own_node_by_sharded_pubsub_and_fail
     assert post(gateway, story(tokens=5, model=other_name)).status_code == 200
 
     streams = start(gateway, KINDS)
-    assert len(home.client.pubsub_shardchannels()) == len(KINDS)
+    assert len(home.client.pubsub_shardchannels("*chunks*")) == len(KINDS)
     assert "cmdstat_publish" not in home.client.info("commandstats")
     wait_until(lambda: spare.client.info()["master_link_status"] == "up")
     home.process.kill()
     fleet.assert_whole(streams, KINDS)
     assert Stream(gateway, story(tokens=5, model=other_name)).error is None
+
+
+def test_replies_and_new_requests_come_through_their_slot_moving_between_nodes(fleet):
+    stack, bus_ports = fleet.stack, [free_port() for _ in range(2)]
+    nodes = [stack.redis(config=f"cluster-enabled yes\ncluster-port {port}") for port in bus_ports]
+    nodes[0].client.execute_command("CLUSTER ADDSLOTSRANGE", 0, 16383)
+    for node, other, bus_port in zip(nodes, nodes[::-1], bus_ports[::-1], strict=True):
+        node.client.execute_command("CLUSTER MEET", "127.0.0.1", other.port, bus_port)
+    wait_until(lambda: all(node.client.execute_command("CLUSTER INFO")["cluster_state"] == "ok" for node in nodes))
+    stack.redis_url, slot = nodes[0].url, nodes[0].client.execute_command("CLUSTER KEYSLOT", "tiny")
+    gateway, _ = fleet.gateway(), fleet.workers(2, worker_ttl=10)
+    bodies = [body | {"max_tokens": 200} for body in KINDS]
+    streams = start(gateway, bodies)
+
+    for source, target in (nodes, nodes[::-1]):
+        source_id, target_id = (node.client.execute_command("CLUSTER MYID") for node in (source, target))
+        target.client.execute_command("CLUSTER SETSLOT", slot, "IMPORTING", source_id)
+        source.client.execute_command("CLUSTER SETSLOT", slot, "MIGRATING", target_id)
+        while keys := source.client.execute_command("CLUSTER GETKEYSINSLOT", slot, 4):
+            source.client.migrate("127.0.0.1", target.port, keys, 0, 5000)  # It fails on a key that both nodes have.
+            sent = source.client.info()["total_commands_processed"]
+            wait_until(lambda: source.client.info()["total_commands_processed"] > sent + 6)  # noqa: B023
+            if len(streams) < len(KINDS) + 2:
+                streams.append(Stream(gateway, story(tokens=5)))
+                bodies.append(story(tokens=5))
+        for node in (target, source):
+            node.client.execute_command("CLUSTER SETSLOT", slot, "NODE", target_id)
+        streams[0].started(len(streams[0].events) + 5)
+    fleet.assert_whole(streams, bodies)
+    assert "script failed" not in gateway.process.log
+    fleet.redis = nodes[0]
+    fleet.assert_clean()
 
 
 def test_an_eviction_policy_that_can_lose_jobs_draws_a_warning(fleet):

@@ -9,7 +9,7 @@ from bench.harness.checkpoints import write_tiny
 from bench.harness.processes import wait_until
 from bench.harness.workers import Quirks
 from tests.client import Stream, http, post, story
-from tests.faults.conftest import KINDS, SLOW, TTL
+from tests.faults.conftest import KINDS, SLOW
 
 
 def start(gateway, bodies):
@@ -17,17 +17,26 @@ def start(gateway, bodies):
     return [stream.started() for stream in streams]
 
 
-def test_a_killed_workers_replies_go_on_within_the_ttl_and_a_second_though_the_other_worker_is_full(fleet):
+def test_a_killed_workers_replies_go_on_without_waiting_for_its_ttl_though_the_other_worker_is_full(fleet):
     gateway, survivor = fleet.gateway(), fleet.worker(max_batch=1)
     blocker = Stream(gateway, story(tokens=250)).started()
-    victim = fleet.worker()
+    victim = fleet.worker(worker_ttl=600)
     streams = start(gateway, KINDS)
     assert fleet.stack.status_of(victim).running == len(KINDS)
     victim.kill()
     fleet.assert_whole([*streams, blocker], [*KINDS, story(tokens=250)])
-    assert TTL / 2 < max(stream.longest_pause for stream in streams) < TTL + 1
     assert survivor.log.count("taking over") == len(KINDS)
     fleet.assert_clean()
+
+
+def test_a_worker_that_only_loses_its_subscription_keeps_its_jobs(fleet):
+    gateway, workers = fleet.gateway(), fleet.workers(2, worker_ttl=600)
+    bodies = [body | {"max_tokens": 250} for body in KINDS[:3]]
+    streams = [stream.started(80) for stream in start(gateway, bodies)]
+    ids = [one["id"] for one in fleet.redis.client.client_list(_type="pubsub") if one["sub"] == "1"]
+    fleet.redis.client.client_kill_filter(_id=ids[0])
+    fleet.assert_whole(streams, bodies)
+    assert not any("taking over" in worker.log for worker in workers)
 
 
 def test_a_reply_waits_for_the_only_worker_to_be_replaced_far_longer_than_its_ttl(fleet):
@@ -51,7 +60,7 @@ def test_a_real_models_reply_is_the_same_after_a_takeover_even_in_bfloat16(stack
     stream = Stream(gateway, body).started(10)
     max(workers, key=lambda worker: stack.status_of(worker).running).kill()
     assert stream.outcome == expected
-    assert stream.longest_pause > 1
+    assert sum(worker.log.count("taking over") for worker in workers) == 1
 
 
 @pytest.mark.parametrize("how", [signal.SIGTERM, signal.SIGKILL])
@@ -190,7 +199,7 @@ def test_a_job_that_kills_each_worker_ends_in_dead_and_its_batch_mates_finish(fl
 
 
 def test_no_reply_mixes_two_models(fleet, tmp_path):
-    gateway, old = fleet.gateway(), fleet.worker()
+    gateway, old = fleet.gateway(queue_timeout=3), fleet.worker()
     stream = Stream(gateway, story(tokens=300)).started()
     fleet.stack.worker(write_tiny(tmp_path / "retrained", seed=1), SLOW)
     old.kill()

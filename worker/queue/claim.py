@@ -4,13 +4,14 @@ import asyncio
 import logging
 import secrets
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 
 from shared.chunks import Acceptance, Delta, decode_chunk, merge
 from shared.errors import Code, Failure, FatalError, RedisCallError, RequestError, brief
 from shared.jobs import decode_job
 from shared.logs import JobLog
-from shared.queue.job_queue import Claimant, Claimed, NoJob
-from shared.system.tasks import back_off, wait_for_event
+from shared.queue.job_queue import Claimant, Claimed, NextStep
+from shared.system.tasks import back_off
 from worker.model import Model
 from worker.queue.commit import Committer
 from worker.queue.heartbeat import Heartbeat
@@ -21,9 +22,10 @@ from worker.tasks.base import AnyTask
 
 logger = logging.getLogger(__name__)
 
-_ASK_AGAIN_AFTER = 0.01
 # Reading a larger job would hold up heartbeats and commits, so it moves to a thread.
 _INLINE_BYTES = 2048
+# Tokenising takes hundreds of bytes of memory for each of the text's, so new jobs above this are read one at a time.
+_LARGE_BYTES = 256 * 1024
 
 
 class _LostError(Exception):
@@ -38,21 +40,26 @@ class Claimer:
         committer: Committer,
         runner: Runner,
         model: Model,
-        max_batch: int,
+        claimant: Claimant,
     ) -> None:
-        self._heartbeat, self._queue = heartbeat, heartbeat.queue
-        self._holdings = holdings
-        self._committer = committer
-        self._runner = runner
-        self._model = model
-        self._max_batch = max_batch
-        self._threads = ThreadPoolExecutor(4, "admit")
+        self._heartbeat, self._queue, self._holdings = heartbeat, heartbeat.queue, holdings
+        self._committer, self._runner, self._model, self._claimant = committer, runner, model, claimant
+        # Takeovers and large jobs have threads of their own, so that neither waits for the other, nor a small job.
+        self._for_small, self._for_large = ThreadPoolExecutor(3, "admit"), ThreadPoolExecutor(1, "admit-large")
+        self._for_takeovers = ThreadPoolExecutor(2, "take-over")
+        self._reading_large = asyncio.Lock()
         self._admissions: set[asyncio.Task[None]] = set()
 
     async def keep_watching(self) -> None:
-        """Block on the stream without taking from it. If a wake-up is missed, the next heartbeat makes up for it."""
-        last_seen, pauses = b"$", back_off()
+        """A gateway of format 1 rings no doorbell, so the first watcher blocks on the stream, without taking from it.
+        So does a worker that has no doorbell. If a wake-up is missed, the next heartbeat makes up for it."""
+        heartbeat, last_seen, pauses = self._heartbeat, b"$", back_off()
         while True:
+            if heartbeat.watcher != 1 and heartbeat.doorbell.is_subscribed:
+                heartbeat.has_arrived.clear()
+                await heartbeat.has_arrived.wait()
+                last_seen = b"$"
+                continue
             try:
                 newest = await self._queue.wait_for_entry(last_seen)
             except RedisCallError:
@@ -63,92 +70,77 @@ class Claimer:
             last_seen, pauses = newest, back_off()
 
     async def keep_claiming(self) -> None:
-        wake = self._holdings.wake
-        while self._heartbeat.state == "ready":
+        heartbeat, wake = self._heartbeat, self._holdings.wake
+        heartbeat.has_arrived.clear()
+        await heartbeat.has_arrived.wait()
+        while heartbeat.state == "ready":
             wake.clear()
             try:
-                answer = await self._claim(alone=False)
-                if answer == "suspect":
+                _, step = await self._claim(alone=False)
+                if step == "suspect":
                     await self._try_suspect()
             except RedisCallError:
-                answer = "none"
-            if answer == "none":
+                step = "wait"
+                self._holdings.has_changed.set()  # Jobs that it may have been given go back with the next heartbeat.
+            if step == "wait":
                 await wake.wait()
-            elif answer == "later":
-                await wait_for_event(wake, _ASK_AGAIN_AFTER)
 
     async def _try_suspect(self) -> None:
         """Run a job that was in two dying workers with nothing beside it, so that a third death is its fault."""
         await asyncio.gather(*self._admissions)
         await asyncio.wrap_future(self._runner.suspend())
         try:
-            if isinstance(claim := await self._claim(alone=True), Claim):
-                JobLog(logger, claim.job_id).warning(
-                    "it has outlived two workers, so it runs alone until its next token."
-                )
+            for claim in (await self._claim(alone=True))[0]:
+                log = JobLog(logger, claim.job_id)
+                log.warning("it has outlived two workers, so it runs alone until its next token.")
                 await claim.settled.wait()
         finally:
             self._runner.resume()
 
-    async def _claim(self, *, alone: bool) -> Claim | NoJob:
+    async def _claim(self, *, alone: bool) -> tuple[list[Claim], NextStep]:
         holdings, lease = self._holdings, secrets.token_hex(8)
-        yielding = [claim for claim in holdings if claim.is_background]
-        num_live = sum(claim.num_slots for claim in holdings if not claim.is_background)
         async with holdings.lock:
             if self._heartbeat.state != "ready":
-                return "none"
-            claimant = Claimant(
-                self._heartbeat.id,
-                self._model.fingerprint,
-                self._model.adapters,
-                self._model.tasks,
-                load=len(holdings),
-                has_room=num_live < self._max_batch and bool(yielding or not self._model.engine.is_starved),
-                has_idle_room=self._num_free > 0,
-                alone=alone,
-            )
-            if isinstance(found := await self._queue.claim(claimant, lease), str):
-                return found
-            claim = Claim(found.job_id, lease)
-            holdings.add(claim)
-        admission = asyncio.create_task(self._admit(claim, found))
-        self._admissions.add(admission)
-        admission.add_done_callback(self._admissions.discard)
-        await asyncio.sleep(0)  # Lets it learn its cost before the next claim.
-        return claim
-
-    @property
-    def _num_free(self) -> int:
-        free = self._max_batch - sum(claim.num_slots for claim in self._holdings)
-        return min(free, -1) if self._model.engine.is_starved else free
+                return [], "wait"
+            found, step = await self._queue.claim(self._claimant, lease, holdings.room, alone=alone)
+            claims = [Claim(one.job_id, lease) for one in found]
+            for claim, one in zip(claims, found, strict=True):
+                holdings.add(claim)
+                self._admissions.add(admission := asyncio.create_task(self._admit(claim, one)))
+                admission.add_done_callback(self._admissions.discard)
+        await asyncio.sleep(0)  # Lets them learn their cost before the next claim.
+        return claims, step
 
     def _make_room(self) -> None:
-        """Background jobs give way, youngest first. The next heartbeat puts them back in the queue, to go on later."""
-        excess = -self._num_free
-        for claim in reversed(list(self._holdings)):
+        """Background jobs give way, youngest first, and go on later."""
+        excess = -self._holdings.num_free
+        for claim in reversed(list(self._holdings) if excess > 0 else []):
             if claim.is_background and excess > 0:
                 excess -= claim.num_slots
-                self._holdings.drop(claim)
+                self._holdings.give_back(claim)
 
     async def _admit(self, claim: Claim, found: Claimed) -> None:
         """The job's next chunk will accept it, or say why not."""
+        size = found.request if isinstance(found.request, int) else len(found.request)
+        is_large = size > _LARGE_BYTES and not found.log
         try:
             if found.log:
                 claim.head = decode_chunk(found.log[-1]).head
                 JobLog(logger, claim.job_id).info("taking over after chunk %d.", claim.head.seq)
-            request = await self._request_of(found)
-            task = claim.task = task_of(decode_job(request), self._model)
-            if not await self._queue.load_blobs(claim.job_id, task.job.blobs):
-                await self._queue.discard(claim.job_id)
-                raise _LostError
-            if task.job.uses_engine and not task.job.is_background:
-                self._make_room()
-            if found.log or len(request) > _INLINE_BYTES or not task.is_quick_to_admit:
-                answer = await asyncio.wrap_future(self._threads.submit(_resume, task, found.log))
-            else:
-                answer = task.begin([])
+            async with self._reading_large if is_large else nullcontext():
+                if claim not in self._holdings:
+                    return
+                task = await self._read(claim, found)
+                if found.log or size > _INLINE_BYTES or not task.is_quick_to_admit:
+                    threads = self._for_takeovers if found.log else self._for_large if is_large else self._for_small
+                    answer = await asyncio.wrap_future(threads.submit(_resume, task, found.log))
+                else:
+                    answer = task.begin([])
         except RequestError as error:
-            claim.error, claim.is_done = error.failure, True
+            if min_context := self._context_needed(error.failure, found):
+                await self._committer.pass_on(claim, min_context)
+            else:
+                claim.error, claim.is_done = error.failure, True
         except (FatalError, RedisCallError, _LostError):  # Not the job's fault, so it is not failed.
             self._holdings.drop(claim)
         except Exception as error:
@@ -159,16 +151,31 @@ class Claimer:
                 self._start(claim, task, answer)
         self._committer.hurry()
 
-    async def _request_of(self, found: Claimed) -> bytes:
-        if isinstance(found.request, bytes):
-            return found.request
-        if request := await self._queue.fetch_request(found.job_id, found.request):
-            return request
-        raise _LostError
+    async def _read(self, claim: Claim, found: Claimed) -> AnyTask:
+        request = found.request
+        if not (
+            text := await self._queue.fetch_request(claim.job_id, request) if isinstance(request, int) else request
+        ):
+            raise _LostError
+        task = claim.task = task_of(decode_job(text), self._model)
+        if not await self._queue.load_blobs(claim.job_id, task.job.blobs):
+            await self._queue.discard(claim.job_id)
+            raise _LostError
+        if task.job.uses_engine and not task.job.is_background:
+            self._make_room()
+        return task
+
+    def _context_needed(self, failure: Failure, found: Claimed) -> int | None:
+        """For a job that is too long for this worker, but that another has accepted or might accept."""
+        own, longest = self._claimant.context_length, self._heartbeat.longest_context
+        if failure.code != Code.CONTEXT_LENGTH_EXCEEDED or not (found.log or longest > own):
+            return None
+        # One that fits nowhere still goes to the longest, whose refusal gives the model's true limit.
+        return max(min(failure.sizes[0] + 1 if failure.sizes else 0, longest), own + 1)
 
     def _start(self, claim: Claim, task: AnyTask, answer: list[Delta] | None) -> None:
-        context_length = self._model.engine.info.context_length
-        claim.accepted = Acceptance(self._heartbeat.id, self._model.fingerprint, task.prompt_tokens, context_length)
+        claimant = self._claimant
+        claim.accepted = Acceptance(claimant.worker, claimant.fingerprint, task.prompt_tokens, claimant.context_length)
         if answer is None:
             self._runner.start(task)
         else:

@@ -3,23 +3,24 @@
 import asyncio
 import logging
 from collections import deque
+from contextlib import suppress
 
 from shared.errors import RedisCallError
 from shared.logs import JobLog
-from shared.queue.job_queue import Commit
+from shared.queue.job_queue import Claimant, Commit
 from shared.system.tasks import back_off, wait_for_event
 from worker.queue.heartbeat import Heartbeat
-from worker.queue.holdings import Holdings
+from worker.queue.holdings import Claim, Holdings
 from worker.runner import Update
 
 logger = logging.getLogger(__name__)
 
 
 class Committer:
-    def __init__(self, heartbeat: Heartbeat, holdings: Holdings, fingerprint: str, interval: float) -> None:
+    def __init__(self, heartbeat: Heartbeat, holdings: Holdings, claimant: Claimant, interval: float) -> None:
         self._heartbeat = heartbeat
         self._holdings = holdings
-        self._fingerprint = fingerprint
+        self._claimant = claimant
         self._interval = interval
         self._loop = asyncio.get_running_loop()
         self._updates: deque[Update] = deque()
@@ -57,12 +58,15 @@ class Committer:
 
     async def flush(self) -> None:
         async with self._flushing:
-            self._collect()
+            for claim in self._collect():
+                await self.pass_on(claim, self._claimant.context_length + 1)
             sent = [(claim, claim.next_chunk()) for claim in self._holdings if claim.has_news]
             if not sent:
                 return
             commits = [Commit(claim.job_id, claim.lease, chunk, claim.usage_of(chunk)) for claim, chunk in sent]
-            forget = await self._heartbeat.queue.commit(self._heartbeat.id, self._fingerprint, commits)
+            forget, should_claim = await self._heartbeat.queue.commit(self._claimant, commits, self._holdings.room)
+            if should_claim:
+                self._holdings.wake.set()
             for claim, chunk in sent:
                 claim.unconfirmed = None
                 self._holdings.served += chunk.done
@@ -75,15 +79,27 @@ class Committer:
                 elif claim.has_news:
                     self._has_news.set()
 
-    def _collect(self) -> None:
-        claims = {claim.task: claim for claim in self._holdings}
+    async def pass_on(self, claim: Claim, min_context: int) -> None:
+        """Hand a job to a worker with a longer context. What has not been committed, that worker makes again."""
+        JobLog(logger, claim.job_id).info("it needs a context of %d tokens, so it moves on.", min_context)
+        async with self._holdings.lock:
+            self._holdings.drop(claim)
+            with suppress(RedisCallError):  # The next heartbeat will give it back.
+                await self._heartbeat.queue.pass_on(claim.job_id, claim.lease, min_context)
+
+    def _collect(self) -> list[Claim]:
+        """Gives the claims that have filled this worker's context, if a peer has a longer one."""
+        claims, outgrown = {claim.task: claim for claim in self._holdings}, []
+        has_longer_peer = self._heartbeat.longest_context_alike > self._claimant.context_length
         while self._updates:
             update = self._updates.popleft()
             if claim := claims.get(update.task):
+                if update.delta and has_longer_peer and update.task.has_filled_context(update.delta):
+                    outgrown.append(claims.pop(update.task))
+                    continue
                 if update.delta:
                     claim.deltas.append(update.delta)
-                    if update.delta.finish_reason and not update.is_last:
-                        self._holdings.wake.set()  # One choice's slot is free.
                 if update.error:
                     JobLog(logger, claim.job_id).warning("%s", update.error.message)
                 claim.error, claim.is_done = update.error, update.is_last
+        return outgrown

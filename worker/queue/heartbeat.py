@@ -2,43 +2,57 @@
 
 import asyncio
 import logging
+import math
 import os
 import re
 import secrets
 import socket
+import time
 from contextlib import suppress
 
 from shared.errors import RedisCallError
 from shared.queue.fleet import WorkerState
-from shared.queue.job_queue import JobQueue
+from shared.queue.job_queue import Claimant, JobQueue
 from shared.redis.link import Link, RedisUnsuitableError
-from shared.redis.names import MODELS
 from shared.settings import WorkerSettings
 from shared.system.tasks import back_off, wait_for_event
 from worker.model import Model
+from worker.queue.doorbell import Doorbell
 from worker.queue.holdings import Holdings
+from worker.queue.names import Names
 
 logger = logging.getLogger(__name__)
 
 _FAILURE_SHOWN_FOR = 600
+_REWRITE_CARDS_EVERY = 5
+# A watcher sweeps this often: while jobs run, while none does, and over the workers that hold no job.
+_SWEEP_BUSY, _SWEEP_IDLE, _SWEEP_THOROUGHLY = 0.12, 0.3, 2
+_WHILE_DRAINING = 0.2
 
 
 class Heartbeat:
     def __init__(self, link: Link, model_name: str, holdings: Holdings, settings: WorkerSettings) -> None:
         host = socket.gethostname()
         self.id = f"{re.sub(r'[^A-Za-z0-9.-]', '-', host)[:40]}-{secrets.token_hex(4)}"
-        self._link = link
         self.queue = JobQueue(link, model_name)
         self.state: WorkerState = "loading"
         self.asked_to_drain = asyncio.Event()
         self.has_successor = False
+        self.longest_context = self.longest_context_alike = 0
+        # Which of the model's two watchers this worker is, or 0.
+        self.watcher = 0
+        self.names = Names(link, model_name)
+        self._changed = holdings.has_changed
+        self.doorbell = Doorbell(link, self.queue.keys.doorbell(self.id), holdings.wake.set, self._changed.set)
+        # Set after each heartbeat that has arrived.
+        self.has_arrived = asyncio.Event()
         self._holdings = holdings
         self._ttl = settings.worker_ttl
-        self._interval = min(settings.worker_ttl / 5, 0.5)
+        self._interval = min(settings.worker_ttl / 5, 1)
         self._fields: dict[str, str | int] = {"host": host, "pid": os.getpid(), "capacity": settings.max_batch}
         self._progress = "starting"
         self._model: Model | None = None
-        self._changed = asyncio.Event()
+        self._cards_written_at = -math.inf
 
     def report_progress(self, progress: str) -> None:
         """Safe to call from any thread."""
@@ -46,12 +60,12 @@ class Heartbeat:
             self._progress = progress
             logger.info("Loading %s: %s.", self.queue.model, progress)
 
-    def become_ready(self, model: Model, capacity: int) -> None:
+    def become_ready(self, model: Model, claimant: Claimant) -> None:
         info = model.engine.info
         self._model, self._progress = model, ""
         self._fields |= {"engine": info.kind, "path": info.name, "device": info.device, "dtype": info.dtype}
-        self._fields |= {"capacity": capacity, "kv_pages": info.kv_pages, "fingerprint": model.fingerprint}
-        self._fields |= {"adapters": " ".join(model.adapters), "fallback": info.fallback}
+        self._fields |= {"capacity": self._holdings.capacity, "kv_pages": info.kv_pages, "fallback": info.fallback}
+        self._fields |= claimant.fields
         self._become("ready")
         details = f"{info.dtype} on {info.device}, {info.kind} engine, {info.name} path, context {info.context_length}"
         logger.info("Serving %s as %s: %s.", self.queue.model, self.id, details)
@@ -81,43 +95,73 @@ class Heartbeat:
                 await asyncio.sleep(next(pauses))
             else:
                 pauses, has_ever_arrived = back_off(), True
-                await wait_for_event(self._changed, self._interval)
+                await wait_for_event(
+                    self._changed, min(self._interval, _WHILE_DRAINING if self.state == "draining" else 1)
+                )
+
+    async def keep_sweeping(self) -> None:
+        """Only two of a model's workers look for dead peers, so Redis's work for that does not multiply."""
+        thorough_at = 0.0
+        while True:
+            pause = _SWEEP_IDLE
+            if self.watcher:
+                if is_thorough := time.monotonic() > thorough_at:
+                    thorough_at = time.monotonic() + _SWEEP_THOROUGHLY
+                with suppress(RedisCallError):
+                    found = await self.queue.sweep(
+                        self.id,
+                        self._ttl,
+                        self.watcher,
+                        is_thorough=is_thorough,
+                        trusts_doorbells=self.doorbell.has_settled,
+                    )
+                    if not found.is_watcher:
+                        self._changed.set()
+                    if found.should_claim:
+                        self._holdings.wake.set()
+                    pause = _SWEEP_BUSY if found.has_running_jobs else _SWEEP_IDLE
+            await asyncio.sleep(pause)
 
     def _become(self, state: WorkerState) -> None:
-        self.state = state
+        self.state, self._cards_written_at = state, -math.inf
         self._changed.set()
 
     async def _send(self, *, leaving: bool = False) -> None:
-        fields = self._fields | {"state": self.state, "progress": self._progress}
-        card = None
-        if model := self._model:
-            fields["kv_pages_used"], card = model.engine.pages_used, model.card
-        async with self._holdings.lock:
-            if leaving or self.state == "failed":  # Under the lock, so that a claim in flight is handed back too.
-                for claim in self._holdings:
-                    self._holdings.drop(claim)
-            claims = {claim.job_id: claim for claim in self._holdings}
+        holdings, model = self._holdings, self._model
+        async with holdings.lock:
+            is_ending, writes_cards = leaving or self.state == "failed", self._are_cards_due
+            fields = self._fields | {"state": self.state, "progress": self._progress}
+            fields["subscribed"] = int(self.doorbell.is_subscribed and not is_ending)
+            if model:
+                fields["kv_pages_used"] = model.engine.pages_used
+            if is_ending:  # Under the lock, so that a claim in flight is handed back too.
+                for claim in holdings:
+                    holdings.drop(claim)
+            claims = {claim.job_id: claim for claim in holdings}
             leases = {job_id: claim.lease for job_id, claim in claims.items()}
+            card = model.card if model and writes_cards else None
             reply = await self.queue.heartbeat(
-                self.id, self._ttl, fields, leases, served=self._holdings.served, card=card, is_leaving=leaving
+                self.id, self._ttl, fields, leases, holdings.room, served=holdings.served, card=card, is_leaving=leaving
             )
         for job_id in reply.lost:
-            self._holdings.drop(claims[job_id])
-        if reply.num_waiting:
-            self._holdings.wake.set()
+            holdings.drop(claims[job_id])
+        if reply.should_claim:
+            holdings.wake.set()
         if reply.is_asked_to_drain:
             self.asked_to_drain.set()
-        self.has_successor = reply.has_successor
-        # In a Cluster these keys live on other nodes, whose trouble must not hold up the next heartbeat.
-        with suppress(RedisCallError, TimeoutError):
-            async with asyncio.timeout(self._ttl / 4):
-                await self._list_names()
+        self.has_successor, self.watcher = reply.has_successor, reply.watcher
+        self.longest_context, self.longest_context_alike = reply.longest_context, reply.longest_context_alike
+        self.has_arrived.set()
+        if writes_cards and fields["state"] == self.state:
+            # In a Cluster these keys live on other nodes, whose trouble must not hold up the next heartbeat.
+            with suppress(RedisCallError, TimeoutError):
+                async with asyncio.timeout(self._ttl / 4):
+                    await self.names.publish(model if self.state == "ready" else None, self.longest_context)
+                self._cards_written_at = time.monotonic()
+        elif reply.needs_card:
+            self._cards_written_at = -math.inf
+            self._changed.set()
 
-    async def _list_names(self) -> None:
-        """An adapter or an alias has a card of its own, which sends gateways to this model's queue."""
-        model = self._model
-        adapters = dict.fromkeys(model.aliases, "") | {name: name for name in model.adapters} if model else {}
-        cards = {name: model.card | {"adapter": adapter} for name, adapter in adapters.items() if model}
-        for name, card in cards.items():
-            await JobQueue(self._link, name).write_card(card | {"base": self.queue.model})
-        await self._link.call("SADD", MODELS, self.queue.model, *cards)
+    @property
+    def _are_cards_due(self) -> bool:
+        return time.monotonic() - self._cards_written_at > _REWRITE_CARDS_EVERY

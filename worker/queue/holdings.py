@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from shared.chunks import Acceptance, Chunk, Delta, Head, Tally, merge
 from shared.errors import Failure
-from shared.queue.job_queue import Usage
+from shared.queue.job_queue import Room, Usage
 from worker.tasks.base import AnyTask
 
 
@@ -30,8 +30,10 @@ class Claim:
 
     @property
     def num_slots(self) -> int:
-        if not self.task:
-            return 1
+        if self.is_done or not self.task:
+            return int(not self.is_done)
+        if not self.task.job.uses_engine:
+            return 0
         return self.task.num_unfinished if self.task.choices else self.task.cost
 
     @property
@@ -61,11 +63,16 @@ class Claim:
 
 class Holdings:
     def __init__(self) -> None:
+        self.capacity = 0
+        # Whether the engine is out of memory for sequences.
+        self.is_starved: Callable[[], bool] = lambda: False
         self._claims: dict[str, Claim] = {}
         self.served = 0
         self.on_drop: Callable[[AnyTask], None] = lambda _: None
         # Set when it may be worth claiming: a slot has come free, or a job has arrived.
         self.wake = asyncio.Event()
+        # Set when the next heartbeat should not wait for its time.
+        self.has_changed = asyncio.Event()
         # A heartbeat gives back the jobs that it does not list, so it must not overlap a claim.
         self.lock = asyncio.Lock()
 
@@ -78,6 +85,25 @@ class Holdings:
     def __contains__(self, claim: Claim) -> bool:
         return self._claims.get(claim.job_id) is claim
 
+    @property
+    def num_free(self) -> int:
+        """Slots that nothing holds. Below zero, jobs are sharing them."""
+        free = self.capacity - sum(claim.num_slots for claim in self._claims.values())
+        return min(free, -1) if self.is_starved() else free
+
+    @property
+    def room(self) -> Room:
+        """A live job needs only one slot to start, however wide it is: the runner shares the slots among jobs."""
+        load = num_live = num_background = 0
+        for claim in self._claims.values():
+            if slots := claim.num_slots:
+                load += slots
+                num_background += claim.is_background
+                num_live += not claim.is_background
+        if self.is_starved():
+            return Room(load, min(num_background, self.capacity - num_live), 0)
+        return Room(load, self.capacity - num_live, self.capacity - load)
+
     def add(self, claim: Claim) -> None:
         if voided := self._claims.get(claim.job_id):
             self.drop(voided)
@@ -89,4 +115,10 @@ class Holdings:
             if claim.task:
                 self.on_drop(claim.task)
             claim.settled.set()
-            self.wake.set()
+            if not claim.is_done:  # A finished job's slots were given up in its last commit.
+                self.wake.set()
+
+    def give_back(self, claim: Claim) -> None:
+        """The next heartbeat puts it in the queue again."""
+        self.drop(claim)
+        self.has_changed.set()

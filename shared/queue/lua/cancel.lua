@@ -4,7 +4,7 @@ local record = read_record(call.job)
 if record and record.entry and record.seq == 0 and not record.owner then -- It never ran, so it costs its user no share.
   local field = record.band .. ':' .. record.user
   local own = redis.call('HGET', clocks, field)
-  if own then redis.call('HSET', clocks, field, own - 1) end
+  if own then redis.call('HSET', clocks, field, own - (record.cost or 1)) end
 end
 if not call.code then
   discard(call.job, record)

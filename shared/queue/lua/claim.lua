@@ -1,94 +1,108 @@
--- Gives the calling worker one waiting job under a new lease. Which job comes next is decided here and nowhere else.
--- Returns {'job', id, request, chunks}, or {'none'}, {'later'} (ask again soon) or {'suspect'} (ask again with
--- `call.alone`, once nothing else is running). For a large request it gives only the size; request.lua has the rest.
-local LOOK_AHEAD = 32
-local COURTESY_MS = 500 -- How long a job is left for a better-placed worker, which may have just died.
+-- Gives the calling worker waiting jobs under a new lease. Which job comes next is decided here and nowhere else.
+-- Returns {what to do next, {{id, request, chunks}, ...}}: 'wait' for the doorbell, ask 'again' now, or 'suspect' (ask
+-- again with `call.alone`, once nothing else is running). For a large request it gives only the size, for request.lua.
+local PAGE, MOST_READ, MOST_TAKEN, MOST_HANDED_ON = 128, 256, 64, 8
+local COURTESY_MS = 500 -- How long a job is left for the worker that it was offered to, which may be paused.
 local STRIKES_BEFORE_TRIAL = 2
-local AFFINITY_MS = 3600000
+local AFFINITY_MS, PASSED_MS = 3600000, 10000
+-- The entries that workers like this one cannot run. They are skipped unread, however many there are.
+local passed = prefix .. 'passed:' .. call.likeness
+local taken, bytes, num_read = {}, 0, 0
 
-local known_peers
-local function any_peer(test)
-  known_peers = known_peers or ready_peers()
-  for _, peer in ipairs(known_peers) do
-    if test(peer) then return true end
-  end
-  return false
+local function is_left_for_another(entry, score, id, record)
+  if record.offered == call.worker or age_ms(entry) > COURTESY_MS then return false end
+  local standing = record.offered and redis.call('ZSCORE', ready, record.offered)
+  if standing then return tonumber(standing) < highest_standing(record, score) end
+  -- A gateway of format 1 offers its jobs to nobody.
+  return record.prefer ~= call.worker and offer(id, record, score, call.load)
 end
 
-local function is_listed(name, names) return string.find(' ' .. (names or '') .. ' ', ' ' .. name .. ' ', 1, true) end
-
-local function can_run(record, worker)
-  if record.fingerprint then return record.fingerprint == worker.fingerprint end
-  return not record.adapter or is_listed(record.adapter, worker.adapters)
-end
-
-local function give_up(id, record)
-  if record.fingerprint then
-    fail(id, record, 'model_changed', 'The worker that began this reply is gone, and the model has changed since.')
-  else
-    fail(id, record, 'no_worker', 'No worker that is running has the adapter ' .. record.adapter .. '.')
-  end
-end
-
--- The worker that holds the conversation's prefix is best placed; failing that, one with fewer jobs.
-local function is_better_placed_elsewhere(entry, record)
-  if now_ms() - tonumber(string.match(entry, '%d+')) > COURTESY_MS then return false end
-  if record.prefer == call.worker and call.has_room then return false end
-  if call.load == 0 and not record.prefer then return false end
-  return any_peer(function(peer)
-    return peer.has_room and can_run(record, peer)
-      and (peer.name == record.prefer or peer.pending < call.load)
-  end)
-end
-
-local function take(entry, id, record)
-  create_group()
+local function take(entry, score, id, record)
+  if #taken == 0 then create_group() end
   redis.call('XCLAIM', jobs, GROUP, call.worker, 0, entry, 'FORCE', 'JUSTID')
-  local score, field = redis.call('ZSCORE', waiting, entry), record.band .. ':' .. record.user
-  if tonumber(score) ~= FRONT and redis.call('EXISTS', clocks) == 1 then
+  if score ~= FRONT and redis.call('EXISTS', clocks) == 1 then
+    local field = record.band .. ':' .. record.user
     redis.call('HSET', clocks, record.band, score)
-    if tonumber(redis.call('HGET', clocks, field)) == tonumber(score) then redis.call('HDEL', clocks, field) end
+    if tonumber(redis.call('HGET', clocks, field)) == score then redis.call('HDEL', clocks, field) end
   end
   if record.seq > 0 then redis.call('HINCRBY', stats, 'takeovers', 1) end
   redis.call('ZREM', waiting, entry)
   redis.call('HSET', record_key(id), 'owner', call.worker, 'lease', call.lease)
-  redis.call('HDEL', record_key(id), 'prefer')
+  redis.call('HDEL', record_key(id), 'prefer', 'offered')
   if call.alone then redis.call('HSET', record_key(id), 'alone', 1) end
   if record.conversation then
     redis.call('HSET', affinity, record.conversation, call.worker)
     redis.call('PEXPIRE', affinity, AFFINITY_MS)
   end
-  local chunks = {}
-  for i, logged in ipairs(redis.call('XRANGE', log_key(id), '-', '+')) do chunks[i] = logged[2][2] end
-  local size = redis.call('HSTRLEN', record_key(id), 'request')
-  return {'job', id, size > PART_BYTES and size or redis.call('HGET', record_key(id), 'request'), chunks}
+  local chunks, size = {}, redis.call('HSTRLEN', record_key(id), 'request')
+  for i, logged in ipairs(record.seq > 0 and redis.call('XRANGE', log_key(id), '-', '+') or {}) do
+    chunks[i], bytes = logged[2][2], bytes + #logged[2][2]
+  end
+  taken[#taken + 1] = {id, size > PART_BYTES and size or redis.call('HGET', record_key(id), 'request'), chunks}
+  bytes, call.load, call.idle = bytes + size, call.load + 1, call.idle - 1
+  if score <= LAST_LIVE then call.live = call.live - 1 end
+end
+
+-- A full worker still takes jobs that were handed over: their clients are in the middle of a reply.
+local function has_room_for(score)
+  return score == FRONT or (score <= LAST_LIVE and call.live or call.idle) > 0
+end
+
+-- Returns what the worker should do next, if the search ends here; and whether the entry is still waiting.
+local function consider(entry, score)
+  if #taken == MOST_TAKEN or bytes > PART_BYTES or num_read == MOST_READ then return 'again' end
+  local id, record = resolve(entry)
+  if not id or not log_is_whole(id, record) then
+    num_read = num_read + 1
+    if id then discard(id, record) else remove_entry(entry) end -- Its reader, if it has one, will restore it.
+  elseif not can_run(record, call) then
+    num_read = num_read + 1
+    redis.call('SADD', passed, entry)
+    redis.call('PEXPIRE', passed, PASSED_MS, 'NX')
+    if not record.offered then offer(id, record, score) end
+    return nil, true
+  elseif tonumber(record.strikes) >= STRIKES_BEFORE_TRIAL then
+    if not call.alone then return 'suspect' end
+    take(entry, score, id, record)
+    return 'again'
+  elseif call.alone or is_left_for_another(entry, score, id, record) then
+    return nil, true
+  else
+    take(entry, score, id, record)
+  end
+end
+
+local function search()
+  local rank, has_passed = 0, redis.call('EXISTS', passed) == 1
+  while true do
+    local page, entries = redis.call('ZRANGE', waiting, rank, rank + PAGE - 1, 'WITHSCORES'), {}
+    for i = 1, #page / 2 do entries[i] = page[2 * i - 1] end
+    local is_passed = has_passed and #entries > 0 and redis.call('SMISMEMBER', passed, unpack(entries)) or {}
+    for i, entry in ipairs(entries) do
+      local score, answer, is_still_waiting = tonumber(page[2 * i]), nil, true
+      if not has_room_for(score) then return 'wait' end
+      if is_passed[i] ~= 1 then answer, is_still_waiting = consider(entry, score) end
+      if answer then return answer end
+      if is_still_waiting then rank = rank + 1 end
+    end
+    if #entries < PAGE then return 'wait' end
+  end
+end
+
+-- What this worker was woken for and has no room for goes to another. If that one fills up, it does the same.
+local function hand_on()
+  if redis.call('ZCOUNT', ready, '-inf', '(' .. NO_ROOM) == 0 then return end
+  local page = redis.call('ZRANGE', waiting, 0, MOST_HANDED_ON - 1, 'WITHSCORES')
+  for i = 1, #page, 2 do
+    local id, record = resolve(page[i])
+    local is_ours = id and (record.offered or call.worker) == call.worker
+    if is_ours and not offer(id, record, tonumber(page[i + 1])) then return end
+  end
 end
 
 -- A worker without its key would lose the job at once, with a strike, and one that has failed would never run it.
-if redis.call('HGET', worker_key(call.worker), 'state') ~= 'ready' then return {'none'} end
-
-local answer = 'none'
--- A full worker still takes jobs that were handed over: their clients are in the middle of a reply.
--- `call.has_room` counts the slots of background jobs as free, and `call.has_idle_room` does not.
-local last = call.has_idle_room and '+inf' or call.has_room and LAST_LIVE or FRONT
-local candidates = redis.call('ZRANGE', waiting, '-inf', last, 'BYSCORE', 'LIMIT', 0, LOOK_AHEAD)
-for _, entry in ipairs(candidates) do
-  local id, record = resolve(entry)
-  if not id then
-    remove_entry(entry)
-    answer = 'later'
-  elseif tonumber(record.v) > NEWEST_JOB_FORMAT or (record.task and not is_listed(record.task, call.tasks)) then
-    -- It is left for a worker that knows its format and its kind.
-  elseif not log_is_whole(id, record) then
-    discard(id, record) -- Its reader will restore it.
-  elseif not can_run(record, call) then
-    if not any_peer(function(peer) return can_run(record, peer) end) then give_up(id, record) end
-  elseif tonumber(record.strikes) >= STRIKES_BEFORE_TRIAL then
-    return call.alone and take(entry, id, record) or {'suspect'}
-  elseif call.alone or is_better_placed_elsewhere(entry, record) then
-    answer = 'later'
-  else
-    return take(entry, id, record)
-  end
-end
-return {answer}
+if redis.call('HGET', worker_key(call.worker), 'state') ~= 'ready' then return {'wait', {}} end
+local answer = search()
+update_standing()
+if call.idle <= 0 then hand_on() end
+return {answer, taken}

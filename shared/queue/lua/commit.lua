@@ -1,5 +1,5 @@
 -- Appends and publishes one chunk for each of a worker's jobs. `call.chunks[i]` describes the text in ARGV[1 + i].
--- Returns the ids of the jobs that are no longer this worker's: ended, cancelled or taken over.
+-- Returns {the ids of the jobs that are no longer this worker's: ended, cancelled or taken over; whether to claim}.
 local now = now_ms()
 
 local function commit(chunk, id, lease, seq, checksum, has_output, outcome, prompt, completion, cached, steps)
@@ -39,4 +39,9 @@ for i, fields in ipairs(call.chunks) do
   if not (succeeded and still_ours) then forget[#forget + 1] = fields[1] end
 end
 write_counts()
-return forget
+-- Nothing is offered to a worker without room, so one that has gained some has to look for itself.
+local before = tonumber(redis.call('ZSCORE', ready, call.worker))
+local has_gained = #forget > 0
+if before then has_gained = math.floor(before / NO_IDLE_ROOM) > math.floor(standing() / NO_IDLE_ROOM) end
+if before and before ~= standing() then update_standing() end
+return {forget, has_gained and redis.call('EXISTS', waiting) or 0}

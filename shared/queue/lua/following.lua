@@ -36,14 +36,19 @@ local function renew()
   for _, own in ipairs({key, log_key(id), blobs_key(id)}) do redis.call('PEXPIRE', own, call.ttl_ms, 'GT') end
 end
 
--- Fair queueing by virtual time. A user's waiting jobs are 1 apart, and the first is 0.5 after the last job claimed,
--- so users are served round-robin and a new one goes ahead of any backlog.
+-- Fair queueing by virtual time. A job delays its user's next by its cost, which is at least 1, and a user's first is
+-- 0.5 after the last job claimed. So users get equal shares of work, and a new one goes ahead of any backlog.
 local function fair_score()
   if redis.call('EXISTS', waiting) == 0 then redis.call('DEL', clocks) end
   local start, field = call.band * BAND_WIDTH, call.band .. ':' .. call.user
   local claimed, own = unpack(redis.call('HMGET', clocks, call.band, field))
   local score = math.max((claimed or start) + 0.5, (own or start - 1) + 1)
-  redis.call('HSET', clocks, field, score)
+  -- A queue that never empties would otherwise remember every user.
+  for other, time in pairs(claimed and as_table(redis.call('HRANDFIELD', clocks, 4, 'WITHVALUES')) or {}) do
+    local band = string.match(other, '^(%d+):')
+    if tonumber(band) == call.band and tonumber(time) < tonumber(claimed) then redis.call('HDEL', clocks, other) end
+  end
+  redis.call('HSET', clocks, field, score + call.cost - 1)
   redis.call('PEXPIRE', clocks, CLOCKS_MS)
   return score
 end
@@ -53,11 +58,12 @@ local function create()
   create_group()
   call.band = call.is_background and BACKGROUND or ORDINARY - call.priority
   redis.call('DEL', log_key(id))
-  redis.call('HSET', key, 'v', call.format, 'request', ARGV[2], 'seq', 0, 'checksum', 0, 'strikes', 0,
-             'quiet_since', math.floor(now_ms()))
-  for _, name in ipairs({'digest', 'keep_ms', 'conversation', 'adapter', 'key', 'user', 'band', 'counted', 'task'}) do
-    if call[name] then redis.call('HSET', key, name, call[name]) end
+  local fields = {'v', call.format, 'seq', 0, 'checksum', 0, 'strikes', 0, 'quiet_since', math.floor(now_ms())}
+  local names = {'digest', 'keep_ms', 'conversation', 'adapter', 'key', 'user', 'band', 'counted', 'task', 'cost'}
+  for _, name in ipairs(names) do
+    if call[name] then fields[#fields + 1], fields[#fields + 2] = name, call[name] end
   end
+  redis.call('HSET', key, 'request', ARGV[2], unpack(fields))
   redis.call('PEXPIRE', key, call.ttl_ms)
   redis.call('HSET', stats, 'v', VERSION, 'last_job_ms', math.floor(now_ms()))
   local holder = call.previous_turn and redis.call('HGET', affinity, call.previous_turn)

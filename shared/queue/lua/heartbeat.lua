@@ -1,7 +1,9 @@
--- A worker's heartbeat. It rewrites the worker's key, restores card and group, and puts back in the queue every
--- job that nobody is running: those of dead workers, and the caller's own that `call.leases` does not list.
--- Returns {ids of the listed jobs that are no longer the caller's, jobs waiting, asked to drain, a peer could go on}.
-local key, now = worker_key(call.worker), math.floor(now_ms())
+-- A worker's heartbeat. It rewrites the worker's key, and puts back in the queue those of its jobs that `call.leases`
+-- does not list. It looks at no other worker, so its cost does not grow with the fleet.
+-- Returns the fields of HeartbeatReply, in job_queue.py.
+local RELOAD_MS = 600000 -- While a worker loads, it is assumed to have any context that was served this recently.
+local key, now, status = worker_key(call.worker), math.floor(now_ms()), call.status
+local contexts = prefix .. 'contexts'
 
 local function write_hash(hash, fields)
   local flat = {'v', VERSION}
@@ -9,17 +11,40 @@ local function write_hash(hash, fields)
   redis.call('HSET', hash, unpack(flat))
 end
 
--- An outage expires everyone's key, so a worker judges others only after a whole TTL of its own unbroken heartbeats.
+-- An outage expires everyone's key, so `steady_since` notes since when this worker's own heartbeats are unbroken.
 local function announce()
-  local beat_at, steady_since, drain = unpack(redis.call('HMGET', key, 'beat_at', 'steady_since', 'drain'))
+  local beat_at, steady_since, drain, missing =
+    unpack(redis.call('HMGET', key, 'beat_at', 'steady_since', 'drain', 'missing_since'))
   if not beat_at or now - beat_at > call.ttl_ms * 0.7 then steady_since = now end
-  call.status.beat_at, call.status.steady_since = now, steady_since
-  write_hash(key, call.status)
-  redis.call('HSETNX', key, 'served', call.served)
+  status.beat_at, status.steady_since = now, steady_since
+  write_hash(key, status)
+  if not beat_at then redis.call('HSET', key, 'served', call.served) end
+  if missing then redis.call('HDEL', key, 'missing_since') end
   redis.call('PEXPIRE', key, call.ttl_ms)
-  create_group()
-  redis.call('XGROUP', 'CREATECONSUMER', jobs, GROUP, call.worker)
-  return now - steady_since >= call.ttl_ms, drain
+  if type(redis.pcall('XGROUP', 'CREATECONSUMER', jobs, GROUP, call.worker)) == 'table' then
+    create_group()
+    redis.call('XGROUP', 'CREATECONSUMER', jobs, GROUP, call.worker)
+  end
+  return not beat_at, drain
+end
+
+-- The longest context among the model's workers, and among those that could continue this worker's replies.
+local function longest_contexts()
+  local own = status.context_length or 0
+  local member = status.state == 'loading' and 'loading' or status.state == 'ready' and own .. ' ' .. status.fingerprint
+  if member then redis.call('ZADD', contexts, 'GT', now + call.ttl_ms, member) end
+  local found, longest, longest_alike = as_table(redis.call('ZRANGE', contexts, 0, -1, 'WITHSCORES')), own, own
+  local since = tonumber(found.loading or 0) > now and now - RELOAD_MS or now
+  for name, until_ms in pairs(found) do
+    local length, fingerprint = string.match(name, '^(%d+) (.*)')
+    if tonumber(until_ms) < now - RELOAD_MS then
+      redis.call('ZREM', contexts, name)
+    elseif length and tonumber(until_ms) > since then
+      longest = math.max(longest, length)
+      if fingerprint == status.fingerprint then longest_alike = math.max(longest_alike, length) end
+    end
+  end
+  return longest, longest_alike
 end
 
 -- Until some worker has loaded the model, its card lasts only as long as the workers that are trying.
@@ -34,40 +59,46 @@ local function restore_card()
   end
 end
 
-local function dead_letter(id, record)
-  local message = 'This request was given up on: it ended each worker that ran it, the last while running alone.'
-  redis.call('XADD', dead, 'MAXLEN', DEAD_LETTERS, '*', 'v', VERSION, 'job', id, 'worker', record.owner,
-             'cause', message)
-  fail(id, record, 'job_killed_workers', message)
-end
-
-local function release(consumer, has_died, leases)
-  for _, pending in ipairs(redis.call('XPENDING', jobs, GROUP, '-', '+', consumer.pending, consumer.name)) do
-    local id, record = resolve(pending[1])
-    if not id then
-      remove_entry(pending[1])
-    elseif not record.lease or leases[id] ~= record.lease then
-      if has_died and record.alone and record.strikes ~= '0' then
-        dead_letter(id, record)
-      else
-        if has_died then redis.call('HINCRBY', record_key(id), 'strikes', 1) end
-        enqueue(id, pending[1], FRONT)
-      end
+-- Which watcher this worker is, or 0. The first also watches the stream, so it has to be ready.
+local function elect(is_leaving)
+  local holders, wanted = redis.call('MGET', unpack(watcher_keys)), 0
+  for place = is_leaving and 3 or status.state == 'ready' and 1 or 2, 2 do
+    if wanted == 0 and (holders[place] or call.worker) == call.worker then wanted = place end
+  end
+  for place, holder in ipairs(holders) do
+    if place == wanted then
+      redis.call('SET', watcher_keys[place], call.worker, 'PX', WATCH_MS)
+    elseif holder == call.worker then
+      redis.call('DEL', watcher_keys[place])
     end
   end
+  return wanted
 end
 
-local may_judge, drain = announce()
-restore_card()
-for _, consumer in ipairs(consumers()) do
-  if consumer.name == call.worker then
-    if consumer.pending > 0 then release(consumer, call.status.state == 'failed', call.leases) end
-  elseif may_judge and redis.call('EXISTS', worker_key(consumer.name)) == 0 then
-    if consumer.pending > 0 then release(consumer, true, {}) end
-    redis.call('XGROUP', 'DELCONSUMER', jobs, GROUP, consumer.name)
+local function has_successor()
+  for _, peer in ipairs(consumers()) do
+    local fields = redis.call('HMGET', worker_key(peer.name), 'state', 'fingerprint', 'context_length')
+    local is_as_long = not fields[3] or tonumber(fields[3]) >= status.context_length
+    if fields[1] == 'ready' and fields[2] == status.fingerprint and is_as_long then return true end
   end
+  return false
 end
-drop_lapsed()
+
+local is_new, drain = announce()
+local longest, longest_alike = longest_contexts()
+if call.card then call.card.context_length = longest end
+if call.card or not status.fingerprint then restore_card() end
+local is_card_stale = status.fingerprint and tonumber(redis.call('HGET', card, 'context_length')) ~= longest
+if status.state == 'ready' and status.subscribed == 1 and not call.leaving then
+  redis.call('ZADD', ready, standing(), call.worker)
+else
+  redis.call('ZREM', ready, call.worker)
+end
+local has_overdue = has_overdue_job()
+if has_overdue then drop_lapsed() end
+local num_waiting = redis.call('ZCARD', waiting)
+release(call.worker, status.state == 'failed', call.leases)
+local watcher = elect(call.leaving or status.state == 'failed')
 if call.leaving then
   redis.call('XGROUP', 'DELCONSUMER', jobs, GROUP, call.worker)
   redis.call('DEL', key)
@@ -77,8 +108,7 @@ local lost = {}
 for id, lease in pairs(call.leases) do
   if redis.call('HGET', record_key(id), 'lease') ~= lease then lost[#lost + 1] = id end
 end
-local has_successor = false
-for _, peer in ipairs(call.status.state == 'draining' and ready_peers() or {}) do
-  has_successor = has_successor or peer.fingerprint == call.status.fingerprint
-end
-return {lost, redis.call('ZCARD', waiting), drain and 1 or 0, has_successor and 1 or 0}
+local function flag(value) return value and 1 or 0 end
+return {lost, flag(has_overdue or redis.call('ZCARD', waiting) > num_waiting), flag(drain),
+        flag(status.state == 'draining' and next(call.leases) and has_successor()), flag(is_new or is_card_stale),
+        watcher, longest, longest_alike}

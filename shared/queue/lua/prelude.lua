@@ -5,20 +5,29 @@ local FRONT = 0 -- The score of a job that goes ahead of all others: one that wa
 -- Any other score is its band's start plus its user's virtual time. Bands 1 to 19 are the priorities 9 to -9.
 local BAND_WIDTH, ORDINARY, BACKGROUND = 1e12, 10, 20
 local LAST_LIVE = BACKGROUND * BAND_WIDTH - 1
+local NO_IDLE_ROOM, NO_ROOM = 1000000, 2000000
 
 local jobs, call = KEYS[1], cjson.decode(ARGV[1])
 local prefix = string.sub(jobs, 1, -#'jobs' - 1)
 local waiting, card, dead, affinity = prefix .. 'waiting', prefix .. 'card', prefix .. 'dead', prefix .. 'affinity'
 local clocks, stats, usage = prefix .. 'clocks', prefix .. 'stats', prefix .. 'usage'
+local ready = prefix .. 'ready'
 local function record_key(id) return prefix .. 'job:' .. id end
 local function log_key(id) return prefix .. 'log:' .. id end
 local function blobs_key(id) return prefix .. 'blobs:' .. id end
 local function worker_key(id) return prefix .. 'worker:' .. id end
+local function doorbell(id) return prefix .. 'doorbell:' .. id end
 
+local started_ms
 local function now_ms()
-  local time = redis.call('TIME')
-  return time[1] * 1000 + time[2] / 1000
+  if not started_ms then
+    local time = redis.call('TIME')
+    started_ms = time[1] * 1000 + time[2] / 1000
+  end
+  return started_ms
 end
+
+local function age_ms(entry) return now_ms() - tonumber(string.match(entry, '%d+')) end
 
 local function as_table(pairs_list)
   local result = {}
@@ -29,7 +38,8 @@ end
 -- A record without its bulky request, or nil.
 local function read_record(id)
   local names = {'seq', 'checksum', 'v', 'entry', 'owner', 'lease', 'strikes', 'alone', 'fingerprint', 'ended',
-                 'digest', 'prefer', 'conversation', 'adapter', 'user', 'band', 'task'}
+                 'digest', 'prefer', 'conversation', 'adapter', 'user', 'band', 'task', 'min_context', 'offered',
+                 'cost'}
   local values = redis.call('HMGET', record_key(id), unpack(names))
   if not values[1] then return nil end
   local record = {}
@@ -50,17 +60,54 @@ local function consumers()
   return result
 end
 
--- The ready workers other than the caller: {name, pending, has_room, fingerprint, adapters}.
-local function ready_peers()
-  local peers = {}
-  for _, peer in ipairs(consumers()) do
-    local fields = redis.call('HMGET', worker_key(peer.name), 'state', 'capacity', 'fingerprint', 'adapters')
-    if peer.name ~= call.worker and fields[1] == 'ready' then
-      peer.has_room, peer.fingerprint, peer.adapters = peer.pending < tonumber(fields[2]), fields[3], fields[4]
-      peers[#peers + 1] = peer
+local function is_listed(name, names) return string.find(' ' .. (names or '') .. ' ', ' ' .. name .. ' ', 1, true) end
+
+local function can_run(record, worker)
+  if tonumber(record.v) > NEWEST_JOB_FORMAT then return false end
+  if record.task and not is_listed(record.task, worker.tasks) then return false end
+  if tonumber(record.min_context or 0) > tonumber(worker.context_length or 0) then return false end
+  if record.fingerprint then return record.fingerprint == worker.fingerprint end
+  return not record.adapter or is_listed(record.adapter, worker.adapters)
+end
+
+-- `ready` scores each worker by its load, plus NO_IDLE_ROOM or NO_ROOM. A job can go to those below this score.
+local function highest_standing(record, score)
+  if score == FRONT then return math.huge end
+  return tonumber(record.band) == BACKGROUND and NO_IDLE_ROOM or NO_ROOM
+end
+
+-- Wakes one worker for a job, and notes which. False if that worker cannot run it, or is not listening.
+local function ring(name, id, record)
+  local fields = redis.call('HMGET', worker_key(name), 'state', 'fingerprint', 'adapters', 'tasks', 'context_length')
+  local worker = {fingerprint = fields[2], adapters = fields[3], tasks = fields[4], context_length = fields[5]}
+  if fields[1] == 'ready' and not can_run(record, worker) then return false end
+  local listeners = fields[1] == 'ready' and redis.pcall(call.publish, doorbell(name), 'job') or 0
+  if listeners == 0 then
+    redis.call('ZREM', ready, name)
+    return false
+  end
+  redis.call('ZINCRBY', ready, 1, name) -- So that a burst spreads before any of it has been claimed.
+  redis.call('HSET', record_key(id), 'offered', name)
+  return true
+end
+
+-- Offers a job to the worker that holds its conversation's prefix, or else to the least loaded that can run it and
+-- stands below `below`. Says whether it found one.
+local function offer(id, record, score, below)
+  local highest = highest_standing(record, score)
+  local standing = record.prefer and record.prefer ~= call.worker and redis.call('ZSCORE', ready, record.prefer)
+  if standing and tonumber(standing) < highest and ring(record.prefer, id, record) then return true end
+  highest = math.min(highest, below or highest)
+  -- Where workers are alike the first will do, so the rest are listed only if it does not.
+  for _, count in ipairs({1, -1}) do
+    local last = highest == math.huge and '+inf' or '(' .. highest
+    local names = redis.call('ZRANGE', ready, '-inf', last, 'BYSCORE', 'LIMIT', 0, count)
+    if #names == 0 then return false end
+    for _, name in ipairs(names) do
+      if name ~= call.worker and ring(name, id, record) then return true end
     end
   end
-  return peers
+  return false
 end
 
 local function create_group()
@@ -91,9 +138,9 @@ local function remove_entry(entry)
   redis.call('ZREM', waiting, entry)
 end
 
-local function void_lease(id) redis.call('HDEL', record_key(id), 'owner', 'lease', 'alone', 'entry') end
+local function void_lease(id) redis.call('HDEL', record_key(id), 'owner', 'lease', 'alone', 'entry', 'offered') end
 
--- Gives a job a new entry in place of any old one. The XADD also wakes the workers that are blocked on the stream.
+-- Gives a job a new entry in place of any old one, and offers it to a worker.
 local function enqueue(id, old_entry, score)
   remove_entry(old_entry)
   void_lease(id)
@@ -103,6 +150,7 @@ local function enqueue(id, old_entry, score)
   local entry = redis.call('XADD', jobs, '*', 'v', VERSION, 'job', id)
   redis.call('HSET', record_key(id), 'entry', entry)
   redis.call('ZADD', waiting, score, entry)
+  offer(id, read_record(id), score)
 end
 
 local function discard(id, record)

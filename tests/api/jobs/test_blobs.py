@@ -10,7 +10,7 @@ from api.jobs.follow import Reader
 from shared.blobs import Blob
 from shared.chunks import Chunk, Delta, Head, decode_chunk
 from shared.jobs import Job, decode_job
-from shared.queue.job_queue import PART_BYTES, Claimant, Claimed, Commit, Retention
+from shared.queue.job_queue import PART_BYTES, Claimant, Claimed, Commit, Retention, Room
 from shared.redis.link import Link
 from shared.redis.subscriber import Subscriber
 from shared.settings import GatewaySettings
@@ -37,8 +37,10 @@ async def open_job(stack):
 
 
 async def claim(queue, tasks=("echo",)):
-    await queue.heartbeat("w", 60, {"state": "ready", "capacity": 1}, {})
-    return await queue.claim(Claimant("w", "f", tasks=tasks), "lease")
+    claimant = Claimant("w", "f", tasks=tasks)
+    await queue.heartbeat("w", 60, {"state": "ready"} | claimant.fields, {}, Room())
+    found, _ = await queue.claim(claimant, "lease", Room())
+    return found[0] if found else None
 
 
 async def work(queue, output, *, done):
@@ -50,7 +52,9 @@ async def work(queue, output, *, done):
     assert job.file.data == INPUT
     deltas = [Delta(0, blobs=[Blob.of(output)])]
     head = (log[-1].head if log else Head()).after(deltas)
-    await queue.commit("w", "f", [Commit(found.job_id, "lease", Chunk(*head, choices=deltas, done=done))])
+    await queue.commit(
+        Claimant("w", "f"), [Commit(found.job_id, "lease", Chunk(*head, choices=deltas, done=done))], Room()
+    )
     return [blob.data for chunk in log for blob in chunk.blobs]
 
 
@@ -76,7 +80,7 @@ async def test_a_damaged_blob_is_never_delivered_and_its_chunk_is_made_again(ope
 
 
 async def test_a_kind_of_job_is_left_for_a_worker_that_serves_it(open_job):
-    assert await claim(open_job.queue, tasks=("generate", "echoes")) == "none"
+    assert await claim(open_job.queue, tasks=("generate", "echoes")) is None
     assert isinstance(await claim(open_job.queue), Claimed)
 
 

@@ -1,4 +1,4 @@
-"""The scripts, driven through seeded interleavings of workers, readers and faults on a real server."""
+"""The scripts and the real reader, driven through seeded interleavings of unlike workers and faults."""
 
 import asyncio
 import random
@@ -7,15 +7,18 @@ from dataclasses import dataclass
 
 import pytest
 
-from api.jobs.follow import ForkError, Transcript
-from shared.chunks import Chunk, Delta, Head, decode_chunk, encode
-from shared.jobs import GenerateJob
-from shared.queue.job_queue import Claimant, Claimed, Commit, JobQueue, Retention, Usage
+from api.jobs.follow import Reader
+from shared.chunks import Acceptance, Chunk, Delta, Head, decode_chunk
+from shared.jobs import GenerateJob, decode_job
+from shared.queue.job_queue import Claimant, Commit, JobQueue, Retention, Room, Usage
 from shared.redis.link import Link
+from shared.settings import GatewaySettings
 
 PREFIX = "baton:{m}:"
-LENGTH = 12
+LENGTH, CAPACITY = 12, 3
 RETENTION = Retention(60000)
+# Fingerprint, adapters and context. A model with the fingerprint F counts from F, so a reply that mixes two shows.
+KINDS = {"a": ("100", (), 20), "b": ("100", (), 20), "c": ("200", ("lora",), 20), "d": ("100", (), 10)}
 
 
 @dataclass
@@ -23,19 +26,45 @@ class Held:
     lease: str
     head: Head
     made: int
+    is_accepted: bool = False
     unconfirmed: Chunk | None = None
 
 
+class NoPubSub:
+    async def subscribe(self, *_):
+        return False
+
+    def unsubscribe(self, *_):
+        pass
+
+
+class SteppedReader(Reader):
+    """It syncs only when the test says."""
+
+    async def _keep(self):
+        pass
+
+    async def _restore(self):
+        self.seen["behind"] += 1
+        return await super()._restore()
+
+
 class World:
-    """Job `n` consists of the ids 0 to LENGTH - 1. Workers cut them into chunks at random, so two chains differ."""
+    """A reply is LENGTH ids in a row. Workers cut them into chunks at random, so two chains differ."""
 
     def __init__(self, link, redis, seed):
         self.link, self.redis, self.random = link, redis, random.Random(seed)
-        self.queue = JobQueue(link, "m")
-        self.workers = {name: {} for name in "abc"}
+        self.queue, self.settings = JobQueue(link, "m"), GatewaySettings()
+        self.workers = {name: {} for name in KINDS}
         self.readers, self.results = {}, []
         self.snapshot = {}
         self.seen = Counter()
+        self.doorbells = redis.pubsub()  # So that jobs are offered.
+        self.doorbells.psubscribe(f"{PREFIX}doorbell:*")
+
+    async def close(self):
+        self.doorbells.close()
+        await self.link.close()
 
     def name(self):
         return f"{self.random.getrandbits(48):x}"
@@ -43,71 +72,75 @@ class World:
     def maybe(self, chance):
         return self.random.random() < chance
 
-    def noted(self, progress):
-        self.seen[progress.state] += 1
-        return progress.state, progress.chunks
+    def claimant(self, worker):
+        fingerprint, adapters, context_length = KINDS[worker[0]]
+        return Claimant(worker, fingerprint, adapters, context_length=context_length)
 
-    async def sync(self, job):
-        return self.noted(await self.queue.sync(job, self.readers[job].head, RETENTION))
+    def room(self, worker):
+        return Room(load := len(self.workers[worker]), CAPACITY - load, CAPACITY - load)
 
-    async def submit(self):
+    async def submit(self, **fields):
         job = self.name()
-        self.readers[job] = Transcript()
+        request = GenerateJob(
+            model="m", dialect="test", created=0, seed=0, **{"api_key_id": "k", "user": job[0]} | fields
+        )
+        reader = self.readers[job] = SteppedReader(self.link, NoPubSub(), self.settings, job, request, RETENTION)
+        reader.seen = self.seen
         for _ in range(self.random.choice([1, 2])):
-            self.noted(await self.queue.submit(job, request_of(job), RETENTION, max_queue=1000))
+            await reader.open()
+        return job
 
     async def read(self, job):
-        transcript = self.readers[job]
-        status, chunks = await self.sync(job)
-        if status == "behind":
-            restoring = self.queue.restore(job, request_of(job), RETENTION, transcript.head, transcript.history())
-            status, chunks = self.noted(await restoring)
-        if status == "restored":
-            status, chunks = await self.sync(job)
-        try:
-            for chunk in chunks:
-                assert transcript.add(decode_chunk(chunk), chunk), "the log has no gaps"
-        except ForkError:
-            pytest.fail("the log was said to agree with the reader")
-        if status == "conflict":
-            self.readers[self.name()] = transcript
-        elif transcript.has_ended:
-            self.results.append(transcript.unread)
-        else:
-            return
-        await self.cancel(job)
+        reader = self.readers[job]
+        before = reader.id
+        await reader._sync()
+        self.seen["conflict"] += reader.id != before
+        if reader.transcript.has_ended:
+            self.seen["ended"] += 1
+            self.results.append((reader.job, reader.transcript.unread))
+            await self.cancel(job)
 
     async def cancel(self, job):
-        await self.queue.discard(job)
-        del self.readers[job]
+        await self.readers.pop(job).close()
 
     async def heartbeat(self, worker):
-        held = self.workers[worker]
-        if self.redis.exists(f"{PREFIX}worker:{worker}"):
-            self.redis.hset(f"{PREFIX}worker:{worker}", "steady_since", 0)
-        presence = {"state": "ready", "capacity": 3, "fingerprint": "f"}
+        held, key = self.workers[worker], f"{PREFIX}worker:{worker}"
+        status = {"state": "ready", "subscribed": 1} | self.claimant(worker).fields
         leases = {job: one.lease for job, one in held.items()}
-        for job in (await self.queue.heartbeat(worker, 60, presence, leases)).lost:
+        for job in (await self.queue.heartbeat(worker, 60, status, leases, self.room(worker))).lost:
             del held[job]
+        self.redis.hset(key, "steady_since", 0)
+
+    async def sweep(self, worker):
+        self.redis.set(f"{PREFIX}watcher:1", worker)
+        await self.queue.sweep(worker, 60, 1, is_thorough=self.maybe(0.5), trusts_doorbells=False)
 
     async def claim(self, worker, *, reply_is_lost=False, alone=False):
-        found = await self.queue.claim(Claimant(worker, "f", alone=alone), lease := self.name())
-        if found == "suspect":
-            self.seen[found] += 1
-            await self.claim(worker, alone=True)
-        elif isinstance(found, Claimed) and not reply_is_lost:
-            chunks = [decode_chunk(text) for text in found.log]
+        claimant, lease = self.claimant(worker), self.name()
+        found, step = await self.queue.claim(claimant, lease, self.room(worker), alone=alone)
+        self.seen["several"] += len(found) > 1
+        for job, request, log in () if reply_is_lost else found:
+            request, chunks = decode_job(request), [decode_chunk(text) for text in log]
             assert [chunk.seq for chunk in chunks] == list(range(1, len(chunks) + 1))
-            head = chunks[-1].head if chunks else Head()
-            self.workers[worker][found.job_id] = Held(lease, head, len(ids_of(chunks)))
+            assert request.adapter in (None, *claimant.adapters)
+            if (needed := request.max_tokens or 0) > claimant.context_length:
+                self.seen["passed on"] += 1
+                await self.queue.pass_on(job, lease, needed)
+            else:
+                self.workers[worker][job] = Held(lease, chunks[-1].head if chunks else Head(), len(ids_of(chunks)))
+        if step == "suspect":
+            self.seen[step] += 1
+            await self.claim(worker, alone=True)
 
     async def commit(self, worker, *, reply_is_lost=False):
-        held = self.workers[worker]
+        held, claimant = self.workers[worker], self.claimant(worker)
         for one in held.values():
             if not one.unconfirmed:
-                ids = list(range(one.made, min(one.made + self.random.randint(1, 3), LENGTH)))
-                one.made, one.head = one.made + len(ids), one.head.after([Delta(0, ids)])
-                one.unconfirmed = Chunk(*one.head, choices=[Delta(0, ids)], done=one.made == LENGTH)
+                positions = range(one.made, min(one.made + self.random.randint(1, 3), LENGTH))
+                deltas = [Delta(0, [int(claimant.fingerprint) + position for position in positions])]
+                accepted = None if one.is_accepted else Acceptance(worker, claimant.fingerprint, 1)
+                one.made, one.head, one.is_accepted = positions.stop, one.head.after(deltas), True
+                one.unconfirmed = Chunk(*one.head, accepted, deltas, done=one.made == LENGTH)
         if not held:
             return
         fenced = {
@@ -115,9 +148,8 @@ class World:
             for job, one in held.items()
             if self.redis.hget(f"{PREFIX}job:{job}", "lease") != one.lease
         }
-        forget = await self.queue.commit(
-            worker, "f", [Commit(job, one.lease, one.unconfirmed) for job, one in held.items()]
-        )
+        commits = [Commit(job, one.lease, one.unconfirmed) for job, one in held.items()]
+        forget, _ = await self.queue.commit(claimant, commits, self.room(worker))
         self.seen["fenced"] += len(fenced)
         for job, log in fenced.items():
             assert self.redis.xrange(f"{PREFIX}log:{job}") == log, "a void lease writes nothing"
@@ -134,7 +166,7 @@ class World:
             self.redis.delete(f"{PREFIX}worker:{worker}")
             if kind == "kill":
                 del self.workers[worker]
-                self.workers[self.name()] = {}
+                self.workers[worker[0] + self.name()] = {}
         elif kind == "snapshot":
             dump = {"NEVER_DECODE": []}
             self.snapshot = {key: self.redis.execute_command("DUMP", key, **dump) for key in self.redis.keys("*")}
@@ -157,10 +189,12 @@ class World:
 
     async def act(self):
         worker, roll = self.random.choice(sorted(self.workers)), self.random.random()
-        if roll < 0.06:
-            await self.submit()
-        elif roll < 0.12:
+        if roll < 0.08:
+            await self.submit(**self.random.choice([{}, {}, {"adapter": "lora"}, {"max_tokens": 15}]))
+        elif roll < 0.13:
             self.fault(worker)
+        elif roll < 0.19:
+            await self.sweep(worker)
         elif roll < 0.32:
             await self.heartbeat(worker)
         elif roll < 0.47:
@@ -174,21 +208,17 @@ class World:
     async def settle(self):
         """With the faults over, time passes: what nobody renews expires, and everything else finishes."""
         for key in self.redis.keys(f"{PREFIX}*:*"):
-            if key.rpartition(":")[2] not in self.readers.keys() | self.workers.keys():
+            if key.rpartition(":")[2] not in {reader.id for reader in self.readers.values()} | self.workers.keys():
                 self.redis.delete(key)
         for _ in range(100):
             for worker in self.workers:
-                for step in (self.heartbeat, self.claim, self.commit):
+                for step in (self.heartbeat, self.sweep, self.claim, self.commit):
                     await step(worker)
             for job in list(self.readers):
                 await self.read(job)
             if not self.readers and not self.redis.xlen(f"{PREFIX}jobs"):
                 return
         pytest.fail("some job never ended")
-
-
-def request_of(job):
-    return GenerateJob(model="m", dialect="test", created=0, seed=0, api_key_id="k", user=job[0])
 
 
 def ids_of(chunks):
@@ -206,78 +236,124 @@ def test_through_any_interleaving_each_reader_gets_each_token_once_and_nothing_i
             await world.act()
             world.check()
         await world.settle()
-        await world.link.close()
+        await world.close()
         assert not server.client.keys(f"{PREFIX}[jl]o[bg]:*") + server.client.keys(f"{PREFIX}waiting")
-        for chunks in world.results:
+        for job, chunks in world.results:
             ids, error = ids_of(chunks), chunks[-1].error
-            assert ids == list(range(len(ids) if error else LENGTH))
+            first = 200 if job.adapter or ids[:1] == [200] else 100
+            assert ids == list(range(first, first + (len(ids) if error else LENGTH)))
             assert error is None or error.code == "job_killed_workers"
         seen.update(world.seen)
 
     for seed in seeds:
         asyncio.run(play(seed))
-    assert all(seen[situation] for situation in ("behind", "conflict", "fenced", "ended")), seen
-
-
-async def test_a_job_in_a_newer_format_is_left_for_a_newer_worker(stack):
-    server = stack.redis()
-    world = World(Link(server.url), server.client, 0)
-    await world.submit()
-    [job] = world.readers
-    server.client.hset(f"{PREFIX}job:{job}", "v", 3)
-    await world.heartbeat("a")
-    await world.claim("a")
-    await world.link.close()
-    assert (world.workers["a"], server.client.zcard(f"{PREFIX}waiting")) == ({}, 1)
-
-
-async def test_a_claim_that_arrives_after_its_worker_has_failed_takes_nothing(stack):
-    server = stack.redis()
-    world = World(Link(server.url), server.client, 0)
-    await world.submit()
-    await world.heartbeat("a")
-    server.client.hset(f"{PREFIX}worker:a", "state", "failed")
-    await world.claim("a")
-    await world.link.close()
-    assert (world.workers["a"], server.client.zcard(f"{PREFIX}waiting")) == ({}, 1)
+    assert all(seen[situation] for situation in ("behind", "conflict", "fenced", "ended", "several", "passed on")), seen
 
 
 @pytest.fixture
-async def running(stack):
-    """A world whose one job is held by worker a."""
-    server = stack.redis()
-    world = World(Link(server.url), server.client, 0)
-    await world.submit()
+async def world(stack):
+    world = World(Link((server := stack.redis()).url), server.client, 0)
+    yield world
+    await world.close()
+
+
+@pytest.fixture
+async def running(world):
+    """A job that worker a holds."""
+    job = await world.submit()
     await world.heartbeat("a")
     await world.claim("a")
-    yield world, *world.readers
-    await world.link.close()
+    return job
 
 
-async def test_a_commit_that_is_repeated_is_counted_and_published_once(running):
-    world, job = running
+async def test_a_job_in_a_newer_format_is_left_for_a_newer_worker(world):
+    world.redis.hset(f"{PREFIX}job:{await world.submit()}", "v", 3)
+    await world.heartbeat("a")
+    await world.claim("a")
+    assert (world.workers["a"], world.redis.zcard(f"{PREFIX}waiting")) == ({}, 1)
+
+
+async def test_a_claim_that_arrives_after_its_worker_has_failed_takes_nothing(world):
+    await world.submit()
+    await world.heartbeat("a")
+    world.redis.hset(f"{PREFIX}worker:a", "state", "failed")
+    await world.claim("a")
+    assert (world.workers["a"], world.redis.zcard(f"{PREFIX}waiting")) == ({}, 1)
+
+
+async def test_a_commit_that_is_repeated_is_counted_and_published_once(world, running):
     chunk = Chunk(*Head().after([Delta(0, [0])]), choices=[Delta(0, [0])])
-    commit = Commit(job, world.workers["a"][job].lease, chunk, Usage(5, 1, 0, 1))
+    commit = Commit(running, world.workers["a"][running].lease, chunk, Usage(5, 1, 0, 1))
     for _ in range(2):
-        assert await world.queue.commit("a", "f", [commit]) == set()
+        assert (await world.queue.commit(world.claimant("a"), [commit], Room()))[0] == set()
     assert world.redis.hmget(f"{PREFIX}usage", "k:prompt_tokens", "k:completion_tokens") == ["5", "1"]
     assert world.redis.info("commandstats")["cmdstat_publish"]["calls"] == 1
 
 
-async def test_a_job_that_makes_a_token_between_deaths_is_never_suspected(running):
-    world, job = running
-    for dead, heir in ("ab", "bc"):
+async def test_a_job_that_makes_a_token_between_deaths_is_never_suspected(world, running):
+    for dead, heir in ("ab", "bd"):
         world.redis.delete(f"{PREFIX}worker:{dead}")
-        for step in (world.heartbeat, world.heartbeat, world.claim):
+        for step in (world.heartbeat, world.sweep, world.claim):
             await step(heir)
-        assert world.redis.hget(f"{PREFIX}job:{job}", "strikes") == "1"
+        assert world.redis.hget(f"{PREFIX}job:{running}", "strikes") == "1"
         await world.commit(heir)
-    assert (world.redis.hget(f"{PREFIX}job:{job}", "strikes"), world.seen["suspect"]) == ("0", 0)
+    assert (world.redis.hget(f"{PREFIX}job:{running}", "strikes"), world.seen["suspect"]) == ("0", 0)
 
 
-async def test_a_log_that_is_as_long_as_the_readers_but_another_is_a_conflict(running):
-    world, job = running
+async def test_a_log_that_is_as_long_as_the_readers_but_another_is_a_conflict(world, running):
     await world.commit("a")
-    chunk = Chunk(*Head().after([Delta(0, [7])]), choices=[Delta(0, [7])])
-    world.readers[job].add(chunk, encode(chunk))
-    assert (await world.sync(job))[0] == "conflict"
+    other = Head().after([Delta(0, [7])])
+    assert (await world.queue.sync(running, other, RETENTION)).state == "conflict"
+
+
+async def test_a_worker_finds_the_job_that_it_can_run_behind_hundreds_that_it_cannot_and_reads_those_once(world):
+    for _ in range(600):
+        await world.submit(adapter="lora", user="one")
+    job = await world.submit(user="one")
+    await world.heartbeat("a")
+    for _ in range(3):
+        await world.claim("a")
+    assert list(world.workers["a"]) == [job]
+    world.redis.config_resetstat()
+    await world.claim("a")
+    assert "cmdstat_xrange" not in world.redis.info("commandstats")
+    assert world.redis.zcard(f"{PREFIX}waiting") == 600, "nothing is given up for want of a worker"
+
+
+async def test_the_commands_for_a_job_and_for_a_heartbeat_do_not_grow_with_the_fleet(world):
+    async def commands_with(count):
+        world.workers = {f"a{number:03}": {} for number in range(count)}
+        for worker in world.workers:
+            await world.heartbeat(worker)
+        world.redis.config_resetstat()
+        world.random.seed(0)
+        job = await world.submit()
+        assert world.redis.hget(f"{PREFIX}job:{job}", "offered") == "a000"
+        for step in (world.claim, world.commit, world.heartbeat):
+            await step("a000")
+        counts = {name: stats["calls"] for name, stats in world.redis.info("commandstats").items()}
+        world.redis.flushall()
+        return counts
+
+    await commands_with(2)  # It loads the scripts.
+    few, many = await commands_with(3), await commands_with(200)
+    assert few == many
+    assert many["cmdstat_publish"] == 2  # One doorbell, and one chunk.
+
+
+async def test_users_share_the_queue_by_their_work_and_not_by_their_requests(world):
+    wide = [await world.submit(user="wide", n=8, max_tokens=64) for _ in range(3)]
+    for _ in range(20):
+        await world.submit(user="narrow", max_tokens=64)
+    entries = world.redis.zrange(f"{PREFIX}waiting", 0, -1)
+    places = [entries.index(world.redis.hget(f"{PREFIX}job:{job}", "entry")) for job in wide]
+    assert [round(place / 9) for place in places] == [0, 1, 2]
+
+
+async def test_a_worker_that_fills_up_hands_on_what_it_was_offered(world):
+    await world.heartbeat("a")
+    jobs = [await world.submit() for _ in range(CAPACITY + 1)]
+    await world.heartbeat("b")
+    await world.claim("a")
+    [left] = set(jobs) - set(world.workers["a"])
+    assert world.redis.hget(f"{PREFIX}job:{left}", "offered") == "b"

@@ -1,0 +1,5 @@
+-- A worker hands back a job that needs a longer context than its own.
+local record = read_record(call.job)
+if not record or record.lease ~= call.lease then return end
+redis.call('HSET', record_key(call.job), 'min_context', call.min_context)
+enqueue(call.job, record.entry, FRONT)

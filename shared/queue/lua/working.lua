@@ -1,0 +1,36 @@
+-- What a worker's scripts share. `call.load` is its sequences; `call.live` and `call.idle` are how many more jobs it
+-- has room for, with and without making background jobs give way.
+local function standing() return call.load + (call.live <= 0 and NO_ROOM or call.idle <= 0 and NO_IDLE_ROOM or 0) end
+
+local function update_standing() redis.call('ZADD', ready, 'XX', standing(), call.worker) end
+
+-- Puts a consumer's jobs back in the queue, but for those that `leases` lists.
+local function release(name, has_died, leases)
+  for _, pending in ipairs(redis.call('XPENDING', jobs, GROUP, '-', '+', 1000000, name)) do
+    local id, record = resolve(pending[1])
+    if not id then
+      remove_entry(pending[1])
+    elseif not record.lease or leases[id] ~= record.lease then
+      if has_died and record.alone and record.strikes ~= '0' then
+        local message = 'This request was given up on: it ended each worker that ran it, the last while running alone.'
+        redis.call('XADD', dead, 'MAXLEN', DEAD_LETTERS, '*', 'v', VERSION, 'job', id, 'worker', name, 'cause', message)
+        fail(id, record, 'job_killed_workers', message)
+      else
+        if has_died then redis.call('HINCRBY', record_key(id), 'strikes', 1) end
+        enqueue(id, pending[1], FRONT)
+      end
+    end
+  end
+end
+
+-- A job that has waited this long was offered to nobody, or to a worker that has not come for it.
+local function has_overdue_job()
+  for _, entry in ipairs(redis.call('ZRANGE', waiting, 0, 15)) do
+    if age_ms(entry) > 100 then return true end
+  end
+  return false
+end
+
+-- Two of a model's workers are its watchers, which sweep for dead peers.
+local WATCH_MS = 1000
+local watcher_keys = {prefix .. 'watcher:1', prefix .. 'watcher:2'}

@@ -1,0 +1,88 @@
+"""Workers of one model that differ in their weights or their context, and models that want one name."""
+
+import signal
+
+import pytest
+
+from bench.harness.checkpoints import write_tiny
+from bench.harness.processes import wait_until
+from bench.harness.workers import Quirks
+from tests.client import Stream, http, outcome, post, story
+from tests.faults.conftest import SLOW
+
+
+def context_shown(gateway):
+    return http.get(f"{gateway.url}/v1/models/tiny").json()["max_model_len"]
+
+
+def test_a_reply_waits_for_its_own_worker_when_another_is_first_back_in_an_empty_redis(fleet, tmp_path):
+    gateway, own = fleet.gateway(), fleet.worker(worker_ttl=30)
+    stream = Stream(gateway, story(tokens=100)).started()
+    other = fleet.stack.worker(write_tiny(tmp_path / "retrained", seed=1), SLOW)
+    own.signal(signal.SIGSTOP)
+    fleet.redis.client.flushall()
+    wait_until(lambda: fleet.redis.client.keys("baton:{tiny}:passed:*"), what="the other worker to see the job")
+    own.signal(signal.SIGCONT)
+    fleet.assert_whole([stream], [story(tokens=100)])
+    assert "taking over" not in other.log
+
+
+def test_a_request_gets_the_longest_context_whichever_worker_claims_it(fleet, tiny):
+    short, _ = fleet.stack.worker(tiny, max_model_len=40), fleet.stack.worker(tiny, max_model_len=200)
+    gateway = fleet.gateway()
+    seen = fleet.redis.client.hget(key := f"baton:{{tiny}}:worker:{fleet.stack.status_of(short).id}", "beat_at")
+    wait_until(lambda: fleet.redis.client.hget(key, "beat_at") != seen)
+    assert context_shown(gateway) == 200
+    bodies = [story([5] * 100, 5), story([5] * 30, 60), story(["a", [6] * 30], 60, n=2)] * 3
+    fleet.assert_whole([Stream(gateway, body) for body in bodies], bodies)
+    assert "needs a context of" in short.log
+    refusals = [Stream(gateway, story([5] * 300)) for _ in range(4)]
+    assert {(one.error["code"], "200" in one.error["message"]) for one in refusals} == {
+        ("context_length_exceeded", True)
+    }
+    assert outcome(post(gateway, story([5] * 30, 999)).json())[2] == 170
+    fleet.assert_clean()
+
+
+def test_a_reply_that_has_outgrown_the_other_workers_waits_for_one_that_is_loading(fleet, tiny):
+    gateway, long = fleet.gateway(queue_timeout=2), fleet.worker()
+    stream = Stream(gateway, story([5] * 100, 80)).started()
+    short = fleet.worker(max_model_len=40)
+    fleet.stack.worker(tiny, Quirks(load_seconds=4), wait=False)
+    long.kill()
+    fleet.assert_whole([stream], [story([5] * 100, 80)])
+    assert short.log.count("needs a context of") == 1
+
+
+def test_a_reply_that_no_worker_has_room_for_ends_only_after_the_whole_wait_and_says_why(fleet):
+    gateway, long = fleet.gateway(queue_timeout=3), fleet.worker()
+    stream = Stream(gateway, story([5] * 100, 500)).started()
+    fleet.worker(max_model_len=40)
+    long.kill()
+    assert (stream.error["code"], "for 3 s" in stream.error["message"]) == ("context_length_exceeded", True)
+    wait_until(lambda: context_shown(gateway) == 40)
+
+
+@pytest.mark.parametrize(
+    ("name", "aliases", "cause"),
+    [
+        ("small", "big", "big is already served, as another model"),
+        ("small", "large", "large is already served, as an alias or an adapter of big"),
+        ("large", "other", "large is already served, as an alias or an adapter of big"),
+    ],
+)
+def test_a_name_that_another_model_is_served_under_is_refused_until_that_one_has_gone(fleet, name, aliases, cause):
+    first = fleet.worker(name="big", aliases="large")
+    wait_until(lambda: fleet.redis.client.exists("baton:{large}:card"))
+    refused = fleet.worker(name=name, aliases=aliases, wait=False)
+    assert (refused.wait(), cause in refused.log) == (78, True)
+    first.signal(signal.SIGTERM)
+    first.wait()
+    fleet.worker(name=name, aliases=aliases)
+    wait_until(lambda: fleet.redis.client.hget(f"baton:{{{aliases}}}:card", "base") == name)
+
+
+def test_a_model_for_another_task_cannot_join_under_the_same_name(fleet, minilm):
+    fleet.worker()
+    refused = fleet.stack.worker(minilm, wait=False)
+    assert (refused.wait(), "already serving tiny with --task generate" in refused.log) == (78, True)

@@ -1,0 +1,61 @@
+"""The names that a model is served under. Each belongs to one model at a time."""
+
+import logging
+from collections.abc import Iterable
+
+from shared.errors import FatalError
+from shared.queue.fleet import survey_model
+from shared.queue.job_queue import Card, JobQueue
+from shared.redis.link import Link
+from shared.redis.names import MODELS
+from worker.model import Model
+
+logger = logging.getLogger(__name__)
+
+
+class Names:
+    def __init__(self, link: Link, model_name: str) -> None:
+        self._link, self._own = link, model_name
+        self._refused: set[str] = set()
+
+    async def check(self, names: Iterable[str], task: str | None = None) -> None:
+        """Raises FatalError if another model is being served under one of them."""
+        for name in names:
+            card = await JobQueue(self._link, name).read_card()
+            owner = card.get("base", name)
+            if owner != self._own and await self._is_serving(owner, name):
+                raise FatalError(self._clash(name, owner))
+            if name == self._own and task and card.get("task", task) != task and await self._is_ready(name):
+                message = f"Workers are already serving {name} with --task {card['task']}, and this one would {task}."
+                raise FatalError(f"{message} Give it another --name.")
+
+    async def publish(self, model: Model | None, context_length: int) -> None:
+        """An adapter or an alias has a card of its own, which sends gateways to this model's queue."""
+        cards: dict[str, Card] = {}
+        if model:
+            common = model.card | {"base": self._own, "context_length": str(context_length)}
+            cards = {name: common | {"adapter": ""} for name in model.aliases}
+            cards |= {name: common | {"adapter": name} for name in model.adapters}
+        for name, card in cards.items():
+            queue = JobQueue(self._link, name)
+            if name == self._own or not (owner := await queue.take_name(card, [self._own])):
+                continue
+            if not await self._is_serving(owner, name):
+                await queue.take_name(card, [owner])
+            elif name not in self._refused:
+                self._refused.add(name)
+                logger.error("%s", self._clash(name, owner))
+        await self._link.call("SADD", MODELS, self._own, *cards)
+
+    async def _is_serving(self, owner: str, name: str) -> bool:
+        status, card = await survey_model(self._link, owner), await JobQueue(self._link, owner).read_card()
+        workers = [worker for worker in status.workers if worker.state in ("loading", "ready")] if status else []
+        names = [owner, *card.get("aliases", "").split(), *" ".join(one.adapters or "" for one in workers).split()]
+        return bool(workers) and name in names
+
+    async def _is_ready(self, model: str) -> bool:
+        return bool((status := await survey_model(self._link, model)) and status.count("ready"))
+
+    def _clash(self, name: str, owner: str) -> str:
+        whose = "another model" if owner == name else f"an alias or an adapter of {owner}"
+        return f"{name} is already served, as {whose}. Choose another name, or drain the workers of {owner} first."
