@@ -99,12 +99,11 @@ async def offer(url: str, rate: int) -> list[float]:
 
 
 def scale(stack: Stack, model: Path, rounds: int) -> None:
-    rows, costs = [], {}
+    rows, costs = [], dict[int, list[float]]()
     for count in (10, 200):
         redis = stack.redis()
         stack.redis_url = redis.url
-        workers = Process.fork(simulate, (model, redis.url, count), stack.folder / f"{count}.log")
-        stack.callback(workers.kill)
+        workers = stack.fork(simulate, model, redis.url, count)
         wait_until(lambda: redis.client.zcard(f"baton:{{{MODEL}}}:ready") == count)  # noqa: B023
 
         def cpu() -> float:

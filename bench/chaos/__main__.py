@@ -19,10 +19,14 @@ def main() -> None:
     parser.add_argument("--seed", type=int, default=0, help="decides the requests, the faults and their victims")
     parser.add_argument("--streams", type=int, default=2000, help="at least this many")
     parser.add_argument("--faults", type=int, default=7 * len(FAULTS))
+    parser.add_argument("--open", type=int, default=24, help="streams at a time")
+    parser.add_argument("--hard", action="store_true", help="a mixed fleet, default timeouts, and two faults at once")
     arguments = parser.parse_args()
     print_hardware()
     folder = Path(tempfile.mkdtemp(prefix="baton-chaos-"))
-    verdict = asyncio.run(run_chaos(folder, Plan(arguments.seed, arguments.streams, arguments.faults)))
+    verdict = asyncio.run(
+        run_chaos(folder, Plan(arguments.seed, arguments.streams, arguments.faults, arguments.open, arguments.hard))
+    )
 
     strikes, pauses = Counter(name for name, *_ in verdict.strikes), verdict.pauses()
     rows = (
@@ -34,9 +38,12 @@ def main() -> None:
     print(
         f"\n{len(verdict.clients)} streams, {strikes.total()} faults, {refusals} requests refused with 503 and retried."
     )
+    for code, number in verdict.allowed_errors.items():
+        print(f"{number} ended with {code}, after faults that allow it.")
     if verdict.problems:
         sys.exit("\n".join([*verdict.problems, f"{len(verdict.problems)} problems. The logs are in {folder}."]))
-    print("Every reply was whole and equal to its twin. No job, slot, page or key was left.")
+    print("Every other reply was" if verdict.allowed_errors else "Every reply was", "whole and equal to its twin.")
+    print("No job, slot, page or key was left.")
     shutil.rmtree(folder)
 
 

@@ -59,6 +59,8 @@ class Client:
     times: list[float] = field(default_factory=list)
     error: dict[str, Any] | None = None
     refusals: int = 0
+    started_at: float = field(default_factory=time.monotonic)
+    ended_at: float = 0
     stalled_until: float = 0
     _texts: dict[int, str] = field(default_factory=lambda: defaultdict(str))
     _reasons: dict[int, str] = field(default_factory=dict)
@@ -74,7 +76,7 @@ class Client:
 
     async def run(self, http: aiohttp.ClientSession, urls: list[str]) -> None:
         """Tries the gateways in turn until the reply has ended, one way or the other."""
-        for attempt in range(600):
+        for attempt in range(2000):
             self.url = urls[attempt % len(urls)]
             try:
                 if await self._read(http):

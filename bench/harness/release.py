@@ -1,9 +1,9 @@
 """The last release, unpacked beside the working tree and run on the same packages."""
 
 import dataclasses
-import json
 import subprocess
 import sys
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
@@ -12,12 +12,7 @@ from bench.harness.stack import MODEL, Gateway, Stack, flags
 from bench.harness.workers import Quirks
 
 COMMIT = "5b129f9"
-_WORKER = """
-import json, pathlib, sys
-from bench.harness.workers import Quirks, run_worker
-name, folder, quirks, settings = json.loads(sys.argv[1])
-run_worker(name, pathlib.Path(folder), Quirks(**quirks), settings)
-"""
+_PACKAGES = ("api", "bench", "cli", "shared", "worker")
 
 
 class NoHistoryError(Exception):
@@ -58,5 +53,14 @@ class Release:
     ) -> Process:
         """It is still loading when this returns."""
         settings = {"redis_url": stack.redis_url, "device": "cpu", "dtype": "float32", "threads": 1} | settings
-        arguments = [name, str(folder), dataclasses.asdict(quirks or Quirks()), settings]
-        return self.python(stack, _WORKER, json.dumps(arguments))
+        return stack.fork(_run_worker, self.folder, name, folder, dataclasses.asdict(quirks or Quirks()), settings)
+
+
+def _run_worker(source: Path, name: str, folder: Path, quirks: dict[str, Any], settings: dict[str, Any]) -> None:
+    """In a fork that has imported torch already. Baton's own modules are forgotten, and read again from `source`."""
+    for module in [module for module in sys.modules if module.partition(".")[0] in _PACKAGES]:
+        del sys.modules[module]
+    sys.path.insert(0, str(source))
+    workers = import_module("bench.harness.workers")
+    assert Path(str(import_module("worker.main").__file__)).is_relative_to(source)
+    workers.run_worker(name, folder, workers.Quirks(**quirks), settings)

@@ -1,6 +1,7 @@
 """A fleet on loopback, put together one process at a time."""
 
 import sys
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -54,6 +55,9 @@ class Stack(ExitStack):
 
     def run(self, command: list[str], environment: dict[str, str] | None = None) -> Process:
         return self._own(Process.run(command, self._log_file("process"), environment))
+
+    def fork(self, function: Callable[..., None], *arguments: Any) -> Process:
+        return self._own(Process.fork(function, arguments, self._log_file("process")))
 
     def baton(self, *arguments: str, forked: bool = True, **settings: Any) -> Process:
         """Run a subcommand. A forked one starts at once, but has torch in its memory whether it needs it or not."""

@@ -132,7 +132,9 @@ class HeartbeatReply(NamedTuple):
     needs_card: bool
     # Which of the model's two watchers it is, or 0.
     watcher: int
-    # Among the model's workers, and among those that have its fingerprint.
+    # The longest that a ready worker has.
+    served_context: int
+    # The longest that is worth waiting for, among all the model's workers and among those with its fingerprint.
     longest_context: int
     longest_context_alike: int
 

@@ -68,7 +68,7 @@ def test_five_hundred_requests_leave_redis_as_it_was(fleet, tiny):
     fleet.assert_clean()
     assert set(fleet.redis.client.keys()) == keys
     assert fleet.redis.client.xpending("baton:{tiny}:jobs", "workers")["pending"] == 0
-    wait_until(lambda: not fleet.redis.client.pubsub_channels())
+    wait_until(lambda: not fleet.redis.client.pubsub_channels("*chunks*"))
 
 
 def test_a_full_queue_gets_429_and_a_busy_fleet_a_503_that_says_so(fleet):

@@ -130,7 +130,7 @@ def test_a_paused_gateway_that_redis_disconnects_for_its_backlog_catches_up(flee
 
 
 def test_a_full_redis_refuses_new_work_while_running_and_waiting_work_finishes(fleet):
-    gateway, _ = fleet.gateway(job_ttl=1), fleet.worker(max_batch=8)
+    gateway, _ = fleet.gateway(job_ttl=1), fleet.worker(max_batch=len(KINDS))
     streams = [*start(gateway, KINDS), Stream(gateway, story())]
     wait_until(lambda: fleet.stack.status().waiting)
     fleet.redis.client.config_set("maxmemory", 1)

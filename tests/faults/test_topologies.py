@@ -114,7 +114,8 @@ def test_a_cluster_carries_each_model_on_its_own_node_by_sharded_pubsub_and_fail
 
 def test_replies_and_new_requests_come_through_their_slot_moving_between_nodes(fleet):
     stack, bus_ports = fleet.stack, [free_port() for _ in range(2)]
-    nodes = [stack.redis(config=f"cluster-enabled yes\ncluster-port {port}") for port in bus_ports]
+    config = "cluster-enabled yes\ncluster-allow-replica-migration no\ncluster-port {}"
+    nodes = [stack.redis(config=config.format(port)) for port in bus_ports]
     nodes[0].client.execute_command("CLUSTER ADDSLOTSRANGE", 0, 16383)
     for node, other, bus_port in zip(nodes, nodes[::-1], bus_ports[::-1], strict=True):
         node.client.execute_command("CLUSTER MEET", "127.0.0.1", other.port, bus_port)

@@ -52,7 +52,7 @@ class Heartbeat:
         self._fields: dict[str, str | int] = {"host": host, "pid": os.getpid(), "capacity": settings.max_batch}
         self._progress = "starting"
         self._model: Model | None = None
-        self._cards_written_at = -math.inf
+        self._cards_written_at = self._contexts_held_until = -math.inf
 
     def report_progress(self, progress: str) -> None:
         """Safe to call from any thread."""
@@ -150,13 +150,18 @@ class Heartbeat:
         if reply.is_asked_to_drain:
             self.asked_to_drain.set()
         self.has_successor, self.watcher = reply.has_successor, reply.watcher
-        self.longest_context, self.longest_context_alike = reply.longest_context, reply.longest_context_alike
+        if reply.needs_card:
+            self._contexts_held_until = time.monotonic() + 2 * self._ttl
+        # If Redis has been emptied, it knows nothing of the peers that have yet to come back.
+        is_held = time.monotonic() < self._contexts_held_until
+        self.longest_context = max(reply.longest_context, self.longest_context if is_held else 0)
+        self.longest_context_alike = max(reply.longest_context_alike, self.longest_context_alike if is_held else 0)
         self.has_arrived.set()
         if writes_cards and fields["state"] == self.state:
             # In a Cluster these keys live on other nodes, whose trouble must not hold up the next heartbeat.
             with suppress(RedisCallError, TimeoutError):
                 async with asyncio.timeout(self._ttl / 4):
-                    await self.names.publish(model if self.state == "ready" else None, self.longest_context)
+                    await self.names.publish(model if self.state == "ready" else None, reply.served_context)
                 self._cards_written_at = time.monotonic()
         elif reply.needs_card:
             self._cards_written_at = -math.inf

@@ -1,7 +1,8 @@
 -- A worker's heartbeat. It rewrites the worker's key, and puts back in the queue those of its jobs that `call.leases`
 -- does not list. It looks at no other worker, so its cost does not grow with the fleet.
 -- Returns the fields of HeartbeatReply, in job_queue.py.
-local RELOAD_MS = 600000 -- While a worker loads, it is assumed to have any context that was served this recently.
+-- A context whose workers have gone is waited for this long, or longer while some worker is loading.
+local ABSENCE_MS, RELOAD_MS = 60000, 600000
 local key, now, status = worker_key(call.worker), math.floor(now_ms()), call.status
 local contexts = prefix .. 'contexts'
 
@@ -28,23 +29,26 @@ local function announce()
   return not beat_at, drain
 end
 
--- The longest context among the model's workers, and among those that could continue this worker's replies.
+-- The longest context that is served now; the longest that is worth waiting for; and the same among the workers that
+-- could continue this one's replies.
 local function longest_contexts()
   local own = status.context_length or 0
   local member = status.state == 'loading' and 'loading' or status.state == 'ready' and own .. ' ' .. status.fingerprint
   if member then redis.call('ZADD', contexts, 'GT', now + call.ttl_ms, member) end
-  local found, longest, longest_alike = as_table(redis.call('ZRANGE', contexts, 0, -1, 'WITHSCORES')), own, own
-  local since = tonumber(found.loading or 0) > now and now - RELOAD_MS or now
+  local found = as_table(redis.call('ZRANGE', contexts, 0, -1, 'WITHSCORES'))
+  local since = now - (tonumber(found.loading or 0) > now and RELOAD_MS or ABSENCE_MS)
+  local served, longest, longest_alike = own, own, own
   for name, until_ms in pairs(found) do
     local length, fingerprint = string.match(name, '^(%d+) (.*)')
     if tonumber(until_ms) < now - RELOAD_MS then
       redis.call('ZREM', contexts, name)
     elseif length and tonumber(until_ms) > since then
       longest = math.max(longest, length)
+      if tonumber(until_ms) > now then served = math.max(served, length) end
       if fingerprint == status.fingerprint then longest_alike = math.max(longest_alike, length) end
     end
   end
-  return longest, longest_alike
+  return served, longest, longest_alike
 end
 
 -- Until some worker has loaded the model, its card lasts only as long as the workers that are trying.
@@ -85,10 +89,10 @@ local function has_successor()
 end
 
 local is_new, drain = announce()
-local longest, longest_alike = longest_contexts()
-if call.card then call.card.context_length = longest end
+local served, longest, longest_alike = longest_contexts()
+if call.card then call.card.context_length = served end
 if call.card or not status.fingerprint then restore_card() end
-local is_card_stale = status.fingerprint and tonumber(redis.call('HGET', card, 'context_length')) ~= longest
+local is_card_stale = status.fingerprint and tonumber(redis.call('HGET', card, 'context_length')) ~= served
 if status.state == 'ready' and status.subscribed == 1 and not call.leaving then
   redis.call('ZADD', ready, standing(), call.worker)
 else
@@ -111,4 +115,4 @@ end
 local function flag(value) return value and 1 or 0 end
 return {lost, flag(has_overdue or redis.call('ZCARD', waiting) > num_waiting), flag(drain),
         flag(status.state == 'draining' and next(call.leases) and has_successor()), flag(is_new or is_card_stale),
-        watcher, longest, longest_alike}
+        watcher, served, longest, longest_alike}
