@@ -2,6 +2,7 @@
 
 import argparse
 import asyncio
+import gc
 import resource
 import signal
 import tempfile
@@ -72,6 +73,7 @@ def simulate(folder: Path, url: str, count: int) -> None:
     async def all_work() -> None:
         await asyncio.gather(*(work(number / count) for number in range(count)))
 
+    gc.disable()  # One collection here would pause every worker at once.
     uvloop.run(all_work())
 
 
@@ -110,6 +112,7 @@ def scale(stack: Stack, model: Path, rounds: int) -> None:
             used = redis.client.info("cpu")  # noqa: B023
             return float(used["used_cpu_sys"] + used["used_cpu_user"])
 
+        uvloop.run(offer(redis.url, 100))  # Workers open their connections as they need them.
         before = cpu()
         time.sleep(ROUND_SECONDS)
         idle, costs[count], carried, times = (cpu() - before) / ROUND_SECONDS, [], [], []

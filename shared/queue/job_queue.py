@@ -205,17 +205,19 @@ class JobQueue:
 
     # For a worker.
 
-    async def wait_for_entry(self, after: bytes = b"$") -> bytes:
-        """Blocks on the stream for a while without taking from it. Gives the newest entry's id, or else `after`."""
+    async def wait_for_entries(self, after: bytes = b"$") -> list[tuple[bytes, bool]]:
+        """Blocks on the stream for a while without taking from it. Gives each new entry's id, and whether the script
+        that wrote it offers jobs to workers."""
         found = await self._link.call("XREAD", "BLOCK", int(TIMEOUT * 500), "STREAMS", self.keys.jobs, after)
-        return bytes(found[0][1][-1][0]) if found else after
+        return [(entry, b"offered" in fields) for entry, fields in found[0][1]] if found else []
 
     async def claim(
-        self, claimant: Claimant, lease: str, room: Room, *, alone: bool = False
+        self, claimant: Claimant, lease: str, room: Room, *, entries: Sequence[str] = (), alone: bool = False
     ) -> tuple[list[Claimed], NextStep]:
-        """`alone` says that it is running nothing else, and asks only for a job suspected of killing workers."""
+        """`entries` narrows the search to those that it was offered. `alone` says that it is running nothing else,
+        and asks only for a job that is suspected of killing workers."""
         call = {"worker": claimant.worker, "likeness": claimant.likeness, "lease": lease, "alone": alone}
-        step, found = await self._run(_CLAIM, claimant.fields | room._asdict() | call)
+        step, found = await self._run(_CLAIM, claimant.fields | room._asdict() | call | {"entries": entries or None})
         return [Claimed(job_id.decode(), request, log) for job_id, request, log in found], step.decode()
 
     async def pass_on(self, job_id: str, lease: str, min_context: int) -> None:

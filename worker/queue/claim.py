@@ -61,29 +61,30 @@ class Claimer:
                 last_seen = b"$"
                 continue
             try:
-                newest = await self._queue.wait_for_entry(last_seen)
+                entries = await self._queue.wait_for_entries(last_seen)
             except RedisCallError:
                 await asyncio.sleep(next(pauses))
                 continue
-            if newest != last_seen:
-                self._holdings.wake.set()
-            last_seen, pauses = newest, back_off()
+            pauses = back_off()
+            for last_seen, is_offered in entries:  # noqa: B007
+                if not (is_offered and heartbeat.doorbell.is_subscribed):
+                    self._holdings.wake()
 
     async def keep_claiming(self) -> None:
-        heartbeat, wake = self._heartbeat, self._holdings.wake
+        heartbeat, holdings = self._heartbeat, self._holdings
         heartbeat.has_arrived.clear()
         await heartbeat.has_arrived.wait()
         while heartbeat.state == "ready":
-            wake.clear()
             try:
                 _, step = await self._claim(alone=False)
                 if step == "suspect":
                     await self._try_suspect()
             except RedisCallError:
                 step = "wait"
-                self._holdings.has_changed.set()  # Jobs that it may have been given go back with the next heartbeat.
-            if step == "wait":
-                await wake.wait()
+                holdings.has_changed.set()  # Jobs that it may have been given go back with the next heartbeat.
+            if step != "wait":
+                holdings.wake()
+            await holdings.has_prospects.wait()
 
     async def _try_suspect(self) -> None:
         """Run a job that was in two dying workers with nothing beside it, so that a third death is its fault."""
@@ -102,7 +103,8 @@ class Claimer:
         async with holdings.lock:
             if self._heartbeat.state != "ready":
                 return [], "wait"
-            found, step = await self._queue.claim(self._claimant, lease, holdings.room, alone=alone)
+            entries = [] if alone else holdings.take_offers()
+            found, step = await self._queue.claim(self._claimant, lease, holdings.room, entries=entries, alone=alone)
             claims = [Claim(one.job_id, lease) for one in found]
             for claim, one in zip(claims, found, strict=True):
                 holdings.add(claim)

@@ -66,7 +66,7 @@ class Committer:
             commits = [Commit(claim.job_id, claim.lease, chunk, claim.usage_of(chunk)) for claim, chunk in sent]
             forget, should_claim = await self._heartbeat.queue.commit(self._claimant, commits, self._holdings.room)
             if should_claim:
-                self._holdings.wake.set()
+                self._holdings.wake()
             for claim, chunk in sent:
                 claim.unconfirmed = None
                 self._holdings.served += chunk.done

@@ -14,10 +14,12 @@ _SETTLING_SECONDS = 2
 
 
 class Doorbell:
-    def __init__(self, link: Link, channel: str, on_job: Callable[[], None], on_change: Callable[[], None]) -> None:
-        """`on_change` asks for a heartbeat."""
+    def __init__(
+        self, link: Link, channel: str, on_offer: Callable[[str], None], on_change: Callable[[], None]
+    ) -> None:
+        """`on_change` asks for a heartbeat. `on_offer` is given a job's entry."""
         self._subscriber, self._channel = Subscriber(link), channel
-        self._on_job, self._on_change = on_job, on_change
+        self._on_offer, self._on_change = on_offer, on_change
         self._since = math.inf
         self._is_lost = asyncio.Event()
 
@@ -41,7 +43,10 @@ class Doorbell:
             await asyncio.sleep(next(pauses))
 
     def on_message(self, message: bytes) -> None:
-        (self._on_job if message == b"job" else self._on_change)()
+        if message:
+            self._on_offer(message.decode(errors="replace"))
+        else:
+            self._on_change()
 
     def on_unsubscribed(self) -> None:
         self._since = math.inf

@@ -43,7 +43,7 @@ class Heartbeat:
         self.watcher = 0
         self.names = Names(link, model_name)
         self._changed = holdings.has_changed
-        self.doorbell = Doorbell(link, self.queue.keys.doorbell(self.id), holdings.wake.set, self._changed.set)
+        self.doorbell = Doorbell(link, self.queue.keys.doorbell(self.id), holdings.wake, self._changed.set)
         # Set after each heartbeat that has arrived.
         self.has_arrived = asyncio.Event()
         self._holdings = holdings
@@ -118,7 +118,7 @@ class Heartbeat:
                     if not found.is_watcher:
                         self._changed.set()
                     if found.should_claim:
-                        self._holdings.wake.set()
+                        self._holdings.wake()
                     pause = _SWEEP_BUSY if found.has_running_jobs else _SWEEP_IDLE
             await asyncio.sleep(pause)
 
@@ -146,7 +146,7 @@ class Heartbeat:
         for job_id in reply.lost:
             holdings.drop(claims[job_id])
         if reply.should_claim:
-            holdings.wake.set()
+            holdings.wake()
         if reply.is_asked_to_drain:
             self.asked_to_drain.set()
         self.has_successor, self.watcher = reply.has_successor, reply.watcher

@@ -9,6 +9,8 @@ from shared.errors import Failure
 from shared.queue.job_queue import Room, Usage
 from worker.tasks.base import AnyTask
 
+_MOST_OFFERS = 256
+
 
 @dataclass(eq=False)
 class Claim:
@@ -69,8 +71,9 @@ class Holdings:
         self._claims: dict[str, Claim] = {}
         self.served = 0
         self.on_drop: Callable[[AnyTask], None] = lambda _: None
-        # Set when it may be worth claiming: a slot has come free, or a job has arrived.
-        self.wake = asyncio.Event()
+        # Set when it is worth claiming: either the entries that were offered, or (None) whatever is waiting.
+        self.has_prospects = asyncio.Event()
+        self._offered: list[str] | None = None
         # Set when the next heartbeat should not wait for its time.
         self.has_changed = asyncio.Event()
         # A heartbeat gives back the jobs that it does not list, so it must not overlap a claim.
@@ -104,6 +107,19 @@ class Holdings:
             return Room(load, min(num_background, self.capacity - num_live), 0)
         return Room(load, self.capacity - num_live, self.capacity - load)
 
+    def wake(self, entry: str | None = None) -> None:
+        if entry and self._offered is not None and len(self._offered) < _MOST_OFFERS:
+            self._offered.append(entry)
+        else:
+            self._offered = None
+        self.has_prospects.set()
+
+    def take_offers(self) -> list[str]:
+        """Empty if the whole queue is to be searched."""
+        offered, self._offered = self._offered, []
+        self.has_prospects.clear()
+        return offered or []
+
     def add(self, claim: Claim) -> None:
         if voided := self._claims.get(claim.job_id):
             self.drop(voided)
@@ -116,7 +132,7 @@ class Holdings:
                 self.on_drop(claim.task)
             claim.settled.set()
             if not claim.is_done:  # A finished job's slots were given up in its last commit.
-                self.wake.set()
+                self.wake()
 
     def give_back(self, claim: Claim) -> None:
         """The next heartbeat puts it in the queue again."""

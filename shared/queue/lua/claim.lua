@@ -1,8 +1,8 @@
 -- Gives the calling worker waiting jobs under a new lease. Which job comes next is decided here and nowhere else.
+-- With `call.entries`, it looks only at those, which were offered to it.
 -- Returns {what to do next, {{id, request, chunks}, ...}}: 'wait' for the doorbell, ask 'again' now, or 'suspect' (ask
 -- again with `call.alone`, once nothing else is running). For a large request it gives only the size, for request.lua.
 local PAGE, MOST_READ, MOST_TAKEN, MOST_HANDED_ON = 128, 256, 64, 8
-local COURTESY_MS = 500 -- How long a job is left for the worker that it was offered to, which may be paused.
 local STRIKES_BEFORE_TRIAL = 2
 local AFFINITY_MS, PASSED_MS = 3600000, 10000
 -- The entries that workers like this one cannot run. They are skipped unread, however many there are.
@@ -18,8 +18,11 @@ local function is_left_for_another(entry, score, id, record)
 end
 
 local function take(entry, score, id, record)
-  if #taken == 0 then create_group() end
-  redis.call('XCLAIM', jobs, GROUP, call.worker, 0, entry, 'FORCE', 'JUSTID')
+  local claim = {'XCLAIM', jobs, GROUP, call.worker, 0, entry, 'FORCE', 'JUSTID'}
+  if redis.pcall(unpack(claim)).err then
+    create_group()
+    redis.call(unpack(claim))
+  end
   if score ~= FRONT and redis.call('EXISTS', clocks) == 1 then
     local field = record.band .. ':' .. record.user
     redis.call('HSET', clocks, record.band, score)
@@ -89,6 +92,14 @@ local function search()
   end
 end
 
+local function take_offered()
+  for i, score in ipairs(redis.call('ZMSCORE', waiting, unpack(call.entries))) do
+    local answer = score and has_room_for(tonumber(score)) and consider(call.entries[i], tonumber(score))
+    if answer then return answer end
+  end
+  return 'wait'
+end
+
 -- What this worker was woken for and has no room for goes to another. If that one fills up, it does the same.
 local function hand_on()
   if redis.call('ZCOUNT', ready, '-inf', '(' .. NO_ROOM) == 0 then return end
@@ -102,7 +113,7 @@ end
 
 -- A worker without its key would lose the job at once, with a strike, and one that has failed would never run it.
 if redis.call('HGET', worker_key(call.worker), 'state') ~= 'ready' then return {'wait', {}} end
-local answer = search()
+local answer = call.entries and take_offered() or search()
 update_standing()
 if call.idle <= 0 then hand_on() end
 return {answer, taken}

@@ -55,7 +55,7 @@ end
 
 -- Stores a new record around the request in ARGV[2], and queues it.
 local function create()
-  create_group()
+  if redis.call('EXISTS', jobs) == 0 then create_group() end
   call.band = call.is_background and BACKGROUND or ORDINARY - call.priority
   redis.call('DEL', log_key(id))
   local fields = {'v', call.format, 'seq', 0, 'checksum', 0, 'strikes', 0, 'quiet_since', math.floor(now_ms())}

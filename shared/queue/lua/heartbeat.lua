@@ -93,15 +93,15 @@ local served, longest, longest_alike = longest_contexts()
 if call.card then call.card.context_length = served end
 if call.card or not status.fingerprint then restore_card() end
 local is_card_stale = status.fingerprint and tonumber(redis.call('HGET', card, 'context_length')) ~= served
+local has_joined = false
 if status.state == 'ready' and status.subscribed == 1 and not call.leaving then
-  redis.call('ZADD', ready, standing(), call.worker)
+  has_joined = redis.call('ZADD', ready, standing(), call.worker) == 1
 else
   redis.call('ZREM', ready, call.worker)
 end
 local has_overdue = has_overdue_job()
 if has_overdue then drop_lapsed() end
-local num_waiting = redis.call('ZCARD', waiting)
-release(call.worker, status.state == 'failed', call.leases)
+local has_released = release(call.worker, status.state == 'failed', call.leases)
 local watcher = elect(call.leaving or status.state == 'failed')
 if call.leaving then
   redis.call('XGROUP', 'DELCONSUMER', jobs, GROUP, call.worker)
@@ -113,6 +113,6 @@ for id, lease in pairs(call.leases) do
   if redis.call('HGET', record_key(id), 'lease') ~= lease then lost[#lost + 1] = id end
 end
 local function flag(value) return value and 1 or 0 end
-return {lost, flag(has_overdue or redis.call('ZCARD', waiting) > num_waiting), flag(drain),
+return {lost, flag(has_overdue or has_released or has_joined), flag(drain),
         flag(status.state == 'draining' and next(call.leases) and has_successor()), flag(is_new or is_card_stale),
         watcher, served, longest, longest_alike}

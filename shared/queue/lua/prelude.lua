@@ -5,6 +5,7 @@ local FRONT = 0 -- The score of a job that goes ahead of all others: one that wa
 -- Any other score is its band's start plus its user's virtual time. Bands 1 to 19 are the priorities 9 to -9.
 local BAND_WIDTH, ORDINARY, BACKGROUND = 1e12, 10, 20
 local LAST_LIVE = BACKGROUND * BAND_WIDTH - 1
+local COURTESY_MS = 500 -- How long a job is left for the worker that it was offered to, which may be paused.
 local NO_IDLE_ROOM, NO_ROOM = 1000000, 2000000
 
 local jobs, call = KEYS[1], cjson.decode(ARGV[1])
@@ -76,12 +77,12 @@ local function highest_standing(record, score)
   return tonumber(record.band) == BACKGROUND and NO_IDLE_ROOM or NO_ROOM
 end
 
--- Wakes one worker for a job, and notes which. False if that worker cannot run it, or is not listening.
+-- Sends one worker a job's entry, and notes which. False if that worker cannot run it, or is not listening.
 local function ring(name, id, record)
   local fields = redis.call('HMGET', worker_key(name), 'state', 'fingerprint', 'adapters', 'tasks', 'context_length')
   local worker = {fingerprint = fields[2], adapters = fields[3], tasks = fields[4], context_length = fields[5]}
   if fields[1] == 'ready' and not can_run(record, worker) then return false end
-  local listeners = fields[1] == 'ready' and redis.pcall(call.publish, doorbell(name), 'job') or 0
+  local listeners = fields[1] == 'ready' and redis.pcall(call.publish, doorbell(name), record.entry) or 0
   if listeners == 0 then
     redis.call('ZREM', ready, name)
     return false
@@ -147,7 +148,7 @@ local function enqueue(id, old_entry, score)
   if score == FRONT and tonumber(redis.call('HGET', record_key(id), 'band')) == BACKGROUND then
     score = BACKGROUND * BAND_WIDTH -- Nobody is waiting for its next token.
   end
-  local entry = redis.call('XADD', jobs, '*', 'v', VERSION, 'job', id)
+  local entry = redis.call('XADD', jobs, '*', 'v', VERSION, 'offered', 1, 'job', id)
   redis.call('HSET', record_key(id), 'entry', entry)
   redis.call('ZADD', waiting, score, entry)
   offer(id, read_record(id), score)
@@ -194,7 +195,7 @@ end
 local function drop_lapsed()
   for _ = 1, 256 do
     local entry = redis.call('ZRANGE', waiting, 0, 0)[1]
-    if not entry or resolve(entry) then return end
+    if not entry or age_ms(entry) < COURTESY_MS or resolve(entry) then return end
     remove_entry(entry)
   end
 end

@@ -4,13 +4,15 @@ local function standing() return call.load + (call.live <= 0 and NO_ROOM or call
 
 local function update_standing() redis.call('ZADD', ready, 'XX', standing(), call.worker) end
 
--- Puts a consumer's jobs back in the queue, but for those that `leases` lists.
+-- Puts a consumer's jobs back in the queue, but for those that `leases` lists. Says whether there were any.
 local function release(name, has_died, leases)
+  local has_released = false
   for _, pending in ipairs(redis.call('XPENDING', jobs, GROUP, '-', '+', 1000000, name)) do
     local id, record = resolve(pending[1])
     if not id then
       remove_entry(pending[1])
     elseif not record.lease or leases[id] ~= record.lease then
+      has_released = true
       if has_died and record.alone and record.strikes ~= '0' then
         local message = 'This request was given up on: it ended each worker that ran it, the last while running alone.'
         redis.call('XADD', dead, 'MAXLEN', DEAD_LETTERS, '*', 'v', VERSION, 'job', id, 'worker', name, 'cause', message)
@@ -21,12 +23,13 @@ local function release(name, has_died, leases)
       end
     end
   end
+  return has_released
 end
 
--- A job that has waited this long was offered to nobody, or to a worker that has not come for it.
+-- Such a job was offered to nobody, or to a worker that has not come for it.
 local function has_overdue_job()
   for _, entry in ipairs(redis.call('ZRANGE', waiting, 0, 15)) do
-    if age_ms(entry) > 100 then return true end
+    if age_ms(entry) > COURTESY_MS then return true end
   end
   return false
 end

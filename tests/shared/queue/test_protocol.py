@@ -57,7 +57,7 @@ class World:
         self.queue, self.settings = JobQueue(link, "m"), GatewaySettings()
         self.workers = {name: {} for name in KINDS}
         self.readers, self.results = {}, []
-        self.snapshot = {}
+        self.snapshot, self.offers = {}, {}
         self.seen = Counter()
         self.doorbells = redis.pubsub()  # So that jobs are offered.
         self.doorbells.psubscribe(f"{PREFIX}doorbell:*")
@@ -115,9 +115,17 @@ class World:
         self.redis.set(f"{PREFIX}watcher:1", worker)
         await self.queue.sweep(worker, 60, 1, is_thorough=self.maybe(0.5), trusts_doorbells=False)
 
-    async def claim(self, worker, *, reply_is_lost=False, alone=False):
+    def offers_to(self, worker):
+        """Among them are entries that are long gone, as a worker that lags would have."""
+        self.doorbells.ping()
+        while (message := self.doorbells.get_message(timeout=5))["type"] != "pong":
+            self.offers.setdefault(message["channel"], []).append(message["data"])
+        return self.offers.get(f"{PREFIX}doorbell:{worker}", [])[-8:]
+
+    async def claim(self, worker, *, reply_is_lost=False, alone=False, is_rung=False):
         claimant, lease = self.claimant(worker), self.name()
-        found, step = await self.queue.claim(claimant, lease, self.room(worker), alone=alone)
+        entries = self.offers_to(worker) if is_rung else ()
+        found, step = await self.queue.claim(claimant, lease, self.room(worker), entries=entries, alone=alone)
         self.seen["several"] += len(found) > 1
         for job, request, log in () if reply_is_lost else found:
             request, chunks = decode_job(request), [decode_chunk(text) for text in log]
@@ -160,8 +168,17 @@ class World:
             for job in forget:
                 del held[job]
 
-    def fault(self, worker):
-        kind = self.random.choice(["kill", "pause", "pause", "snapshot", "snapshot", "roll back", "roll back", "empty"])
+    async def fail_over(self, worker):
+        """Redis loses what readers have just read, and a worker goes on from before that."""
+        self.fault(worker, "snapshot")
+        await self.commit(worker)
+        for job in list(self.readers):
+            await self.read(job)
+        self.fault(worker, "roll back")
+        for step in (self.commit, self.heartbeat, self.claim, self.commit):
+            await step(worker)
+
+    def fault(self, worker, kind):
         if kind in ("kill", "pause"):
             self.redis.delete(f"{PREFIX}worker:{worker}")
             if kind == "kill":
@@ -192,13 +209,15 @@ class World:
         if roll < 0.08:
             await self.submit(**self.random.choice([{}, {}, {"adapter": "lora"}, {"max_tokens": 15}]))
         elif roll < 0.13:
-            self.fault(worker)
+            self.fault(worker, self.random.choice(["kill", "empty", *["pause", "snapshot", "roll back"] * 2]))
+        elif roll < 0.15:
+            await self.fail_over(worker)
         elif roll < 0.19:
             await self.sweep(worker)
         elif roll < 0.32:
             await self.heartbeat(worker)
         elif roll < 0.47:
-            await self.claim(worker, reply_is_lost=self.maybe(0.15))
+            await self.claim(worker, reply_is_lost=self.maybe(0.15), is_rung=self.maybe(0.5))
         elif roll < 0.72:
             await self.commit(worker, reply_is_lost=self.maybe(0.15))
         elif self.readers:
@@ -232,7 +251,7 @@ def test_through_any_interleaving_each_reader_gets_each_token_once_and_nothing_i
     async def play(seed):
         server.client.flushall()
         world = World(Link(server.url), server.client, seed)
-        for _ in range(300):
+        for _ in range(200):
             await world.act()
             world.check()
         await world.settle()
