@@ -99,7 +99,7 @@ async def explain_wait(link: Link, model: str, job_id: str, seconds: float) -> t
         message = "The worker that began this reply is gone, and the model has changed since."
         failure = Failure(Code.MODEL_CHANGED, message)
     elif not adapted:
-        failure = Failure(Code.NO_WORKER, f"No worker with the adapter {adapter} was running {waited}.")
+        failure = Failure(Code.NO_WORKER, f"No worker that has the adapter {adapter} was running {waited}.")
     elif all(worker.context_length and worker.context_length < int(min_context or 0) for worker in adapted):
         message = f"No worker with a context of {min_context} tokens, which this request needs, was running {waited}."
         failure = Failure(Code.CONTEXT_LENGTH_EXCEEDED, message)

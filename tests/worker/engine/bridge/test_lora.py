@@ -91,4 +91,4 @@ def test_an_adapter_is_served_under_its_name_by_the_workers_that_have_it(stack, 
     assert {event["model"] for event in stream.events} == {"tuned"}
     assert [model["id"] for model in http.get(f"{gateway.url}/v1/fleet").json()["models"]] == ["tiny"]
     second.kill()
-    assert "has the adapter tuned" in post(gateway, body).json()["error"]["message"]
+    assert "has the adapter tuned" in post(stack.gateway(queue_timeout=4), body).json()["error"]["message"]
