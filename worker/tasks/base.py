@@ -14,9 +14,11 @@ from worker.model import Model
 class EngineChoice(Hashable, Protocol):
     """One of a job's choices, which the engine runs as one request. The request's id is the choice itself."""
 
-    prompt: list[int]
     ids: list[int]
     finish_reason: FinishReason | None
+
+    @property
+    def prompt(self) -> Sequence[int]: ...
 
     def request(self) -> Request:
         """Continues it from wherever it is."""
@@ -50,6 +52,11 @@ class Task(ABC, Generic[J]):
         """If so, a small new job is admitted on the event loop, which saves passing it to a thread and back."""
         return False
 
+    @property
+    def is_slow_to_admit(self) -> bool:
+        """Admitting it may take seconds though the job is small, so it must not take a thread that others need."""
+        return False
+
     @abstractmethod
     def admit(self, committed: list[Delta]) -> list[Delta] | None:
         """Set up `choices` to go on from what earlier workers committed of each; or, if the engine is not needed,
@@ -73,6 +80,10 @@ class Task(ABC, Generic[J]):
     @property
     def num_unfinished(self) -> int:
         return sum(not choice.finish_reason for choice in self.choices)
+
+    def in_running_order(self) -> Sequence[EngineChoice]:
+        """The order in which its choices get slots."""
+        return self.choices
 
     def requests(self) -> list[Request]:
         return [choice.request() for choice in self.choices if not choice.finish_reason]

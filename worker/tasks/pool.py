@@ -1,25 +1,29 @@
 """Jobs that embed or rerank. Each text is a choice that ends with its vector, and a job resumes at the next text."""
 
+from array import array
+from collections.abc import Sequence
+
 from shared.chunks import Delta, FinishReason
 from shared.errors import Code, RequestError
 from shared.jobs import EmbedJob, PoolJob, RerankJob
 from worker.engine.protocol import EngineInfo, Output, Request
 from worker.model import Model
-from worker.tasks.base import Task
+from worker.tasks.base import EngineChoice, Task
 from worker.text.profile import TextProfile
 from worker.text.prompts import check_embedded
 
 
 class PooledText:
     def __init__(self, index: int, job: PoolJob, prompt: list[int], token_types: list[int]) -> None:
-        self.prompt = prompt
+        # Packed, since thousands may be waiting, each with the query in it.
+        self.prompt, self._token_types = array("i", prompt), bytes(token_types)
         self.ids: list[int] = []
         self.finish_reason: FinishReason | None = None
-        self._index, self._job, self._token_types = index, job, token_types
+        self._index, self._job = index, job
 
     def request(self) -> Request:
-        job = self._job
-        return Request(self, self.prompt, adapter=job.adapter, token_types=self._token_types, dimensions=job.dimensions)
+        job, types = self._job, list(self._token_types)
+        return Request(self, self.prompt.tolist(), adapter=job.adapter, token_types=types, dimensions=job.dimensions)
 
     def advance(self, output: Output) -> Delta:
         self.finish_reason = "stop"
@@ -45,6 +49,10 @@ class Pool(Task[PoolJob]):
             texts[delta.index].finish_reason = delta.finish_reason
         self.choices, self.prompt_tokens = texts, sum(len(text.prompt) for text in texts)
 
+    def in_running_order(self) -> Sequence[EngineChoice]:
+        """By length, so that the texts of one slice need little padding."""
+        return sorted(self.choices, key=lambda text: len(text.prompt))
+
 
 TASKS = {EmbedJob: Pool, RerankJob: Pool}
 
@@ -58,8 +66,9 @@ def _read_texts(job: PoolJob, profile: TextProfile, engine: EngineInfo) -> list[
     longest = (limit + 1) * profile.vocabulary.longest_token
     texts = [profile.pooling_prefix + text for text in job.prompts]
     query = job.query and job.query[:longest]
-    encoded = profile.vocabulary.encode_all([text[:longest] for text in texts], query, limit if job.truncate else None)
-    for index, (ids, _) in enumerate(encoded):
+    encoded = profile.vocabulary.encode_all((text[:longest] for text in texts), query, limit if job.truncate else None)
+    pooled = []
+    for index, (ids, token_types) in enumerate(encoded):
         was_cut = not job.truncate and max(len(texts[index]), len(job.query or "")) > longest
         if len(ids) > limit or was_cut:
             size = f"over {longest} characters" if was_cut else f"{len(ids)} tokens"
@@ -69,4 +78,5 @@ def _read_texts(job: PoolJob, profile: TextProfile, engine: EngineInfo) -> list[
         if not ids:
             raise RequestError(Code.INVALID_REQUEST, f"{field}[{index}] is empty.", f"{field}[{index}]")
         check_embedded(ids, profile, engine, f"{field}[{index}]")
-    return [PooledText(index, job, *pair) for index, pair in enumerate(encoded)]
+        pooled.append(PooledText(index, job, ids, token_types))
+    return pooled

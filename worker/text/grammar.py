@@ -8,14 +8,19 @@ from functools import lru_cache
 from itertools import takewhile
 from typing import Any
 
+import msgspec
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, regex_to_lark
 
 from shared.errors import Code, RequestError
 from shared.jobs import Constraint, GenerateJob, Tool
 from worker.text.formats import Format
+from worker.text.grammar_trial import try_apart
 from worker.text.vocabulary import Vocabulary
 
 MAX_GRAMMAR_BYTES = 256 * 1024
+# Up to these sizes a grammar is quick and safe to compile. The time for patternProperties is cubic in their number.
+_SMALL_BYTES = 8192
+_SMALL_BYTES_WITH_PATTERNS = 1024
 # With free white space, a small model can fill its whole reply with it.
 _ON_ONE_LINE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 
@@ -23,15 +28,20 @@ _ON_ONE_LINE = {"whitespace_flexible": False, "item_separator": ", ", "key_separ
 class Grammar:
     """Where one reply stands in its grammar."""
 
-    def __init__(self, matcher: LLMatcher, ends: frozenset[int]) -> None:
-        self._matcher, self._ends = matcher, ends
+    def __init__(self, matcher: LLMatcher, ends: frozenset[int], field: str) -> None:
+        """`field` is that of the request which asked for it."""
+        self._matcher, self._ends, self._field = matcher, ends, field
 
     def copy(self) -> "Grammar":
-        return Grammar(self._matcher.deep_copy(), self._ends)
+        return Grammar(self._matcher.deep_copy(), self._ends, self._field)
 
     def advance(self, token: int) -> None:
-        if not self._matcher.consume_token(token):
-            raise ValueError(f"its constraint cannot be followed any further ({_cause(self._matcher)})")
+        if self._matcher.consume_token(token):
+            return
+        if "doesn't satisfy the grammar" in (cause := _cause(self._matcher)):  # The engine's mistake.
+            raise ValueError(f"its constraint cannot be followed any further ({cause})")
+        # Some of llguidance's limits are met only when a reply reaches that part of its grammar.
+        raise _refusal(self._field, cause)
 
     def allowed(self, after: list[int]) -> bytes:
         return self._mask_after(after, self._matcher.compute_logit_bias)
@@ -76,9 +86,13 @@ class Grammars:
             source = _Writer(own, self._special_ids(own)).write(job, is_thinking)
             if len(source) > MAX_GRAMMAR_BYTES:
                 raise ValueError(f"it takes {len(source)} bytes, over the limit of {MAX_GRAMMAR_BYTES}")
-            return self._compile(source)
         except ValueError as error:
-            raise RequestError(Code.INVALID_REQUEST, f"{field}: It cannot be enforced: {error}.", field) from None
+            raise _refusal(field, str(error)) from None
+        except RecursionError:
+            raise _refusal(field, "it is nested too deeply") from None
+        if isinstance(compiled := self._compile(source), str):
+            raise _refusal(field, compiled)
+        return Grammar(compiled, self._ends, field)
 
     def _special_ids(self, own: Format) -> dict[str, int]:
         """The format's markers that are special tokens. A grammar can match those only by id, not by their text."""
@@ -92,12 +106,34 @@ class Grammars:
             raise ValueError("llguidance cannot read this model's tokeniser")
         return self._tokenizer
 
-    def _compile_anew(self, source: str) -> Grammar:
-        matcher = LLMatcher(self._tokens(), source, log_level=0, limits=LLParserLimits(verbose_errors=False))
+    def _compile_anew(self, source: str) -> LLMatcher | str:
+        """Or why it cannot be, so that a refusal is cached too."""
+        try:
+            tokens = self._tokens()
+            if not _is_small(source):
+                try_apart(source, tokens.vocab_size)
+            matcher = LLMatcher(tokens, source, log_level=0, limits=LLParserLimits(verbose_errors=False))
+        except ValueError as error:
+            return str(error)
         matcher.compute_bitmask()  # The first mask is the slow one, and shows a grammar that matches nothing.
         if matcher.is_error():
-            raise ValueError(_cause(matcher))
-        return Grammar(matcher, self._ends)
+            return _cause(matcher)
+        # If what every reply begins with already meets a limit, a stream too can be refused with a real 400.
+        opening = matcher.deep_copy()
+        if forced := opening.compute_ff_bytes():
+            opening.try_consume_tokens(tokens.tokenize_bytes(forced))
+            opening.compute_bitmask()
+        return _cause(opening) if opening.is_error() else matcher
+
+
+def may_be_slow(job: GenerateJob) -> bool:
+    """Whether the job has a grammar that could take seconds to compile."""
+    if not (job.is_bound or any(tool.strict for tool in job.tools)):
+        return False
+    try:
+        return not _is_small(msgspec.json.encode([job.constraint, [tool.parameters for tool in job.tools]]).decode())
+    except RecursionError:
+        return False  # It is refused at once.
 
 
 def needs_grammar(job: GenerateJob, own: Format) -> bool:
@@ -178,6 +214,16 @@ def _arguments_schema(tool: Tool) -> dict[str, Any]:
     return {"type": "object"} | ({"additionalProperties": False} if is_listed else {}) | tool.parameters
 
 
+def _is_small(source: str) -> bool:
+    return len(source) <= (_SMALL_BYTES_WITH_PATTERNS if "patternProperties" in source else _SMALL_BYTES)
+
+
+def _refusal(field: str, cause: str) -> RequestError:
+    return RequestError(Code.INVALID_REQUEST, f"{field}: It cannot be enforced: {cause}.", field)
+
+
 def _cause(matcher: LLMatcher) -> str:
     first = matcher.get_error().strip().partition("\n")[0]
+    if "Current row has" in first:
+        return "it allows too many alternatives at one point, as an object of over 500 optional properties does"
     return re.sub(r"^at \d+\(\d+\): ", "", first)[:300].rstrip(".")

@@ -2,10 +2,16 @@
 
 import json
 import re
+from collections.abc import Iterable, Iterator
+from functools import cached_property
 
-from tokenizers import Tokenizer
+from tokenizers import Tokenizer, models
+
+from worker.text.framing import Frame
+from worker.text.long_texts import PIECE_LENGTH, encode_in_pieces, in_groups
 
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
+_QUICK_TO_DECODE = 4096
 
 
 def _byte_level_alphabet() -> dict[str, int]:
@@ -28,27 +34,39 @@ class Vocabulary:
         self._added_ids: dict[str, int] = {added.content: token for token, added in self._added.items()}
         self.special_ids = frozenset(token for token, added in self._added.items() if added.special)
         self.size: int = tokenizer.get_vocab_size()
-        self._truncating: dict[int, Tokenizer] = {}
         self.longest_token = max(map(len, tokenizer.get_vocab()))
         decoder = json.loads(tokenizer.decoder.__getstate__()) if tokenizer.decoder else {}
         is_byte_level = any(step.get("type") == "ByteLevel" for step in [decoder, *decoder.get("decoders", ())])
         self._alphabet = _byte_level_alphabet() if is_byte_level else {}
 
     def encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
-        # Unlike `encode`, the batch call releases the GIL.
-        return list(self._tokenizer.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids)
+        if len(text) <= PIECE_LENGTH:
+            return self._encode_whole(text, add_special_tokens)
+        # One object for each id, where the library would make one for each token.
+        ids, known = list[int](), dict[int, int]()
+        for piece in encode_in_pieces(
+            text, self._encode_whole, cuts_words=isinstance(self._tokenizer.model, models.BPE)
+        ):
+            ids += map(known.setdefault, piece, piece)
+        return self._single_frame.around(ids)[0] if add_special_tokens else ids
 
-    def encode_all(self, texts: list[str], first: str | None, cut_to: int | None) -> list[tuple[list[int], list[int]]]:
+    def encode_all(
+        self, texts: Iterable[str], first: str | None, cut_to: int | None
+    ) -> Iterator[tuple[list[int], list[int]]]:
         """The ids and token types of each text, or of each pair of `first` and a text."""
-        if cut_to and cut_to not in self._truncating:
-            copy = Tokenizer.from_str(self._tokenizer.to_str())
-            copy.enable_truncation(cut_to)
-            self._truncating[cut_to] = copy
-        tokenizer = self._truncating[cut_to] if cut_to else self._tokenizer
-        inputs = texts if first is None else [(first, text) for text in texts]
-        return [(encoding.ids, encoding.type_ids) for encoding in tokenizer.encode_batch_fast(inputs)]
+        frame = self._single_frame if first is None else self._pair_frame
+        before = [] if first is None else [self.encode(first, add_special_tokens=False)]
+        for group in in_groups(texts):
+            if len(group) == 1:
+                encoded = [self.encode(group[0], add_special_tokens=False)]
+            else:
+                encoded = [one.ids for one in self._tokenizer.encode_batch_fast(group, add_special_tokens=False)]
+            for ids in encoded:
+                yield frame.around(*before, ids, cut_to=cut_to)
 
     def decode(self, ids: list[int]) -> str:
+        if len(ids) > _QUICK_TO_DECODE:  # Unlike `decode`, the batch call releases the GIL.
+            return str(self._tokenizer.decode_batch([ids], skip_special_tokens=False)[0])
         return str(self._tokenizer.decode(ids, skip_special_tokens=False))
 
     def id_of(self, text: str) -> int | None:
@@ -68,3 +86,16 @@ class Vocabulary:
         if byte := _BYTE_TOKEN.fullmatch(name):
             return bytes.fromhex(byte[1])
         return name.replace("▁", " ").encode()
+
+    @cached_property
+    def _single_frame(self) -> Frame:
+        return Frame(self._tokenizer, is_pair=False)
+
+    @cached_property
+    def _pair_frame(self) -> Frame:
+        return Frame(self._tokenizer, is_pair=True)
+
+    def _encode_whole(self, text: str, add_special_tokens: bool = False) -> list[int]:
+        # Unlike `encode`, the batch call releases the GIL.
+        ids: list[int] = self._tokenizer.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
+        return ids
