@@ -90,12 +90,12 @@ class Worker:
 
     async def _serve(self, model: Model, asked_to_drain: asyncio.Future[Any]) -> None:
         committer = Committer(self._heartbeat, self._holdings, model.fingerprint, self._settings.flush_interval)
-        runner = Runner(model.engine, committer.post)
+        capacity = min(self._settings.max_batch, model.engine.info.capacity or self._settings.max_batch)
+        runner = Runner(model.engine, committer.post, capacity)
         self._holdings.on_drop = runner.stop
         self._tasks.append(self._engine_thread.run(runner.run))
         self._spawn(committer.keep_flushing())
         self._spawn(watchdog.watch(runner, model.engine, self._settings.hang_timeout, self._settings.threads))
-        capacity = min(self._settings.max_batch, model.engine.info.capacity or self._settings.max_batch)
         self._heartbeat.become_ready(model, capacity)
         self.has_served = True
         claimer = Claimer(self._heartbeat, self._holdings, committer, runner, model, capacity)

@@ -7,8 +7,9 @@ from dataclasses import dataclass
 from queue import SimpleQueue
 
 from shared.chunks import Delta
-from shared.errors import Failure, FatalError, brief
+from shared.errors import Failure, FatalError, RequestError, brief
 from worker.engine.protocol import Engine, Output, Request, generation_failed
+from worker.slots import Share, divide
 from worker.tasks.base import AnyTask, EngineChoice
 
 logger = logging.getLogger(__name__)
@@ -19,6 +20,7 @@ class Update:
     task: AnyTask
     delta: Delta | None = None
     error: Failure | None = None
+    # The first and the last of the whole task, on this worker. These are committed at once.
     is_first: bool = False
     is_last: bool = False
 
@@ -42,17 +44,21 @@ def prove(engine: Engine, request: Request) -> None:
 class Runner:
     """Other threads give it orders, which it carries out between steps."""
 
-    def __init__(self, engine: Engine, deliver: Callable[[list[Update]], None]) -> None:
+    def __init__(self, engine: Engine, deliver: Callable[[list[Update]], None], capacity: int) -> None:
+        """The engine is given at most `capacity` sequences, or one for each task if there are more tasks than that."""
         self._engine = engine
         self._deliver = deliver
+        self._capacity = capacity
         self._orders: SimpleQueue[Callable[[], object]] = SimpleQueue()
-        self._tasks: list[AnyTask] = []
-        self._in_engine: set[AnyTask] = set()
-        self._owners: dict[Hashable, tuple[AnyTask, EngineChoice]] = {}
+        self._shares: dict[AnyTask, Share] = {}
+        # Every choice that the engine holds.
+        self._owners: dict[Hashable, tuple[Share, EngineChoice]] = {}
         # Set aside while a job that may have killed workers runs alone.
         self._suspended: set[AnyTask] = set()
         # Part of a step that raised. Each runs alone until it has made a token.
         self._unproven: set[AnyTask] = set()
+        # False once something has happened that may change who gets the slots.
+        self._is_arranged = True
         self._steps = 0
         self._is_idle = True
 
@@ -62,7 +68,7 @@ class Runner:
         return None if self._is_idle else (self._steps, self._engine.progress)
 
     def start(self, task: AnyTask) -> None:
-        self._orders.put(lambda: self._tasks.append(task))
+        self._orders.put(lambda: self._shares.setdefault(task, Share(task)))
 
     def stop(self, task: AnyTask) -> None:
         self._orders.put(lambda: self._remove(task))
@@ -72,7 +78,7 @@ class Runner:
         done: Future[None] = Future()
 
         def suspend() -> None:
-            self._suspended.update(self._tasks)
+            self._suspended.update(self._shares)
             if done.set_running_or_notify_cancel():
                 done.set_result(None)
 
@@ -84,30 +90,65 @@ class Runner:
 
     def run(self) -> None:
         """Never returns; raises FatalError if the engine can no longer generate."""
-        self._is_idle = False
         while True:
-            while not self._orders.empty():
-                self._orders.get()()
-            self._arrange()
-            if self._in_engine:
-                self._step()
-            else:
+            self._is_idle = False
+            if not self.turn():
                 self._is_idle = True
-                self._orders.get()()
-                self._is_idle = False
+                self._obey()
+
+    def turn(self) -> bool:
+        """Carry out the orders, and run one step. False if there was nothing to run."""
+        while not self._orders.empty():
+            self._obey()
+        while not self._is_arranged:
+            self._is_arranged = True
+            self._arrange()
+        if not self._owners:
+            return False
+        self._step()
+        return True
+
+    def _obey(self) -> None:
+        self._orders.get()()
+        self._is_arranged = False
 
     def _arrange(self) -> None:
-        """Make the engine hold exactly the tasks that should run now."""
-        wanted = [task for task in self._tasks if task not in self._suspended]
-        wanted = [task for task in wanted if task in self._unproven][:1] or wanted
-        for task in self._in_engine.difference(wanted):
-            self._withdraw(task)
-        for task in wanted:
-            if task not in self._in_engine:
-                self._in_engine.add(task)
-                self._owners.update({choice: (task, choice) for choice in task.choices})
-                for request in task.requests():
-                    self._engine.add(request)
+        """Make the engine hold exactly the choices that should run now."""
+        wanted = [share for task, share in self._shares.items() if task not in self._suspended]
+        wanted = [share for share in wanted if share.task in self._unproven][:1] or wanted
+        slots = divide(self._capacity, wanted)
+        has_newcomer = any(not (share.running or share.has_output) for share in wanted)
+        for share in self._shares.values():
+            # Engines read prompts in the order of arrival. So a row of them steps back, and rejoins behind a newcomer.
+            if has_newcomer and len(share.running) > 1:
+                self._pause(share, share.prefilling[1:])
+            if len(share.running) > (count := slots.get(share, 0)):
+                self._pause(share, list(share.running)[count:])
+        self._fill(slots)
+
+    def _fill(self, slots: dict[Share, int]) -> None:
+        """Round-robin, beginning with the tasks that hold the least."""
+        short = [share for share, count in slots.items() if len(share.running) < count]
+        short.sort(key=lambda share: (share.task.job.is_background, len(share.running), share.has_output))
+        while short:
+            for share in short:
+                self._add(share)
+            short = [share for share in short if share.waiting and len(share.running) < slots[share]]
+
+    def _add(self, share: Share) -> None:
+        choice = share.waiting.popleft()
+        share.running[choice], self._owners[choice] = False, (share, choice)
+        try:
+            self._engine.add(choice.request())
+        except Exception as error:
+            self._deliver([self._fail(share.task, _failure_of(error))])
+
+    def _pause(self, share: Share, choices: list[EngineChoice]) -> None:
+        """They are the first to get a slot again, and go on from their next token."""
+        for choice in reversed(choices):
+            self._engine.pause(choice)
+            del share.running[choice], self._owners[choice]
+            share.waiting.appendleft(choice)
 
     def _step(self) -> None:
         try:
@@ -118,51 +159,72 @@ class Runner:
         else:
             self._steps += bool(outputs)
             self._deliver([self._advance(output) for output in outputs if output.id in self._owners])
+            if self._engine.is_starved:
+                self._narrow()
             return
         # Outside the handler, whose traceback holds the failed step's tensors.
         self._recover(cause)
 
     def _advance(self, output: Output) -> Update:
-        task, choice = self._owners[output.id]
+        share, choice = self._owners[output.id]
+        task = share.task
         if output.error:
             return self._fail(task, output.error)
-        self._unproven.discard(task)
-        is_first = not choice.ids
+        if task in self._unproven:
+            self._unproven.remove(task)
+            self._is_arranged = False
         try:
             delta = choice.advance(output)
         except Exception as error:
-            return self._fail(task, generation_failed(brief(error)))
+            return self._fail(task, _failure_of(error))
+        is_first, share.has_output, share.running[choice] = not share.has_output, True, True
         if delta.finish_reason:
             self._engine.abort(choice)
-        if is_last := bool(delta.finish_reason) and not task.num_unfinished:
+            del share.running[choice], self._owners[choice]
+            share.limit += 1
+            self._is_arranged = False
+        if is_last := not share.num_unfinished:
             self._remove(task)
         return Update(task, delta, is_first=is_first, is_last=is_last)
 
+    def _narrow(self) -> None:
+        """The engine is short of memory, so the widest task gives some up. Left alone, the engine would make its
+        newest sequence wait, whoever's that is. The limit rises again by one with each choice or task that ends."""
+        if wide := [share for share in self._shares.values() if len(share.running) > 1]:
+            share = max(wide, key=lambda share: (share.task.job.is_background, len(share.running)))
+            share.limit = len(share.running) - max(len(share.prefilling) - 1, 1)
+            self._is_arranged = False
+
     def _recover(self, cause: str) -> None:
-        involved = list(self._in_engine)
-        for task in involved:
-            self._withdraw(task)
+        involved = [share for share in self._shares.values() if share.running]
+        for share in involved:
+            self._pause(share, list(share.running))
+        self._is_arranged = False
         if len(involved) > 1:
             logger.warning("A step failed (%s); its %d jobs are retried one at a time.", cause, len(involved))
-            self._unproven.update(involved)
+            self._unproven.update(share.task for share in involved)
         else:
             # If the engine is what broke, this raises, and the job goes to another worker.
             prove(self._engine, Request("proof", [0]))
-            self._deliver([self._fail(involved[0], generation_failed(cause))])
+            self._deliver([self._fail(involved[0].task, generation_failed(cause))])
 
     def _fail(self, task: AnyTask, error: Failure) -> Update:
         self._remove(task)
         return Update(task, error=error, is_last=True)
 
     def _remove(self, task: AnyTask) -> None:
-        if task in self._tasks:
-            self._tasks.remove(task)
-        self._withdraw(task)
-        self._suspended.discard(task)
-        self._unproven.discard(task)
-
-    def _withdraw(self, task: AnyTask) -> None:
-        self._in_engine.discard(task)
-        for choice in task.choices:
+        if not (share := self._shares.pop(task, None)):
+            return
+        for choice in (*share.running, *share.waiting):  # The engine may remember one that was paused.
             self._engine.abort(choice)
             self._owners.pop(choice, None)
+        share.waiting.clear()
+        for other in self._shares.values():
+            other.limit += 1
+        self._suspended.discard(task)
+        self._unproven.discard(task)
+        self._is_arranged = False
+
+
+def _failure_of(error: Exception) -> Failure:
+    return error.failure if isinstance(error, RequestError) else generation_failed(brief(error))

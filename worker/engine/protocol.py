@@ -98,6 +98,8 @@ class Request:
     max_tokens: int | None = None
     # False if neither the client nor the model asked for `seed`, so that any random draws will do.
     is_seeded: bool = True
+    # Other requests will come with this very list as their prompt, and the same images, adapter and scoring.
+    shares_prompt: bool = False
 
 
 @dataclass(frozen=True)
@@ -143,7 +145,7 @@ class EngineInfo:
 
 
 class Engine(Protocol):
-    """`add`, `abort` and `step` are called from one thread; the rest may be called from any."""
+    """`add`, `abort`, `pause` and `step` are called from one thread; the rest may be called from any."""
 
     info: EngineInfo
 
@@ -151,6 +153,10 @@ class Engine(Protocol):
 
     def abort(self, request_id: Hashable) -> None:
         """Forget a request, if it is still known."""
+
+    def pause(self, request_id: Hashable) -> None:
+        """Free what a request holds. The caller will add it again with its output so far, or else abort it."""
+        self.abort(request_id)
 
     def step(self) -> list[Output]:
         """Advance. If this raises, the caller aborts every request and adds again those that it still wants."""

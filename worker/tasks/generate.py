@@ -11,7 +11,7 @@ from worker.model import Model
 from worker.tasks.base import Task
 from worker.text.choice import Choice, sampling_of
 from worker.text.formats import HERMES, Format
-from worker.text.grammar import needs_grammar
+from worker.text.grammar import may_be_slow, needs_grammar
 from worker.text.parsing import DeclaredParser, Parser
 from worker.text.profile import Chat, TextProfile
 from worker.text.prompts import check_embedded, read_prompts
@@ -36,6 +36,10 @@ class Generate(Task[GenerateJob]):
     @property
     def is_quick_to_admit(self) -> bool:
         return not (self.job.images or self.job.tools or self.job.constraint or self.model.text.vocabulary.is_remote)
+
+    @property
+    def is_slow_to_admit(self) -> bool:
+        return may_be_slow(self.job)
 
     def admit(self, committed: list[Delta]) -> None:
         context = self.model.engine.info.context_length
@@ -72,17 +76,19 @@ def _make_choices(job: GenerateJob, profile: TextProfile, engine: EngineInfo) ->
         assert profile.grammars
         grammar = profile.grammars.for_job(job, own, is_thinking=is_thinking)
 
-    def parser() -> Parser | DeclaredParser | None:
-        if job.messages and profile.declared_parser and not is_constrained:
-            return DeclaredParser(job, profile.declared_parser, profile.vocabulary.decode(prompts[0].ids))
+    declared = profile.declared_parser if job.messages and not is_constrained else None
+    prompt_text = profile.vocabulary.decode(prompts[0].ids) if declared else ""
+
+    def new_parser() -> Parser | DeclaredParser | None:
+        if declared:
+            return DeclaredParser(job, declared, prompt_text)
         return Parser(job, own, is_thinking=is_thinking) if job.tools or own.thought else None
 
     choices = [
-        Choice(
-            index, job, prompts[index // job.n], profile, engine.context_length, parser(), grammar and grammar.copy()
-        )
+        Choice(index, job, prompts[index // job.n], profile, engine.context_length, new_parser, grammar)
         for index in range(job.num_choices)
     ]
+    choices[0].prepare()  # Here, so that a job with one choice costs the engine's thread nothing.
     num_scored = sum(choice.limit + len(choice.prompt) * job.echo for choice in choices)
     if job.logprobs is not None and (asked_for := num_scored * (job.logprobs + 1)) > MAX_LOGPROBS:
         message = f"The reply could hold {asked_for} log-probabilities, over the limit of {MAX_LOGPROBS}."

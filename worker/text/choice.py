@@ -1,6 +1,7 @@
 """One reply to one prompt: takes tokens, gives text, and decides when it has ended."""
 
 import dataclasses
+from collections.abc import Callable
 
 import msgspec
 
@@ -29,31 +30,43 @@ class Choice:
         prompt: Prompt,
         profile: TextProfile,
         context_length: int,
-        parser: Parser | DeclaredParser | None,
+        new_parser: Callable[[], Parser | DeclaredParser | None],
         grammar: Grammar | None,
     ) -> None:
+        """`grammar` is at its start, and is shared with the job's other choices."""
         self.index = index
         self.prompt, self._images = prompt
         self.ids: list[int] = []
         self.finish_reason: FinishReason | None = None
-        self._job, self._profile, self._parser, self._grammar = job, profile, parser, grammar
-        self._vocabulary = vocabulary = profile.vocabulary
+        self._job, self._profile, self._vocabulary = job, profile, profile.vocabulary
         room, asked = context_length - len(self.prompt), profile.max_tokens_of(job)
         self.limit = room if asked is None else min(asked, room)
+        self._new_parser, self._shared_grammar = new_parser, grammar
+        self._parser: Parser | DeclaredParser | None = None
+        self._grammar: Grammar | None = None
+        self._is_prepared = False
+        self._offset = 0
 
+    def prepare(self) -> None:
+        """Make what it needs in order to run. That can be large, so a choice that waits for a slot goes without."""
+        if self._is_prepared:
+            return
+        job, profile, vocabulary = self._job, self._profile, self._vocabulary
+        self._parser, self._grammar = self._new_parser(), self._shared_grammar and self._shared_grammar.copy()
         # The model's own stop words would cut a constrained reply short of its grammar.
         stops = job.stop + ([] if job.is_bound else profile.stops + (profile.chat_stops if job.messages else []))
         self._stops = profile.stop_filter(job, stops)
         # A special token is never in the text, so one that is given as a stop string is matched by its id.
         self._stop_ids = {token: stop for stop in stops if (token := vocabulary.id_of(stop)) in vocabulary.special_ids}
         self._end_ids = {*(() if job.ignore_eos else profile.eos_ids), *job.stop_token_ids, *self._stop_ids}
-        markers = parser.markers if parser else ()
+        markers = self._parser.markers if self._parser else ()
         kept = vocabulary.special_ids if markers is None else frozenset(map(vocabulary.id_of, markers))
         continues = profile.continues_prompt and (job.is_continued or not job.messages)
         self._detokenizer = Detokenizer(vocabulary, self.prompt if continues else (), keep=kept)
-        self._offset = 0
+        self._is_prepared = True
 
     def request(self) -> Request:
+        self.prepare()
         job, profile = self._job, self._profile
         return Request(
             id=self,
@@ -69,17 +82,21 @@ class Choice:
             constraint=self._grammar,
             max_tokens=self.limit,
             is_seeded=job.is_seeded or profile.default_seed is not None,
+            shares_prompt=job.n > 1,
         )
 
     def replay(self, committed: Delta) -> None:
         """Reach the state of the worker that committed this, including any text that it was holding back."""
-        if self._job.echo:
-            self._echo(Delta(self.index), [])
-        for token in () if committed.finish_reason else committed.ids:
-            self._push(token, Delta(self.index))
+        if not committed.finish_reason:
+            self.prepare()
+            if self._job.echo:
+                self._echo(Delta(self.index), [])
+            for token in committed.ids:
+                self._push(token, Delta(self.index))
         self.finish_reason = committed.finish_reason
 
     def advance(self, output: Output) -> Delta:
+        self.prepare()
         delta = Delta(self.index)
         if not self.ids:
             delta.cached_tokens = output.cached_tokens
@@ -95,6 +112,8 @@ class Choice:
                 delta.scores.append(self._score(token, output.scores[position], self._offset))
             self._push(token, delta)
         delta.finish_reason = self.finish_reason
+        if self.finish_reason:
+            self._parser = self._grammar = None
         return delta
 
     def _push(self, token: int, delta: Delta) -> None:

@@ -8,6 +8,7 @@ from collections.abc import Hashable
 from concurrent.futures import Future
 from contextlib import suppress
 from queue import Empty, SimpleQueue
+from typing import NamedTuple
 
 import httpx
 
@@ -24,6 +25,14 @@ logger = logging.getLogger(__name__)
 # A request that fails this often with no token between, on a server that works, is itself the cause.
 _ATTEMPTS = 3
 _STEP_SECONDS = 0.005
+
+
+class _Sent(NamedTuple):
+    """How a request was last put to the server."""
+
+    # How long its output was.
+    start: int
+    is_pick: bool
 
 
 class ExternalEngine(Engine):
@@ -44,6 +53,9 @@ class ExternalEngine(Engine):
         # Each with the request that it is for, since one that was aborted may have been added again.
         self._arrivals: SimpleQueue[tuple[Request, Output | None]] = SimpleQueue()
         self._requests: dict[Hashable, Request] = {}
+        self._sent: dict[Hashable, _Sent] = {}
+        # Paused requests that must be put to the server in the same way again, or their text would change.
+        self._paused: dict[Hashable, _Sent] = {}
         self._loop = asyncio.new_event_loop()
         threading.Thread(target=self._loop.run_forever, name="external", daemon=True).start()
         self._watching = asyncio.run_coroutine_threadsafe(self._health.watch(), self._loop)
@@ -64,9 +76,21 @@ class ExternalEngine(Engine):
     def abort(self, request_id: Hashable) -> None:
         self._requests.pop(request_id, None)
         self._unsent.pop(request_id, None)
+        self._sent.pop(request_id, None)
+        self._paused.pop(request_id, None)
         self._health.has_work = bool(self._requests)
         if stream := self._streams.pop(request_id, None):
             stream.cancel()  # Closing the connection is what stops the server.
+
+    def pause(self, request_id: Hashable) -> None:
+        request, sent = self._requests[request_id], self._sent.get(request_id)
+        if request_id in self._unsent:
+            sent = self._paused.get(request_id) or _Sent(len(request.output), self._unsent[request_id])
+        elif sent and sent.is_pick and sent.start < len(request.output):
+            sent = None  # It has its token.
+        self.abort(request_id)
+        if sent and _depends_on_start(request):
+            self._paused[request_id] = sent
 
     def step(self) -> list[Output]:
         for request_id, was_forbidden in self._unsent.items():
@@ -80,13 +104,18 @@ class ExternalEngine(Engine):
         self._server.close()
 
     def _send(self, request: Request, was_forbidden: bool) -> None:
+        start, is_pick = self._paused.pop(request.id, (len(request.output), was_forbidden))
         try:
-            constraint = request.constraint if was_forbidden or not self._server.can_continue(request.output) else None
+            constraint = (
+                request.constraint if is_pick or not self._server.can_continue(request.output[:start]) else None
+            )
             allowed = constraint.allowed([]) if constraint else None
         except Exception as error:
             self._arrivals.put((request, Output(request.id, [], error=generation_failed(brief(error)))))
         else:
-            self._streams[request.id] = asyncio.run_coroutine_threadsafe(self._stream(request, allowed), self._loop)
+            self._sent[request.id] = _Sent(start, allowed is not None)
+            stream = self._stream(request, allowed, start)
+            self._streams[request.id] = asyncio.run_coroutine_threadsafe(stream, self._loop)
 
     def _gather(self) -> list[Output]:
         outputs: dict[Hashable, Output] = {}
@@ -119,10 +148,10 @@ class ExternalEngine(Engine):
             del output.tokens[count:]
         return output
 
-    async def _stream(self, request: Request, allowed: bytes | None) -> None:
+    async def _stream(self, request: Request, allowed: bytes | None, start: int) -> None:
         """Ask until the server gives tokens, or it is clear that this request never gets any."""
         failures, waited, pauses = 0, 0.0, back_off()
-        while error := await self._attempt(request, allowed):
+        while error := await self._attempt(request, allowed, start):
             if isinstance(error, StatusError) and error.is_overload and waited < LONGEST_SILENCE:
                 waited += (pause := next(pauses))
                 await asyncio.sleep(pause)
@@ -140,7 +169,7 @@ class ExternalEngine(Engine):
                 return
         self._arrivals.put((request, None))
 
-    async def _attempt(self, request: Request, allowed: bytes | None) -> Exception | None:
+    async def _attempt(self, request: Request, allowed: bytes | None, start: int) -> Exception | None:
         """Gives the error only if it came before any token. After one, the next step asks for the rest anyway."""
         has_tokens = False
         try:
@@ -150,8 +179,15 @@ class ExternalEngine(Engine):
                     raise RuntimeError("it drew a token that the constraint forbids")
                 self._arrive(request, picked)
                 return None
-            async for output in self._server.generate(self._http, request):
+            # After a pause, the server draws again the tokens from `start` that the caller already has.
+            known = request.output[start:]
+            asked = dataclasses.replace(request, output=request.output[:start]) if known else request
+            async for output in self._server.generate(self._http, asked):
                 has_tokens = True
+                if count := min(len(known), len(output.tokens)):
+                    if output.tokens[:count] != known[:count]:
+                        break  # The server does not repeat itself, so the next step asks it to continue instead.
+                    del known[:count], output.tokens[:count], output.scores[:count]
                 self._arrive(request, output)
         except Exception as error:
             if not has_tokens:
@@ -162,3 +198,10 @@ class ExternalEngine(Engine):
     def _arrive(self, request: Request, output: Output) -> None:
         self._health.note_token()
         self._arrivals.put((request, output))
+
+
+def _depends_on_start(request: Request) -> bool:
+    """Whether a reply that should be repeatable would differ as a continuation, which gets another seed, and whose
+    penalties do not count the tokens before it."""
+    sampling = request.sampling
+    return bool(sampling.frequency_penalty or sampling.presence_penalty) if sampling.is_greedy else request.is_seeded
