@@ -9,15 +9,15 @@ import transformers
 
 from shared.errors import FatalError
 from worker.engine.batching.build import load_batching
-from worker.engine.batching.sizing import context_limit
+from worker.engine.batching.sizing import context_limit, spare_gpu_memory
 from worker.engine.bridge.lora import Adapters
 from worker.engine.fallbacks import Fallbacks
 from worker.engine.files import Checkpoint, read_json
 from worker.engine.options import EngineOptions
 from worker.engine.pooling.build import load_pooling
 from worker.engine.protocol import Engine, EngineInfo, Report, UnsupportedError
-from worker.engine.stock import StockEngine
-from worker.loading.placement import Placement, place, release_memory
+from worker.engine.stock.engine import Budget, StockEngine
+from worker.loading.placement import Placement, free_memory, place, release_memory
 from worker.loading.weights import Weights, is_multimodal, read_config
 
 logger = logging.getLogger(__name__)
@@ -102,7 +102,20 @@ def _load_stock(
     vocab_size = config.get_text_config(decoder=True).vocab_size
     info = EngineInfo("stock", "eager", *placement.labels, context_length, vocab_size, lacks=lacks)
     engine = StockEngine(info, model, Adapters(model, options.adapters), decoder_start)
-    if not engine.can_interleave(sample[: max(context_length - 2, 2)]):
+    sample = sample[: max(context_length - 2, 2)]
+    if not engine.can_interleave(sample):
         logger.info("This model keeps its state in its layers, so it runs one sequence at a time.")
         engine.info = dataclasses.replace(info, capacity=1)
+        return engine
+    engine.forks_prompts = engine.can_fork(sample)
+    if options.kv_cache_tokens:
+        engine.budget = Budget(options.kv_cache_tokens)
+    else:
+        engine.budget = Budget(_memory_for_caches(placement.device, options), *engine.measure(sample))
     return engine
+
+
+def _memory_for_caches(device: torch.device, options: EngineOptions) -> float:
+    if device.type == "cuda":  # The other half is for reading a prompt, which this engine does in one pass.
+        return spare_gpu_memory(device, options) / 2
+    return free_memory(device) * options.cpu_memory_utilization

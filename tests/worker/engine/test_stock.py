@@ -1,6 +1,7 @@
 """Models that the batching engine cannot run still give transformers' answers, with our sampler."""
 
 import json
+from functools import wraps
 
 import pytest
 import torch
@@ -10,8 +11,10 @@ from bench.harness.checkpoints import write_tiny
 from bench.harness.workers import Quirks
 from shared.jobs import Sampling
 from tests.client import Stream, outcome, post, story
-from tests.worker.engine.support import engine_for, generate, random_prompts, reference_model, reference_tokens
+from tests.worker.engine.support import engine_for, generate, random_prompts, reference_model, reference_tokens, run
 from tests.worker.support import job_of, load, run_jobs
+from worker.engine import protocol
+from worker.engine.stock import decoding
 from worker.loading.checkpoint import locate
 
 LINEAR = {
@@ -38,6 +41,39 @@ def test_greedy_output_equals_transformers_side_by_side_and_after_a_takeover(tmp
     expected = [reference_tokens(model, prompt, 12) for prompt in prompts]
     assert generate(engine, prompts, 12) == expected
     assert generate(engine, prompts[:1], 7, output=expected[0][:5]) == [expected[0][5:]]
+    assert engine.forks_prompts == (engine.info.capacity is None)
+    assert generate(engine, prompts[:1] * 3, 12, shares_prompt=True) == expected[:1] * 3
+
+
+def test_the_choices_of_a_prompt_read_it_once_and_draw_and_score_as_if_each_had(tiny, monkeypatch):
+    engine, [prompt] = engine_for(tiny, engine="stock"), random_prompts(30)
+    reads, prefill = [], decoding._prefill
+
+    def choices(shares_prompt):
+        options = {"sampling": protocol.Sampling(), "logprobs": 1, "score_prompt": True, "shares_prompt": shares_prompt}
+        return run(engine, [protocol.Request(number, prompt, seed=(0, number), **options) for number in range(6)], 5)
+
+    expected = choices(shares_prompt=False)
+    monkeypatch.setattr(decoding, "_prefill", wraps(prefill)(lambda *a, **k: reads.append(1) or prefill(*a, **k)))
+    assert (choices(shares_prompt=True), len(reads)) == (expected, 1)
+
+
+def test_caches_stay_within_the_budget_and_preemption_changes_no_reply(tiny, monkeypatch):
+    monkeypatch.setattr("worker.engine.build.free_memory", lambda _: 150_000)
+    engine, prompts = engine_for(tiny, engine="stock", kv_cache_tokens=None), random_prompts(20, 25, 30, 10, 15, 20)
+    step, sizes = engine.step, []
+
+    def measured_step():
+        outputs = step()
+        sizes.append((sum(one.num_bytes for one in engine._decodings.values()), engine.is_starved))
+        return outputs
+
+    monkeypatch.setattr(engine, "step", measured_step)
+    model = reference_model(tiny)
+    assert generate(engine, prompts, 25) == [reference_tokens(model, prompt, 25) for prompt in prompts]
+    assert 50_000 < max(size for size, _ in sizes) <= 0.4 * 150_000
+    assert any(is_starved for _, is_starved in sizes)
+    assert not engine.is_starved
 
 
 def test_both_engines_draw_and_score_alike(tiny):
@@ -85,4 +121,7 @@ def test_a_forced_first_token_counts_though_only_an_old_config_gives_it(tmp_path
             ids.append(
                 int(model.eval()(torch.tensor([prompt]), decoder_input_ids=torch.tensor([ids])).logits[0, -1].argmax())
             )
-    assert generate(engine_for(tmp_path), [prompt], 6) == [ids[2:]]
+    engine = engine_for(tmp_path)
+    assert generate(engine, [prompt], 6) == [ids[2:]]
+    assert engine.forks_prompts
+    assert generate(engine, [prompt] * 2, 6, shares_prompt=True) == [ids[2:]] * 2

@@ -63,7 +63,7 @@ def size_pool(
         num_pages = -(-options.kv_cache_tokens // page_size)
     elif device.type == "cuda":
         _run_largest_steps(model, graphs, options, context_length)
-        num_pages = min(_spare_memory(gpu, options) // (share * page_size) for gpu, share in shares.items())
+        num_pages = min(spare_gpu_memory(gpu, options) // (share * page_size) for gpu, share in shares.items())
     else:
         affordable = int(free_memory(device) * options.cpu_memory_utilization) // (token_bytes * page_size)
         num_pages = min(affordable, options.max_batch * -(-context_length // page_size))
@@ -103,7 +103,7 @@ def spare_memory(free: int, total: int, ours: int, utilization: float) -> int:
     return int(min(total * utilization - ours, free - headroom))
 
 
-def _spare_memory(device: torch.device, options: EngineOptions) -> int:
+def spare_gpu_memory(device: torch.device, options: EngineOptions) -> int:
     torch.cuda.synchronize(device)
     ours = torch.cuda.memory_reserved(device)
     return spare_memory(*torch.cuda.mem_get_info(device), ours, options.gpu_memory_utilization)

@@ -1,0 +1,1 @@
+"""The stock engine, for any model that transformers can generate with."""
