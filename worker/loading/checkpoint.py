@@ -3,7 +3,8 @@
 import hashlib
 import re
 import zipfile
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from functools import partial
 from pathlib import Path
 
 from safetensors import SafetensorError, safe_open
@@ -21,7 +22,14 @@ _GGML_SIGNATURES = (b"lmgg", b"fmgg", b"tjgg")
 
 def locate(source: str, report: Report, settings: PullSettings | None = None, *, with_weights: bool = True) -> Path:
     """A checkpoint's folder or a GGUF file, downloaded first if `source` is a hub id."""
-    path = _find(source, report, settings, with_weights)
+    return _find(source, report, settings, partial(_check_model, source, with_weights), with_weights)
+
+
+def locate_adapter(source: str, report: Report) -> Path:
+    return _find(source, report, None, partial(_check_adapter, source), with_weights=True)
+
+
+def _check_model(source: str, with_weights: bool, path: Path) -> None:
     if path.is_file():
         _check_gguf(path)
     elif not (path / "config.json").exists():
@@ -33,15 +41,12 @@ def locate(source: str, report: Report, settings: PullSettings | None = None, *,
         if not (shards := weight_files(path)):
             raise FatalError(f"{source} has no weights: neither *.safetensors nor pytorch_model*.bin.")
         _check_whole(shards)
-    return path
 
 
-def locate_adapter(source: str, report: Report) -> Path:
-    folder = _find(source, report, None, with_weights=True)
+def _check_adapter(source: str, folder: Path) -> None:
     if not adapter_weights(folder) or read_json(folder / "adapter_config.json").get("peft_type") != "LORA":
         raise FatalError(f"{source} is not a LoRA adapter as PEFT saves it, with its config and its weights.")
     _check_whole(adapter_weights(folder))
-    return folder
 
 
 def gguf_shards(first: Path) -> list[Path]:
@@ -62,16 +67,24 @@ def fingerprint(paths: Iterable[Path], variant: object, *, with_weights: bool) -
     return hashlib.sha256(repr((digests, variant)).encode()).hexdigest()[:16]
 
 
-def _find(source: str, report: Report, settings: PullSettings | None, with_weights: bool) -> Path:
+def _find(
+    source: str, report: Report, settings: PullSettings | None, check: Callable[[Path], None], with_weights: bool
+) -> Path:
     path = Path(source).expanduser()
-    if not path.exists():
-        names_a_file = path.suffix in (".gguf", ".bin")
-        if not (parts := HUB_ID.fullmatch(source)) or (names_a_file and not parts["file"]):
-            raise FatalError(f"There is no {'file' if names_a_file else 'folder'} {source}.")
-        path = download(source, settings or PullSettings.model_construct(), report, with_weights=with_weights)
-        if not path.exists():
+    if path.exists():
+        check(path)
+        return path
+    names_a_file = path.suffix in (".gguf", ".bin")
+    if not (parts := HUB_ID.fullmatch(source)) or (names_a_file and not parts["file"]):
+        raise FatalError(f"There is no {'file' if names_a_file else 'folder'} {source}.")
+
+    def check_fetched(fetched: Path) -> None:
+        if not fetched.exists():
             raise FatalError(f"{parts['repo']} has no file {parts['file']}.")
-    return path
+        check(fetched)
+
+    settings = settings or PullSettings.model_construct()
+    return download(source, settings, report, check_fetched, with_weights=with_weights)
 
 
 def _check_gguf(file: Path) -> None:

@@ -1,14 +1,15 @@
 """Downloads from the Hugging Face hub."""
 
+import logging
 import os
 import re
-import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from huggingface_hub import errors, list_repo_files, logging, snapshot_download
+from huggingface_hub import constants, errors, list_repo_files, repo_info, snapshot_download
+from huggingface_hub import logging as hub_logging
 from huggingface_hub.utils import httpx  # type: ignore[attr-defined]  # It is exported lazily.
 from huggingface_hub.utils.tqdm import tqdm
 
@@ -16,61 +17,102 @@ from shared.errors import FatalError, brief
 from shared.settings import PullSettings
 from worker.engine.files import WEIGHT_PATTERNS, weight_files
 from worker.engine.protocol import Report
+from worker.loading.hub_progress import unless_stalled
+from worker.loading.hub_refs import Refs
+
+logger = logging.getLogger(__name__)
 
 # OWNER/NAME, OWNER/NAME:QUANTISATION or OWNER/NAME/FILE.gguf
 HUB_ID = re.compile(r"(?P<repo>\w[\w.-]*(/[\w.-]+)?)(:(?P<tag>[\w.-]+)|/(?P<file>[\w./+-]+\.gguf))?")
 SHARD_NUMBER = re.compile(r"-\d{5}-of-(\d{5})\.gguf$")
 
 _DESCRIPTIONS = ["*.json", "*.jinja", "*.txt", "*.model", "*.tiktoken"]
-_REPORT_EVERY = 5.0
 _USUAL_QUANTISATION = "Q4_K_M"
+# The seconds for which the hub may make no progress. A mirror can be silent for minutes while it fetches a file.
+PATIENCE = 600.0
+PATIENCE_WITH_CACHE = 10.0
 
 
-def download(source: str, settings: PullSettings, report: Report, *, with_weights: bool) -> Path:
-    """A checkpoint's folder, or a GGUF file."""
+class _Wanted(NamedTuple):
+    repo: str
+    tag: str | None
+    file: str | None
+    with_weights: bool
+    with_code: bool
+
+
+def download(
+    source: str, settings: PullSettings, report: Report, check: Callable[[Path], None], *, with_weights: bool
+) -> Path:
+    """A checkpoint's folder, or a GGUF file. `check` raises FatalError for one that is not whole."""
     if "HF_HUB_VERBOSITY" not in os.environ:
-        logging.set_verbosity_error()
+        hub_logging.set_verbosity_error()
     parts = HUB_ID.fullmatch(source)
     assert parts
-    repo = parts["repo"]
+    wanted = _Wanted(parts["repo"], parts["tag"], parts["file"], with_weights, settings.trust_remote_code)
+    repo, revision = wanted.repo, settings.revision
+    report("looking for the model")
+    with _explained(repo, revision):
+        refs = Refs(repo, revision)
+        cached = _find_cached(wanted, refs, check)
+    if cached and constants.HF_HUB_OFFLINE:
+        return cached
 
-    class Progress(tqdm):
-        """A bar that draws nothing. Of the several that a download makes, the one for bytes written reports."""
+    def fetch_newest(bar: type[tqdm]) -> Path:
+        if cached and not refs.is_pinned:
+            repo_info(repo, revision=revision)  # The download would fall back to the cache without saying so.
+        path = _fetch(wanted, revision, tqdm_class=bar)
+        check(path)
+        refs.remember(path)
+        return path
 
-        def __init__(self, *arguments: Any, **options: Any) -> None:
-            super().__init__(*arguments, **options | {"disable": True})  # type: ignore[no-untyped-call]
-            self._counts_bytes, self._reported_at = options.get("desc", "").startswith("Reconstructing"), 0.0
+    try:
+        with _explained(repo, revision):
+            return unless_stalled(fetch_newest, PATIENCE_WITH_CACHE if cached else PATIENCE, report)
+    except FatalError as error:
+        if not cached:
+            raise
+        cause = brief(error.__cause__ or error)
+        logger.warning("Using %s from the cache, as it cannot be updated from the hub: %s.", cached, cause)
+        return cached
 
-        def update(self, n: float | None = 1) -> None:
-            self.n += n or 0
-            is_due = time.monotonic() - self._reported_at > _REPORT_EVERY
-            if is_due and self._counts_bytes and self.total and self.total > 2**24:
-                self._reported_at = time.monotonic()
-                report(f"downloading, {self.n / self.total:.0%} of {self.total / 1e6:.0f} MB")
+
+def _find_cached(wanted: _Wanted, refs: Refs, check: Callable[[Path], None]) -> Path | None:
+    for commit in refs.commits():
+        with suppress(FatalError, OSError):
+            path = _fetch(wanted, commit, local_files_only=True)
+            check(path)
+            refs.remember(path)
+            return path
+    return None
+
+
+def _fetch(wanted: _Wanted, revision: str | None, **options: Any) -> Path:
+    repo = wanted.repo
 
     def fetch(patterns: list[str], ignored: list[str]) -> Path:
-        options: dict[str, Any] = {"allow_patterns": patterns, "ignore_patterns": ignored, "tqdm_class": Progress}
+        given: dict[str, Any] = options | {"revision": revision, "allow_patterns": patterns, "ignore_patterns": ignored}
         try:
-            return Path(snapshot_download(repo, revision=settings.revision, **options))
+            return Path(snapshot_download(repo, **given))
         except httpx.ProxyError:  # On every other network failure, the hub's client falls back to its cache itself.
             with suppress(errors.LocalEntryNotFoundError):
-                return Path(snapshot_download(repo, revision=settings.revision, local_files_only=True, **options))
+                given["local_files_only"] = True
+                return Path(snapshot_download(repo, **given))
             raise
 
-    report("looking for the model")
-    with _explained(repo, settings.revision):
-        if not (parts["tag"] or parts["file"]):
-            descriptions = _DESCRIPTIONS + ["*.py"] * settings.trust_remote_code
-            for weights in WEIGHT_PATTERNS:
-                wanted = [weights, weights.replace("pytorch", "adapter"), f"*/{weights}"] if with_weights else []
-                folder = fetch(descriptions + wanted, _other_formats(descriptions + wanted))
-                if weight_files(folder) or not with_weights:
-                    return folder
-        names = [name for name in _file_names(repo, settings.revision) if name.endswith(".gguf")]
-        if not (names or parts["tag"] or parts["file"]):
-            return folder
-        name = parts["file"] or _choose_gguf(repo, names, parts["tag"])
-        return fetch([SHARD_NUMBER.sub("-*.gguf", name)], []) / name
+    if not (wanted.tag or wanted.file):
+        descriptions = _DESCRIPTIONS + ["*.py"] * wanted.with_code
+        for weights in WEIGHT_PATTERNS:
+            files = [weights, weights.replace("pytorch", "adapter"), f"*/{weights}"] if wanted.with_weights else []
+            folder = fetch(descriptions + files, _other_formats(descriptions + files))
+            if weight_files(folder) or not wanted.with_weights:
+                return folder
+    listed = _cached_names(repo, revision) if options.get("local_files_only") else _file_names(repo, revision)
+    names = [name for name in listed if name.endswith(".gguf")]
+    if not (names or wanted.tag or wanted.file):
+        return folder
+    name = wanted.file or _choose_gguf(repo, names, wanted.tag)
+    return fetch([SHARD_NUMBER.sub("-*.gguf", name)], []) / name
 
 
 def _other_formats(patterns: list[str]) -> list[str]:
@@ -84,9 +126,13 @@ def _file_names(repo: str, revision: str | None) -> list[str]:
         return list_repo_files(repo, revision=revision)
     except Exception:
         with suppress(errors.LocalEntryNotFoundError):  # Without the hub, what has been pulled will do.
-            folder = Path(snapshot_download(repo, revision=revision, local_files_only=True, allow_patterns=[]))
-            return [str(file.relative_to(folder)) for file in folder.rglob("*")]
+            return _cached_names(repo, revision)
         raise
+
+
+def _cached_names(repo: str, revision: str | None) -> list[str]:
+    folder = Path(snapshot_download(repo, revision=revision, local_files_only=True, allow_patterns=[]))
+    return [str(file.relative_to(folder)) for file in folder.rglob("*")]
 
 
 def _choose_gguf(repo: str, names: list[str], tag: str | None) -> str:
