@@ -19,11 +19,13 @@ spec:
       containers:
         - name: worker
           image: baton-worker
-          args: [worker, smol, --models-dir=/models, --drain-timeout=120, --log-format=json]
+          # Keep --threads equal to the CPU request. With no CPU limit, it would start one for each core of the node.
+          args: [worker, smol, --models-dir=/models, --threads=2, --drain-timeout=120, --log-format=json]
           env:
             - name: BATON_REDIS_URL
               valueFrom:
                 secretKeyRef: {name: baton, key: redis-url}
+            - {name: RAYON_NUM_THREADS, value: "2"}  # The tokeniser's.
           # It needs no liveness probe: a worker that hangs ends itself, and one that has lost Redis must not be ended.
           readinessProbe:
             exec:

@@ -1,5 +1,6 @@
 """The Kubernetes manifests fit their schemas, and Baton."""
 
+import re
 from pathlib import Path
 
 import kubernetes_validate
@@ -31,6 +32,13 @@ def test_each_command_is_batons_and_has_time_to_drain():
         given = vars(parse(command, words))
         needed = float(given.get("drain_timeout") or given.get("shutdown_grace") or 0)
         assert pod.get("terminationGracePeriodSeconds", 30) > needed
+
+
+def test_a_worker_keeps_to_the_cores_that_it_asks_for_and_to_one_commit_of_its_model():
+    [container] = yaml.safe_load((DEPLOY / "worker.yaml").read_text())["spec"]["template"]["spec"]["containers"]
+    assert f"--threads={container['resources']['requests']['cpu']}" in container["args"]
+    for model in read_models_dir(DEPLOY / "models"):
+        assert re.fullmatch("[0-9a-f]{40}", model.worker["revision"])
 
 
 def test_composes_gpu_worker_insists_on_its_gpu_and_its_image_can_quantise():
