@@ -101,12 +101,12 @@ class Worker:
         await self._check_names([self._heartbeat.queue.model, *model.aliases, *model.adapters], info.task)
         claimant = Claimant(self._heartbeat.id, model.fingerprint, model.adapters, model.tasks, info.context_length)
         committer = Committer(self._heartbeat, self._holdings, claimant, self._settings.flush_interval)
-        runner = Runner(model.engine, committer.post)
+        self._holdings.capacity = min(self._settings.max_batch, info.capacity or self._settings.max_batch)
+        runner = Runner(model.engine, committer.post, self._holdings.capacity)
         self._holdings.on_drop = runner.stop
         self._tasks.append(self._engine_thread.run(runner.run))
         self._spawn(committer.keep_flushing())
         self._spawn(watchdog.watch(runner, model.engine, self._settings.hang_timeout, self._settings.threads))
-        self._holdings.capacity = min(self._settings.max_batch, info.capacity or self._settings.max_batch)
         self._holdings.is_starved = lambda: model.engine.is_starved
         self._heartbeat.become_ready(model, claimant)
         self.has_served = True

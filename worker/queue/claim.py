@@ -44,8 +44,8 @@ class Claimer:
     ) -> None:
         self._heartbeat, self._queue, self._holdings = heartbeat, heartbeat.queue, holdings
         self._committer, self._runner, self._model, self._claimant = committer, runner, model, claimant
-        # Takeovers and large jobs have threads of their own, so that neither waits for the other, nor a small job.
-        self._for_small, self._for_large = ThreadPoolExecutor(3, "admit"), ThreadPoolExecutor(1, "admit-large")
+        # Takeovers and slow jobs have threads of their own, so that neither waits for the other, nor a small job.
+        self._for_small, self._for_slow = ThreadPoolExecutor(3, "admit"), ThreadPoolExecutor(1, "admit-slow")
         self._for_takeovers = ThreadPoolExecutor(2, "take-over")
         self._reading_large = asyncio.Lock()
         self._admissions: set[asyncio.Task[None]] = set()
@@ -134,7 +134,8 @@ class Claimer:
                     return
                 task = await self._read(claim, found)
                 if found.log or size > _INLINE_BYTES or not task.is_quick_to_admit:
-                    threads = self._for_takeovers if found.log else self._for_large if is_large else self._for_small
+                    is_slow = is_large or task.is_slow_to_admit
+                    threads = self._for_takeovers if found.log else self._for_slow if is_slow else self._for_small
                     answer = await asyncio.wrap_future(threads.submit(_resume, task, found.log))
                 else:
                     answer = task.begin([])
