@@ -1,11 +1,14 @@
 """API keys as Redis holds them: by their hash, never themselves."""
 
 import hashlib
+import re
 import secrets
 import time
+from typing import NamedTuple
 
 import msgspec
 
+from shared.errors import brief
 from shared.redis.link import Link
 from shared.redis.names import API_KEYS
 from shared.redis.scripts import Script
@@ -57,11 +60,43 @@ def new_key(**fields: object) -> tuple[str, ApiKey]:
     return secret, msgspec.convert({"id": id_of(secret), "created": int(time.time()), **fields}, ApiKey)
 
 
+class StoredKeys(NamedTuple):
+    """Both are by their hashes."""
+
+    # Revoked ones are kept, so that their usage still has a name.
+    keys: dict[str, ApiKey]
+    # For each entry that does not decode, a sentence that says so. It lets nobody in.
+    damaged: dict[bytes, str]
+
+
+async def read_stored(link: Link) -> StoredKeys:
+    stored = StoredKeys({}, {})
+    for digest, text in (await link.call("HGETALL", API_KEYS)).items():
+        try:
+            stored.keys[digest.decode()] = msgspec.json.decode(text, type=ApiKey)
+        except (msgspec.DecodeError, ValueError, RecursionError) as error:
+            name = id_of_entry(digest)
+            stored.damaged[digest] = (
+                f"The entry {name} of {API_KEYS} does not decode ({brief(error)}), so its key is refused. "
+                f"`baton keys revoke {name}` removes it."
+            )
+    return stored
+
+
+def id_of_entry(digest: bytes) -> str:
+    """The id of its key, or one made up for a field that is no hash, and might be a secret."""
+    return digest[:16].decode() if re.fullmatch(rb"[0-9a-f]{64}", digest) else hashlib.sha256(digest).hexdigest()[:16]
+
+
 async def read_keys(link: Link) -> dict[str, ApiKey]:
-    """By their hashes. Revoked ones are kept, so that their usage still has a name."""
-    stored = await link.call("HGETALL", API_KEYS)
-    return {digest.decode(): msgspec.json.decode(text, type=ApiKey) for digest, text in stored.items()}
+    return (await read_stored(link)).keys
 
 
 async def write_key(link: Link, digest: str, api_key: ApiKey) -> None:
-    await _WRITE.run(link, [API_KEYS], {"digest": digest}, msgspec.json.encode(api_key))
+    async with link.replicated(API_KEYS):
+        await _WRITE.run(link, [API_KEYS], {"digest": digest}, msgspec.json.encode(api_key))
+
+
+async def remove_entry(link: Link, digest: bytes) -> None:
+    async with link.replicated(API_KEYS):
+        await link.call("HDEL", API_KEYS, digest)

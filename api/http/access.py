@@ -1,5 +1,6 @@
 """API keys: who is calling, which models they may use, and how much."""
 
+import logging
 import math
 import re
 import socket
@@ -14,13 +15,15 @@ from starlette.responses import Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from api.http.errors import failure_of
-from shared.api_keys import ANYONE, ApiKey, hashed, id_of, read_keys
+from shared.api_keys import ANYONE, ApiKey, hashed, id_of, read_stored
 from shared.errors import Code, Failure, RedisCallError, RequestError
 from shared.jobs import Job
-from shared.redis.link import Link, RedisUnavailableError
+from shared.redis.link import Link, RedisUnavailableError, ScriptError
 from shared.redis.names import OPEN_GATEWAYS, limit_keys
 from shared.redis.scripts import Script, read_lua
 from shared.settings import GatewaySettings
+
+logger = logging.getLogger(__name__)
 
 # The health checks, and the page's static files.
 OPEN_PATHS = re.compile(r"/|/(health|ready)z?|/page/[a-z]+\.[a-z]+")
@@ -36,23 +39,34 @@ class Keyring:
         self._link, self._settings = link, settings
         self._given = {hashed(secret): ApiKey(id_of(secret)) for secret in settings.api_keys}
         self._stored: dict[str, ApiKey] | None = None
+        self._damaged: set[bytes] = set()
 
     async def find(self, secrets: list[str]) -> ApiKey | None:
         # Looking up hashes gives nothing of a key away by its timing.
         for digest in map(hashed, secrets):
             if digest not in self._given and self._stored is None:
-                self._stored = await read_keys(self._link)
+                await self._read()
             if (api_key := self._given.get(digest) or (self._stored or {}).get(digest)) and not api_key.is_revoked:
                 return api_key
         return None
 
     async def refresh(self) -> None:
         if self._settings.checks_keys:
-            self._stored = await read_keys(self._link)
+            await self._read()
         else:  # So that `baton keys add` can warn that this gateway checks no keys.
             place = f"{socket.gethostname()}:{self._settings.port}"
             await self._link.call("ZADD", OPEN_GATEWAYS, time.time() + 5 * REFRESH_EVERY, place)
             await self._link.call("ZREMRANGEBYSCORE", OPEN_GATEWAYS, 0, time.time())
+
+    async def _read(self) -> None:
+        try:
+            self._stored, damaged = await read_stored(self._link)
+        except ScriptError as error:
+            reason = "holds the wrong type of value in place of the API keys (WRONGTYPE)"
+            raise RedisUnavailableError(str(error), reason) from error
+        for digest in damaged.keys() - self._damaged:
+            logger.error("%s", damaged[digest])
+        self._damaged = set(damaged)
 
 
 class KeyCheck:

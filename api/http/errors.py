@@ -8,7 +8,7 @@ from typing_extensions import TypedDict
 
 from shared.chunks import encode
 from shared.errors import Code, Failure, RequestError
-from shared.redis.link import RedisFullError, RedisUnavailableError, ScriptError
+from shared.redis.failures import UNREACHABLE, RedisFullError, RedisUnavailableError, ScriptError
 
 logger = logging.getLogger(__name__)
 
@@ -57,10 +57,11 @@ def failure_of(error: Exception) -> Failure:
     if isinstance(error, RedisFullError):
         return Failure(Code.REDIS_FULL, "Redis is out of memory, so no new request can be queued.")
     if isinstance(error, RedisUnavailableError):
-        # Its address and the exact cause are in the gateway's log; they are not the client's to see.
-        return Failure(Code.REDIS_UNAVAILABLE, "The gateway cannot reach Redis.")
+        # Its address and its own words are in the gateway's log; they are not the client's to see.
+        message = "The gateway cannot reach Redis." if error.reason == UNREACHABLE else f"Redis {error.reason}."
+        return Failure(Code.REDIS_UNAVAILABLE, message)
     if isinstance(error, ScriptError):
-        return Failure(Code.INTERNAL, f"{error}.")
+        return Failure(Code.INTERNAL, f"{error.reason}.")
     logger.error("A request failed unexpectedly.", exc_info=error)
     return Failure(Code.INTERNAL, f"The gateway failed with {type(error).__name__}; its log has the details.")
 

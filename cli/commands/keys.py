@@ -1,6 +1,7 @@
 """`baton keys add|list|revoke`"""
 
 import argparse
+import asyncio
 import re
 import sys
 import time
@@ -10,13 +11,25 @@ import msgspec
 
 from cli.connection import with_link
 from cli.tables import new_console, table
-from shared.api_keys import HIGHEST_PRIORITY, LOWEST_PRIORITY, ApiKey, hashed, new_key, read_keys, write_key
+from shared.api_keys import (
+    HIGHEST_PRIORITY,
+    LOWEST_PRIORITY,
+    ApiKey,
+    hashed,
+    id_of_entry,
+    new_key,
+    read_stored,
+    remove_entry,
+    write_key,
+)
 from shared.errors import FatalError
-from shared.redis.link import Link
+from shared.redis.failures import FAILING_OVER
+from shared.redis.link import Link, RedisUnavailableError
 from shared.redis.names import OPEN_GATEWAYS
 from shared.settings import RedisSettings
 
 _COLUMNS = ("id", "name", "models", "requests/min", "tokens/min", "concurrency", "priority", "")
+_FAILOVER_SECONDS = 15
 
 
 def run(settings: RedisSettings, arguments: argparse.Namespace) -> None:
@@ -38,7 +51,7 @@ async def _add(link: Link, arguments: argparse.Namespace) -> None:
     secret, key = new_key(
         name=arguments.key, models=models, priority=arguments.priority, is_admin=arguments.admin, **limits
     )
-    await write_key(link, hashed(secret), key)
+    await _write(link, hashed(secret), key)
     print(secret)
     print(f"That is the key of {key.name}, whose id is {key.id}. It is not stored, so copy it now.", file=sys.stderr)
     if unguarded := await link.call("ZRANGEBYSCORE", OPEN_GATEWAYS, time.time(), "+inf"):
@@ -60,16 +73,37 @@ async def _list(link: Link, arguments: argparse.Namespace) -> None:
 
 
 async def _revoke(link: Link, arguments: argparse.Namespace) -> None:
-    for digest, key in (await read_keys(link)).items():
+    keys, damaged = await read_stored(link)
+    for digest, key in keys.items():
         if not key.is_revoked and (arguments.key in (key.id, key.name) or hashed(arguments.key) == digest):
-            await write_key(link, digest, msgspec.structs.replace(key, is_revoked=True))
+            await _write(link, digest, msgspec.structs.replace(key, is_revoked=True))
             print(f"Revoked the key of {key.name}.")
+            return
+    for entry in damaged:
+        if arguments.key == id_of_entry(entry) or hashed(arguments.key).encode() == entry:
+            await remove_entry(link, entry)
+            print(f"Removed the damaged entry {id_of_entry(entry)}.")
             return
     raise FatalError("There is no such key; `baton keys list` shows those there are.")
 
 
+async def _write(link: Link, digest: str, key: ApiKey) -> None:
+    """A write that a failover may have lost is made again, on the new master."""
+    deadline = time.monotonic() + _FAILOVER_SECONDS
+    while True:
+        try:
+            return await write_key(link, digest, key)
+        except RedisUnavailableError as error:
+            if error.reason != FAILING_OVER or time.monotonic() > deadline:
+                raise
+        await asyncio.sleep(0.1)
+
+
 async def _active(link: Link) -> list[ApiKey]:
-    return sorted((key for key in (await read_keys(link)).values() if not key.is_revoked), key=lambda key: key.name)
+    keys, damaged = await read_stored(link)
+    for problem in damaged.values():
+        print(f"Warning: {problem}", file=sys.stderr)
+    return sorted((key for key in keys.values() if not key.is_revoked), key=lambda key: key.name)
 
 
 def _row(key: ApiKey) -> list[object]:

@@ -1,72 +1,95 @@
-"""A process's link to Redis: one way to send a command, whatever the topology, and what can go wrong with it."""
+"""A process's link to Redis: one way to send a command, whatever the topology."""
 
 import asyncio
-import logging
+import math
 import time
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
 from typing import Any
 
 from redis import exceptions
-from redis.asyncio import Connection, Redis, Sentinel
+from redis.asyncio import Connection, Redis
 from redis.asyncio.cluster import ClusterNode, RedisCluster
 from redis.asyncio.retry import Retry
 from redis.backoff import NoBackoff
 
-from shared.errors import FatalError, RedisCallError, brief
+from shared.errors import RedisCallError, brief
+from shared.redis import requirements
+from shared.redis.failures import (
+    FAILING_OVER,
+    FAILURES,
+    UNREACHABLE,
+    RedisFullError,
+    RedisUnavailableError,
+    RedisUnsuitableError,
+    ScriptError,
+    diagnose,
+    unsuitable,
+)
+from shared.redis.incidents import Incidents, incidents_of
+from shared.redis.replicas import Replicas
+from shared.redis.sentinels import Address, Sentinels
 from shared.redis.url import RedisUrl
 
-logger = logging.getLogger(__name__)
+__all__ = ["TIMEOUT", "Link", "RedisFullError", "RedisUnavailableError", "RedisUnsuitableError", "ScriptError"]
 
 TIMEOUT = 3.0
-OLDEST_VERSION = (7, 0)
 _MAX_CONNECTIONS = 32
-_FAILURES = (exceptions.RedisError, exceptions.RedisClusterException, OSError)
-
-
-class ScriptError(RedisCallError):
-    """Redis ran one of our scripts, and that failed: the script is wrong, or a key holds what it should not."""
-
-
-class RedisUnavailableError(RedisCallError):
-    """Redis did not answer, or cannot serve now. The command may or may not have taken effect."""
-
-
-class RedisFullError(RedisUnavailableError):
-    """Redis is at its `maxmemory`, and refused a command that needs more."""
-
-
-class RedisUnsuitableError(RedisUnavailableError, FatalError):
-    """Waiting will not help: the server is too old, or refuses these credentials."""
 
 
 class Link:
     def __init__(self, url: str, *, quiet: bool = False) -> None:
+        """A `quiet` link is for a short visit: it logs no failure, and does not try the server's scripts first."""
         self._url = RedisUrl.parse(url)
         self._quiet = quiet
-        self._sentinel: Sentinel | None = None
+        self._incidents = Incidents(self._url.label, quiet=True) if quiet else incidents_of(self._url.label)
+        self._replicas = Replicas(incidents_of(self._url.label))
+        self._sentinels: Sentinels | None = None
         self._client = self._new_client(self._url.topology)
         self._slots = asyncio.Semaphore(_MAX_CONNECTIONS)
         self._checking = asyncio.Lock()
         self._checked = False
-        self._lost = False
+        self._is_silent = False
+        self._was_unsuitable = False
         self._answered_at = 0.0
-        self._script_faults: set[str] = set()
 
     @property
     def is_cluster(self) -> bool:
         return isinstance(self._client, RedisCluster)
+
+    @property
+    def master_address(self) -> Address | None:
+        """The master that the Sentinels last named, or None without Sentinels."""
+        return self._sentinels.address if self._sentinels else None
+
+    def next_switch(self) -> asyncio.Event:
+        """Set when the Sentinels name another master. Whoever holds a `new_connection` must then replace it."""
+        return self._sentinels.switched if self._sentinels else asyncio.Event()
 
     async def connect(self) -> None:
         """Make sure, once, that the server will do. Commands call this too, so Redis may start later than we do."""
         if self._checked:
             return
         try:
-            info = await self.server_info()
-            async with self._checking:
-                if not self._checked:
-                    await self._adapt_to(info)
-                    self._checked = True
-        except _FAILURES as error:
-            raise self._unsuitable(error) or self._failure(error) from error
+            try:
+                await self._check()
+            except FAILURES as error:
+                raise unsuitable(error, self._url) or self._failure(error) from error
+        except RedisUnsuitableError as error:
+            if self._was_unsuitable:  # A process that stops at the first says why itself.
+                self._incidents.warn(str(error), every=math.inf)
+            self._was_unsuitable = True
+            raise
+
+    async def check_scripts(self) -> None:
+        """Raises RedisUnsuitableError if the server cannot run our scripts."""
+        try:
+            await requirements.check_scripts(self._client, self._url.label)
+        except FAILURES as error:
+            if lasting := unsuitable(error, self._url):
+                raise lasting from error
+            if not self.is_cluster:  # There, only the probe's own node may be in trouble.
+                raise self._failure(error) from error
 
     async def call(self, *command: Any) -> Any:
         """Send one command. It is never retried here: only the caller knows whether that is safe."""
@@ -75,21 +98,41 @@ class Link:
         try:
             async with self._slots:
                 # In an outage each call holds its slot until it times out, and those behind it need not find out too.
-                if self._lost and time.monotonic() - sent_at > TIMEOUT / 2:
+                if self._is_silent and time.monotonic() - sent_at > TIMEOUT / 2:
                     raise exceptions.TimeoutError("it does not answer")
+                if self._sentinels:
+                    await self._sentinels.hold()
                 reply = await self._client.execute_command(*command)
         except exceptions.NoScriptError:
             raise
-        except exceptions.OutOfMemoryError as error:
-            raise RedisFullError(f"Redis at {self._url.label} is out of memory") from error
-        except (*_FAILURES, AttributeError) as error:  # The last is redis-py's, when sent to a node that has no slots.
-            is_stale = self._answered_at > sent_at
-            raise self._script_fault(error) or self._failure(error, is_stale=is_stale) from error
-        self._answered_at = time.monotonic()
-        if self._lost:
-            self._lost = False
-            self._log(logging.INFO, f"Redis at {self._url.label} is back.")
+        except (*FAILURES, AttributeError) as error:  # The last is redis-py's, when sent to a node that has no slots.
+            raise self._failure(error, command, is_stale=self._answered_at > sent_at) from error
+        self._answered_at, self._is_silent = time.monotonic(), False
+        if self._incidents.has_open:
+            self._incidents.succeeded("", _first_key(command), _kind_of(command))
         return reply
+
+    @asynccontextmanager
+    async def replicated(self, *keys: str) -> AsyncIterator[None]:
+        """For writes that nobody could make again. On leaving, the replicas of `keys` have what was written inside,
+        unless they lag. Raises RedisUnavailableError if a failover may have lost any of it."""
+        await self.connect()
+        if self._sentinels:
+            await self._sentinels.hold()
+        address = self.master_address
+        yield
+        try:
+            if isinstance(self._client, RedisCluster):
+                for node, key in {self._client.get_node_from_key(key): key for key in keys}.items():
+                    assert node
+                    await self._replicas.wait(node.name, node, key)
+            else:
+                await self._replicas.wait(address, self._client, keys[0])
+        except FAILURES as error:
+            raise self._failure(error, ("WAIT", keys[0])) from error
+        # The old master's other replicas still confirm its writes, so WAIT alone cannot tell.
+        if self._sentinels and not await self._sentinels.is_still_master(address):
+            raise RedisUnavailableError(f"Redis at {self._url.label} {FAILING_OVER}", FAILING_OVER)
 
     async def node_of(self, channel: str) -> ClusterNode | None:
         """The Cluster node that carries a channel, or None where one server carries them all."""
@@ -99,7 +142,7 @@ class Link:
         try:
             await self._client.initialize()
             return self._client.get_node_from_key(channel)
-        except _FAILURES as error:
+        except FAILURES as error:
             raise self._failure(error) from error
 
     def new_connection(self, node: ClusterNode | None) -> Connection:
@@ -111,9 +154,9 @@ class Link:
         return connection
 
     async def close(self) -> None:
+        if self._sentinels:
+            await self._sentinels.close()
         await self._client.aclose()
-        for sentinel in self._sentinel.sentinels if self._sentinel else ():
-            await sentinel.aclose()
 
     def _new_client(self, topology: str) -> Redis | RedisCluster:
         url = self._url
@@ -131,11 +174,10 @@ class Link:
                     startup_nodes=[ClusterNode(*node) for node in url.nodes], require_full_coverage=False, **options
                 )
             if topology == "sentinel":
-                self._sentinel = Sentinel(url.nodes, sentinel_kwargs=transport | url.sentinel_options, **options)
-                master: Redis = self._sentinel.master_for(url.service)
-                return master
+                self._sentinels = Sentinels(url, transport, options)
+                return self._sentinels.master
             return Redis(host=url.nodes[0][0], port=url.nodes[0][1], **options)
-        except (TypeError, *_FAILURES) as error:
+        except (TypeError, *FAILURES) as error:
             raise RedisUnsuitableError(f"The Redis URL has an option that does not apply: {brief(error)}.") from None
 
     async def server_info(self) -> dict[str, Any]:
@@ -143,50 +185,44 @@ class Link:
             await self._client.initialize()
         return dict(await self._client.info())
 
-    async def _adapt_to(self, info: dict[str, Any]) -> None:
-        version = str(info["redis_version"])
-        if tuple(int(part) for part in version.split(".")[:2] if part.isdigit()) < OLDEST_VERSION:
-            raise RedisUnsuitableError(
-                f"Redis at {self._url.label} is version {version}; Baton needs Redis 7.0 or Valkey 7.2, or newer."
-            )
-        if info.get("redis_mode", info.get("server_mode")) == "sentinel":
-            raise RedisUnsuitableError(
-                f"{self._url.label} is a Sentinel; give it as redis+sentinel://{self._url.label}/MASTER_NAME."
-            )
-        if (policy := info.get("maxmemory_policy", "noeviction")) != "noeviction":
-            self._log(logging.WARNING, f"Redis has maxmemory-policy {policy}, which can lose jobs. Set noeviction.")
-        if info.get("cluster_enabled") and not self.is_cluster:
-            await self._client.aclose()
-            self._client = self._new_client("cluster")
+    async def _check(self) -> None:
+        info = await self.server_info()
+        async with self._checking:
+            if self._checked:
+                return
+            requirements.check_server(info, self._url.label)
+            if (policy := info.get("maxmemory_policy", "noeviction")) != "noeviction":
+                warning = f"Redis has maxmemory-policy {policy}, which can lose jobs. Set noeviction."
+                self._incidents.warn(warning, every=math.inf)
+            if info.get("cluster_enabled") and not self.is_cluster:
+                await self._client.aclose()
+                self._client = self._new_client("cluster")
+            if not self._quiet:
+                await self.check_scripts()
+            self._replicas.count(self.master_address, info)
+            if self._sentinels:
+                self._sentinels.start_following()
+            self._checked = True
 
-    def _unsuitable(self, error: Exception) -> RedisUnsuitableError | None:
-        """For a Cluster redis-py wraps the cause, and for Sentinels it only quotes it."""
-        refusals, cause = (exceptions.AuthenticationError, exceptions.NoPermissionError), error.__cause__
-        if isinstance(error, refusals) or isinstance(cause, refusals) or "AuthenticationError" in str(error):
-            return RedisUnsuitableError(f"Redis at {self._url.label} refused the URL's credentials.")
-        if "cluster mode" in str(error).lower():
-            return RedisUnsuitableError(f"The URL does not suit Redis at {self._url.label}: {brief(error)}.")
-        return None
+    def _failure(self, error: Exception, command: tuple[Any, ...] = (), *, is_stale: bool = False) -> RedisCallError:
+        """A command that gets no answer after a later one was answered is no new outage."""
+        failure = diagnose(error, self._url, _first_key(command))
+        if failure.reason != UNREACHABLE:
+            self._incidents.failed(failure, _kind_of(command))
+        elif not is_stale:
+            self._is_silent = True
+            # A Cluster's other nodes go on answering, which says nothing of this one.
+            self._incidents.failed(failure, _first_key(command) if self.is_cluster else "")
+        return failure
 
-    def _script_fault(self, error: Exception) -> ScriptError | None:
-        """Each is logged once. A script that meets a Cluster slot on the move fails too, but that is an outage."""
-        if type(error) is not exceptions.ResponseError or "user_script" not in str(error) or "cluster" in str(error):
-            return None
-        message = f"A script failed in Redis: {brief(error)}"
-        if message not in self._script_faults:
-            self._script_faults.add(message)
-            self._log(logging.ERROR, f"{message}.")
-        return ScriptError(message)
 
-    def _failure(self, error: Exception, *, is_stale: bool = False) -> RedisUnavailableError:
-        """An outage is logged once. A command that fails after a later one was answered is no new outage."""
-        cause = "nothing listens there" if isinstance(error.__context__, ConnectionRefusedError) else brief(error)
-        message = f"Redis at {self._url.label} is unavailable ({cause})"
-        if not self._lost and not is_stale:
-            self._lost = True
-            self._log(logging.WARNING, f"{message}. Retrying.")
-        return RedisUnavailableError(message)
+def _first_key(command: tuple[Any, ...]) -> str:
+    if command and command[0] == "XREAD":
+        return str(command[command.index("STREAMS") + 1])
+    place = 3 if command and command[0] in ("EVAL", "EVALSHA") else 1
+    return str(command[place]) if len(command) > place else ""
 
-    def _log(self, level: int, message: str) -> None:
-        if not self._quiet:
-            logger.log(level, "%s", message)
+
+def _kind_of(command: tuple[Any, ...]) -> str:
+    """Commands of one kind are refused or accepted alike."""
+    return f"{command[:2]} {_first_key(command)}" if command else ""

@@ -11,6 +11,7 @@ from typing import Any, Protocol
 from redis.asyncio import Connection
 from redis.exceptions import ResponseError
 
+from shared.redis.failures import FAILURES
 from shared.redis.link import TIMEOUT, Link, RedisUnavailableError
 from shared.system.tasks import cancel
 
@@ -36,7 +37,7 @@ class Subscriber:
             return False
         name = node.name if node else ""
         if name not in self._lines or self._lines[name].task.done():
-            self._lines[name] = _Line(self._link.new_connection(node), "S" if node else "")
+            self._lines[name] = _Line(self._link.new_connection(node), "S" if node else "", self._link.next_switch())
         return await self._lines[name].add(channel.encode(), listener)
 
     def unsubscribe(self, channel: str, listener: Listener) -> None:
@@ -48,9 +49,10 @@ class Subscriber:
 
 
 class _Line:
-    """One connection, from its opening to its first failure."""
+    """One connection, from its opening to its first failure or a change of master."""
 
-    def __init__(self, connection: Connection, command_prefix: str) -> None:
+    def __init__(self, connection: Connection, command_prefix: str, switched: asyncio.Event) -> None:
+        self._switched = switched
         self._connection = connection
         self._prefix = command_prefix
         self._listeners: dict[bytes, set[Listener]] = {}
@@ -94,11 +96,14 @@ class _Line:
         tasks: list[asyncio.Task[None]] = []
         try:
             await self._connection.connect()
-            tasks = [asyncio.create_task(work) for work in (self._read(), self._write(), self._check_health())]
+            duties = (self._read(), self._write(), self._check_health(), self._until_switch())
+            tasks = [asyncio.create_task(duty) for duty in duties]
             ended, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
             ended.pop().result()
-        except Exception:
+        except FAILURES:
             logger.debug("The pub/sub connection ended.", exc_info=True)
+        except Exception:
+            logger.exception("The pub/sub connection failed, and will be replaced.")
         finally:
             self._is_broken = True
             for channel in list(self._listeners):
@@ -112,6 +117,7 @@ class _Line:
             try:
                 reply = await self._connection.read_response(timeout=math.inf)
             except ResponseError:
+                self._has_heard = True  # A server whose disk is full refuses even PING.
                 # A full server refuses new subscriptions but keeps the old. Replies come in order, so it is the oldest.
                 if refused := next((name for name, wait in self._confirmed.items() if not wait.done()), None):
                     self._forget(refused)
@@ -133,6 +139,10 @@ class _Line:
             self._has_commands.clear()
             commands, self._commands = self._commands, []
             await self._connection.send_packed_command(self._connection.pack_commands(commands), check_health=False)
+
+    async def _until_switch(self) -> None:
+        """The old master keeps the connection open, but nothing is published there any more."""
+        await self._switched.wait()
 
     async def _check_health(self) -> None:
         """A server that has vanished closes nothing, so silence must be noticed."""

@@ -10,8 +10,9 @@ from redis.asyncio.connection import parse_url
 from shared.errors import FatalError, brief
 
 _FORMS = "redis://HOST:PORT, rediss://…, unix:///PATH, redis+sentinel://HOST:PORT,…/NAME or redis+cluster://HOST:PORT,…"
+_NO = ("0", "f", "false", "n", "no", "off")
 _URL = re.compile(
-    r"(?P<scheme>rediss?|unix)(?:\+(?P<topology>sentinel|cluster))?://"
+    r"(?P<scheme>rediss?|valkeys?|unix)(?:\+(?P<topology>sentinel|cluster))?://"
     r"(?P<user>[^/?]*@)?(?P<hosts>[^/?@]*)(?P<path>[^?]*)(?P<query>\?.*)?"
 )
 
@@ -33,6 +34,7 @@ class RedisUrl:
         if parts is None:
             raise FatalError(f"The Redis URL must look like {_FORMS}.")
         scheme, topology, path, service = parts["scheme"], parts["topology"] or "single", parts["path"], ""
+        scheme = scheme.replace("valkey", "redis")
         if topology == "sentinel":
             service, slash, database = path.lstrip("/").partition("/")
             path = slash + database
@@ -54,6 +56,9 @@ class RedisUrl:
         except ValueError as error:
             raise FatalError(f"The Redis URL is not valid: {brief(error)}.") from None
         options.pop("connection_class", None)
+        # redis-py leaves `ssl` as text, and to it any text is true. `rediss` is never downgraded.
+        if scheme != "rediss" and str(options.get("ssl")).lower() in _NO:
+            options = {name: value for name, value in options.items() if not name.startswith("ssl")}
         if scheme == "unix":
             options["unix_socket_path"] = options.pop("path", "")
         elif scheme == "rediss":

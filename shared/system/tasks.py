@@ -24,17 +24,7 @@ class Background:
         task.add_done_callback(self._on_end)
 
     def repeat(self, work: Callable[[], Awaitable[None]], pause: float) -> None:
-        """Run `work` now and after every pause, whatever became of its last run."""
-
-        async def loop() -> None:
-            while True:
-                try:
-                    await work()
-                except Exception as error:
-                    _log_failure(getattr(work, "__qualname__", ""), error)
-                await asyncio.sleep(pause)
-
-        self.start(loop())
+        self.start(keep_running(work, pause))
 
     async def close(self, grace: float = 0) -> None:
         if self._tasks and grace:
@@ -45,6 +35,34 @@ class Background:
         self._tasks.discard(task)
         if not task.cancelled() and (error := task.exception()):
             _log_failure(task.get_name(), error)
+
+
+class FailureLog:
+    """For work that is tried again and again: a failure is logged when it differs from the last."""
+
+    def __init__(self, name: str) -> None:
+        self._name, self._last = name, ""
+
+    def note(self, error: BaseException | None) -> None:
+        if error and repr(error) != self._last:
+            _log_failure(self._name, error)
+        self._last = repr(error)
+
+
+async def keep_running(work: Callable[[], Awaitable[None]], pause: float) -> None:
+    """Run `work` now and after every pause, whatever became of its last run."""
+    failures, task = FailureLog(getattr(work, "__qualname__", "")), asyncio.current_task()
+    while True:
+        try:
+            await work()
+            failures.note(None)
+        except asyncio.CancelledError as error:
+            if task is None or task.cancelling():
+                raise
+            failures.note(error)  # Only something that it was waiting for has been cancelled.
+        except Exception as error:
+            failures.note(error)
+        await asyncio.sleep(pause)
 
 
 def _log_failure(name: str, error: BaseException) -> None:
@@ -70,7 +88,7 @@ def back_off(first: float = 0.05, longest: float = 1.0) -> Iterator[float]:
         pause = min(pause * 2, longest)
 
 
-async def cancel(*tasks: asyncio.Task[None]) -> None:
+async def cancel(*tasks: asyncio.Task[Any]) -> None:
     """Cancel tasks and wait until they have ended."""
     running = set(tasks)
     # A cancellation that lands together with a library's own timeout can be swallowed, so it is repeated.
