@@ -44,19 +44,21 @@ class Files:
         """It can be seen only once it is whole. What a broken upload leaves lapses."""
         file_id, size = f"file-{secrets.token_hex(12)}", 0
         key = file_keys(file_id)[1]
-        async for part in parts:
-            await self._link.call("RPUSH", key, part)
-            await self._link.call("EXPIRE", key, _UPLOAD_SECONDS)
-            size += len(part)
+        async with self._link.replicated(key):  # A file that a failover has left a gap in must not be published.
+            async for part in parts:
+                await self._link.call("RPUSH", key, part)
+                await self._link.call("EXPIRE", key, _UPLOAD_SECONDS)
+                size += len(part)
         now = int(time.time())
         return await self.publish(owner, File(file_id, size, filename, "batch", now, now + ttl))
 
     async def publish(self, owner: str, file: File) -> File:
         """For a file whose parts are in place."""
-        description, parts = file_keys(file.id)
-        await self._link.call("EXPIREAT", parts, file.expires_at)
-        await self._link.call("SET", description, msgspec.json.encode(_Stored(file, owner)), "EXAT", file.expires_at)
-        await self.index.add(owner, file.id, file.expires_at)
+        (description, parts), stored = file_keys(file.id), msgspec.json.encode(_Stored(file, owner))
+        async with self._link.replicated(description, self.index.key(owner)):
+            await self._link.call("EXPIREAT", parts, file.expires_at)
+            await self._link.call("SET", description, stored, "EXAT", file.expires_at)
+            await self.index.add(owner, file.id, file.expires_at)
         return file
 
     async def find(self, owner: str, file_id: str) -> File | None:
@@ -74,7 +76,9 @@ class Files:
         return sum(file.bytes for file in files if file)
 
     async def delete(self, owner: str, file_id: str) -> None:
-        await self._link.call("UNLINK", *file_keys((await self.get(owner, file_id)).id))
+        keys = file_keys((await self.get(owner, file_id)).id)
+        async with self._link.replicated(*keys):
+            await self._link.call("UNLINK", *keys)
 
     async def content(self, file: File) -> AsyncIterator[bytes]:
         start = size = 0

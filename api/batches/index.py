@@ -18,15 +18,18 @@ class Index:
     def __init__(self, link: Link, kind: str, usual_page: int) -> None:
         self._link, self._kind, self._usual_page = link, kind, usual_page
 
+    def key(self, owner: str) -> str:
+        return index_key(self._kind, owner)
+
     async def add(self, owner: str, item_id: str, expires_at: int) -> None:
-        key = index_key(self._kind, owner)
+        key = self.key(owner)
         await self._link.call("ZADD", key, "NX", time.time(), item_id)
         for condition in ("NX", "GT"):  # It lasts as long as the last of its items.
             await self._link.call("EXPIREAT", key, expires_at, condition)
 
     async def ids(self, owner: str) -> list[str]:
         """Oldest first. Some may have expired."""
-        return [one.decode() for one in await self._link.call("ZRANGE", index_key(self._kind, owner), 0, -1)]
+        return [one.decode() for one in await self._link.call("ZRANGE", self.key(owner), 0, -1)]
 
     async def page(
         self,
@@ -36,7 +39,7 @@ class Index:
         is_wanted: Callable[[Any], bool] = bool,
     ) -> dict[str, Any]:
         """`find` gives an item, or None if it is gone."""
-        key, limit = index_key(self._kind, owner), whole_number(query.get("limit", str(self._usual_page)))
+        key, limit = self.key(owner), whole_number(query.get("limit", str(self._usual_page)))
         if not 1 <= limit <= MAX_PAGE:
             raise RequestError(Code.INVALID_REQUEST, f"limit: It must be from 1 to {MAX_PAGE}.", "limit")
         ids = await self.ids(owner)

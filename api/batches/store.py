@@ -1,6 +1,7 @@
 """Batches in Redis."""
 
 import json
+import logging
 import re
 import secrets
 import time
@@ -12,9 +13,11 @@ import msgspec
 from api.batches.index import Index
 from shared.api_keys import ApiKey
 from shared.errors import Code, RequestError
-from shared.redis.link import Link
+from shared.redis.link import Link, ScriptError
 from shared.redis.names import OPEN_BATCHES, batch_keys
 from shared.redis.scripts import Script, as_dict, read_lua
+
+logger = logging.getLogger(__name__)
 
 WINDOW_SECONDS = 24 * 3600
 RUNNING = ("validating", "in_progress")
@@ -64,17 +67,20 @@ class Batches:
     def __init__(self, link: Link) -> None:
         self._link = link
         self.index = Index(link, "batches", usual_page=20)
+        self._damaged: set[bytes] = set()
 
     async def add(self, api_key: ApiKey, file_id: str, endpoint: str, metadata: object, ttl: int) -> Batch:
         batch_id, now = f"batch_{secrets.token_hex(12)}", int(time.time())
         fields = {"v": 1, "status": "validating", "key": msgspec.json.encode(api_key).decode()}
         fields |= {"endpoint": endpoint, "input_file_id": file_id, "metadata": json.dumps(metadata), "file_ttl": ttl}
         fields |= {"created_at": now, "expires_at": now + WINDOW_SECONDS}
-        # Listed as open first: a batch that exists is then sure to be run, and a name without one is dropped in time.
-        await self._link.call("ZADD", OPEN_BATCHES, now, batch_id)
-        await self._link.call("HSET", batch_keys(batch_id)[0], *(word for pair in fields.items() for word in pair))
-        await self._link.call("EXPIREAT", batch_keys(batch_id)[0], now + WINDOW_SECONDS + ttl)
-        await self.index.add(api_key.id, batch_id, now + WINDOW_SECONDS + ttl)
+        key, expires_at = batch_keys(batch_id)[0], now + WINDOW_SECONDS + ttl
+        async with self._link.replicated(key, OPEN_BATCHES, self.index.key(api_key.id)):
+            # Listed as open first: a batch that exists is then sure to be run, and a bare name is dropped in time.
+            await self._link.call("ZADD", OPEN_BATCHES, now, batch_id)
+            await self._link.call("HSET", key, *(word for pair in fields.items() for word in pair))
+            await self._link.call("EXPIREAT", key, expires_at)
+            await self.index.add(api_key.id, batch_id, expires_at)
         return Batch(batch_id, {name: str(value) for name, value in fields.items()})
 
     async def read(self, batch_id: str) -> Batch | None:
@@ -87,11 +93,13 @@ class Batches:
 
     async def record(self, batch_id: str, line: int, result: bytes, *, has_failed: bool) -> Batch | None:
         """Only a line's first result is kept."""
-        return await self._change(batch_id, {"line": line, "has_failed": has_failed}, result)
+        async with self._link.replicated(*batch_keys(batch_id)):
+            return await self._change(batch_id, {"line": line, "has_failed": has_failed}, result)
 
     async def move(self, batch_id: str, origins: tuple[str, ...], status: str, **fields: object) -> Batch | None:
         changes = {"status": status, f"{status}_at": str(int(time.time()))} | fields
-        return await self._change(batch_id, {"from": origins, "set": changes})
+        async with self._link.replicated(*batch_keys(batch_id)):
+            return await self._change(batch_id, {"from": origins, "set": changes})
 
     async def find(self, owner: str, batch_id: str) -> Batch | None:
         batch = await self.read(batch_id) if re.fullmatch(r"batch_[0-9a-f]{24}", batch_id) else None
@@ -107,11 +115,17 @@ class Batches:
         found, (seconds, micros) = [], await self._link.call("TIME")
         now_ms = seconds * 1000 + micros / 1000
         for member in await self._link.call("ZRANGE", OPEN_BATCHES, 0, -1):
-            batch = await self.read(member.decode())
-            if batch and batch.status in OPEN:
-                found += [] if float(batch.fields.get("leased_until", 0)) > now_ms else [batch.id]
-            elif batch or float(await self._link.call("ZSCORE", OPEN_BATCHES, member) or 0) < time.time() - 60:
-                await self._link.call("ZREM", OPEN_BATCHES, member)
+            try:
+                batch = await self.read(member.decode())
+                if batch and batch.status in OPEN:
+                    found += [] if float(batch.fields.get("leased_until", 0)) > now_ms else [batch.id]
+                elif batch or float(await self._link.call("ZSCORE", OPEN_BATCHES, member) or 0) < time.time() - 60:
+                    await self._link.call("ZREM", OPEN_BATCHES, member)
+            except (ScriptError, KeyError, ValueError) as error:  # It must not keep the others from running.
+                if member not in self._damaged:
+                    self._damaged.add(member)
+                    name = member.decode(errors="replace")
+                    logger.error("Batch %s is damaged in Redis, so it is passed over: %r", name, error)
         return found
 
     async def reading(self, owner: str, file_id: str) -> Batch | None:
