@@ -7,6 +7,7 @@ from pathlib import Path
 import platformdirs
 from filelock import FileLock, Timeout
 
+from cli.redis_data import RedisData
 from shared.errors import FatalError, brief
 from shared.system.programs import find_or_fetch
 
@@ -34,6 +35,8 @@ class EmbeddedRedis:
             # Two servers that append to one file would corrupt it. Held until this process ends.
             self._lock = FileLock(self._folder / "lock")
             self._lock.acquire(blocking=False)
+            self._data = RedisData(self._folder, self._program)
+            self._data.prepare()
         except Timeout:
             raise FatalError(
                 f"Another `baton up` is using {self._folder.parent}; give this one a --data-dir."
@@ -42,7 +45,16 @@ class EmbeddedRedis:
             raise FatalError(f"Cannot keep data in {self._folder.parent}: {brief(error)}.") from None
         self.port = free_port(preferred_port)
         self.url = f"redis://{LOOPBACK}:{self.port}"
-        self.log_file = self._folder / "redis.log"
+        self.log_file = self._data.log_file
+
+    def recover(self) -> None:
+        """For when the server has exited with an error."""
+        try:
+            self._data.recover()
+        except OSError as error:
+            raise FatalError(
+                f"Redis has stopped, and its data cannot be checked or repaired: {brief(error)}."
+            ) from None
 
     @property
     def command(self) -> list[str]:
@@ -56,6 +68,7 @@ class EmbeddedRedis:
             # Plain commands can be read by whichever version is on PATH next time, and a snapshot cannot.
             "aof-use-rdb-preamble": "no",
             "save": "",
+            "dbfilename": self._data.snapshot_name,
             "maxmemory-policy": "noeviction",
         }
         return [str(self._program), *(word for name, value in options.items() for word in (f"--{name}", str(value)))]

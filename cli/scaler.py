@@ -3,12 +3,11 @@
 import logging
 import math
 import time
-from contextlib import suppress
 from dataclasses import dataclass
 
 from cli.connection import UnreachableError, with_link
 from cli.supervisor import EXIT_NO_ROOM, Child
-from shared.errors import Code
+from shared.errors import Code, FatalError, brief
 from shared.queue.fleet import ModelStatus, survey
 from shared.queue.job_queue import JobQueue
 from shared.redis.link import Link
@@ -69,11 +68,19 @@ class Scaler:
         self._settings = settings
         self._models = [_Model(name, own, _unknown(name)) for name, own in workers.items()]
         self._looked_at = 0.0
+        self._failure = ""
 
     def tend(self) -> None:
         if self._models and time.monotonic() - self._looked_at > _LOOK_EVERY:
-            with suppress(UnreachableError):
+            try:
                 with_link(self._settings.redis_url, self._adjust)
+                self._failure = ""
+            except UnreachableError:
+                pass  # The gateway logs it.
+            except Exception as error:  # The models that are loaded can go on serving.
+                if self._failure != (failure := brief(error)):
+                    self._failure, is_bug = failure, not isinstance(error, FatalError)
+                    logger.error("Models cannot be started or stopped for now: %s.", failure, exc_info=is_bug)
             self._looked_at = time.monotonic()
 
     async def _adjust(self, link: Link) -> None:

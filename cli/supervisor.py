@@ -35,6 +35,8 @@ class Child:
     hint: str = ""
     # Gives the newest dead letter. A crash caused by a dead-lettered request does not count toward MAX_QUICK_DEATHS.
     newest_dead_letter: Callable[[], object] = lambda: None
+    # Called when it has exited with an error. It may mend the cause, or raise FatalError to name it.
+    on_error: Callable[[], None] = lambda: None
     # If it cannot start, the others go on without it.
     is_optional: bool = False
     is_wanted: bool = True
@@ -123,6 +125,8 @@ class Supervisor:
         how = describe_exit(status)
         if status in (EXIT_HOPELESS, EXIT_NO_ROOM) and not child.restart_at:
             raise FatalError(f"The {child.name} cannot start ({how}), for the reason above.")
+        if status > 0:
+            child.on_error()
         if (newest := child.newest_dead_letter()) not in (None, child.seen_dead_letter):
             child.seen_dead_letter, child.quick_deaths = newest, 0
         is_quick_death = status != 0 and now - child.started_at < STABLE_AFTER

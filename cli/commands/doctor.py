@@ -4,15 +4,12 @@ import argparse
 import shutil
 import sys
 from collections.abc import Iterator
-from typing import Any, Literal
 
 from cli.connection import UnreachableError, with_link
 from cli.models import require_packages
+from cli.redis_checks import Finding, examine
 from shared.errors import FatalError
-from shared.redis.link import Link
 from shared.settings import RedisSettings, cache_dir
-
-Finding = tuple[Literal["ok", "note", "FAIL"], str]
 
 _GIB = 2**30
 
@@ -33,31 +30,16 @@ def run(settings: RedisSettings, _: argparse.Namespace) -> None:
 
 
 def _redis(settings: RedisSettings) -> Iterator[Finding]:
-    async def read_info(link: Link) -> dict[str, Any]:
-        await link.connect()
-        return await link.server_info()
-
     try:
-        info = with_link(settings.redis_url, read_info)
+        yield from with_link(settings.redis_url, examine)
     except FatalError as error:
-        if isinstance(error, UnreachableError) and "redis_url" not in settings.model_fields_set:
+        if type(error) is UnreachableError and "redis_url" not in settings.model_fields_set:
             yield (
                 "note",
                 f"None answers at {settings.redis_url}. `baton up` starts one; to check another, give --redis-url.",
             )
         else:
             yield "FAIL", str(error)
-        return
-    yield (
-        "ok",
-        f"Version {info.get('valkey_version', info['redis_version'])} answers, using {info['used_memory_human']}.",
-    )
-    if (policy := info.get("maxmemory_policy", "noeviction")) != "noeviction":
-        yield "FAIL", f"Its maxmemory-policy is {policy}, which can lose jobs and keys. Set it to noeviction."
-    if not info.get("aof_enabled"):
-        yield "note", "It keeps no append-only file, so a restart may lose keys, usage and batches. Set appendonly yes."
-    if info.get("maxmemory") and info["used_memory"] > 0.9 * info["maxmemory"]:
-        yield "FAIL", "It is over 90% full, and will refuse new requests. Raise maxmemory, or lower --file-ttl."
 
 
 def _device() -> Iterator[Finding]:

@@ -47,9 +47,8 @@ def run(settings: UpSettings, arguments: argparse.Namespace) -> None:
     try:
         if redis:
             settings.redis_url = redis.url
-            supervisor.start(
-                Child("Redis server", redis.command, REDIS_ENVIRONMENT, hint=f" Its log is {redis.log_file}.")
-            )
+            hint = f" Its log is {redis.log_file}."
+            supervisor.start(Child("Redis server", redis.command, REDIS_ENVIRONMENT, hint=hint, on_error=redis.recover))
             if not tend_until(lambda: _answers(redis.url)):
                 return
         else:
@@ -123,13 +122,17 @@ def _newest_dead_letter(url: str, model: str) -> object:
     """A job that kills workers does so three times. Two such jobs are no crash loop, and must not end the fleet."""
     try:
         return with_link(url, lambda link: link.call("XREVRANGE", ModelKeys(model).dead, "+", "-", "COUNT", 1)) or None
-    except UnreachableError:
+    except FatalError:
         return None
 
 
 def _answers(url: str) -> bool:
+    async def check(link: Link) -> None:
+        await link.call("PING")
+        await link.check_scripts()
+
     try:
-        with_link(url, lambda link: link.call("PING"))
+        with_link(url, check)
     except UnreachableError:
         return False
     return True
