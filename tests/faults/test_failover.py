@@ -17,6 +17,7 @@ from shared.redis.names import API_KEYS, batch_keys, file_keys
 from shared.redis.subscriber import Subscriber
 from tests.api.batches.test_batches import line, results, submit, wait_for
 from tests.faults.conftest import KINDS
+from tests.faults.test_causes import doctor
 from tests.faults.test_workers import start
 
 
@@ -193,3 +194,4 @@ async def test_on_a_cluster_the_replica_of_the_keys_own_node_is_waited_for(stack
         await Files(link).add("", "name", three_parts(), 600)
     assert "cmdstat_wait" in master.client.info("commandstats")
     wait_until(lambda: replica.client.dbsize() == 3)
+    assert await asyncio.to_thread(doctor, master.url) == ""
