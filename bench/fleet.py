@@ -160,21 +160,28 @@ def distance(stack: Stack, model: Path, rounds: int) -> None:
 def crash(stack: Stack, model: Path, rounds: int) -> None:
     """The longest pause in a stream whose worker gets SIGKILL, one of three at the default --worker-ttl."""
 
-    async def pause() -> float:
+    async def pause(victims: int) -> float:
         async with aiohttp.ClientSession() as http:
             request = {"model": MODEL, "prompt": "Hello", "max_tokens": 150, "ignore_eos": True}
             reply = asyncio.create_task(complete(http, gateway.url, request))
-            await asyncio.sleep(2)
-            workers.sort(key=lambda worker: getattr(stack.status_of(worker), "running", 0))
-            workers.pop().signal(signal.SIGKILL)
+            await asyncio.sleep(2.2)
+            watchers = redis.client.mget(f"baton:{{{MODEL}}}:watcher:1", f"baton:{{{MODEL}}}:watcher:2")
+            doomed = sorted(stack.status().workers, key=lambda worker: (-worker.running, worker.id not in watchers))
+            for worker in [worker for worker in workers if worker.pid in [one.pid for one in doomed[:victims]]]:
+                worker.signal(signal.SIGKILL)
+                workers.remove(worker)
             return max(later - earlier for earlier, later in pairwise((await reply).event_times))
 
-    stack.redis()
-    gateway, workers, pauses = stack.gateway(), list[Process](), []
-    for _ in range(4 * rounds):
-        workers += [stack.worker(model, Quirks(0.02), worker_ttl=5, speculate=False) for _ in range(3 - len(workers))]
-        pauses.append(uvloop.run(pause()))
-    print_table(["Kills", "Pause, s"], [[str(len(pauses)), summary(pauses)]])
+    redis, gateway, workers, rows = stack.redis(), stack.gateway(), list[Process](), []
+    for victims, name in ((1, "Its worker"), (2, "Its worker and a watcher, at once")):
+        pauses = []
+        for _ in range(3 * rounds):
+            workers += [
+                stack.worker(model, Quirks(0.02), worker_ttl=5, speculate=False) for _ in range(3 - len(workers))
+            ]
+            pauses.append(uvloop.run(pause(victims)))
+        rows.append([name, summary(pauses)])
+    print_table(["Killed", "Pause, s"], rows)
 
 
 PARTS = {"scale": scale, "distance": distance, "crash": crash}

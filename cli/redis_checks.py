@@ -22,9 +22,11 @@ _TYPES = {
     names.OPEN_GATEWAYS: "zset",
     names.OPEN_BATCHES: "zset",
 }
-_MODEL_TYPES = {"jobs": "stream", "dead": "stream", "waiting": "zset"} | dict.fromkeys(
-    ("card", "affinity", "clocks", "stats", "usage"), "hash"
-)
+_MODEL_TYPES = {
+    **dict.fromkeys(("jobs", "dead"), "stream"),
+    **dict.fromkeys(("waiting", "ready", "contexts"), "zset"),
+    **dict.fromkeys(("card", "affinity", "clocks", "stats", "usage"), "hash"),
+}
 # How both Python and Lua send a command. Reading the source keeps the list from going out of date.
 _CALL = re.compile(r"""\bcall\(\s*["']((?:XGROUP|XINFO)["'], ["'][A-Z]+|(?!EVAL)[A-Z]+)["']""")
 # Gives those of ARGV, each a command and then a key, that the user may not send. The check insists on a number of

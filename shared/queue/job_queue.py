@@ -134,9 +134,8 @@ class HeartbeatReply(NamedTuple):
     watcher: int
     # The longest that a ready worker has.
     served_context: int
-    # The longest that is worth waiting for, among all the model's workers and among those with its fingerprint.
-    longest_context: int
-    longest_context_alike: int
+    # The sorts of worker that are ready, or worth waiting for.
+    sorts: list[Claimant]
 
 
 class Sweep(NamedTuple):
@@ -252,8 +251,10 @@ class JobQueue:
     ) -> HeartbeatReply:
         """`leases` are those of the jobs that it is running, by their ids. Any other of its jobs is queued again."""
         call = {"worker": worker, "ttl_ms": int(ttl * 1000), "status": status, "leases": leases, "served": served}
-        lost, *rest = await self._run(_HEARTBEAT, call | room._asdict() | {"card": card, "leaving": is_leaving})
-        return HeartbeatReply([job_id.decode() for job_id in lost], *rest)
+        lost, *rest, found = await self._run(_HEARTBEAT, call | room._asdict() | {"card": card, "leaving": is_leaving})
+        words = (sort.decode().split() for sort in found)
+        sorts = [Claimant("", fingerprint, adapters, (), int(context)) for context, fingerprint, *adapters in words]
+        return HeartbeatReply._make([[job_id.decode() for job_id in lost], *rest, sorts])
 
     async def sweep(self, worker: str, ttl: float, watcher: int, *, is_thorough: bool, trusts_doorbells: bool) -> Sweep:
         call = {"worker": worker, "ttl_ms": int(ttl * 1000), "watcher": watcher, "is_thorough": is_thorough}

@@ -29,6 +29,17 @@ def test_a_killed_workers_replies_go_on_without_waiting_for_its_ttl_though_the_o
     fleet.assert_clean()
 
 
+def test_replies_go_on_without_waiting_for_a_ttl_when_both_watchers_are_killed_together(fleet):
+    gateway, watchers = fleet.gateway(), fleet.workers(2, worker_ttl=600)
+    bodies = [body | {"max_tokens": 200} for body in KINDS[:2]]
+    streams = start(gateway, bodies)
+    wait_until(lambda: fleet.redis.client.exists("baton:{tiny}:watcher:1", "baton:{tiny}:watcher:2") == 2)
+    fleet.worker(worker_ttl=600)
+    for worker in watchers:
+        worker.signal(signal.SIGKILL)
+    fleet.assert_whole(streams, bodies)
+
+
 def test_a_worker_that_only_loses_its_subscription_keeps_its_jobs(fleet):
     gateway, workers = fleet.gateway(), fleet.workers(2, worker_ttl=600)
     bodies = [body | {"max_tokens": 250} for body in KINDS[:3]]

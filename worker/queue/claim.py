@@ -140,7 +140,7 @@ class Claimer:
                 else:
                     answer = task.begin([])
         except RequestError as error:
-            if min_context := self._context_needed(error.failure, found):
+            if min_context := self._context_needed(error.failure, claim, found):
                 await self._committer.pass_on(claim, min_context)
             else:
                 claim.error, claim.is_done = error.failure, True
@@ -168,9 +168,10 @@ class Claimer:
             self._make_room()
         return task
 
-    def _context_needed(self, failure: Failure, found: Claimed) -> int | None:
+    def _context_needed(self, failure: Failure, claim: Claim, found: Claimed) -> int | None:
         """For a job that is too long for this worker, but that another has accepted or might accept."""
-        own, longest = self._claimant.context_length, self._heartbeat.longest_context
+        adapter = claim.task.job.adapter if claim.task else None
+        own, longest = self._claimant.context_length, self._heartbeat.longest_context(adapter)
         if failure.code != Code.CONTEXT_LENGTH_EXCEEDED or not (found.log or longest > own):
             return None
         # One that fits nowhere still goes to the longest, whose refusal gives the model's true limit.

@@ -90,7 +90,9 @@ class Committer:
     def _collect(self) -> list[Claim]:
         """Gives the claims that have filled this worker's context, if a peer has a longer one."""
         claims, outgrown = {claim.task: claim for claim in self._holdings}, []
-        has_longer_peer = self._heartbeat.longest_context_alike > self._claimant.context_length
+        has_longer_peer = (
+            self._heartbeat.longest_context(None, self._claimant.fingerprint) > self._claimant.context_length
+        )
         while self._updates:
             update = self._updates.popleft()
             if claim := claims.get(update.task):

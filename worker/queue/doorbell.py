@@ -15,9 +15,9 @@ _SETTLING_SECONDS = 2
 
 class Doorbell:
     def __init__(
-        self, link: Link, channel: str, on_offer: Callable[[str], None], on_change: Callable[[], None]
+        self, link: Link, channel: str, on_offer: Callable[[str | None], None], on_change: Callable[[], None]
     ) -> None:
-        """`on_change` asks for a heartbeat. `on_offer` is given a job's entry."""
+        """`on_change` asks for a heartbeat. `on_offer` is given a job's entry, or None if any may be worth claiming."""
         self._subscriber, self._channel = Subscriber(link), channel
         self._on_offer, self._on_change = on_offer, on_change
         self._since = math.inf
@@ -44,7 +44,7 @@ class Doorbell:
 
     def on_message(self, message: bytes) -> None:
         if message:
-            self._on_offer(message.decode(errors="replace"))
+            self._on_offer(None if message == b"*" else message.decode(errors="replace"))
         else:
             self._on_change()
 

@@ -38,9 +38,9 @@ class Heartbeat:
         self.state: WorkerState = "loading"
         self.asked_to_drain = asyncio.Event()
         self.has_successor = False
-        self.longest_context = self.longest_context_alike = 0
+        self._sorts: list[Claimant] = []
         # Which of the model's two watchers this worker is, or 0.
-        self.watcher = 0
+        self.watcher, self._is_elected = 0, asyncio.Event()
         self.names = Names(link, model_name)
         self._changed = holdings.has_changed
         self.doorbell = Doorbell(link, self.queue.keys.doorbell(self.id), holdings.wake, self._changed.set)
@@ -53,6 +53,11 @@ class Heartbeat:
         self._progress = "starting"
         self._model: Model | None = None
         self._cards_written_at = self._contexts_held_until = -math.inf
+
+    def longest_context(self, adapter: str | None = None, fingerprint: str | None = None) -> int:
+        """Among the model's workers that have this adapter and this fingerprint."""
+        alike = (sort for sort in self._sorts if fingerprint in (None, sort.fingerprint))
+        return max((sort.context_length for sort in alike if adapter in (None, *sort.adapters)), default=0)
 
     def report_progress(self, progress: str) -> None:
         """Safe to call from any thread."""
@@ -120,7 +125,7 @@ class Heartbeat:
                     if found.should_claim:
                         self._holdings.wake()
                     pause = _SWEEP_BUSY if found.has_running_jobs else _SWEEP_IDLE
-            await asyncio.sleep(pause)
+            await wait_for_event(self._is_elected, pause)
 
     def _become(self, state: WorkerState) -> None:
         self.state, self._cards_written_at = state, -math.inf
@@ -149,19 +154,21 @@ class Heartbeat:
             holdings.wake()
         if reply.is_asked_to_drain:
             self.asked_to_drain.set()
+        if reply.watcher and not self.watcher:
+            self._is_elected.set()
         self.has_successor, self.watcher = reply.has_successor, reply.watcher
-        if reply.needs_card:
+        if reply.needs_card:  # If Redis has been emptied, it knows nothing of the peers that have yet to come back.
             self._contexts_held_until = time.monotonic() + 2 * self._ttl
-        # If Redis has been emptied, it knows nothing of the peers that have yet to come back.
-        is_held = time.monotonic() < self._contexts_held_until
-        self.longest_context = max(reply.longest_context, self.longest_context if is_held else 0)
-        self.longest_context_alike = max(reply.longest_context_alike, self.longest_context_alike if is_held else 0)
+        held = self._sorts if time.monotonic() < self._contexts_held_until else []
+        self._sorts = reply.sorts + [sort for sort in held if sort not in reply.sorts]
         self.has_arrived.set()
         if writes_cards and fields["state"] == self.state:
             # In a Cluster these keys live on other nodes, whose trouble must not hold up the next heartbeat.
             with suppress(RedisCallError, TimeoutError):
                 async with asyncio.timeout(self._ttl / 4):
-                    await self.names.publish(model if self.state == "ready" else None, reply.served_context)
+                    await self.names.publish(
+                        model if self.state == "ready" else None, reply.served_context, self.longest_context
+                    )
                 self._cards_written_at = time.monotonic()
         elif reply.needs_card:
             self._cards_written_at = -math.inf

@@ -1,7 +1,7 @@
 """The names that a model is served under. Each belongs to one model at a time."""
 
 import logging
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 from shared.errors import FatalError
 from shared.queue.fleet import survey_model
@@ -29,13 +29,15 @@ class Names:
                 message = f"Workers are already serving {name} with --task {card['task']}, and this one would {task}."
                 raise FatalError(f"{message} Give it another --name.")
 
-    async def publish(self, model: Model | None, context_length: int) -> None:
+    async def publish(self, model: Model | None, context_length: int, context_of: Callable[[str], int]) -> None:
         """An adapter or an alias has a card of its own, which sends gateways to this model's queue."""
         cards: dict[str, Card] = {}
         if model:
             common = model.card | {"base": self._own, "context_length": str(context_length)}
             cards = {name: common | {"adapter": ""} for name in model.aliases}
-            cards |= {name: common | {"adapter": name} for name in model.adapters}
+            cards |= {
+                name: common | {"adapter": name, "context_length": str(context_of(name))} for name in model.adapters
+            }
         for name, card in cards.items():
             queue = JobQueue(self._link, name)
             if name == self._own or not (owner := await queue.take_name(card, [self._own])):

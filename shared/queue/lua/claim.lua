@@ -2,7 +2,7 @@
 -- With `call.entries`, it looks only at those, which were offered to it.
 -- Returns {what to do next, {{id, request, chunks}, ...}}: 'wait' for the doorbell, ask 'again' now, or 'suspect' (ask
 -- again with `call.alone`, once nothing else is running). For a large request it gives only the size, for request.lua.
-local PAGE, MOST_READ, MOST_TAKEN, MOST_HANDED_ON = 128, 256, 64, 8
+local PAGE, MOST_READ, MOST_TAKEN = 128, 256, 64
 local STRIKES_BEFORE_TRIAL = 2
 local AFFINITY_MS, PASSED_MS = 3600000, 10000
 -- The entries that workers like this one cannot run. They are skipped unread, however many there are.
@@ -30,7 +30,7 @@ local function take(entry, score, id, record)
   end
   if record.seq > 0 then redis.call('HINCRBY', stats, 'takeovers', 1) end
   redis.call('ZREM', waiting, entry)
-  redis.call('HSET', record_key(id), 'owner', call.worker, 'lease', call.lease)
+  redis.call('HSET', record_key(id), 'owner', call.worker, 'lease', call.lease, 'score', score)
   redis.call('HDEL', record_key(id), 'prefer', 'offered')
   if call.alone then redis.call('HSET', record_key(id), 'alone', 1) end
   if record.conversation then
@@ -100,20 +100,19 @@ local function take_offered()
   return 'wait'
 end
 
--- What this worker was woken for and has no room for goes to another. If that one fills up, it does the same.
+-- This worker may have been offered more than it has room for, so another is asked to search. If that one fills up
+-- too, it does the same.
 local function hand_on()
-  if redis.call('ZCOUNT', ready, '-inf', '(' .. NO_ROOM) == 0 then return end
-  local page = redis.call('ZRANGE', waiting, 0, MOST_HANDED_ON - 1, 'WITHSCORES')
-  for i = 1, #page, 2 do
-    local id, record = resolve(page[i])
-    local is_ours = id and (record.offered or call.worker) == call.worker
-    if is_ours and not offer(id, record, tonumber(page[i + 1])) then return end
+  if redis.call('EXISTS', waiting) == 0 then return end
+  for _, name in ipairs(redis.call('ZRANGE', ready, '-inf', '(' .. NO_ROOM, 'BYSCORE', 'LIMIT', 0, 4)) do
+    if name ~= call.worker and redis.pcall(call.publish, doorbell(name), '*') ~= 0 then return end
   end
 end
 
 -- A worker without its key would lose the job at once, with a strike, and one that has failed would never run it.
 if redis.call('HGET', worker_key(call.worker), 'state') ~= 'ready' then return {'wait', {}} end
-local answer = call.entries and take_offered() or search()
+local has_gained = call.entries and update_standing()
+local answer = call.entries and not has_gained and take_offered() or search()
 update_standing()
-if call.idle <= 0 then hand_on() end
+if call.idle <= 0 and (#taken > 0 or call.entries) then hand_on() end
 return {answer, taken}

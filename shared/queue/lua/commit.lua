@@ -39,9 +39,6 @@ for i, fields in ipairs(call.chunks) do
   if not (succeeded and still_ours) then forget[#forget + 1] = fields[1] end
 end
 write_counts()
--- Nothing is offered to a worker without room, so one that has gained some has to look for itself.
-local before = tonumber(redis.call('ZSCORE', ready, call.worker))
-local has_gained = #forget > 0
-if before then has_gained = math.floor(before / NO_IDLE_ROOM) > math.floor(standing() / NO_IDLE_ROOM) end
-if before and before ~= standing() then update_standing() end
+local has_gained = update_standing()
+if has_gained == nil then has_gained = #forget > 0 end
 return {forget, has_gained and redis.call('EXISTS', waiting) or 0}

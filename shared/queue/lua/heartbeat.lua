@@ -1,5 +1,5 @@
 -- A worker's heartbeat. It rewrites the worker's key, and puts back in the queue those of its jobs that `call.leases`
--- does not list. It looks at no other worker, so its cost does not grow with the fleet.
+-- does not list. It walks no list of workers, so its cost does not grow with the fleet.
 -- Returns the fields of HeartbeatReply, in job_queue.py.
 -- A context whose workers have gone is waited for this long, or longer while some worker is loading.
 local ABSENCE_MS, RELOAD_MS = 60000, 600000
@@ -29,26 +29,23 @@ local function announce()
   return not beat_at, drain
 end
 
--- The longest context that is served now; the longest that is worth waiting for; and the same among the workers that
--- could continue this one's replies.
-local function longest_contexts()
-  local own = status.context_length or 0
-  local member = status.state == 'loading' and 'loading' or status.state == 'ready' and own .. ' ' .. status.fingerprint
-  if member then redis.call('ZADD', contexts, 'GT', now + call.ttl_ms, member) end
+-- The longest context that is served now; and each sort of worker that is worth waiting for, as its context, its
+-- fingerprint and its adapters with spaces between.
+local function survey_contexts()
+  local served, sorts = status.context_length or 0, {}
+  local own = status.state == 'ready' and served .. ' ' .. status.fingerprint .. ' ' .. status.adapters
+  if own or status.state == 'loading' then redis.call('ZADD', contexts, 'GT', now + call.ttl_ms, own or 'loading') end
   local found = as_table(redis.call('ZRANGE', contexts, 0, -1, 'WITHSCORES'))
   local since = now - (tonumber(found.loading or 0) > now and RELOAD_MS or ABSENCE_MS)
-  local served, longest, longest_alike = own, own, own
-  for name, until_ms in pairs(found) do
-    local length, fingerprint = string.match(name, '^(%d+) (.*)')
+  for sort, until_ms in pairs(found) do
     if tonumber(until_ms) < now - RELOAD_MS then
-      redis.call('ZREM', contexts, name)
-    elseif length and tonumber(until_ms) > since then
-      longest = math.max(longest, length)
-      if tonumber(until_ms) > now then served = math.max(served, length) end
-      if fingerprint == status.fingerprint then longest_alike = math.max(longest_alike, length) end
+      redis.call('ZREM', contexts, sort)
+    elseif sort ~= 'loading' and tonumber(until_ms) > since then
+      sorts[#sorts + 1] = sort
+      if tonumber(until_ms) > now then served = math.max(served, string.match(sort, '%d+')) end
     end
   end
-  return served, longest, longest_alike
+  return served, sorts
 end
 
 -- Until some worker has loaded the model, its card lasts only as long as the workers that are trying.
@@ -63,11 +60,14 @@ local function restore_card()
   end
 end
 
--- Which watcher this worker is, or 0. The first also watches the stream, so it has to be ready.
+-- Which watcher this worker is, or 0. The first also watches the stream, so it has to be ready. A watcher
+-- whose doorbell has closed may have been killed, and is replaced at once.
 local function elect(is_leaving)
   local holders, wanted = redis.call('MGET', unpack(watcher_keys)), 0
+  local listeners = status.subscribed == 1 and count_listeners({holders[1] or '', holders[2] or ''}) or {}
   for place = is_leaving and 3 or status.state == 'ready' and 1 or 2, 2 do
-    if wanted == 0 and (holders[place] or call.worker) == call.worker then wanted = place end
+    local is_free = (holders[place] or call.worker) == call.worker or listeners[2 * place] == 0
+    if wanted == 0 and is_free then wanted = place end
   end
   for place, holder in ipairs(holders) do
     if place == wanted then
@@ -89,13 +89,14 @@ local function has_successor()
 end
 
 local is_new, drain = announce()
-local served, longest, longest_alike = longest_contexts()
+local served, sorts = survey_contexts()
 if call.card then call.card.context_length = served end
 if call.card or not status.fingerprint then restore_card() end
 local is_card_stale = status.fingerprint and tonumber(redis.call('HGET', card, 'context_length')) ~= served
-local has_joined = false
+local has_gained = false
 if status.state == 'ready' and status.subscribed == 1 and not call.leaving then
-  has_joined = redis.call('ZADD', ready, standing(), call.worker) == 1
+  has_gained = update_standing()
+  if has_gained == nil then has_gained = redis.call('ZADD', ready, standing(), call.worker) end
 else
   redis.call('ZREM', ready, call.worker)
 end
@@ -113,6 +114,6 @@ for id, lease in pairs(call.leases) do
   if redis.call('HGET', record_key(id), 'lease') ~= lease then lost[#lost + 1] = id end
 end
 local function flag(value) return value and 1 or 0 end
-return {lost, flag(has_overdue or has_released or has_joined), flag(drain),
+return {lost, flag(has_overdue or has_released or has_gained), flag(drain),
         flag(status.state == 'draining' and next(call.leases) and has_successor()), flag(is_new or is_card_stale),
-        watcher, served, longest, longest_alike}
+        watcher, served, sorts}

@@ -40,7 +40,7 @@ end
 local function read_record(id)
   local names = {'seq', 'checksum', 'v', 'entry', 'owner', 'lease', 'strikes', 'alone', 'fingerprint', 'ended',
                  'digest', 'prefer', 'conversation', 'adapter', 'user', 'band', 'task', 'min_context', 'offered',
-                 'cost'}
+                 'cost', 'score'}
   local values = redis.call('HMGET', record_key(id), unpack(names))
   if not values[1] then return nil end
   local record = {}
@@ -83,10 +83,8 @@ local function ring(name, id, record)
   local worker = {fingerprint = fields[2], adapters = fields[3], tasks = fields[4], context_length = fields[5]}
   if fields[1] == 'ready' and not can_run(record, worker) then return false end
   local listeners = fields[1] == 'ready' and redis.pcall(call.publish, doorbell(name), record.entry) or 0
-  if listeners == 0 then
-    redis.call('ZREM', ready, name)
-    return false
-  end
+  if listeners == 0 then redis.call('ZREM', ready, name) end
+  if listeners == 0 or type(listeners) == 'table' then return false end
   redis.call('ZINCRBY', ready, 1, name) -- So that a burst spreads before any of it has been claimed.
   redis.call('HSET', record_key(id), 'offered', name)
   return true
@@ -148,10 +146,13 @@ local function enqueue(id, old_entry, score)
   if score == FRONT and tonumber(redis.call('HGET', record_key(id), 'band')) == BACKGROUND then
     score = BACKGROUND * BAND_WIDTH -- Nobody is waiting for its next token.
   end
-  local entry = redis.call('XADD', jobs, '*', 'v', VERSION, 'offered', 1, 'job', id)
+  -- An entry without `offered` is offered by the first watcher. So is one whose writer may not publish.
+  local may_ring = not redis.acl_check_cmd or redis.acl_check_cmd(call.publish, doorbell(''), '')
+  local fields = may_ring and {'v', VERSION, 'offered', 1, 'job', id} or {'v', VERSION, 'job', id}
+  local entry = redis.call('XADD', jobs, '*', unpack(fields))
   redis.call('HSET', record_key(id), 'entry', entry)
   redis.call('ZADD', waiting, score, entry)
-  offer(id, read_record(id), score)
+  if may_ring then offer(id, read_record(id), score) end
 end
 
 local function discard(id, record)

@@ -14,24 +14,24 @@ local function is_dead(name, has_listener)
   local state, subscribed, missing =
     unpack(redis.call('HMGET', worker_key(name), 'state', 'subscribed', 'missing_since'))
   if not state then return trusts_ttl end
-  if has_listener or subscribed ~= '1' or not call.trusts_doorbells then return false end
+  if has_listener or subscribed ~= '1' then return false end
   if not missing then redis.call('HSET', worker_key(name), 'missing_since', now) end
   return missing and now - missing >= GRACE_MS
 end
 
-local summary, names, keys, doorbells = redis.pcall('XPENDING', jobs, GROUP), {}, {}, {}
+local summary, names, keys = redis.pcall('XPENDING', jobs, GROUP), {}, {}
 for _, consumer in ipairs(call.is_thorough and consumers() or summary[4] or {}) do
   local name = consumer.name or consumer[1]
-  if name ~= call.worker then
-    names[#names + 1], keys[#names + 1], doorbells[#names + 1] = name, worker_key(name), doorbell(name)
-  end
+  if name ~= call.worker then names[#names + 1], keys[#names + 1] = name, worker_key(name) end
 end
 if #names > 0 then
   local all_have_keys = redis.call('EXISTS', unpack(keys)) == #names
-  local listeners = redis.pcall('PUBSUB', call.publish == 'PUBLISH' and 'NUMSUB' or 'SHARDNUMSUB', unpack(doorbells))
+  local listeners = count_listeners({call.worker, unpack(names)})
+  -- After a failover, subscriptions may still be on the old master. The watcher's own shows that.
+  local trusts_doorbells = call.trusts_doorbells and listeners[2] ~= 0
   local gone = {}
   for i, name in ipairs(names) do
-    local has_listener = listeners[2 * i] ~= 0
+    local has_listener = listeners[2 * i + 2] ~= 0 or not trusts_doorbells
     if not (all_have_keys and has_listener) and is_dead(name, has_listener) then
       redis.call('DEL', worker_key(name))
       redis.call('ZREM', ready, name)

@@ -2,7 +2,20 @@
 -- has room for, with and without making background jobs give way.
 local function standing() return call.load + (call.live <= 0 and NO_ROOM or call.idle <= 0 and NO_IDLE_ROOM or 0) end
 
-local function update_standing() redis.call('ZADD', ready, 'XX', standing(), call.worker) end
+-- Nothing is offered to a worker without room, so one that has gained some must search for itself. Says whether this
+-- one has, or gives nil if it is not in `ready`.
+local function update_standing()
+  local before = tonumber(redis.call('ZSCORE', ready, call.worker))
+  if before and before ~= standing() then redis.call('ZADD', ready, standing(), call.worker) end
+  return before and math.floor(before / NO_IDLE_ROOM) > math.floor(standing() / NO_IDLE_ROOM)
+end
+
+-- How many are subscribed to each of these workers' doorbells: {channel, count, ...}, or no counts if that is refused.
+local function count_listeners(names)
+  local doorbells = {}
+  for i, name in ipairs(names) do doorbells[i] = doorbell(name) end
+  return redis.pcall('PUBSUB', call.publish == 'PUBLISH' and 'NUMSUB' or 'SHARDNUMSUB', unpack(doorbells))
+end
 
 -- Puts a consumer's jobs back in the queue, but for those that `leases` lists. Says whether there were any.
 local function release(name, has_died, leases)

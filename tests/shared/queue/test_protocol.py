@@ -369,10 +369,62 @@ async def test_users_share_the_queue_by_their_work_and_not_by_their_requests(wor
     assert [round(place / 9) for place in places] == [0, 1, 2]
 
 
-async def test_a_worker_that_fills_up_hands_on_what_it_was_offered(world):
+async def test_a_worker_that_fills_up_has_another_take_all_that_it_was_offered(world):
     await world.heartbeat("a")
-    jobs = [await world.submit() for _ in range(CAPACITY + 1)]
+    jobs = [await world.submit() for _ in range(2 * CAPACITY)]
     await world.heartbeat("b")
-    await world.claim("a")
-    [left] = set(jobs) - set(world.workers["a"])
-    assert world.redis.hget(f"{PREFIX}job:{left}", "offered") == "b"
+    await world.claim("a", is_rung=True)
+    assert world.offers_to("b") == ["*"]
+    await world.claim("b")
+    assert {*world.workers["a"], *world.workers["b"]} == set(jobs)
+
+
+async def test_a_job_that_is_passed_on_before_it_has_begun_keeps_its_place(world):
+    await world.heartbeat("d")
+    long = await world.submit(max_tokens=15, priority=-9)
+    await world.claim("d")
+    world.redis.zrem(f"{PREFIX}ready", "d")
+    urgent = await world.submit(priority=9)
+    await world.heartbeat("a")
+    assert await world.queue.claim(world.claimant("a"), "lease", Room(3, 0, 0)) == ([], "wait")
+    found, _ = await world.queue.claim(world.claimant("a"), "lease", Room(0, 3, 3))
+    assert [one.job_id for one in found] == [urgent, long]
+
+
+async def test_whichever_script_first_reports_a_free_slot_has_the_worker_search(world):
+    claimant, full = world.claimant("a"), Room(3, 0, 0)
+    status = {"state": "ready", "subscribed": 1} | claimant.fields
+    await world.queue.heartbeat("a", 60, status, {}, full)
+    urgent, _ = await world.submit(priority=9), await world.submit(priority=-9)
+    assert (await world.queue.heartbeat("a", 60, status, {}, Room())).should_claim
+    await world.queue.heartbeat("a", 60, status, {}, full)
+    [found], _ = await world.queue.claim(
+        claimant, "lease", Room(), entries=world.redis.zrange(f"{PREFIX}waiting", 1, 1)
+    )
+    assert found.job_id == urgent
+
+
+async def test_a_watcher_whose_own_doorbell_is_on_another_server_suspects_nobody(world, running):
+    async def is_suspected():
+        world.redis.set(f"{PREFIX}watcher:1", "b")
+        await world.queue.sweep("b", 60, 1, is_thorough=True, trusts_doorbells=True)
+        return world.redis.hexists(f"{PREFIX}worker:a", "missing_since")
+
+    await world.heartbeat("b")
+    assert not await is_suspected()
+    world.doorbells.subscribe(f"{PREFIX}doorbell:b")
+    world.offers_to("b")
+    assert await is_suspected()
+    await world.heartbeat("a")
+    assert not world.redis.hexists(f"{PREFIX}worker:a", "missing_since")
+
+
+async def test_a_job_whose_gateway_may_not_publish_is_left_for_the_watcher_to_offer(world):
+    await world.heartbeat("a")
+    world.redis.acl_setuser(
+        "mute", enabled=True, passwords=["+word"], keys=["*"], commands=["+@all"], reset_channels=True
+    )
+    link = Link(f"redis://mute:word@127.0.0.1:{world.redis.config_get('port')['port']}")
+    await JobQueue(link, "m").submit("id", GenerateJob(model="m", dialect="test", created=0, seed=0), RETENTION, 9)
+    await link.close()
+    assert [is_offered for _, is_offered in await world.queue.wait_for_entries(b"0")] == [False]
