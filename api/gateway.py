@@ -10,6 +10,8 @@ import msgspec
 
 from api.dialects.base import Context, Dialect, GenerationRequest, Reply
 from api.http.access import Limiter, check_model
+from api.http.body import Share
+from api.http.large_replies import encodable
 from api.jobs.follow import Reader, idempotency_key_reused, new_job_id
 from api.jobs.stored import JobGoneError, StoredJob
 from shared.api_keys import ApiKey
@@ -43,6 +45,8 @@ class Order:
     resume_at: Head | None = None
     # For the reply, even if that is an error. `submit` adds the API key's rate limits.
     headers: dict[str, str] = field(default_factory=dict)
+    # It is held for as long as the job is in the gateway's memory.
+    share: Share = field(default_factory=Share)
 
 
 @dataclass
@@ -54,6 +58,11 @@ class Submission:
     is_detached: bool = False
 
     async def whole(self) -> object:
+        """The reply, ready for `encode`."""
+        return await encodable(await self.rendered())
+
+    async def rendered(self) -> object:
+        """The reply, in which a large one's lists are lazy."""
         rendered = self.reply.whole(await self.reader.read_whole())
         await self.reply.keep(self.context)
         return rendered
@@ -85,21 +94,22 @@ class Gateway:
             await self._subscriber.close()
             await self.link.close()
 
-    def context_of(self, api_key: ApiKey) -> Context:
-        return Context(self.link, self.settings, api_key)
+    def context_of(self, api_key: ApiKey, share: Share | None = None) -> Context:
+        return Context(self.link, self.settings, api_key, share or Share())
 
     @asynccontextmanager
     async def submit(self, dialect: Dialect, request: GenerationRequest, order: Order) -> AsyncIterator[Submission]:
         """Queue a request's job. On leaving, the job is cancelled, unless its retention lets a client come back."""
-        api_key, context = order.api_key, self.context_of(order.api_key)
+        api_key, context = order.api_key, self.context_of(order.api_key, order.share)
         retention = order.retention or Retention(int(self.settings.job_ttl * 1000))
-        job = await self._prepare(request.to_job(dialect.name), request, order, context)
+        job = await self._prepare(await order.share.run(request.to_job, dialect.name), request, order, context)
         # A batch line's id is not its client's choice, so it cannot clash with another job's.
         is_resumed = bool(retention.digest) and not order.is_background and await self._confirm(order, job, retention)
         if api_key.is_limited:
             order.headers.update(await self._limiter.admit(api_key, order.job_id, is_resumed=is_resumed))
         reader, submission = Reader(self.link, self._subscriber, self.settings, order.job_id, job, retention), None
         self._readers.add(reader)
+        order.share.hold()
         try:
             self._refuse_if_ending()
             await reader.open()
@@ -107,9 +117,7 @@ class Gateway:
             submission = Submission(reader, reply, context)
             yield submission
         finally:
-            self._cleanups.start(
-                self._release(reader, api_key, is_detached=bool(submission and submission.is_detached))
-            )
+            self._cleanups.start(self._release(reader, order, is_detached=bool(submission and submission.is_detached)))
 
     def end_replies(self) -> None:
         self._is_ending = True
@@ -126,10 +134,10 @@ class Gateway:
         job = msgspec.structs.replace(
             job, api_key_id=api_key.id, priority=api_key.priority, user=order.user, is_background=order.is_background
         )
-        job = await self.registry.route(job, while_waiting=self._refuse_if_ending)
+        job = await self.registry.route(job, api_key, while_waiting=self._refuse_if_ending)
         check_model(api_key, job)
         job = await request.complete(job, context)
-        await self.registry.check(job)
+        await self.registry.check(job, context.share.run)
         return job
 
     async def _confirm(self, order: Order, job: Job, retention: Retention) -> bool:
@@ -145,14 +153,15 @@ class Gateway:
                 raise cannot_resume()
         return earlier is not None
 
-    async def _release(self, reader: Reader, api_key: ApiKey, *, is_detached: bool) -> None:
+    async def _release(self, reader: Reader, order: Order, *, is_detached: bool) -> None:
         try:
             while is_detached and not (await reader.read())[-1].done:
                 pass
         finally:
             self._readers.remove(reader)
-            if api_key.is_limited:
-                self._cleanups.start(self._charge(reader, api_key))
+            order.share.release()
+            if order.api_key.is_limited:
+                self._cleanups.start(self._charge(reader, order.api_key))
             await reader.close()
 
     async def _charge(self, reader: Reader, api_key: ApiKey) -> None:

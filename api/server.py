@@ -4,6 +4,7 @@ import asyncio
 import gc
 import ipaddress
 import logging
+import math
 import resource
 import signal
 import socket
@@ -14,12 +15,16 @@ import uvicorn
 
 from api.app import create_app
 from api.gateway import Gateway
+from api.http.connections import protocol_with
 from api.http.listening import BACKLOG, listen
 from shared.errors import FatalError, brief
 from shared.redis.link import RedisUnavailableError, RedisUnsuitableError
 from shared.settings import GatewaySettings
+from shared.system.memory import trim_heap
 
 logger = logging.getLogger(__name__)
+
+_TRIM_EVERY = 2.0
 
 
 class _Server(uvicorn.Server):
@@ -31,8 +36,8 @@ class _Server(uvicorn.Server):
             backlog=BACKLOG,
             ssl_certfile=gateway.settings.tls_cert,
             ssl_keyfile=gateway.settings.tls_key,
-            # Longer than clients and load balancers keep an idle connection, so that they close it first.
-            timeout_keep_alive=75,
+            http=protocol_with(gateway.settings),
+            timeout_keep_alive=math.ceil(gateway.settings.keep_alive_timeout),
             timeout_graceful_shutdown=int(gateway.settings.shutdown_grace) + 2,
         )
         if gateway.settings.tls_key and not gateway.settings.tls_cert:
@@ -78,6 +83,7 @@ async def serve(settings: GatewaySettings) -> None:
     # uvicorn raises the signal again once it has shut down; this makes that a clean exit.
     signal.signal(signal.SIGTERM, lambda *_: None)
     server = _Server(gateway)
+    gateway.duties.repeat(lambda: asyncio.to_thread(trim_heap), _TRIM_EVERY)
     gc.freeze()
     gc.set_threshold(20_000)  # At the default, thousands of open requests are walked over and over.
     logger.info("Listening on %s port %d.", settings.host, listener.getsockname()[1])

@@ -13,7 +13,7 @@ from shared.errors import Failure
 FinishReason = Literal["stop", "length", "tool_calls"]
 
 
-class Candidate(msgspec.Struct, array_like=True):
+class Candidate(msgspec.Struct, array_like=True, gc=False):
     """A token's bytes, which may be part of a character, and its log-probability (None for a prompt's first)."""
 
     piece: bytes

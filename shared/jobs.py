@@ -1,6 +1,7 @@
 """Jobs. Each has the same envelope, which is all that the queue knows of it, and the payload of its kind."""
 
 import hashlib
+from collections.abc import Iterator
 from typing import Any, ClassVar, Literal, NamedTuple, TypeVar
 
 import msgspec
@@ -12,6 +13,7 @@ J = TypeVar("J", bound="Job")
 
 _USUAL_REPLY = 256
 _CHARACTERS_READ_PER_TOKEN_MADE = 32
+_IDS_AT_ONCE = 65536
 _KINDS: dict[str, type["Job"]] = {}
 _ROUTES = {"generate": "/v1/chat/completions or /v1/completions", "embed": "/v1/embeddings", "rerank": "/v1/rerank"}
 
@@ -260,9 +262,17 @@ class RerankJob(PoolJob, frozen=True):
     kind = "rerank"
 
 
+def in_slices(ids: list[int]) -> Iterator[list[int]]:
+    """A builtin that walks millions of ids in one call would keep every other thread waiting."""
+    return (ids[start : start + _IDS_AT_ONCE] for start in range(0, len(ids), _IDS_AT_ONCE))
+
+
 def _check_ids(field: str, ids: list[int], vocab_size: int) -> None:
     """An id outside the vocabulary would read outside the weights."""
-    if ids and (min(ids) < 0 or max(ids) >= vocab_size):
-        bad = min(ids) if min(ids) < 0 else max(ids)
+    if not ids:
+        return
+    lowest, highest = min(map(min, in_slices(ids))), max(map(max, in_slices(ids)))
+    if lowest < 0 or highest >= vocab_size:
+        bad = lowest if lowest < 0 else highest
         message = f"{field} has the token id {bad}, but this model's ids run from 0 to {vocab_size - 1}."
         raise RequestError(Code.INVALID_REQUEST, message, field)

@@ -87,6 +87,14 @@ class GatewaySettings(RequestSettings):
     cors_methods: Words = Field([], description="The methods that they may use. By default, all.")
     cors_headers: Words = Field([], description="The headers that they may send. By default, all.")
     cors_credentials: bool = Field(False, description="Let them send cookies and HTTP authentication.")
+    max_inflight_bytes: int = Field(
+        192 * 2**20, ge=2, description="The bytes of request bodies held at once. Past it, a request waits its turn."
+    )
+    header_timeout: float = Field(30, gt=0, description="Seconds that a client has to send a request's headers.")
+    body_timeout: float = Field(30, gt=0, description="Seconds that a client has to send each 16 KiB of a body.")
+    keep_alive_timeout: float = Field(
+        75, gt=0, description="Seconds that an idle connection stays open. Make it longer than a load balancer's."
+    )
     max_queue: int = Field(1000, ge=1, description="Jobs that may wait for each model before requests get 429.")
     queue_timeout: float = Field(
         300, gt=0, description="Seconds that a job may go without a worker, or without Redis, before it fails."

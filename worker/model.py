@@ -1,12 +1,14 @@
 """A loaded model: what a worker serves."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
+from typing import Any
 
 from shared.jobs import Abilities
 from worker.engine.protocol import Engine, Report
-from worker.text.profile import TextProfile
+from worker.text.profile import Chat, TextProfile
 
 
 @dataclass(frozen=True)
@@ -34,6 +36,10 @@ class Model:
             "vision": int(self.text.images is not None),
             "aliases": " ".join(self.aliases),
             "tasks": " ".join(self.tasks),
+            # With these a gateway can refuse a prompt by its size. They hold for workers of this fingerprint.
+            "longest_token": self.text.vocabulary.longest_token,
+            "kept_whole": " ".join(_kept_whole(self.text)),
+            "measured_on": self.fingerprint,
         }
         return {name: str(value) for name, value in fields.items()} | self.more_card_fields
 
@@ -43,3 +49,23 @@ class Model:
 
 
 Loader = Callable[[Report], Model]
+
+
+def _kept_whole(text: TextProfile) -> Iterator[str]:
+    """The roles whose texts the chat template copies whole, even from early turns; and `prompt` if none is applied."""
+    if text.completion_template is None:
+        yield "prompt"
+    long = "Some words.\n" * 10_000 + "End"
+    call = {"id": "a1b2c3d4e", "type": "function", "function": {"name": "f", "arguments": "{}"}}
+    short, reply = {"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Hello"}
+    openings: dict[str, list[dict[str, Any]]] = {
+        "system": [{"role": "system", "content": long}, short],
+        "user": [short | {"content": long}],
+        "tool": [short, reply | {"tool_calls": [call]}, {"role": "tool", "tool_call_id": call["id"], "content": long}],
+    }
+    for role, opening in openings.items():
+        prompt = None
+        with suppress(Exception):  # A template refuses a conversation with any exception it likes.
+            prompt = text.chat_template and text.chat_template(Chat([*opening, *[reply, short] * 32]))
+        if isinstance(prompt, str) and long in prompt:
+            yield role

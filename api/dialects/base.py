@@ -14,8 +14,9 @@ from starlette.datastructures import Headers
 from starlette.requests import Request
 from starlette.responses import Response
 
-from api.http.body import read_form, read_json, validate
+from api.http.body import Share, read_form, read_json, share_of, validate
 from api.http.body import refusal as refusal
+from api.http.budget import SMALL_BYTES
 from api.http.errors import error_response
 from api.http.images import read_images
 from api.results import Result
@@ -50,11 +51,12 @@ Upload = Annotated[Blob, PlainValidator(_as_upload), WithJsonSchema({"type": "st
 
 
 class Context(NamedTuple):
-    """What a dialect needs for storage of its own."""
+    """What a dialect needs for storage of its own, and for work on a large request."""
 
     link: Link
     settings: GatewaySettings
     api_key: ApiKey
+    share: Share
 
 
 class Schema(BaseModel):
@@ -87,20 +89,21 @@ class GenerationRequest(Schema, ABC):
 
     @classmethod
     async def read(cls, http: Request, max_bytes: int) -> dict[str, Any]:
-        return await read_json(http, max_bytes)
+        return await read_json(http, max_bytes, cls)
 
     @classmethod
     async def parse(cls, body: dict[str, Any], context: Context) -> tuple[Self, dict[str, Any]]:
         """The request, and the body that it was validated from: a dialect may first resolve references in that."""
-        return validate(cls, body), body
+        return await context.share.run(validate, cls, body), body
 
     @abstractmethod
     def to_job(self, dialect: str) -> Job: ...
 
     async def complete(self, job: Job, context: Context) -> Job:
         """Add what is costly to fetch. This is called only once the caller is known to be allowed the model."""
-        urls = self.image_urls()
-        return msgspec.structs.replace(job, images=await read_images(urls, context.settings)) if urls else job
+        if not (urls := await context.share.run(self.image_urls)):
+            return job
+        return msgspec.structs.replace(job, images=await read_images(urls, context.settings, context.share))
 
     def image_urls(self) -> list[tuple[str, str]]:
         """The job's images in order, each as the field that it came in and its URL."""
@@ -132,6 +135,8 @@ class FormRequest(GenerationRequest):
     async def read(cls, http: Request, max_bytes: int) -> dict[str, Any]:
         async with read_form(http, max_bytes, max_files=16, max_fields=64) as form:
             body: dict[str, Any] = {}
+            if (size := sum(one.size or 0 for _, one in form.multi_items() if not isinstance(one, str))) > SMALL_BYTES:
+                await share_of(http).take(size)
             for name, one in form.multi_items():
                 value, field = one if isinstance(one, str) else Blob.of(await one.read()), cls.model_fields.get(name)
                 if field and get_origin(field.annotation) is list:

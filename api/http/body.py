@@ -1,8 +1,11 @@
-"""Reads a request's body, JSON or a form, within the limits, and words what is wrong with it."""
+"""Reads a request's body, JSON or a form, within limits of size, time and memory, and words what is wrong."""
 
+import asyncio
 import codecs
+import math
 import re
-from collections.abc import AsyncGenerator, AsyncIterator
+import time
+from collections.abc import AsyncGenerator, AsyncIterator, Callable
 from contextlib import asynccontextmanager
 from typing import Any, TypeVar
 
@@ -10,13 +13,22 @@ from pydantic import BaseModel, ValidationError
 from pydantic_core import from_json
 from starlette.datastructures import FormData
 from starlette.formparsers import MultiPartException, MultiPartParser
-from starlette.requests import ClientDisconnect, Request
+from starlette.requests import Request
+from starlette.types import ASGIApp, Receive, Scope, Send
 
+from api.http.budget import SMALL_BYTES, Lane, Lanes
+from api.http.large_json import MAX_NESTING as MAX_NESTING
+from api.http.large_json import parse_in_slices
 from shared.errors import Code, RequestError
+from shared.settings import GatewaySettings
+from shared.system.spool import Spool
 
-MAX_NESTING = 200  # The parser's own limit.
 FORM_BYTES = 64 * 1024  # Room for what surrounds the files in a form.
+_PROGRESS_BYTES = 16 * 1024
+# The native parser makes this many values in some tens of milliseconds.
+_VALUES_AT_ONCE = 250_000
 
+T = TypeVar("T")
 Body = TypeVar("Body", bound=BaseModel)
 
 
@@ -24,21 +36,108 @@ def refusal(field: str, problem: str) -> RequestError:
     return RequestError(Code.INVALID_REQUEST, f"{field}: {problem}.", field)
 
 
+class Share:
+    """One request's part of the gateway's budget. A small request has none, and does its work on the event loop."""
+
+    def __init__(self, lanes: Lanes | None = None, body_timeout: float | None = None) -> None:
+        self.lanes, self.body_timeout = lanes, body_timeout
+        self._lane: Lane | None = None
+        self._size = 0
+        self._holders = 1
+
+    @property
+    def is_taken(self) -> bool:
+        return self._lane is not None
+
+    async def take(self, size: int) -> None:
+        """Wait for room. A request that has some already goes on, or two might wait for each other."""
+        if self.lanes and not self._lane:
+            lane = self.lanes.of(size)
+            await lane.memory.take(size)
+            self._lane, self._size = lane, size
+
+    def resize(self, size: int) -> None:
+        if self._lane:
+            self._lane.memory.give_back(self._size - size)
+            self._size = size
+
+    async def run(self, work: Callable[..., T], *arguments: Any) -> T:
+        """For work that grows with the request. No single native call in it may take long, as that holds the GIL."""
+        if not self._lane:
+            return work(*arguments)
+        return await asyncio.get_running_loop().run_in_executor(self._lane.thread, work, *arguments)
+
+    def hold(self) -> None:
+        """Keep it until one more `release`."""
+        self._holders += 1
+
+    def release(self) -> None:
+        self._holders -= 1
+        if not self._holders:
+            self.resize(0)
+
+
+class Intake:
+    """Gives each request a share, and takes it back however the request ends."""
+
+    def __init__(self, app: ASGIApp, settings: GatewaySettings) -> None:
+        self._app, self._lanes, self._body_timeout = app, Lanes(settings), settings.body_timeout
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        scope["share"] = share = Share(self._lanes, self._body_timeout)
+        try:
+            await self._app(scope, receive, send)
+        finally:
+            share.release()
+
+
+def share_of(request: Request) -> Share:
+    share: Share = request.scope["share"]
+    return share
+
+
 async def _stream_body(request: Request, max_bytes: int, slack: int = 0) -> AsyncGenerator[bytes]:
     too_large, size = f"The request body is over the limit of {max_bytes} bytes.", 0
     if int(request.headers.get("content-length", 0)) > max_bytes + slack:
         raise RequestError(Code.REQUEST_TOO_LARGE, too_large)
+    timeout = share_of(request).body_timeout or math.inf
+    time_left, has_more = timeout, True
+    while has_more:
+        asked_at = time.monotonic()
+        try:
+            async with asyncio.timeout(time_left):
+                message = await request.receive()
+        except TimeoutError:
+            problem = f"The request body stalled: under {_PROGRESS_BYTES} bytes of it came in {timeout:g} s."
+            raise RequestError(Code.INVALID_REQUEST, problem, headers={"connection": "close"}) from None
+        if message["type"] == "http.disconnect":
+            raise RequestError(Code.INVALID_REQUEST, "The connection closed before the body had arrived.")
+        part, has_more = message.get("body", b""), message.get("more_body", False)
+        # Only time spent waiting for the client counts against it.
+        has_progressed = (size + len(part)) // _PROGRESS_BYTES > size // _PROGRESS_BYTES
+        time_left = timeout if has_progressed else time_left - (time.monotonic() - asked_at)
+        if (size := size + len(part)) > max_bytes + slack:
+            raise RequestError(Code.REQUEST_TOO_LARGE, too_large)
+        yield part
+
+
+async def read_json(request: Request, max_bytes: int, schema: Any = Any) -> dict[str, Any]:
+    """What `schema` ignores may be left out of a large body."""
+    share, spool, subject = share_of(request), Spool(), "The request body"
+    disk, expected = None, 0
     try:
-        async for part in request.stream():
-            if (size := size + len(part)) > max_bytes + slack:
-                raise RequestError(Code.REQUEST_TOO_LARGE, too_large)
-            yield part
-    except ClientDisconnect:
-        raise RequestError(Code.INVALID_REQUEST, "The connection closed before the body had arrived.") from None
-
-
-async def read_json(request: Request, max_bytes: int) -> dict[str, Any]:
-    return parse_object(b"".join([part async for part in _stream_body(request, max_bytes)]), "The request body")
+        async for part in _stream_body(request, max_bytes):
+            spool.append(part)
+            if len(spool) > SMALL_BYTES and share.lanes and not disk:
+                expected = int(request.headers.get("content-length", max_bytes))
+                await share.lanes.of(expected).disk.take(expected)
+                disk = share.lanes.of(expected).disk
+        if disk:
+            await share.take(len(spool))
+        return await share.run(lambda: parse_object(spool.read(), subject, schema))
+    finally:
+        if disk:
+            disk.give_back(expected)
 
 
 @asynccontextmanager
@@ -57,9 +156,11 @@ async def read_form(request: Request, max_bytes: int, max_files: int, max_fields
         await form.close()
 
 
-def parse_object(content: bytes, subject: str) -> dict[str, Any]:
+def parse_object(content: bytes, subject: str, schema: Any = Any) -> dict[str, Any]:
     try:
-        parsed = from_json(_as_utf8(content), allow_inf_nan=False)
+        content = _as_utf8(content)
+        is_dense = len(content) > _VALUES_AT_ONCE and sum(map(content.count, b",[{")) > _VALUES_AT_ONCE
+        parsed = parse_in_slices(content, schema) if is_dense else from_json(content, allow_inf_nan=False)
     except ValueError as error:
         problem = f"is nested over {MAX_NESTING} levels deep" if "recursion" in str(error) else f"is not JSON: {error}"
         raise RequestError(Code.INVALID_REQUEST, f"{subject} {problem}.") from None

@@ -16,8 +16,9 @@ from starlette.types import Receive, Scope, Send
 from api.dialects.base import SSE, Dialect, GenerationRequest, StreamedReply
 from api.gateway import Gateway, Order, Submission, cannot_resume
 from api.http.access import api_key_of, secrets_of
-from api.http.body import refusal
+from api.http.body import refusal, share_of
 from api.http.errors import failure_of, headers_of, json_response
+from api.http.large_replies import reply_response
 from api.jobs.follow import new_job_id
 from api.routes.jobs import describe_job
 from shared.blobs import encode_blob
@@ -42,12 +43,14 @@ def endpoint(gateway: Gateway, dialect: Dialect) -> Callable[[Request], Awaitabl
     async def generate(request: Request) -> Response:
         try:
             body = await dialect.request.read(request, gateway.settings.max_body_bytes) | request.path_params
-            parsed, body = await dialect.request.parse(body, gateway.context_of(api_key_of(request)))
+            context = gateway.context_of(api_key_of(request), share_of(request))
+            parsed, body = await dialect.request.parse(body, context)
             if parsed.stream and not issubclass(dialect.reply, StreamedReply):
                 raise refusal("stream", "This route's reply cannot be streamed")
-            return Exchange(gateway, dialect, request, parsed, body)
+            # An exchange makes a digest of the body, which takes long for a large one.
+            return await context.share.run(Exchange, gateway, dialect, request, parsed, body)
         except RequestError as error:
-            return dialect.refuse(error.failure, request.headers, {})
+            return dialect.refuse(error.failure, request.headers, error.headers)
 
     return generate
 
@@ -60,7 +63,9 @@ class Exchange(Response):
         self._gateway, self._dialect, self._request, self._request_headers = gateway, dialect, request, http.headers
         # Even where no API key is checked, the one that is sent tells clients apart.
         caller = (api_key := api_key_of(http)).id or secrets_of(http.headers)
-        self._delivery = delivery = Delivery.of(http.headers, caller, [dialect.name, body], is_streamed=request.stream)
+        self._delivery = delivery = Delivery.of(
+            http.headers, caller, [dialect.name, body], is_streamed=request.stream, is_large=share_of(http).is_taken
+        )
         self._order = Order(
             api_key,
             delivery.job_id,
@@ -68,6 +73,7 @@ class Exchange(Response):
             user=_short_hash([caller, _user_of(body, http.headers)])[:16],
             resume_at=delivery.resume_after.head if delivery.resume_after else None,
             headers=dict.fromkeys(["x-request-id", "request-id"], delivery.job_id),  # OpenAI's name, and Anthropic's.
+            share=share_of(http),
         )
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -102,9 +108,9 @@ class Exchange(Response):
             assert isinstance(reply, StreamedReply)
             await EventStream(send, headers, reply, self._delivery).run(submission)
             return None
-        if isinstance(body := await submission.whole(), bytes):
+        if isinstance(body := await submission.rendered(), bytes):
             return Response(body, 200, headers, reply.file_type)
-        return json_response(body, 200, headers)
+        return reply_response(body, headers)
 
 
 class EventId(NamedTuple):
@@ -135,7 +141,9 @@ class Delivery:
     marks_workers: bool
 
     @classmethod
-    def of(cls, headers: Headers, caller: object, request: Any, *, is_streamed: bool) -> "Delivery":
+    def of(
+        cls, headers: Headers, caller: object, request: Any, *, is_streamed: bool, is_large: bool = False
+    ) -> "Delivery":
         asked = {part.partition(";")[0].strip().lower() for part in ",".join(headers.getlist("prefer")).split(",")}
         key, last_event_id = headers.get("idempotency-key", ""), headers.get("last-event-id") if is_streamed else None
         if "respond-async" in asked and is_streamed:
@@ -147,7 +155,7 @@ class Delivery:
         return cls(
             # With the caller in it, one client cannot reach another's job by choosing the same key.
             job_id=_short_hash([caller, key]) if key else new_job_id(),
-            digest=_short_hash(request) if key else None,
+            digest=(_large_hash if is_large else _short_hash)(request) if key else None,
             resume_after=EventId.parse(last_event_id) if last_event_id else None,
             is_async="respond-async" in asked,
             marks_workers="mark-workers" in asked,
@@ -245,3 +253,11 @@ def _user_of(body: dict[str, Any], headers: Headers) -> object:
 
 def _short_hash(value: object) -> str:
     return hashlib.sha256(json.dumps(value, sort_keys=True, default=encode_blob).encode()).hexdigest()[:32]
+
+
+def _large_hash(value: object) -> str:
+    """The same as `_short_hash`, by the slower encoder that lets other threads run."""
+    digest = hashlib.sha256()
+    for part in json.JSONEncoder(sort_keys=True, default=encode_blob).iterencode(value):
+        digest.update(part.encode())
+    return digest.hexdigest()[:32]

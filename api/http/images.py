@@ -9,6 +9,7 @@ from urllib.parse import unquote
 
 import httpx
 
+from api.http.body import Share
 from shared.errors import Code, RequestError, brief
 from shared.settings import GatewaySettings
 
@@ -16,6 +17,7 @@ MAX_IMAGES = 32
 FETCH_SECONDS = 10
 _MAX_REDIRECTS = 3
 _SIGNATURES = re.compile(rb"\x89PNG|\xff\xd8\xff|GIF8|RIFF....WEBP", re.DOTALL)
+_REMOTE = re.compile(r"\s*+https?:", re.IGNORECASE)
 _URL_SAFE = str.maketrans("-_", "+/", " \t\r\n=")
 
 
@@ -23,15 +25,21 @@ class _RefusedError(Exception):
     pass
 
 
-async def read_images(urls: list[tuple[str, str]], settings: GatewaySettings) -> list[bytes]:
+async def read_images(urls: list[tuple[str, str]], settings: GatewaySettings, share: Share) -> list[bytes]:
     if len(urls) > MAX_IMAGES:
         message = f"A request may have at most {MAX_IMAGES} images; this one has {len(urls)}."
         raise RequestError(Code.INVALID_REQUEST, message, urls[MAX_IMAGES][0])
     images, room = [], settings.max_image_bytes
+    # A small body can name large images, so room is taken for the most that they may come to.
+    may_grow = settings.image_hosts and not share.is_taken and any(_REMOTE.match(url) for _, url in urls)
+    if may_grow:
+        await share.take(room)
     for field, url in urls:
         try:
-            is_remote = re.match(r"\s*https?:", url, re.IGNORECASE)
-            image = await _fetch(url.strip(), settings.image_hosts, room) if is_remote else _decode(url)
+            if _REMOTE.match(url):
+                image = await _fetch(url.strip(), settings.image_hosts, room)
+            else:
+                image = await share.run(_decode, url)
             if (room := room - len(image)) < 0:
                 message = f"{field}: The request's images are over the limit of {settings.max_image_bytes} bytes."
                 raise RequestError(Code.REQUEST_TOO_LARGE, message, field)
@@ -40,12 +48,14 @@ async def read_images(urls: list[tuple[str, str]], settings: GatewaySettings) ->
         except _RefusedError as error:
             raise RequestError(Code.INVALID_REQUEST, f"{field}: {error}.", field) from None
         images.append(image)
+    if may_grow:
+        share.resize(sum(map(len, images)))
     return images
 
 
 def _decode(url: str) -> bytes:
     """Bare base64 will do too, and so will line breaks, lost padding and the URL-safe alphabet."""
-    header = re.match(r"\s*data:[^,]{0,200};base64,", url, re.IGNORECASE)
+    header = re.match(r"\s*+data:[^,]{0,200};base64,", url, re.IGNORECASE)
     text = unquote(url[header.end() if header else 0 :]).translate(_URL_SAFE)
     try:
         return base64.b64decode(text + "=" * (-len(text) % 4), validate=True)

@@ -21,6 +21,7 @@ from shared.queue.job_queue import JobQueue, Progress, Retention
 from shared.redis.link import TIMEOUT, Link, RedisFullError, RedisUnavailableError
 from shared.redis.subscriber import Subscriber
 from shared.settings import GatewaySettings
+from shared.system.spool import Spool
 from shared.system.tasks import back_off, cancel, wait_for_event
 
 logger = logging.getLogger(__name__)
@@ -52,7 +53,7 @@ class Transcript:
         self.unread: list[Chunk] = []
         self._unread_bytes = 0
         # Each chunk's JSON and a newline, which takes far less memory than the decoded chunks.
-        self._history = bytearray()
+        self._history = Spool()
         self._last_fingerprint: str | None = None
 
     @property
@@ -65,7 +66,7 @@ class Transcript:
         return self._unread_bytes > _MAX_UNREAD_BYTES
 
     def history(self) -> list[bytes]:
-        return bytes(self._history).split(b"\n")[:-1]
+        return self._history.read().split(b"\n")[:-1]
 
     def add(self, chunk: Chunk, text: bytes) -> bool:
         """Take the next chunk, or ignore one that is already here. False if some before it are missing."""
@@ -76,7 +77,7 @@ class Transcript:
             raise ForkError
         self.head, self.outcome = head, chunk.outcome
         self.tally.count(chunk)
-        self._history += text + b"\n"
+        self._history.append(text + b"\n")
         self.unread.append(chunk)
         self._unread_bytes += len(text)
         if chunk.accepted:
@@ -166,6 +167,7 @@ class Reader:
         """Stop following. A job that nobody can come back for is cancelled; if that fails, it lapses."""
         if self._keeper:
             await cancel(self._keeper)
+            self._keeper = None  # A cancelled task keeps its frames, and so this reader with its job.
             self._log_end()
         self._subscriber.unsubscribe(self._channel, self)
         if not self.retention.keep_ms:

@@ -10,7 +10,8 @@ from typing_extensions import TypedDict
 from api.dialects import dialects
 from api.gateway import Gateway
 from api.http.access import api_key_of
-from api.http.errors import ErrorBody, ErrorDetail, error_body, json_response
+from api.http.errors import ErrorBody, ErrorDetail, error_body
+from api.http.large_replies import reply_response
 from api.jobs.stored import JobGoneError, StoredJob
 from api.results import Result
 from shared.api_keys import ApiKey
@@ -57,7 +58,7 @@ def job_routes(gateway: Gateway) -> APIRouter:
     @router.get("/v1/jobs/{job_id}", response_model=JobStatus)
     async def read_job(job_id: str, request: Request) -> Response:
         """A job's status. Once it has completed, `result` is what the request would have returned."""
-        return json_response(await _describe(await find(job_id), api_key_of(request)))
+        return reply_response(await _describe(await find(job_id), api_key_of(request)))
 
     @router.delete("/v1/jobs/{job_id}", response_model=JobStatus)
     async def cancel_job(job_id: str, request: Request) -> Response:
@@ -67,9 +68,9 @@ def job_routes(gateway: Gateway) -> APIRouter:
         before = await _describe(stored, api_key_of(request))
         await stored.queue.fail(job_id, Code.CANCELLED, "The job was cancelled.")
         try:
-            return json_response(await _describe(stored, api_key_of(request)))
+            return reply_response(await _describe(stored, api_key_of(request)))
         except JobGoneError:
-            return json_response(before | {"status": "cancelled"})
+            return reply_response(before | {"status": "cancelled"})
 
     return router
 

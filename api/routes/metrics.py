@@ -3,14 +3,15 @@
 from collections.abc import Callable, Iterator
 from typing import get_args
 
-from fastapi import APIRouter
+from fastapi import APIRouter, Request
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
 from prometheus_client.registry import Collector
 from starlette.responses import Response
 
+from api.http.access import api_key_of, fleet_for
 from api.http.errors import REFUSALS
-from shared.queue.fleet import Fleet, ModelStatus, WorkerState, survey
+from shared.queue.fleet import Fleet, ModelStatus, WorkerState
 from shared.queue.job_queue import BOUNDS_MS
 from shared.redis.link import Link
 from shared.redis.names import ERRORS
@@ -95,9 +96,10 @@ def metrics_routes(link: Link) -> APIRouter:
     router = APIRouter(tags=["Status"])
 
     @router.get("/metrics")
-    async def metrics() -> Response:
+    async def metrics(request: Request) -> Response:
         """For Prometheus."""
-        collector = _FleetCollector(await survey(link), await link.call("HGETALL", ERRORS))
+        fleet = await fleet_for(api_key_of(request), link)
+        collector = _FleetCollector(fleet, await link.call("HGETALL", ERRORS))
         return Response(generate_latest(collector), media_type=CONTENT_TYPE_PLAIN_0_0_4)
 
     return router

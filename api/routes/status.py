@@ -7,7 +7,7 @@ from fastapi import APIRouter, Request
 from typing_extensions import TypedDict
 
 from api.gateway import Gateway
-from api.http.access import api_key_of, may_use
+from api.http.access import api_key_of, fleet_for, may_use
 from api.http.errors import ErrorBody
 from shared.errors import Code, RequestError
 from shared.queue.fleet import Fleet, model_names, survey
@@ -66,12 +66,12 @@ def status_routes(gateway: Gateway) -> APIRouter:
         return {"status": "ok"}
 
     @router.get("/v1/fleet")
-    async def fleet() -> Fleet:
+    async def fleet(request: Request) -> Fleet:
         """Each model's queue and workers."""
-        return await survey(gateway.link)
+        return await fleet_for(api_key_of(request), gateway.link)
 
     @router.get("/v1/fleet/dead")
-    async def dead_jobs() -> list[DeadJob]:
+    async def dead_jobs(request: Request) -> list[DeadJob]:
         """The last jobs of each model that were given up on, newest first."""
         jobs = [
             DeadJob(
@@ -82,6 +82,7 @@ def status_routes(gateway: Gateway) -> APIRouter:
                 cause=fields[b"cause"].decode(),
             )
             for model in await model_names(gateway.link)
+            if may_use(api_key_of(request), model, None)
             for entry, fields in await gateway.link.call("XREVRANGE", ModelKeys(model).dead, "+", "-", "COUNT", 20)
         ]
         return sorted(jobs, key=lambda job: -job["time"])
@@ -91,7 +92,7 @@ def status_routes(gateway: Gateway) -> APIRouter:
         """Ask a worker to hand over its jobs and stop. It needs an admin key."""
         if not api_key_of(request).is_admin:
             raise RequestError(Code.FORBIDDEN, "Draining a worker needs a key made with `baton keys add NAME --admin`.")
-        for model in (await survey(gateway.link)).models:
+        for model in (await fleet_for(api_key_of(request), gateway.link)).models:
             if any(worker.id == worker_id and worker.state != "failed" for worker in model.workers):
                 await JobQueue(gateway.link, model.id).drain(worker_id)
                 return {"status": "ok"}
@@ -99,12 +100,7 @@ def status_routes(gateway: Gateway) -> APIRouter:
 
     async def cards_for(request: Request) -> dict[str, Card]:
         await gateway.registry.refresh()
-        api_key, cards = api_key_of(request), gateway.registry.cards.items()
-        return {
-            name: card
-            for name, card in cards
-            if may_use(api_key, name, None if card.get("adapter") else card.get("base"))
-        }
+        return gateway.registry.cards_for(api_key_of(request))
 
     @router.get("/v1/models")
     @router.get("/v1/models/", include_in_schema=False)
@@ -116,7 +112,7 @@ def status_routes(gateway: Gateway) -> APIRouter:
     @router.get("/v1/models/{model:path}")
     async def read_model(model: str, request: Request) -> ModelInfo:
         if model not in (cards := await cards_for(request)):
-            raise gateway.registry.not_found(model)
+            raise gateway.registry.not_found(model, api_key_of(request))
         return _describe(model, cards[model])
 
     return router

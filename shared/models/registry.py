@@ -2,13 +2,16 @@
 
 import asyncio
 import time
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
+from typing import Any
 
 import msgspec
 
+from shared.api_keys import ApiKey
 from shared.errors import Code, RequestError
 from shared.jobs import Abilities, Job
+from shared.models.fit import card_for_all, overflow
 from shared.models.spec import ModelSpec
 from shared.queue.fleet import model_names, survey_model
 from shared.queue.job_queue import Card, JobQueue
@@ -33,28 +36,33 @@ class Registry:
             self._refreshing.add_done_callback(lambda task: task.cancelled() or task.exception())
         await asyncio.shield(self._refreshing)
 
-    async def route(self, job: Job, while_waiting: Callable[[], None]) -> Job:
+    async def route(self, job: Job, api_key: ApiKey, while_waiting: Callable[[], None]) -> Job:
         """The job, addressed to the queue that serves its model."""
         if not job.model:
             await self.refresh()
-            job = msgspec.structs.replace(job, model=self.name_of(job.model))
-        await self._wait_for(job.model, while_waiting)
+            job = msgspec.structs.replace(job, model=self.name_of(job.model, api_key))
+        await self._wait_for(job.model, api_key, while_waiting)
         card = self.cards[job.model]
         if base := card.get("base"):
             job = msgspec.structs.replace(job, model=base, alias=job.model, adapter=card.get("adapter") or None)
         return job
 
-    async def check(self, job: Job) -> None:
-        """Refuse what no worker need see."""
+    async def check(self, job: Job, run: Callable[..., Awaitable[Any]]) -> None:
+        """Refuse what no worker need see. `run` calls a function whose work grows with the job."""
         card = self.cards.get(job.name, {})
         if card.get("vocab_size"):
-            job.check(Abilities.of(card))
+            await run(job.check, Abilities.of(card))
+            if await run(overflow, job, card := self.card_of(job.name)):
+                # A card speaks for one worker, so the others are asked about before anything is refused.
+                status = await survey_model(self._link, job.model)
+                if failure := await run(overflow, job, card_for_all(card, status.workers if status else [])):
+                    raise RequestError.of(failure)
             return
         status = await survey_model(self._link, job.model)
         if status and status.workers and status.count("failed") == len(status.workers):
             raise RequestError(Code.NO_WORKER, f"{job.model} failed to load. {status.workers[-1].error}")
 
-    async def _wait_for(self, model: str, while_waiting: Callable[[], None]) -> None:
+    async def _wait_for(self, model: str, api_key: ApiKey, while_waiting: Callable[[], None]) -> None:
         """While no model is known at all, the first worker may be on its way."""
         deadline = time.monotonic() + self._queue_timeout
         while model not in self.cards:
@@ -62,18 +70,28 @@ class Registry:
             if model in self.cards:
                 break
             if self.cards or not MODEL_NAME.fullmatch(model):
-                raise self.not_found(model)
+                raise self.not_found(model, api_key)
             if time.monotonic() > deadline:
                 message = f"No worker for {model}, or any other model, appeared in {self._queue_timeout:g} s."
                 raise RequestError(Code.NO_WORKER, message)
             await asyncio.sleep(0.2)
             while_waiting()
 
-    def name_of(self, asked: str) -> str:
+    def cards_for(self, api_key: ApiKey) -> dict[str, Card]:
+        """A key that may use a model may use its aliases, but its adapters only by their own names."""
+        allowed = api_key.models
+        return {
+            name: card
+            for name, card in self.cards.items()
+            if allowed is None or name in allowed or (card.get("base") in allowed and not card.get("adapter"))
+        }
+
+    def name_of(self, asked: str, api_key: ApiKey) -> str:
         """No name at all stands for the only model, if there is only one."""
-        models = [name for name, card in self.cards.items() if "base" not in card]
-        if (name := asked or (models[0] if len(models) == 1 else "")) not in self.cards:
-            raise self.not_found(name)
+        cards = self.cards_for(api_key)
+        models = [name for name, card in cards.items() if "base" not in card]
+        if (name := asked or (models[0] if len(models) == 1 else "")) not in cards:
+            raise self.not_found(name, api_key)
         return name
 
     def card_of(self, name: str) -> Card:
@@ -81,8 +99,8 @@ class Registry:
         card = self.cards[name]
         return card | self.cards.get(card.get("base", name), {})
 
-    def not_found(self, model: str) -> RequestError:
-        served = ", ".join(self.cards) or "none"
+    def not_found(self, model: str, api_key: ApiKey) -> RequestError:
+        served = ", ".join(self.cards_for(api_key)) or "none"
         message = f"The model {model[:200]!r} is not served here. Those that are: {served}."
         return RequestError(Code.MODEL_NOT_FOUND, message, "model")
 

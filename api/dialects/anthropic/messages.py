@@ -74,7 +74,7 @@ class SearchResult(Schema):
     type: Literal["search_result"]
     title: str
     source: str
-    content: list[Text]
+    content: list[Text] = Field(fail_fast=True)
 
     @property
     def text(self) -> str:
@@ -99,7 +99,9 @@ class ToolUse(Schema):
 class ToolResult(Schema):
     type: Literal["tool_result"]
     tool_use_id: str
-    content: Annotated[list[Annotated[Shown, Field(discriminator="type")]], text_as_part("text")] = []
+    content: Annotated[
+        list[Annotated[Shown, Field(discriminator="type")]], Field(fail_fast=True), text_as_part("text")
+    ] = []
     is_error: bool = False
     status: Literal["completed", "failed"] = "completed"
 
@@ -165,7 +167,7 @@ class OutputConfig(Schema):
 
 class CountRequest(GenerationRequest):
     messages: list[Message] = Field(min_length=1, max_length=8192, fail_fast=True)
-    system: Annotated[list[Text], text_as_part("text")] = []
+    system: Annotated[list[Text], Field(fail_fast=True), text_as_part("text")] = []
     tools: list[CustomTool] = Field([], max_length=MAX_TOOLS, fail_fast=True)
     tool_choice: ToolChoice = ToolChoice()
     thinking: ThinkingConfig = ThinkingConfig()

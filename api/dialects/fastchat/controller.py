@@ -11,9 +11,8 @@ from pydantic import Field
 from api.dialects.base import Count, Schema, refusal
 from api.dialects.fastchat.worker import COUNT, CountTokenRequest
 from api.gateway import Gateway, Order
-from api.http.access import api_key_of
-from api.http.body import read_json, validate
-from shared.queue.fleet import survey
+from api.http.access import api_key_of, fleet_for
+from api.http.body import Body, read_json, share_of, validate
 from shared.queue.job_queue import Card
 
 
@@ -32,17 +31,18 @@ class TokenCheck(Schema):
 def routes(gateway: Gateway) -> APIRouter:
     router, registry = APIRouter(tags=["FastChat"]), gateway.registry
 
-    async def body(request: Request) -> dict[str, Any]:
-        return await read_json(request, gateway.settings.max_body_bytes)
+    async def read(request: Request, schema: type[Body]) -> Body:
+        body = await read_json(request, gateway.settings.max_body_bytes, schema)
+        return await share_of(request).run(validate, schema, body)
 
     async def card_of(request: Request) -> tuple[str, Card]:
         await registry.refresh()
-        name = registry.name_of(validate(AboutModel, await body(request)).model)
+        name = registry.name_of((await read(request, AboutModel)).model, api_key_of(request))
         return name, registry.card_of(name)
 
-    async def listed(*, vision: bool | None) -> dict[str, list[str]]:
+    async def listed(request: Request, *, vision: bool | None) -> dict[str, list[str]]:
         await registry.refresh()
-        cards = {name: registry.card_of(name) for name in registry.cards}
+        cards = {name: registry.card_of(name) for name in registry.cards_for(api_key_of(request))}
         talkers = {
             name: card.get("vision") == "1"
             for name, card in cards.items()
@@ -55,21 +55,21 @@ def routes(gateway: Gateway) -> APIRouter:
         await registry.refresh()
 
     @router.post("/list_models")
-    async def list_models() -> dict[str, list[str]]:
-        return await listed(vision=None)
+    async def list_models(request: Request) -> dict[str, list[str]]:
+        return await listed(request, vision=None)
 
     @router.post("/list_language_models")
-    async def list_language_models() -> dict[str, list[str]]:
-        return await listed(vision=False)
+    async def list_language_models(request: Request) -> dict[str, list[str]]:
+        return await listed(request, vision=False)
 
     @router.post("/list_multimodal_models")
-    async def list_multimodal_models() -> dict[str, list[str]]:
-        return await listed(vision=True)
+    async def list_multimodal_models(request: Request) -> dict[str, list[str]]:
+        return await listed(request, vision=True)
 
     @router.post("/get_worker_address")
     async def get_worker_address(request: Request) -> dict[str, str]:
         await registry.refresh()
-        is_served = validate(AboutModel, await body(request)).model in registry.cards
+        is_served = (await read(request, AboutModel)).model in registry.cards_for(api_key_of(request))
         return {"address": str(request.base_url).rstrip("/") if is_served else ""}
 
     @router.get("/test_connection")
@@ -77,10 +77,10 @@ def routes(gateway: Gateway) -> APIRouter:
         return "success"
 
     @router.post("/worker_get_status")
-    async def worker_get_status() -> dict[str, Any]:
-        models = (await survey(gateway.link)).models
+    async def worker_get_status(request: Request) -> dict[str, Any]:
+        models = (await fleet_for(api_key_of(request), gateway.link)).models
         return {
-            "model_names": (await listed(vision=None))["models"],
+            "model_names": (await listed(request, vision=None))["models"],
             "speed": sum(model.count("ready") for model in models),
             "queue_length": sum(model.waiting + model.running for model in models),
         }
@@ -103,7 +103,7 @@ def routes(gateway: Gateway) -> APIRouter:
             count, context = len(result.choices[0].ids), result.tally.context_length
             return {"fits": count + one.max_tokens <= context, "tokenCount": count, "contextLength": context}
 
-        prompts = validate(TokenCheck, await body(request)).prompts
+        prompts = (await read(request, TokenCheck)).prompts
         first = [await check(0, one) for one in prompts[:1]]
         return {"prompts": first + await asyncio.gather(*starmap(check, enumerate(prompts[1:], 1)))}
 

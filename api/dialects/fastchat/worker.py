@@ -1,6 +1,6 @@
 """The routes of a FastChat worker that run a model, with the variants of its LLaVA and InternVL forks."""
 
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 import msgspec
 from pydantic import Field, field_validator
@@ -37,7 +37,7 @@ _ERROR_CODES: dict[str, int] = {
 class Turn(Schema):
     role: Literal["system", "user", "assistant"]
     content: str
-    image: list[str] = []
+    image: list[str] = Field([], fail_fast=True)
 
     def for_template(self) -> dict[str, Any]:
         """InternVL's clients may mark where each image goes; any others go first."""
@@ -48,8 +48,10 @@ class Turn(Schema):
 
 class GenerateRequest(SamplingRequest):
     model: str = _ANY_MODEL
-    prompt: str | list[Turn] = Field(description="Rendered by the client; or InternVL's list of turns.")
-    images: list[str] = Field([], description="In base64, one for each <image> in the prompt.")
+    prompt: str | Annotated[list[Turn], Field(fail_fast=True)] = Field(
+        description="Rendered by the client; or InternVL's list of turns."
+    )
+    images: list[str] = Field([], fail_fast=True, description="In base64, one for each <image> in the prompt.")
     max_input_tiles: int | None = Field(None, ge=1)
     max_new_tokens: Count = Field(256, ge=0)
     echo: bool = True
@@ -175,7 +177,9 @@ class CountTokenReply(Reply):
 
 
 class LooseChatRequest(ChatRequest):
-    messages: list[Message] | str = Field(min_length=1, description="A string is the prompt itself.")  # type: ignore[assignment]
+    messages: Annotated[list[Message], Field(fail_fast=True)] | str = Field(  # type: ignore[assignment]
+        min_length=1, description="A string is the prompt itself."
+    )
 
     def to_job(self, dialect: str) -> Job:
         if isinstance(self.messages, list):

@@ -20,7 +20,8 @@ from api.dialects.base import (
     tool_fields,
 )
 from api.dialects.openai.common import MAX_LOGPROBS, Envelope, OpenAIReply, OpenAIRequest, Usage, token_name
-from shared.chunks import CallPart, Candidate, Delta, join_calls
+from api.http.large_replies import each
+from shared.chunks import CallPart, Candidate, Delta, TokenScore, join_calls
 from shared.jobs import Job
 
 
@@ -92,7 +93,7 @@ class NamedTool(Schema):
 
 class AllowedSet(Schema):
     mode: Literal["auto", "required"]
-    tools: list[NamedTool]
+    tools: list[NamedTool] = Field(fail_fast=True)
 
 
 class AllowedTools(Schema):
@@ -268,7 +269,11 @@ def _piece(
 def _logprobs(delta: Delta) -> ChatLogprobs | None:
     if not delta.scores:
         return None
-    return {"content": [{**_entry(one.token), "top_logprobs": list(map(_entry, one.top))} for one in delta.scores]}
+    return {"content": each(_scored, delta.scores)}
+
+
+def _scored(score: TokenScore) -> TokenLogprob:
+    return {**_entry(score.token), "top_logprobs": list(map(_entry, score.top))}
 
 
 def _entry(candidate: Candidate) -> TopLogprob:

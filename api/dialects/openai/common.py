@@ -44,7 +44,7 @@ class SamplingRequest(GenerationRequest):
     frequency_penalty: float | None = Field(None, ge=-2, le=2)
     presence_penalty: float | None = Field(None, ge=-2, le=2)
     repetition_penalty: float | None = Field(None, ge=0.01, le=10, description="Counts the prompt's tokens too.")
-    logit_bias: dict[str, Annotated[float, Field(ge=-100, le=100)]] = Field({}, max_length=1024)
+    logit_bias: dict[str, Annotated[float, Field(ge=-100, le=100)]] = Field({}, max_length=1024, fail_fast=True)
     seed: Seed | None = None
     n: int = Field(1, ge=1, le=128)
     stop: list[StopString] = Field([], max_length=64, description="A string, or a list of them.")

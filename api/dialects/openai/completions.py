@@ -15,14 +15,17 @@ from api.dialects.openai.common import (
     Usage,
     token_name,
 )
+from api.http.large_replies import each
 from shared.chunks import Delta, FinishReason, TokenScore
-from shared.jobs import Job
+from shared.jobs import Job, in_slices
 
 _DEFAULT_MAX_TOKENS = 16  # As OpenAI's.
 
 
 def _is_ids(value: object) -> bool:
-    return isinstance(value, list) and set(map(type, value)) == {int} and max(map(abs, value)) < 2**63
+    if not (isinstance(value, list) and value):
+        return False
+    return all(set(map(type, ids)) == {int} and max(map(abs, ids)) < 2**63 for ids in in_slices(value))
 
 
 class CompletionRequest(OpenAIRequest):
@@ -104,10 +107,10 @@ def completion_logprobs(scores: list[TokenScore]) -> CompletionLogprobs:
         return {token_name(candidate): candidate.logprob for candidate in [*score.top, score.token]}
 
     return {
-        "tokens": [token_name(score.token) for score in scores],
-        "token_logprobs": [score.token.logprob for score in scores],
-        "top_logprobs": [top(score) for score in scores],
-        "text_offset": [score.offset for score in scores],
+        "tokens": each(lambda score: token_name(score.token), scores),
+        "token_logprobs": each(lambda score: score.token.logprob, scores),
+        "top_logprobs": each(top, scores),
+        "text_offset": each(lambda score: score.offset, scores),
     }
 
 

@@ -1,13 +1,16 @@
 """OpenAI's `/v1/embeddings`."""
 
 import struct
+from functools import partial
 from typing import Literal
 
 from pydantic import Field, field_validator
 from typing_extensions import TypedDict
 
 from api.dialects.base import Dialect, GenerationRequest, Reply
+from api.http.large_replies import each, lazily
 from api.results import Result
+from shared.chunks import Delta
 from shared.jobs import EmbedJob, Job
 
 MAX_TEXTS = 2048
@@ -63,16 +66,24 @@ class EmbeddingList(TypedDict):
 
 class EmbeddingReply(Reply):
     def whole(self, result: Result) -> EmbeddingList:
-        data: list[Embedding] = [
-            {"object": "embedding", "index": index, "embedding": vector}
-            for index, vector in enumerate(vectors(self.job, result))
-        ]
+        def embedding(one: Delta) -> Embedding:
+            return {"object": "embedding", "index": one.index, "embedding": _vector(self.job, one)}
+
+        data = each(embedding, _texts(result))
         return {"object": "list", "model": self.job.name, "data": data, "usage": pooling_usage(result)}
 
 
 def vectors(job: Job, result: Result) -> list[list[float] | bytes]:
+    return each(partial(_vector, job), _texts(result))
+
+
+def _texts(result: Result) -> list[Delta]:
+    return lazily(result.choices.__iter__) if result.is_large else result.choices
+
+
+def _vector(job: Job, one: Delta) -> list[float] | bytes:
     is_base64 = job.rendering["encoding_format"] == "base64"  # Which is how bytes are written as JSON.
-    return [one.vector if is_base64 else floats(one.vector) for one in result.choices]
+    return one.vector if is_base64 else floats(one.vector)
 
 
 def floats(vector: bytes) -> list[float]:

@@ -152,7 +152,7 @@ class ResponseRequest(GenerationRequest):
     reasoning: ReasoningOptions = ReasoningOptions()
     chat_template_kwargs: dict[str, Any] = {}
     metadata: dict[str, Any] = {}
-    include: list[str] = []
+    include: list[str] = Field([], fail_fast=True)
 
     not_honoured = dict.fromkeys(["background", "conversation", "prompt", "top_logprobs"], ())
     not_honoured |= dict.fromkeys(["moderation", "context_management"], ())

@@ -1,0 +1,88 @@
+"""Closes connections that uvicorn would wait on without end: for headers, or for a client to read."""
+
+import asyncio
+import math
+from typing import ClassVar, cast
+
+from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
+
+from api.http.body import Share
+from shared.settings import GatewaySettings
+
+MAX_HEADER_BYTES = 2**20
+
+
+def protocol_with(settings: GatewaySettings) -> type[HttpToolsProtocol]:
+    return type("Protocol", (_Protocol,), {"settings": settings})
+
+
+class _Protocol(HttpToolsProtocol):
+    settings: ClassVar[GatewaySettings]
+    _write_timer: asyncio.TimerHandle | None = None
+    _timer: asyncio.TimerHandle | None = None
+    _is_in_headers = False
+    _header_bytes = 0
+
+    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
+        super().connection_made(transport)
+        self._start_timer()
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._stop_timer()
+        self._stop_write_timer()
+        self._unset_keepalive_if_required()
+        super().connection_lost(exc)
+
+    def data_received(self, data: bytes) -> None:
+        if self._is_in_headers:
+            self._header_bytes += len(data)
+            if self._header_bytes > MAX_HEADER_BYTES:
+                self.send_400_response(f"The request's headers are over the limit of {MAX_HEADER_BYTES} bytes.")
+                return
+        super().data_received(data)
+        # Any byte stops uvicorn's keep-alive timer, be it of the next request or of a body that was refused.
+        if self.cycle is None or self.cycle.response_complete:
+            self._start_timer()
+
+    def on_message_begin(self) -> None:
+        super().on_message_begin()
+        self._is_in_headers, self._header_bytes = True, 0
+
+    def on_headers_complete(self) -> None:
+        self._is_in_headers = False
+        self._stop_timer()
+        super().on_headers_complete()
+
+    def on_message_complete(self) -> None:
+        super().on_message_complete()
+        if self.cycle is not None and self.cycle.response_complete:  # A refused body has ended, so it is idle again.
+            self._stop_timer()
+            self._timer = self.loop.call_later(self.timeout_keep_alive, self.transport.close)
+
+    def pause_writing(self) -> None:
+        super().pause_writing()
+        # A client may stop reading for as long as it likes, unless others are kept from the budget by that.
+        if (share := cast(Share | None, self.scope.get("share"))) and share.is_taken:
+            self._check_reading(math.inf)
+
+    def resume_writing(self) -> None:
+        super().resume_writing()
+        self._stop_write_timer()
+
+    def _check_reading(self, unsent_before: float) -> None:
+        if (unsent := self.transport.get_write_buffer_size()) < unsent_before:
+            self._write_timer = self.loop.call_later(self.settings.body_timeout, self._check_reading, unsent)
+        else:
+            self.transport.abort()
+
+    def _stop_write_timer(self) -> None:
+        if self._write_timer:
+            self._write_timer.cancel()
+
+    def _start_timer(self) -> None:
+        self._timer = self._timer or self.loop.call_later(self.settings.header_timeout, self.transport.close)
+
+    def _stop_timer(self) -> None:
+        if self._timer:
+            self._timer.cancel()
+            self._timer = None
