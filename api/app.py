@@ -17,6 +17,7 @@ from api.dialects.base import Dialect
 from api.gateway import Gateway
 from api.http.access import REFRESH_EVERY, KeyCheck, Keyring
 from api.http.body import Intake
+from api.http.budget import Lanes
 from api.http.errors import ErrorBody, error_response, failure_of, headers_of
 from api.http.exchange import HEADERS, endpoint
 from api.page import page_routes
@@ -62,7 +63,7 @@ def create_app(gateway: Gateway) -> FastAPI:
     app.include_router(batch_routes(gateway.link, settings))
     app.include_router(metrics_routes(gateway.link))
     app.include_router(page_routes())
-    app.add_middleware(Intake, settings)
+    app.add_middleware(Intake, Lanes(settings), settings.body_timeout)
     if settings.checks_keys:
         app.add_middleware(KeyCheck, keyring, _refuse_at)
     if settings.cors_origins:

@@ -12,7 +12,7 @@ from api.dialects.base import Context, Dialect, GenerationRequest, Reply
 from api.http.access import Limiter, check_model
 from api.http.body import Share
 from api.http.large_replies import encodable
-from api.jobs.follow import Reader, idempotency_key_reused, new_job_id
+from api.jobs.follow import Reader, Transcript, idempotency_key_reused, new_job_id
 from api.jobs.stored import JobGoneError, StoredJob
 from shared.api_keys import ApiKey
 from shared.chunks import Head
@@ -161,12 +161,12 @@ class Gateway:
             self._readers.remove(reader)
             order.share.release()
             if order.api_key.is_limited:
-                self._cleanups.start(self._charge(reader, order.api_key))
+                self._cleanups.start(self._charge(reader, reader.transcript, order.api_key, reader.job.uses_engine))
             await reader.close()
 
-    async def _charge(self, reader: Reader, api_key: ApiKey) -> None:
+    async def _charge(self, reader: Reader, transcript: Transcript, api_key: ApiKey, uses_engine: bool) -> None:
         """A job that runs on without its client counts against the API key's limits until it ends."""
-        transcript, keep_ms = reader.transcript, reader.retention.keep_ms
+        keep_ms = reader.retention.keep_ms
         tally, head, has_ended = copy(transcript.tally), transcript.head, transcript.has_ended or not keep_ms
         while not (has_ended or self._is_ending):
             try:
@@ -179,7 +179,7 @@ class Gateway:
                 has_ended = True
             if not has_ended:
                 await asyncio.sleep(_WATCH_EVERY)
-        tokens = tally.total_tokens if reader.job.uses_engine else 0
+        tokens = tally.total_tokens if uses_engine else 0
         await self._limiter.settle(api_key, reader.first_id, tokens, keep_ms, has_ended=has_ended)
 
 

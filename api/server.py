@@ -20,7 +20,7 @@ from api.http.listening import BACKLOG, listen
 from shared.errors import FatalError, brief
 from shared.redis.link import RedisUnavailableError, RedisUnsuitableError
 from shared.settings import GatewaySettings
-from shared.system.memory import trim_heap
+from shared.system.memory import map_large_blocks, trim_heap
 
 logger = logging.getLogger(__name__)
 
@@ -83,6 +83,7 @@ async def serve(settings: GatewaySettings) -> None:
     # uvicorn raises the signal again once it has shut down; this makes that a clean exit.
     signal.signal(signal.SIGTERM, lambda *_: None)
     server = _Server(gateway)
+    map_large_blocks()
     gateway.duties.repeat(lambda: asyncio.to_thread(trim_heap), _TRIM_EVERY)
     gc.freeze()
     gc.set_threshold(20_000)  # At the default, thousands of open requests are walked over and over.

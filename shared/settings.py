@@ -88,7 +88,7 @@ class GatewaySettings(RequestSettings):
     cors_headers: Words = Field([], description="The headers that they may send. By default, all.")
     cors_credentials: bool = Field(False, description="Let them send cookies and HTTP authentication.")
     max_inflight_bytes: int = Field(
-        192 * 2**20, ge=2, description="The bytes of request bodies held at once. Past it, a request waits its turn."
+        160 * 2**20, ge=2, description="The bytes of request bodies held at once. Past it, a request waits its turn."
     )
     header_timeout: float = Field(30, gt=0, description="Seconds that a client has to send a request's headers.")
     body_timeout: float = Field(30, gt=0, description="Seconds that a client has to send each 16 KiB of a body.")

@@ -20,7 +20,6 @@ from api.http.budget import SMALL_BYTES, Lane, Lanes
 from api.http.large_json import MAX_NESTING as MAX_NESTING
 from api.http.large_json import parse_in_slices
 from shared.errors import Code, RequestError
-from shared.settings import GatewaySettings
 from shared.system.spool import Spool
 
 FORM_BYTES = 64 * 1024  # Room for what surrounds the files in a form.
@@ -80,8 +79,8 @@ class Share:
 class Intake:
     """Gives each request a share, and takes it back however the request ends."""
 
-    def __init__(self, app: ASGIApp, settings: GatewaySettings) -> None:
-        self._app, self._lanes, self._body_timeout = app, Lanes(settings), settings.body_timeout
+    def __init__(self, app: ASGIApp, lanes: Lanes, body_timeout: float) -> None:
+        self._app, self._lanes, self._body_timeout = app, lanes, body_timeout
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         scope["share"] = share = Share(self._lanes, self._body_timeout)

@@ -10,7 +10,7 @@ from shared.settings import GatewaySettings
 # A body up to this size costs no more than its connection does, and is not counted.
 SMALL_BYTES = 64 * 1024
 LARGE_BYTES = 2**20
-_DISK_PER_BYTE_OF_MEMORY = 16
+_DISK_BYTES = 2 * 2**30
 
 
 class Budget:
@@ -56,7 +56,7 @@ class Lane:
     def __init__(self, capacity: int, timeout: float) -> None:
         self.memory = Budget(capacity, timeout)
         # A body arrives on disk, so that a slow sender holds no memory.
-        self.disk = Budget(capacity * _DISK_PER_BYTE_OF_MEMORY, timeout)
+        self.disk = Budget(_DISK_BYTES, timeout)
         # Just one: a parse briefly takes several times its body, and each busy thread slows the event loop.
         self.thread = ThreadPoolExecutor(1, "bodies")
 

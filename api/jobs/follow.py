@@ -167,9 +167,11 @@ class Reader:
         """Stop following. A job that nobody can come back for is cancelled; if that fails, it lapses."""
         if self._keeper:
             await cancel(self._keeper)
-            self._keeper = None  # A cancelled task keeps its frames, and so this reader with its job.
+            self._keeper = None  # A cancelled task keeps its frames, and so this reader.
             self._log_end()
         self._subscriber.unsubscribe(self._channel, self)
+        # The subscriber's loop still names the last reader that it called, for as long as all is quiet.
+        del self.job, self.transcript
         if not self.retention.keep_ms:
             with suppress(RedisCallError):
                 await self.queue.discard(self.id)

@@ -1,16 +1,26 @@
-"""Returns freed memory to the system."""
+"""Has glibc return freed memory to the system. With any other C library this does nothing."""
 
 import ctypes
+import platform
 from functools import cache
-from typing import Any
+
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+_LARGE_BLOCK = 2**20
+
+
+def map_large_blocks() -> None:
+    """Left alone, glibc moves blocks of up to 32 MB into its heaps once one has been freed, and there they stay."""
+    if glibc := _glibc():
+        glibc.mallopt(_M_MMAP_THRESHOLD, _LARGE_BLOCK)
+        glibc.mallopt(_M_TRIM_THRESHOLD, 4 * _LARGE_BLOCK)
 
 
 def trim_heap() -> None:
-    """glibc keeps what was freed in the middle of its heap until it is asked. Other C libraries have no such call."""
-    if trim := _malloc_trim():
-        trim(0)
+    """Return what was freed in the middle of the heap."""
+    if glibc := _glibc():
+        glibc.malloc_trim(0)
 
 
 @cache
-def _malloc_trim() -> Any:
-    return getattr(ctypes.CDLL(None), "malloc_trim", None)
+def _glibc() -> ctypes.CDLL | None:
+    return ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
