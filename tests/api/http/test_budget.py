@@ -1,0 +1,130 @@
+"""Bytes in flight: who waits for whom, and what is left afterwards."""
+
+import asyncio
+import gc
+import json
+import tempfile
+
+import pytest
+
+from api.http.budget import LARGE_BYTES, SMALL_BYTES, Budget
+from api.http.exchange import _large_hash, _short_hash
+from shared.errors import RequestError
+from shared.jobs import GenerateJob
+from shared.system.spool import Spool
+from tests.api.test_gateway import CHAT, FakeLink, answer, serving
+
+PATH = "/v1/chat/completions"
+
+
+@pytest.fixture
+def link():
+    return FakeLink("redis://127.0.0.1:1")
+
+
+def padded(size, **fields):
+    return CHAT | {"padding": " " * size} | fields
+
+
+async def until(condition):
+    async with asyncio.timeout(20):
+        while not condition():  # noqa: ASYNC110
+            await asyncio.sleep(0.001)
+
+
+async def test_turns_come_in_order_and_one_larger_than_the_budget_runs_alone():
+    budget = Budget(10, timeout=20)
+    await budget.take(6)
+    huge, leaving, small = [asyncio.create_task(budget.take(size)) for size in (99, 5, 1)]
+    await asyncio.sleep(0)
+    assert budget.used == 6
+    leaving.cancel()
+    budget.give_back(6)
+    await huge
+    assert (budget.used, small.done()) == (99, False)
+    budget.give_back(99)
+    await small
+    assert budget.used == 1
+
+
+async def test_a_wait_that_ends_early_takes_nothing_with_it():
+    budget = Budget(1, timeout=0.01)
+    await budget.take(1)
+    with pytest.raises(RequestError, match="busy with other large requests"):
+        await budget.take(1)
+    leaving = asyncio.create_task(budget.take(1))
+    await asyncio.sleep(0)
+    budget.give_back(1)
+    leaving.cancel()  # Just as its turn has come.
+    await asyncio.wait([leaving])
+    assert budget.used == 0
+
+
+async def test_a_large_request_waits_for_an_unfinished_one_while_smaller_ones_pass(link):
+    async with serving(link, max_inflight_bytes=3 * LARGE_BYTES) as (client, queue):
+
+        def send(size, seed):
+            return client.post(PATH, json=padded(size, seed=seed), headers={"prefer": "respond-async"})
+
+        assert (await send(LARGE_BYTES, seed=1)).status_code == 202
+        second = asyncio.create_task(send(LARGE_BYTES, seed=2))
+        assert [(await send(size, seed=3)).status_code for size in (0, 2 * SMALL_BYTES, LARGE_BYTES // 2)] == [202] * 3
+        assert not second.done()
+        assert [(await answer(queue, "Hello")).seed for _ in range(5)] == [1, 3, 3, 3, 2]
+        assert (await second).status_code == 202
+
+
+async def test_a_refused_request_gives_its_room_back(link):
+    large = json.dumps(padded(LARGE_BYTES))
+    async with serving(link, max_inflight_bytes=2, max_body_bytes=2 * LARGE_BYTES, queue_timeout=5) as (client, _):
+
+        async def endless():
+            while True:
+                yield b" " * SMALL_BYTES
+
+        for content, status in ((large[:-1], 400), (endless(), 413), (large.replace('"m"', '"x"'), 404)) * 2:
+            assert (await client.post(PATH, content=content)).status_code == status
+        for _ in range(2):
+            assert (await client.post("/model_details", content=large)).status_code == 200
+
+
+@pytest.mark.parametrize("size", [0, LARGE_BYTES])
+@pytest.mark.parametrize("ending", ["whole", "streamed", "refused", "left"])
+async def test_a_finished_request_leaves_memory_without_the_cycle_collector(link, size, ending):
+    def is_held():
+        return any(type(one) is GenerateJob and one.seed == seed for one in gc.get_objects())
+
+    seed = hash((size, ending))
+    body = padded(size, seed=seed, stream=ending == "streamed", logit_bias={"99": 1} if ending == "refused" else {})
+    async with serving(link) as (client, queue):
+        gc.disable()
+        try:
+            asking = asyncio.create_task(client.post(PATH, json=body))
+            if ending == "left":
+                while not (await queue.survey()).num_unfinished:  # noqa: ASYNC110
+                    await asyncio.sleep(0.001)
+                assert is_held()
+                asking.cancel()
+            elif ending != "refused":
+                await answer(queue, "Hello")
+            await asyncio.wait([asking])
+            del asking
+            await until(lambda: not is_held())
+        finally:
+            gc.enable()
+
+
+def test_a_large_body_has_the_digest_that_any_gateway_gives_it():
+    body = ["chat", {"b": [1, 2.5e-9, None, True, {}], "a": 'é😀"\n'}]
+    assert _large_hash(body) == _short_hash(body)
+
+
+@pytest.mark.parametrize("has_disk", [True, False])
+def test_a_spool_gives_back_any_range_even_with_nowhere_to_write(has_disk, monkeypatch, tmp_path):
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path if has_disk else tmp_path / "absent"))
+    spool, parts = Spool(), [bytes([number]) * 100_000 for number in range(7)]
+    for part in parts:
+        spool.append(part)
+    whole = b"".join(parts)
+    for start, end in ((0, None), (5, 150_000), (550_000, 650_000), (650_000, 650_001)):
+        assert spool.read(start, end) == whole[start:end]
