@@ -1,0 +1,1 @@
+"""One hard request at a time, beside an ordinary stream and small probes."""
