@@ -96,6 +96,7 @@ def main() -> None:
         with Stack(folder) as stack:
             cells = measure(INPUTS[name], stack, tiny, arguments.cap * MB)
         shortfalls.append(cells[-1])
+        print(name, *cells[1:], sep=" | ", file=sys.stderr)  # The table is minutes away.
         return cells
 
     print_hardware()
