@@ -116,6 +116,6 @@ INPUTS = {
         FREE,
         lambda: _completions(prompt="a", max_tokens=1000, stop=[f"{'a' * 998}{n:02}" for n in range(64)]),
     ),
-    "stock": Input("`n` 128 on the stock engine", _STOCK, lambda: _completions(prompt=" a" * 200, n=128, max_tokens=2)),
+    "stock": Input("`n` 128 on the stock engine", _STOCK, lambda: _completions(prompt=" a" * 64, n=128, max_tokens=2)),
     "schema": Input("A schema of 4,000 optional properties", Worker(quirks=Quirks(step_seconds=0.005)), _schema),
 }
