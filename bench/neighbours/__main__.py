@@ -89,7 +89,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=INPUTS, default=list(INPUTS), help="The inputs to send.")
     parser.add_argument("--cap", type=float, default=2500, help="The MB at which a gateway or a worker is killed.")
-    arguments, shortfalls = parser.parse_args(), []
+    arguments, shortfalls = parser.parse_args(), list[str]()
 
     def row(name: str) -> list[str]:
         (folder := root / name).mkdir(exist_ok=True)
