@@ -87,6 +87,14 @@ class GatewaySettings(RequestSettings):
     cors_methods: Words = Field([], description="The methods that they may use. By default, all.")
     cors_headers: Words = Field([], description="The headers that they may send. By default, all.")
     cors_credentials: bool = Field(False, description="Let them send cookies and HTTP authentication.")
+    max_inflight_bytes: int = Field(
+        160 * 2**20, ge=2, description="The bytes of request bodies held at once. Past it, a request waits its turn."
+    )
+    header_timeout: float = Field(30, gt=0, description="Seconds that a client has to send a request's headers.")
+    body_timeout: float = Field(30, gt=0, description="Seconds that a client has to send each 16 KiB of a body.")
+    keep_alive_timeout: float = Field(
+        75, gt=0, description="Seconds that an idle connection stays open. Make it longer than a load balancer's."
+    )
     max_queue: int = Field(1000, ge=1, description="Jobs that may wait for each model before requests get 429.")
     queue_timeout: float = Field(
         300, gt=0, description="Seconds that a job may go without a worker, or without Redis, before it fails."
@@ -152,7 +160,7 @@ class WorkerSettings(RedisSettings, ModelsSettings, PullSettings):
     max_gpu_memory: ByteSize | None = Field(None, description="The most weights to put on each GPU, such as 15GiB.")
     cpu_offloading: bool = Field(False, description="Keep the layers that fit on no GPU in main memory.")
     threads: int | None = Field(None, ge=1, description="CPU threads. By default, one for each core within reach.")
-    max_batch: int = Field(32, ge=1, description="Sequences that a worker takes on at once.")
+    max_batch: int = Field(32, ge=1, description="Sequences, or texts to embed, that a worker runs at once.")
     max_model_len: int | None = Field(None, ge=2, description="A context length below the model's own.")
     max_step_tokens: int | None = Field(
         None, ge=1, description="The token budget of one step. By default 256 on a CPU and 4096 on a GPU."
@@ -168,7 +176,9 @@ class WorkerSettings(RedisSettings, ModelsSettings, PullSettings):
     flush_interval: float = Field(
         0.025, ge=0, le=1, description="Tokens made within this many seconds share a chunk. A first token never waits."
     )
-    worker_ttl: float = Field(5, ge=0.5, description="Seconds of silence after which a worker counts as dead.")
+    worker_ttl: float = Field(
+        5, ge=0.5, description="Seconds of silence after which a worker counts as dead. A crash is seen sooner."
+    )
     hang_timeout: float = Field(10, gt=0, description="Seconds that a step may go without finishing a layer.")
     drain_timeout: float = Field(
         25, ge=0, description="Seconds that a draining worker spends on jobs that no peer can continue."

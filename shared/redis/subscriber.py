@@ -125,13 +125,17 @@ class _Line:
             self._has_heard = True
             kind = reply[0]
             if kind in (b"message", b"smessage"):
-                for listener in self._listeners.get(reply[1], ()):
-                    listener.on_message(reply[2])
+                self._deliver(reply[1], reply[2])
             elif kind in (b"subscribe", b"ssubscribe"):
                 if (confirmed := self._confirmed.get(reply[1])) and not confirmed.done():
                     confirmed.set_result(True)
             elif kind == b"sunsubscribe" and (confirmed := self._confirmed.get(reply[1])) and confirmed.done():
                 self._forget(reply[1])  # Not our doing: the slot has moved to another node.
+
+    def _deliver(self, channel: bytes, message: bytes) -> None:
+        """Apart from `_read`, whose frame would keep the last listener alive for as long as all is quiet."""
+        for listener in self._listeners.get(channel, ()):
+            listener.on_message(message)
 
     async def _write(self) -> None:
         while True:

@@ -144,7 +144,7 @@ class Heartbeat:
                     holdings.drop(claim)
             claims = {claim.job_id: claim for claim in holdings}
             leases = {job_id: claim.lease for job_id, claim in claims.items()}
-            card = model.card if model and writes_cards else None
+            card = model.card | {"awaited_context": str(self.longest_context())} if model and writes_cards else None
             reply = await self.queue.heartbeat(
                 self.id, self._ttl, fields, leases, holdings.room, served=holdings.served, card=card, is_leaving=leaving
             )
