@@ -132,6 +132,7 @@ class HeartbeatReply(NamedTuple):
     needs_card: bool
     # Which of the model's two watchers it is, or 0.
     watcher: int
+    num_ready: int
     # The longest that a ready worker has.
     served_context: int
     # The sorts of worker that are ready, or worth waiting for.

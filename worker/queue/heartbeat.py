@@ -24,10 +24,12 @@ from worker.queue.names import Names
 logger = logging.getLogger(__name__)
 
 _FAILURE_SHOWN_FOR = 600
-_REWRITE_CARDS_EVERY = 5
+_REWRITE_CARDS_EVERY = 10
 # A watcher sweeps this often: while jobs run, while none does, and over the workers that hold no job.
 _SWEEP_BUSY, _SWEEP_IDLE, _SWEEP_THOROUGHLY = 0.12, 0.3, 2
 _WHILE_DRAINING = 0.2
+# Among more workers than this, some heartbeat always comes soon to replace a watcher, so idle ones can send fewer.
+_LARGE_FLEET = 16
 
 
 class Heartbeat:
@@ -48,7 +50,7 @@ class Heartbeat:
         self.has_arrived = asyncio.Event()
         self._holdings = holdings
         self._ttl = settings.worker_ttl
-        self._interval = min(settings.worker_ttl / 5, 1)
+        self._num_ready = 0
         self._fields: dict[str, str | int] = {"host": host, "pid": os.getpid(), "capacity": settings.max_batch}
         self._progress = "starting"
         self._model: Model | None = None
@@ -100,9 +102,13 @@ class Heartbeat:
                 await asyncio.sleep(next(pauses))
             else:
                 pauses, has_ever_arrived = back_off(), True
-                await wait_for_event(
-                    self._changed, min(self._interval, _WHILE_DRAINING if self.state == "draining" else 1)
-                )
+                await wait_for_event(self._changed, self._interval)
+
+    @property
+    def _interval(self) -> float:
+        if self._num_ready > _LARGE_FLEET and not self._holdings:
+            return self._ttl / 3
+        return min(self._ttl / 5, _WHILE_DRAINING if self.state == "draining" else 1)
 
     async def keep_sweeping(self) -> None:
         """Only two of a model's workers look for dead peers, so Redis's work for that does not multiply."""
@@ -156,7 +162,7 @@ class Heartbeat:
             self.asked_to_drain.set()
         if reply.watcher and not self.watcher:
             self._is_elected.set()
-        self.has_successor, self.watcher = reply.has_successor, reply.watcher
+        self.has_successor, self.watcher, self._num_ready = reply.has_successor, reply.watcher, reply.num_ready
         if reply.needs_card:  # If Redis has been emptied, it knows nothing of the peers that have yet to come back.
             self._contexts_held_until = time.monotonic() + 2 * self._ttl
         held = self._sorts if time.monotonic() < self._contexts_held_until else []
