@@ -48,6 +48,10 @@ class Share:
     def is_taken(self) -> bool:
         return self._lane is not None
 
+    @property
+    def keeps_others_waiting(self) -> bool:
+        return bool(self._lane and self._size and self._lane.memory.is_waited_for)
+
     async def take(self, size: int) -> None:
         """Wait for room. A request that has some already goes on, or two might wait for each other."""
         if self.lanes and not self._lane:

@@ -21,6 +21,10 @@ class Budget:
         self._capacity, self._timeout = capacity, timeout
         self._waiting: deque[tuple[int, asyncio.Future[None]]] = deque()
 
+    @property
+    def is_waited_for(self) -> bool:
+        return bool(self._waiting)
+
     async def take(self, size: int) -> None:
         turn = asyncio.get_running_loop().create_future()
         self._waiting.append((size, turn))

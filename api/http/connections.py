@@ -61,17 +61,17 @@ class _Protocol(HttpToolsProtocol):
 
     def pause_writing(self) -> None:
         super().pause_writing()
-        # A client may stop reading for as long as it likes, unless others are kept from the budget by that.
         if (share := cast(Share | None, self.scope.get("share"))) and share.is_taken:
-            self._check_reading(math.inf)
+            self._check_reading(share, math.inf)
 
     def resume_writing(self) -> None:
         super().resume_writing()
         self._stop_write_timer()
 
-    def _check_reading(self, unsent_before: float) -> None:
-        if (unsent := self.transport.get_write_buffer_size()) < unsent_before:
-            self._write_timer = self.loop.call_later(self.settings.body_timeout, self._check_reading, unsent)
+    def _check_reading(self, share: Share, unsent_before: float) -> None:
+        """A client may stop reading for as long as it likes, unless others are kept from the budget by that."""
+        if (unsent := self.transport.get_write_buffer_size()) < unsent_before or not share.keeps_others_waiting:
+            self._write_timer = self.loop.call_later(self.settings.body_timeout, self._check_reading, share, unsent)
         else:
             self.transport.abort()
 

@@ -93,3 +93,13 @@ def test_headers_without_end_are_cut_off(fleet):
     with socket.create_connection(("127.0.0.1", port), 20) as connection, suppress(ConnectionError):
         connection.sendall(b"GET /health HTTP/1.1\r\nlong: " + b"a" * 2 * MAX_HEADER_BYTES)
         assert b"headers are over the limit" in connection.makefile("rb").read()
+
+
+def test_a_large_request_may_pause_its_reading_while_nobody_waits_for_its_room(gateway):
+    body = story("a" * 1900, 0, echo=True, logprobs=20, n=8, padding=" " * LARGE_BYTES)
+    with closing(HTTPConnection("127.0.0.1", gateway.port, timeout=60)) as pausing:
+        pausing.request("POST", "/v1/completions", json.dumps(body))
+        reply = pausing.getresponse()
+        for _ in range(4):  # Each takes as long as the body's timeout, by the gateway's own clock.
+            assert dawdle(gateway.port, b"", b"", 20) == "closed"
+        assert len(json.load(reply)["choices"]) == 8
