@@ -19,6 +19,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from api.http.budget import SMALL_BYTES, Lane, Lanes
 from api.http.large_json import MAX_NESTING as MAX_NESTING
 from api.http.large_json import parse_in_slices
+from shared.api_keys import ANYONE
 from shared.errors import Code, RequestError
 from shared.system.spool import Spool
 
@@ -38,8 +39,9 @@ def refusal(field: str, problem: str) -> RequestError:
 class Share:
     """One request's part of the gateway's budget. A small request has none, and does its work on the event loop."""
 
-    def __init__(self, lanes: Lanes | None = None, body_timeout: float | None = None) -> None:
-        self.lanes, self.body_timeout = lanes, body_timeout
+    def __init__(self, lanes: Lanes | None = None, body_timeout: float | None = None, owner: str = "") -> None:
+        """`owner` is the id of the request's API key."""
+        self.lanes, self.body_timeout, self.owner = lanes, body_timeout, owner
         self._lane: Lane | None = None
         self._size = 0
         self._holders = 1
@@ -56,12 +58,12 @@ class Share:
         """Wait for room. A request that has some already goes on, or two might wait for each other."""
         if self.lanes and not self._lane:
             lane = self.lanes.of(size)
-            await lane.memory.take(size)
+            await lane.memory.take(size, self.owner)
             self._lane, self._size = lane, size
 
     def resize(self, size: int) -> None:
         if self._lane:
-            self._lane.memory.give_back(self._size - size)
+            self._lane.memory.give_back(self._size - size, self.owner)
             self._size = size
 
     async def run(self, work: Callable[..., T], *arguments: Any) -> T:
@@ -87,7 +89,7 @@ class Intake:
         self._app, self._lanes, self._body_timeout = app, lanes, body_timeout
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        scope["share"] = share = Share(self._lanes, self._body_timeout)
+        scope["share"] = share = Share(self._lanes, self._body_timeout, scope.get("api_key", ANYONE).id)
         try:
             await self._app(scope, receive, send)
         finally:
@@ -133,14 +135,14 @@ async def read_json(request: Request, max_bytes: int, schema: Any = Any) -> dict
             spool.append(part)
             if len(spool) > SMALL_BYTES and share.lanes and not disk:
                 expected = int(request.headers.get("content-length", max_bytes))
-                await share.lanes.of(expected).disk.take(expected)
+                await share.lanes.of(expected).disk.take(expected, share.owner)
                 disk = share.lanes.of(expected).disk
         if disk:
             await share.take(len(spool))
         return await share.run(lambda: parse_object(spool.read(), subject, schema))
     finally:
         if disk:
-            disk.give_back(expected)
+            disk.give_back(expected, share.owner)
 
 
 @asynccontextmanager

@@ -1,8 +1,9 @@
 """The bytes of requests that a gateway holds at once. Past its budget, a request waits its turn."""
 
 import asyncio
-from collections import deque
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
+from typing import NamedTuple
 
 from shared.errors import Code, RequestError
 from shared.settings import GatewaySettings
@@ -13,45 +14,54 @@ LARGE_BYTES = 2**20
 _DISK_BYTES = 2 * 2**30
 
 
+class _Waiter(NamedTuple):
+    size: int
+    owner: str
+    turn: asyncio.Future[None]
+
+
 class Budget:
-    """First come, first served. What is larger than the whole budget runs alone."""
+    """The owner who holds the least goes first, and then the earliest. What is larger than the budget runs alone."""
 
     def __init__(self, capacity: int, timeout: float) -> None:
         self.used = 0
         self._capacity, self._timeout = capacity, timeout
-        self._waiting: deque[tuple[int, asyncio.Future[None]]] = deque()
+        self._held: Counter[str] = Counter()
+        self._waiting: list[_Waiter] = []
 
     @property
     def is_waited_for(self) -> bool:
         return bool(self._waiting)
 
-    async def take(self, size: int) -> None:
+    async def take(self, size: int, owner: str = "") -> None:
         turn = asyncio.get_running_loop().create_future()
-        self._waiting.append((size, turn))
+        self._waiting.append(_Waiter(size, owner, turn))
         self._admit()
         try:
             async with asyncio.timeout(self._timeout):
                 await turn
         except (TimeoutError, asyncio.CancelledError) as error:
-            self.give_back(0 if turn.cancelled() else size)  # Its turn may have come at the same moment.
+            self.give_back(0 if turn.cancelled() else size, owner)  # Its turn may have come at the same moment.
             if isinstance(error, TimeoutError):
                 message = f"The gateway was busy with other large requests for {self._timeout:g} s."
                 raise RequestError(Code.QUEUE_TIMEOUT, message) from None
             raise
 
-    def give_back(self, size: int) -> None:
+    def give_back(self, size: int, owner: str = "") -> None:
         self.used -= size
+        self._held[owner] -= size
         self._admit()
 
     def _admit(self) -> None:
+        self._waiting = [waiter for waiter in self._waiting if not waiter.turn.cancelled()]
         while self._waiting:
-            size, turn = self._waiting[0]
-            if not turn.cancelled():
-                if self.used and self.used + size > self._capacity:
-                    return
-                self.used += size
-                turn.set_result(None)
-            self._waiting.popleft()
+            size, owner, turn = first = min(self._waiting, key=lambda waiter: self._held[waiter.owner])
+            if self.used and self.used + size > self._capacity:
+                return
+            self._waiting.remove(first)
+            self.used += size
+            self._held[owner] += size
+            turn.set_result(None)
 
 
 class Lane:

@@ -22,6 +22,22 @@ def link():
     return FakeLink("redis://127.0.0.1:1")
 
 
+@pytest.fixture
+def waiting(monkeypatch):
+    """The sizes that are being waited for, in any budget."""
+    sizes, take = [], Budget.take
+
+    async def noted(budget, size, *owner):
+        sizes.append(size)
+        try:
+            await take(budget, size, *owner)
+        finally:
+            sizes.remove(size)
+
+    monkeypatch.setattr(Budget, "take", noted)
+    return sizes
+
+
 def padded(size, **fields):
     return CHAT | {"padding": " " * size} | fields
 
@@ -72,6 +88,25 @@ async def test_a_large_request_waits_for_an_unfinished_one_while_smaller_ones_pa
         assert not second.done()
         assert [(await answer(queue, "Hello")).seed for _ in range(5)] == [1, 3, 3, 3, 2]
         assert (await second).status_code == 202
+
+
+async def test_one_keys_backlog_of_large_requests_does_not_hold_up_another_keys(link, waiting):
+    async with serving(link, max_inflight_bytes=5 * LARGE_BYTES, api_keys=["ada", "bob"]) as (client, queue):
+
+        def send(key, seed):
+            headers = {"prefer": "respond-async", "x-api-key": key}
+            return asyncio.create_task(client.post(PATH, json=padded(LARGE_BYTES, seed=seed), headers=headers))
+
+        sent = []
+        for seed, key in enumerate(["ada", "ada", "ada", "ada", "bob"]):
+            sent.append(send(key, seed))
+            await (sent[-1] if seed < 2 else until(lambda: len(waiting) == len(sent) - 2))
+        first = await answer(queue, "Hello")
+        admitted, _ = await asyncio.wait(sent[2:], return_when=asyncio.FIRST_COMPLETED)
+        assert (first.seed, admitted) == (0, {sent[4]})
+        for _ in range(4):
+            await answer(queue, "Hello")
+        assert [(await one).status_code for one in sent] == [202] * 5
 
 
 async def test_a_refused_request_gives_its_room_back(link):
