@@ -16,7 +16,7 @@ from starlette.formparsers import MultiPartException, MultiPartParser
 from starlette.requests import Request
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from api.http.budget import SMALL_BYTES, Lane, Lanes
+from api.http.budget import SMALL_BYTES, DiskRoom, Lane, Lanes
 from api.http.large_json import MAX_NESTING as MAX_NESTING
 from api.http.large_json import parse_in_slices
 from shared.api_keys import ANYONE
@@ -129,20 +129,19 @@ async def _stream_body(request: Request, max_bytes: int, slack: int = 0) -> Asyn
 async def read_json(request: Request, max_bytes: int, schema: Any = Any) -> dict[str, Any]:
     """What `schema` ignores may be left out of a large body."""
     share, spool, subject = share_of(request), Spool(), "The request body"
-    disk, expected = None, 0
+    room, largest = None, int(request.headers.get("content-length", max_bytes))
     try:
         async for part in _stream_body(request, max_bytes):
             spool.append(part)
-            if len(spool) > SMALL_BYTES and share.lanes and not disk:
-                expected = int(request.headers.get("content-length", max_bytes))
-                await share.lanes.of(expected).disk.take(expected, share.owner)
-                disk = share.lanes.of(expected).disk
-        if disk:
+            if len(spool) > SMALL_BYTES and share.lanes:
+                room = room or DiskRoom(share.lanes, share.owner, largest)
+                await room.grow_to(len(spool))
+        if room:
             await share.take(len(spool))
         return await share.run(lambda: parse_object(spool.read(), subject, schema))
     finally:
-        if disk:
-            disk.give_back(expected, share.owner)
+        if room:
+            room.release()
 
 
 @asynccontextmanager

@@ -11,7 +11,7 @@ from shared.settings import GatewaySettings
 # A body up to this size costs no more than its connection does, and is not counted.
 SMALL_BYTES = 64 * 1024
 LARGE_BYTES = 2**20
-_DISK_BYTES = 2 * 2**30
+_DISK_BYTES = 4 * 2**30
 
 
 class _Waiter(NamedTuple):
@@ -47,10 +47,18 @@ class Budget:
                 raise RequestError(Code.QUEUE_TIMEOUT, message) from None
             raise
 
+    def take_if_free(self, size: int, owner: str = "") -> bool:
+        if is_free := self.used + size <= self._capacity:
+            self._count(size, owner)
+        return is_free
+
     def give_back(self, size: int, owner: str = "") -> None:
-        self.used -= size
-        self._held[owner] -= size
+        self._count(-size, owner)
         self._admit()
+
+    def _count(self, size: int, owner: str) -> None:
+        self.used += size
+        self._held[owner] += size
 
     def _admit(self) -> None:
         self._waiting = [waiter for waiter in self._waiting if not waiter.turn.cancelled()]
@@ -59,8 +67,7 @@ class Budget:
             if self.used and self.used + size > self._capacity:
                 return
             self._waiting.remove(first)
-            self.used += size
-            self._held[owner] += size
+            self._count(size, owner)
             turn.set_result(None)
 
 
@@ -69,8 +76,7 @@ class Lane:
 
     def __init__(self, capacity: int, timeout: float) -> None:
         self.memory = Budget(capacity, timeout)
-        # A body arrives on disk, so that a slow sender holds no memory.
-        self.disk = Budget(_DISK_BYTES, timeout)
+        self.reserved_disk = Budget(_DISK_BYTES // 4, timeout)
         # Just one: a parse briefly takes several times its body, and each busy thread slows the event loop.
         self.thread = ThreadPoolExecutor(1, "bodies")
 
@@ -78,6 +84,32 @@ class Lane:
 class Lanes:
     def __init__(self, settings: GatewaySettings) -> None:
         self._medium, self._large = (Lane(settings.max_inflight_bytes // 2, settings.queue_timeout) for _ in range(2))
+        self.disk = Budget(_DISK_BYTES // 2, settings.queue_timeout)
 
     def of(self, size: int) -> Lane:
         return self._large if size > LARGE_BYTES else self._medium
+
+
+class DiskRoom:
+    """One body's room in the temporary folder, where it arrives so that a slow sender holds no memory.
+
+    It takes only what has come, while that is free. Waiting for each part could leave every body half read, so
+    otherwise it waits once, for all that it may come to, in its lane's reserve."""
+
+    def __init__(self, lanes: Lanes, owner: str, largest: int) -> None:
+        self._shared, self._reserve = lanes.disk, lanes.of(largest).reserved_disk
+        self._owner, self._largest = owner, largest
+        self._taken = self._reserved = 0
+
+    async def grow_to(self, size: int) -> None:
+        if self._reserved:
+            return
+        if self._shared.take_if_free(size - self._taken, self._owner):
+            self._taken = size
+        else:
+            await self._reserve.take(self._largest, self._owner)
+            self._reserved = self._largest
+
+    def release(self) -> None:
+        self._shared.give_back(self._taken, self._owner)
+        self._reserve.give_back(self._reserved, self._owner)

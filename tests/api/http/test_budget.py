@@ -7,10 +7,11 @@ import tempfile
 
 import pytest
 
-from api.http.budget import LARGE_BYTES, SMALL_BYTES, Budget
+from api.http.budget import LARGE_BYTES, SMALL_BYTES, Budget, Lanes
 from api.http.exchange import _large_hash, _short_hash
 from shared.errors import RequestError
 from shared.jobs import GenerateJob
+from shared.settings import GatewaySettings
 from shared.system.spool import Spool
 from tests.api.test_gateway import CHAT, FakeLink, answer, serving
 
@@ -107,6 +108,43 @@ async def test_one_keys_backlog_of_large_requests_does_not_hold_up_another_keys(
         for _ in range(4):
             await answer(queue, "Hello")
         assert [(await one).status_code for one in sent] == [202] * 5
+
+
+async def test_slow_senders_hold_only_as_much_disk_as_they_have_sent(link):
+    async with serving(link, queue_timeout=1) as (client, _):
+        begun, may_go_on = [], asyncio.Event()
+
+        async def slowly():
+            yield b" " * 2 * SMALL_BYTES
+            begun.append(True)
+            await may_go_on.wait()
+            yield b"{}"
+
+        # None states its length, so together they might come to more than the whole folder may hold.
+        slow = [asyncio.create_task(client.post("/model_details", content=slowly())) for _ in range(130)]
+        await until(lambda: len(begun) + sum(one.done() for one in slow) == len(slow))
+        assert (await client.post("/model_details", json=padded(LARGE_BYTES))).status_code == 200
+        may_go_on.set()
+        assert {(await one).status_code for one in slow} == {200}
+
+
+async def test_bodies_that_together_outgrow_the_disk_are_all_read_and_give_it_back(link, monkeypatch):
+    monkeypatch.setattr("api.http.budget._DISK_BYTES", 16 * SMALL_BYTES)
+    lanes = Lanes(GatewaySettings(queue_timeout=5))
+    monkeypatch.setattr("api.app.Lanes", lambda _: lanes)
+    disks, most = [lanes.disk, lanes.of(2 * LARGE_BYTES).reserved_disk], [0, 0]
+
+    async def in_parts():
+        for _ in range(6):
+            yield b" " * SMALL_BYTES
+            most[:] = map(max, most, (disk.used for disk in disks))
+            await asyncio.sleep(0)
+        yield b"{}"
+
+    async with serving(link, max_body_bytes=2 * LARGE_BYTES) as (client, _):
+        replies = await asyncio.gather(*(client.post("/model_details", content=in_parts()) for _ in range(8)))
+    assert {reply.status_code for reply in replies} == {200}
+    assert (most, [disk.used for disk in disks]) == ([8 * SMALL_BYTES, 2 * LARGE_BYTES], [0, 0])
 
 
 async def test_a_refused_request_gives_its_room_back(link):
