@@ -43,7 +43,7 @@ class Share:
         """`owner` is the id of the request's API key."""
         self.lanes, self.body_timeout, self.owner = lanes, body_timeout, owner
         self._lane: Lane | None = None
-        self._size = 0
+        self.size = 0
         self._holders = 1
 
     @property
@@ -52,19 +52,21 @@ class Share:
 
     @property
     def keeps_others_waiting(self) -> bool:
-        return bool(self._lane and self._size and self._lane.memory.is_waited_for)
+        return bool(self._lane and self.size and self._lane.memory.is_waited_for)
 
     async def take(self, size: int) -> None:
-        """Wait for room. A request that has some already goes on, or two might wait for each other."""
-        if self.lanes and not self._lane:
+        """Wait for room. A request that has some already takes more at once, or two might wait for each other."""
+        if self._lane:
+            self.resize(self.size + size)
+        elif self.lanes:
             lane = self.lanes.of(size)
             await lane.memory.take(size, self.owner)
-            self._lane, self._size = lane, size
+            self._lane, self.size = lane, size
 
     def resize(self, size: int) -> None:
         if self._lane:
-            self._lane.memory.give_back(self._size - size, self.owner)
-            self._size = size
+            self._lane.memory.give_back(self.size - size, self.owner)
+            self.size = size
 
     async def run(self, work: Callable[..., T], *arguments: Any) -> T:
         """For work that grows with the request. No single native call in it may take long, as that holds the GIL."""

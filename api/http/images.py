@@ -31,8 +31,8 @@ async def read_images(urls: list[tuple[str, str]], settings: GatewaySettings, sh
         raise RequestError(Code.INVALID_REQUEST, message, urls[MAX_IMAGES][0])
     images, room = [], settings.max_image_bytes
     # A small body can name large images, so room is taken for the most that they may come to.
-    may_grow = settings.image_hosts and not share.is_taken and any(_REMOTE.match(url) for _, url in urls)
-    if may_grow:
+    may_grow, body_size = settings.image_hosts and any(_REMOTE.match(url) for _, url in urls), share.size
+    if may_grow and not share.is_taken:
         await share.take(room)
     for field, url in urls:
         try:
@@ -49,7 +49,7 @@ async def read_images(urls: list[tuple[str, str]], settings: GatewaySettings, sh
             raise RequestError(Code.INVALID_REQUEST, f"{field}: {error}.", field) from None
         images.append(image)
     if may_grow:
-        share.resize(sum(map(len, images)))
+        share.resize(body_size + sum(map(len, images)))
     return images
 
 

@@ -11,12 +11,15 @@ from starlette.responses import Response
 from api.dialects.base import Context
 from api.gateway import Gateway
 from api.http.access import api_key_of
+from api.http.budget import SMALL_BYTES
 from api.http.errors import ErrorBody, json_response
 from shared.errors import Code, RequestError
 from shared.redis.link import RedisUnavailableError
 from shared.redis.names import response_key
 
 logger = logging.getLogger(__name__)
+
+_ID = re.compile(r"resp_[0-9a-f]{32}")
 
 
 class Conversation(msgspec.Struct):
@@ -38,9 +41,17 @@ async def keep(conversation: Conversation, context: Context) -> None:
         logger.warning("The response %s could not be kept: %s.", conversation.id, error)
 
 
+async def take_up(response_id: str, context: Context) -> Conversation:
+    """For a request that goes on from it. However small that is, its job will hold all of the conversation."""
+    if _ID.fullmatch(response_id):
+        size = await context.link.call("STRLEN", response_key(response_id))
+        if size > SMALL_BYTES:
+            await context.share.take(size)
+    return await read_kept(response_id, context)
+
+
 async def read_kept(response_id: str, context: Context) -> Conversation:
-    is_an_id = re.fullmatch(r"resp_[0-9a-f]{32}", response_id)
-    stored = is_an_id and await context.link.call("GET", response_key(response_id))
+    stored = _ID.fullmatch(response_id) and await context.link.call("GET", response_key(response_id))
     if not stored or (conversation := msgspec.json.decode(stored, type=Conversation)).owner != context.api_key.id:
         ttl = context.settings.response_ttl
         message = f"There is no response {response_id[:100]!r}. Each is kept for {ttl:g} s, if store is true."

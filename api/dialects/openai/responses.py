@@ -27,7 +27,7 @@ from api.dialects.base import (
     tiles_for,
     tool_fields,
 )
-from api.dialects.openai.kept_responses import read_kept
+from api.dialects.openai.kept_responses import read_kept, take_up
 from api.dialects.openai.responses_reply import ResponseEvent, ResponseObject, ResponseReply, refuse
 from shared.jobs import GenerateJob, Job, Sampling
 
@@ -167,7 +167,7 @@ class ResponseRequest(GenerationRequest):
         if not self.previous_response_id:
             return job
         assert isinstance(job, GenerateJob)
-        earlier, lead = await read_kept(self.previous_response_id, context), bool(self.instructions)
+        earlier, lead = await take_up(self.previous_response_id, context), bool(self.instructions)
         messages = [*job.messages[:lead], *earlier.messages, *job.messages[lead:]]
         return msgspec.structs.replace(job, messages=messages, images=earlier.images + job.images)
 

@@ -4,13 +4,20 @@ import asyncio
 import gc
 import json
 import tempfile
+from functools import partial
+from unittest.mock import AsyncMock
 
 import pytest
 
+from api.dialects.openai.kept_responses import Conversation
+from api.http.body import Share
 from api.http.budget import LARGE_BYTES, SMALL_BYTES, Budget, Lanes
 from api.http.exchange import _large_hash, _short_hash
-from shared.errors import RequestError
+from api.http.images import read_images
+from shared.chunks import encode
+from shared.errors import Code, RequestError
 from shared.jobs import GenerateJob
+from shared.redis.names import response_key
 from shared.settings import GatewaySettings
 from shared.system.spool import Spool
 from tests.api.test_gateway import CHAT, FakeLink, answer, serving
@@ -145,6 +152,34 @@ async def test_bodies_that_together_outgrow_the_disk_are_all_read_and_give_it_ba
         replies = await asyncio.gather(*(client.post("/model_details", content=in_parts()) for _ in range(8)))
     assert {reply.status_code for reply in replies} == {200}
     assert (most, [disk.used for disk in disks]) == ([8 * SMALL_BYTES, 2 * LARGE_BYTES], [0, 0])
+
+
+async def test_a_small_request_that_goes_on_from_a_large_conversation_waits_for_room_for_it(link, waiting):
+    earlier = Conversation(f"resp_{'0' * 32}", [{"role": "user", "content": " " * LARGE_BYTES}], [], {})
+    body = {"model": "m", "input": "Go on", "previous_response_id": earlier.id}
+    await link.call("SET", response_key(earlier.id), encode(earlier))
+    async with serving(link, max_inflight_bytes=3 * LARGE_BYTES) as (client, queue):
+        send = partial(client.post, "/v1/responses", json=body, headers={"prefer": "respond-async"})
+        first = await send()
+        second = asyncio.create_task(send())
+        await until(lambda: waiting or second.done())
+        assert (first.status_code, second.done()) == (202, False)
+        await queue.fail(first.json()["id"], Code.CANCELLED, "Enough.")
+        assert (await second).status_code == 202
+
+
+@pytest.mark.parametrize("body_size", [0, 2 * SMALL_BYTES])
+async def test_fetched_images_are_counted_whatever_the_size_of_the_body_that_names_them(body_size, monkeypatch):
+    image, settings = b"GIF8" + bytes(LARGE_BYTES), GatewaySettings(image_hosts=["images.test"])
+    monkeypatch.setattr("api.http.images._fetch", AsyncMock(return_value=image))
+    share = Share(lanes := Lanes(settings))
+    budgets = [lanes.of(size).memory for size in (0, 2 * LARGE_BYTES)]
+    if body_size:
+        await share.take(body_size)
+    await read_images([("url", "http://images.test/a.gif")], settings, share)
+    assert sum(budget.used for budget in budgets) == body_size + len(image)
+    share.release()
+    assert [budget.used for budget in budgets] == [0, 0]
 
 
 async def test_a_refused_request_gives_its_room_back(link):
