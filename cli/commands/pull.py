@@ -1,10 +1,13 @@
 """`baton pull`"""
 
 import argparse
+import os
 import sys
 from functools import cache
 
 from cli.models import require_packages
+from shared.errors import FatalError
+from shared.logs import say_last
 from shared.models.spec import as_hub_id
 from shared.settings import PullSettings
 
@@ -17,4 +20,13 @@ def run(settings: PullSettings, arguments: argparse.Namespace) -> None:
     def report(progress: str) -> None:
         print(f"{arguments.model}: {progress}.", file=sys.stderr)
 
-    print(pull(as_hub_id(arguments.model) or arguments.model, settings, report))
+    status = 0
+    try:
+        print(pull(as_hub_id(arguments.model) or arguments.model, settings, report), flush=True)
+    except FatalError as error:
+        say_last(f"baton pull: {error}")
+        status = 1
+    except KeyboardInterrupt:
+        status = 130
+    # A download that was given up on cannot be stopped, and an orderly shutdown would wait for its threads.
+    os._exit(status)
