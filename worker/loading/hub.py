@@ -53,7 +53,7 @@ def download(
     repo, revision = wanted.repo, settings.revision
     report("looking for the model")
     with _explained(repo, revision):
-        refs = Refs(repo, revision)
+        refs = Refs(repo, revision, selection=repr(tuple(wanted)))
         cached = _find_cached(wanted, refs, check)
     if cached and constants.HF_HUB_OFFLINE:
         return cached
@@ -80,7 +80,13 @@ def download(
 def _find_cached(wanted: _Wanted, refs: Refs, check: Callable[[Path], None]) -> Path | None:
     for commit in refs.commits():
         with suppress(FatalError, OSError):
-            path = _fetch(wanted, commit, local_files_only=True)
+            try:
+                path = _fetch(wanted, commit, local_files_only=True)
+            except errors.IncompleteSnapshotError as error:
+                # Another program may have fetched fewer files than we ask for, which shows once the hub lists them.
+                if not refs.was_whole(commit):
+                    continue
+                path = Path(error.snapshot_path)
             check(path)
             refs.remember(path)
             return path

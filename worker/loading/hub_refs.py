@@ -1,5 +1,6 @@
 """Which cached commits may stand for a revision."""
 
+import hashlib
 import re
 from contextlib import suppress
 from pathlib import Path
@@ -12,11 +13,13 @@ class Refs:
     """The hub's client points a branch at a new commit before it downloads any of it. So a ref of our own, beside the
     client's, names the last commit that was seen to be whole."""
 
-    def __init__(self, repo: str, revision: str | None) -> None:
+    def __init__(self, repo: str, revision: str | None, selection: str) -> None:
+        """`selection` says which of its files are wanted. A commit that is whole for one need not be for another."""
         cache = Path(constants.HF_HUB_CACHE).expanduser().resolve()
         self._folder = cache / repo_folder_name(repo_id=repo, repo_type="model")
         self._revision = revision or "main"
-        self._ours = self._folder / "refs" / "baton-whole" / self._revision
+        digest = hashlib.sha256(selection.encode()).hexdigest()[:12]
+        self._ours = self._folder / "refs" / "baton-whole" / digest / self._revision
         self.is_pinned = bool(re.fullmatch("[0-9a-f]{40}", self._revision))
 
     def commits(self) -> list[str]:
@@ -25,6 +28,9 @@ class Refs:
             [self._revision] if self.is_pinned else [_read(self._folder / "refs" / self._revision), _read(self._ours)]
         )
         return [commit for commit in dict.fromkeys(named) if commit and (self._folder / "snapshots" / commit).is_dir()]
+
+    def was_whole(self, commit: str) -> bool:
+        return commit == _read(self._ours)
 
     def remember(self, whole: Path) -> None:
         snapshots = self._folder / "snapshots"

@@ -2,6 +2,10 @@
 
 import hashlib
 import json
+import os
+import shutil
+import subprocess
+import sys
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
@@ -21,6 +25,7 @@ class Hub(ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), Handler)
         self.files = {name: (folder / name).read_bytes() for name in ("config.json", "model.safetensors")}
         self.commit, self.fault, self.requests = OLD, None, 0
+        self.refused = None
         self.is_released = threading.Event()
 
     def publish(self, fault=None):
@@ -43,6 +48,8 @@ class Handler(BaseHTTPRequestHandler):
             self.answer(b"", 403)
         elif isinstance(server.fault, int) or (server.fault == "failing" and is_weights):
             self.answer(b"", 403 if is_weights else server.fault)
+        elif name == server.refused:
+            self.answer(b"", 403)
         elif "/tree/" in self.path:
             files = server.files.items()
             tree = [{"type": "file", "path": path, "size": len(body), "oid": digest(body)} for path, body in files]
@@ -115,6 +122,36 @@ def test_a_cache_that_another_program_filled_outlasts_a_failed_update_and_takes_
     mock.fault = 500
     assert start() == NEW
     assert not scan_cache_dir(tmp_path).warnings
+
+
+def test_a_cached_file_still_starts_after_another_of_its_repository_was_updated(mock):
+    def commit_of(quantisation):
+        return locate(f"org/model:{quantisation}", lambda _: None, PullSettings()).parent.name
+
+    mock.files |= {"model-Q4_0.gguf": b"GGUF4", "model-Q8_0.gguf": b"GGUF8"}
+    assert commit_of("Q4_0") == OLD
+    mock.publish()
+    assert commit_of("Q8_0") == NEW
+    mock.fault = 500
+    assert [commit_of("Q4_0"), commit_of("Q8_0")] == [OLD, NEW]
+
+
+def test_a_copy_that_started_once_starts_again_though_the_hub_has_since_listed_more_files(mock, tmp_path):
+    hub.snapshot_download("org/model", cache_dir=tmp_path / "older")
+    folder = (tmp_path / "older" / "models--org--model").rename(tmp_path / "models--org--model")
+    shutil.rmtree(folder / "trees")  # An older client keeps no list of a commit's files.
+    mock.files["notes.txt"], mock.refused = b"Not needed.", "notes.txt"
+    assert [start(), start()] == [OLD, OLD]
+
+
+def test_pull_ends_when_it_gives_up_on_a_download_that_never_ends(mock, tmp_path):
+    mock.fault = "stalled"
+    program = "import cli.main, worker.loading.hub as hub; hub.PATIENCE = 3; cli.main.main()"
+    own = {"HF_ENDPOINT": constants.ENDPOINT, "HF_HUB_CACHE": str(tmp_path), "HF_HUB_DOWNLOAD_TIMEOUT": "600"}
+    own |= {"HF_HUB_OFFLINE": "0", "HF_HUB_DISABLE_TELEMETRY": "1"}
+    command = [sys.executable, "-c", program, "pull", "org/model"]
+    pull = subprocess.run(command, env=os.environ | own, capture_output=True, text=True, timeout=60, check=False)
+    assert (pull.returncode, "it made no progress" in pull.stderr) == (1, True)
 
 
 def test_a_pinned_commit_needs_no_hub_once_it_is_cached_and_no_other_revision_stands_in(mock):
