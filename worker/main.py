@@ -5,7 +5,7 @@ import gc
 import logging
 import signal
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from concurrent.futures import Future
 from contextlib import suppress
 from queue import SimpleQueue
@@ -53,7 +53,7 @@ class Worker:
         loop = asyncio.get_running_loop()
         loop.add_signal_handler(signal.SIGTERM, self._heartbeat.asked_to_drain.set)
         loop.add_signal_handler(signal.SIGINT, self._interrupt)
-        await self._check_names([self._heartbeat.queue.model, *self._settings.aliases, *self._settings.adapters])
+        await self._check_names(self._settings.aliases, self._settings.adapters)
         heartbeats = self._spawn(self._heartbeat.keep_sending())
         self._spawn(self._heartbeat.doorbell.keep_listening())
         self._spawn(self._heartbeat.keep_sweeping())
@@ -77,9 +77,9 @@ class Worker:
             await self._heartbeat.leave()
         logger.info("Stopped.")
 
-    async def _check_names(self, names: list[str], task: str | None = None) -> None:
+    async def _check_names(self, aliases: Collection[str], adapters: Collection[str], task: str | None = None) -> None:
         with suppress(RedisCallError):  # Redis may start later. A clash is then logged, and the name left to its owner.
-            await self._heartbeat.names.check(names, task)
+            await self._heartbeat.names.check(aliases, adapters, task)
 
     def _load_and_prove(self) -> Model:
         try:
@@ -98,7 +98,7 @@ class Worker:
 
     async def _serve(self, model: Model, asked_to_drain: asyncio.Future[Any]) -> None:
         info = model.engine.info
-        await self._check_names([self._heartbeat.queue.model, *model.aliases, *model.adapters], info.task)
+        await self._check_names(model.aliases, model.adapters, info.task)
         claimant = Claimant(self._heartbeat.id, model.fingerprint, model.adapters, model.tasks, info.context_length)
         committer = Committer(self._heartbeat, self._holdings, claimant, self._settings.flush_interval)
         self._holdings.capacity = min(self._settings.max_batch, info.capacity or self._settings.max_batch)

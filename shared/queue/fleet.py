@@ -29,6 +29,7 @@ class WorkerStatus(BaseModel):
     device: str | None = None
     dtype: str | None = None
     adapters: str | None = Field(None, description="The names of its LoRA adapters, with spaces between.")
+    aliases: str | None = Field(None, exclude=True)
     fingerprint: str | None = Field(None, description="A hash of its weights, tokeniser and template.")
     context_length: int | None = Field(None, description="The longest prompt and reply that it can hold.")
     kv_pages: int = 0

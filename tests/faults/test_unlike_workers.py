@@ -9,6 +9,13 @@ from bench.harness.processes import wait_until
 from bench.harness.workers import Quirks
 from tests.client import Stream, http, outcome, post, story
 from tests.faults.conftest import SLOW
+from tests.worker.engine.bridge.test_lora import CONFIGS, adapted
+
+
+@pytest.fixture(scope="module")
+def lora(tiny, tmp_path_factory):
+    adapted(tiny, folder := tmp_path_factory.mktemp("adapter"), **CONFIGS["plain"])
+    return f"tuned={folder}"
 
 
 def context_shown(gateway):
@@ -86,3 +93,20 @@ def test_a_model_for_another_task_cannot_join_under_the_same_name(fleet, minilm)
     fleet.worker()
     refused = fleet.stack.worker(minilm, wait=False)
     assert (refused.wait(), "already serving tiny with --task generate" in refused.log) == (78, True)
+
+
+def test_an_alias_that_only_some_of_a_models_workers_have_cannot_be_taken(fleet):
+    fleet.worker(name="big", aliases="large")
+    wait_until(lambda: fleet.redis.client.exists("baton:{large}:card"))
+    fleet.worker(name="big")
+    wait_until(lambda: fleet.redis.client.hget("baton:{big}:card", "aliases") == "")
+    refused = fleet.worker(name="small", aliases="large", wait=False)
+    assert (refused.wait(), "large is already served, as an alias or an adapter of big" in refused.log) == (78, True)
+
+
+@pytest.mark.parametrize("first", ["an alias", "an adapter"])
+def test_one_name_cannot_be_an_alias_on_one_worker_and_an_adapter_on_another(fleet, lora, first):
+    settings = {"an alias": {"aliases": "tuned"}, "an adapter": {"lora": lora}}
+    fleet.worker(**settings.pop(first))
+    refused = fleet.worker(wait=False, **settings.popitem()[1])
+    assert (refused.wait(), f"tuned is already served, as {first} of tiny" in refused.log) == (78, True)

@@ -72,7 +72,7 @@ class Heartbeat:
         self._model, self._progress = model, ""
         self._fields |= {"engine": info.kind, "path": info.name, "device": info.device, "dtype": info.dtype}
         self._fields |= {"capacity": self._holdings.capacity, "kv_pages": info.kv_pages, "fallback": info.fallback}
-        self._fields |= claimant.fields
+        self._fields |= claimant.fields | {"aliases": " ".join(model.aliases)}
         self._become("ready")
         details = f"{info.dtype} on {info.device}, {info.kind} engine, {info.name} path, context {info.context_length}"
         logger.info("Serving %s as %s: %s.", self.queue.model, self.id, details)

@@ -1,10 +1,10 @@
 """The names that a model is served under. Each belongs to one model at a time."""
 
 import logging
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection
 
 from shared.errors import FatalError
-from shared.queue.fleet import survey_model
+from shared.queue.fleet import WorkerStatus, survey_model
 from shared.queue.job_queue import Card, JobQueue
 from shared.redis.link import Link
 from shared.redis.names import MODELS
@@ -18,9 +18,14 @@ class Names:
         self._link, self._own = link, model_name
         self._refused: set[str] = set()
 
-    async def check(self, names: Iterable[str], task: str | None = None) -> None:
-        """Raises FatalError if another model is being served under one of them."""
-        for name in names:
+    async def check(self, aliases: Collection[str], adapters: Collection[str], task: str | None = None) -> None:
+        """Raises FatalError if something else is being served under one of these names, or under the model's own."""
+        for peer in await self._workers_of(self._own) if aliases or adapters else []:
+            for ours, theirs, what in ((aliases, peer.adapters, "an adapter"), (adapters, peer.aliases, "an alias")):
+                if taken := [name for name in (theirs or "").split() if name in ours]:
+                    message = f"{taken[0]} is already served, as {what} of {self._own}."
+                    raise FatalError(f"{message} Choose another name, or drain the workers that have it first.")
+        for name in (self._own, *aliases, *adapters):
             card = await JobQueue(self._link, name).read_card()
             owner = card.get("base", name)
             if owner != self._own and await self._is_serving(owner, name):
@@ -50,10 +55,14 @@ class Names:
         await self._link.call("SADD", MODELS, self._own, *cards)
 
     async def _is_serving(self, owner: str, name: str) -> bool:
-        status, card = await survey_model(self._link, owner), await JobQueue(self._link, owner).read_card()
-        workers = [worker for worker in status.workers if worker.state in ("loading", "ready")] if status else []
-        names = [owner, *card.get("aliases", "").split(), *" ".join(one.adapters or "" for one in workers).split()]
-        return bool(workers) and name in names
+        workers, card = await self._workers_of(owner), await JobQueue(self._link, owner).read_card()
+        # The card has the aliases of only the last worker to write it, but an older worker states them nowhere else.
+        lists = [owner, card.get("aliases"), *(names for one in workers for names in (one.aliases, one.adapters))]
+        return bool(workers) and any(name in names.split() for names in lists if names)
+
+    async def _workers_of(self, model: str) -> list[WorkerStatus]:
+        status = await survey_model(self._link, model)
+        return [worker for worker in status.workers if worker.state in ("loading", "ready")] if status else []
 
     async def _is_ready(self, model: str) -> bool:
         return bool((status := await survey_model(self._link, model)) and status.count("ready"))
