@@ -23,9 +23,11 @@ def overflow(job: Job, card: Card) -> Failure | None:
     return None
 
 
-def card_for_all(card: Card, workers: list[WorkerStatus]) -> Card:
-    """As much of the card as holds for every one of these workers."""
+def card_for_all(card: Card, workers: list[WorkerStatus], adapter: str | None = None) -> Card:
+    """As much of the card as holds for every one of these workers that may have the adapter."""
     workers = [worker for worker in workers if worker.state != "failed"]
+    if adapter:
+        workers = [one for one in workers if one.state == "loading" or adapter in (one.adapters or "").split()]
     # A worker that is loading, or is yet to start, may have a longer context. An older one does not state its own.
     if not workers or any(one.state == "loading" or (len(workers) > 1 and not one.context_length) for one in workers):
         return {}

@@ -55,7 +55,8 @@ class Registry:
             if await run(overflow, job, card := self.card_of(job.name)):
                 # A card speaks for one worker, so the others are asked about before anything is refused.
                 status = await survey_model(self._link, job.model)
-                if failure := await run(overflow, job, card_for_all(card, status.workers if status else [])):
+                card = card_for_all(card, status.workers if status else [], job.adapter)
+                if failure := await run(overflow, job, card):
                     raise RequestError.of(failure)
             return
         status = await survey_model(self._link, job.model)
@@ -95,9 +96,11 @@ class Registry:
         return name
 
     def card_of(self, name: str) -> Card:
-        """For an alias, its model's."""
+        """For an alias, its model's. An adapter keeps its own context, since only some workers may have it."""
         card = self.cards[name]
-        return card | self.cards.get(card.get("base", name), {})
+        context = card.get("context_length") if card.get("adapter") else None
+        own = {"context_length": context, "awaited_context": context} if context else {}
+        return card | self.cards.get(card.get("base", name), {}) | own
 
     def not_found(self, model: str, api_key: ApiKey) -> RequestError:
         served = ", ".join(self.cards_for(api_key)) or "none"

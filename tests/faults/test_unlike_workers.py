@@ -110,3 +110,21 @@ def test_one_name_cannot_be_an_alias_on_one_worker_and_an_adapter_on_another(fle
     fleet.worker(**settings.pop(first))
     refused = fleet.worker(wait=False, **settings.popitem()[1])
     assert (refused.wait(), f"tuned is already served, as {first} of tiny" in refused.log) == (78, True)
+
+
+def test_every_route_gives_one_context_for_a_model_and_one_for_its_adapter(fleet, lora):
+    long = fleet.worker(max_model_len=200, worker_ttl=60)
+    fleet.worker(max_model_len=40, lora=lora)
+    gateway = fleet.gateway()
+    wait_until(lambda: http.get(f"{gateway.url}/v1/models/tuned").is_success)
+    long.signal(signal.SIGSTOP)  # So that the short worker answers for both.
+    for model, context in {"tiny": 200, "tuned": 40}.items():
+        body = {"model": model, "prompt": "a" * 100}
+        tokens, details, checks = (
+            http.post(gateway.url + path, json=body | {"prompts": [body]}).json()
+            for path in ("/tokenize", "/model_details", "/api/v1/token_check")
+        )
+        assert http.get(f"{gateway.url}/v1/models/{model}").json()["max_model_len"] == context
+        assert (tokens["max_model_len"], details["context_length"]) == (context, context)
+        assert checks["prompts"] == [{"fits": context > 100, "tokenCount": 100, "contextLength": context}]
+        assert f"length is {context} tokens" in post(gateway, story([5] * 300, model=model)).text

@@ -179,7 +179,9 @@ class Claimer:
 
     def _start(self, claim: Claim, task: AnyTask, answer: list[Delta] | None) -> None:
         claimant = self._claimant
-        claim.accepted = Acceptance(claimant.worker, claimant.fingerprint, task.prompt_tokens, claimant.context_length)
+        # Clients cut their prompts to this, so it is the model's and not this worker's.
+        context = max(claimant.context_length, self._heartbeat.longest_context(task.job.adapter))
+        claim.accepted = Acceptance(claimant.worker, claimant.fingerprint, task.prompt_tokens, context)
         if answer is None:
             self._runner.start(task)
         else:
