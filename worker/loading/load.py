@@ -11,7 +11,7 @@ from shared.errors import FatalError
 from shared.models.spec import ModelSpec, SamplingDefaults
 from shared.settings import PullSettings, WorkerSettings
 from worker.backends import BACKENDS
-from worker.backends.gguf import find_llama_server
+from worker.backends.llama_cpp import find_llama_server
 from worker.backends.source import Source
 from worker.compat.fastchat import card_fields
 from worker.compat.localai import with_localai

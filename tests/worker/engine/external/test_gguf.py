@@ -17,7 +17,7 @@ from shared.errors import FatalError
 from shared.jobs import Constraint, Sampling, Tool
 from tests.client import Stream, outcome, post, story
 from tests.worker.support import job_of, load, prompt_of, run_jobs
-from worker.backends.gguf import find_llama_server
+from worker.backends.llama_cpp import find_llama_server
 from worker.engine.external import llama_process
 from worker.engine.external.llama_cpp import Pieces
 from worker.engine.external.llama_memory import Gpu, size_cache
