@@ -47,7 +47,7 @@ def _load_generating(
     if options.engine != "stock":
         weights.report("preparing kernels")
         try:
-            placement = place(config, options, fallbacks, wants_kernels=True)
+            placement = place(config, options, fallbacks, wants_kernels=True, saved_format=checkpoint.format)
             return load_batching(weights, placement, options, context_length, sample, fallbacks)
         except UnsupportedError as error:
             if options.engine == "batching" or options.path != "auto":
@@ -57,7 +57,7 @@ def _load_generating(
         release_memory()
     elif options.path not in ("auto", "eager"):
         raise FatalError(f"--path is {options.path}, but the stock engine has only the eager path.")
-    placement = place(config, options, fallbacks, wants_kernels=False)
+    placement = place(config, options, fallbacks, wants_kernels=False, saved_format=checkpoint.format)
     return _load_stock(checkpoint, weights, placement, options, context_length, sample)
 
 

@@ -19,6 +19,8 @@ class Checkpoint:
     shards: list[Path]
     # For a checkpoint in another layout: gives its weights under transformers' names.
     tensors: Callable[[], dict[str, Any]] | None = None
+    # What it was quantised as, such as Q4_K_M or gptq, if `tensors` gives a LazyMatrix for any weight.
+    format: str | None = None
 
     @classmethod
     def of(cls, folder: Path) -> "Checkpoint":

@@ -15,11 +15,13 @@ from transformers import BitsAndBytesConfig, PreTrainedModel
 
 from shared.errors import FatalError, NoRoomError, brief, install_line
 from worker.engine.cpu.library import Kernels
+from worker.engine.cpu.packing import Packer
 from worker.engine.fallbacks import Fallbacks
 from worker.engine.options import EngineOptions
 from worker.engine.protocol import UnsupportedError
+from worker.engine.quantized.weight import Products, TorchProducts
 
-_BITS = {"int8": 8, "int4": 4.25}  # Bits for each weight, scales included.
+_BITS = {"int8": 8.125, "int4": 4.625}  # Bits for each weight, scales included.
 _CPU = torch.device("cpu")
 _SPLIT_WEIGHTS_SHARE = 0.8
 _CPU_PATHS = ("fused", "packed")
@@ -35,6 +37,8 @@ class Placement:
     # What was asked for, or else the method by which the checkpoint was saved.
     quantization: str | None
     is_prequantized: bool
+    # What multiplies the weights, if they are in our own quantised format.
+    products: Products | None = None
 
     @property
     def device(self) -> torch.device:
@@ -45,12 +49,13 @@ class Placement:
         return len(self.devices) > 1
 
     @property
-    def kernels_quantize(self) -> bool:
-        return self.quantization == "int8" and self.kernels is not None
+    def library_quantizes(self) -> bool:
+        return self.quantization is not None and self.products is None
 
     @property
-    def library_quantizes(self) -> bool:
-        return self.quantization is not None and not self.kernels_quantize
+    def packs_floats(self) -> bool:
+        """Whether a quantised checkpoint's plain matrices stay in their own type, and all else is in float32."""
+        return self.is_prequantized and isinstance(self.products, Packer)
 
     @property
     def labels(self) -> tuple[str, str]:
@@ -61,6 +66,8 @@ class Placement:
     def loading_arguments(self, options: EngineOptions) -> dict[str, Any]:
         """For transformers' `from_pretrained`."""
         arguments: dict[str, Any] = {"dtype": self.dtype}
+        if self.products:
+            return arguments  # It is read into main memory, and only packed weights go on to a GPU.
         if self.is_split:
             limits = {
                 device.index if device.type == "cuda" else "cpu": _room(device, options, is_split=True)
@@ -87,13 +94,19 @@ class Placement:
         return arguments
 
 
-def place(config: Any, options: EngineOptions, fallbacks: Fallbacks, *, wants_kernels: bool) -> Placement:
+def place(
+    config: Any, options: EngineOptions, fallbacks: Fallbacks, *, wants_kernels: bool, saved_format: str | None = None
+) -> Placement:
+    """`saved_format` is that of a checkpoint which is read into our own format."""
     devices = _choose_devices(options, fallbacks)
     dtype, kernels = _choose_numerics(options, devices[0], fallbacks, wants_kernels)
-    saved_as = (getattr(config, "quantization_config", None) or {}).get("quant_method")
+    saved_as = saved_format or (getattr(config, "quantization_config", None) or {}).get("quant_method")
     if saved_as and options.quantize:
         raise FatalError(f"The checkpoint is already quantised, by {saved_as}; leave --quantize out.")
-    return Placement(devices, dtype, kernels, saved_as or options.quantize, is_prequantized=bool(saved_as))
+    products = None
+    if saved_format or options.quantize:
+        products = _choose_products(options, devices, dtype, kernels) or (TorchProducts() if saved_format else None)
+    return Placement(devices, dtype, kernels, saved_as or options.quantize, bool(saved_as), products)
 
 
 def why_no_kernels(placement: Placement, options: EngineOptions) -> str | None:
@@ -108,9 +121,6 @@ def check_fit(meta_model: PreTrainedModel, file_bytes: int, placement: Placement
     """Raise NoRoomError if the weights will not fit on their devices."""
     is_as_saved = placement.is_prequantized and not _is_widened(placement)
     needed = file_bytes if is_as_saved else _weight_bytes(meta_model, placement)
-    if placement.kernels_quantize and file_bytes and meta_model.config.dtype not in (None, placement.dtype):
-        # Weights of another type are converted whole before they are packed; those of this type stay in their file.
-        needed = meta_model.num_parameters() * placement.dtype.itemsize
     room = sum(_room(device, options, is_split=placement.is_split) for device in placement.devices)
     if needed > room:
         where, numerics = placement.labels
@@ -194,6 +204,17 @@ def _choose_numerics(
     return asked or torch_dtype_for(device), None
 
 
+def _choose_products(
+    options: EngineOptions, devices: list[torch.device], dtype: torch.dtype, kernels: Kernels | None
+) -> Products | None:
+    """The fast kernels for our format on these devices, if there are any."""
+    if devices != [_CPU] or not options.compile:
+        return None
+    with suppress(UnsupportedError):  # The stock engine and the eager path use the CPU kernels for this alone.
+        return Packer(kernels or Kernels(torch.bfloat16 if dtype == torch.bfloat16 else torch.float32, options))
+    return None
+
+
 def _room(device: torch.device, options: EngineOptions, *, is_split: bool) -> int:
     if device == _CPU:
         return free_memory(device)
@@ -212,7 +233,7 @@ def _is_widened(placement: Placement) -> bool:
 
 def _weight_bytes(meta_model: PreTrainedModel, placement: Placement) -> int:
     head, bits = meta_model.get_output_embeddings(), _BITS.get(placement.quantization or "")
-    packed = meta_model.get_decoder() if placement.kernels_quantize else meta_model  # Vision towers are not packed.
+    packed = meta_model.get_decoder() if placement.products else meta_model  # Vision towers are not packed.
     linears = [module for module in packed.modules() if isinstance(module, torch.nn.Linear) and module is not head]
     narrow = sum(module.weight.numel() for module in linears) if bits else 0
     wide = sum(parameter.numel() for parameter in meta_model.parameters()) - narrow

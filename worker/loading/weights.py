@@ -5,6 +5,7 @@ import os
 import re
 from collections.abc import Iterator
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +17,9 @@ from shared.errors import FatalError, brief
 from worker.engine.files import Checkpoint, read_json
 from worker.engine.options import EngineOptions
 from worker.engine.protocol import Report
+from worker.engine.quantized.modules import StandIns, fill, slots_to_round
+from worker.engine.quantized.store import Store
+from worker.engine.quantized.weight import Products
 from worker.loading.placement import Placement, check_fit
 
 _GIB = 2**30
@@ -41,6 +45,7 @@ class Weights:
 
     def __init__(self, checkpoint: Checkpoint, auto_class: Any, options: EngineOptions, report: Report) -> None:
         self._checkpoint, self._options, self.report = checkpoint, options, report
+        self.mapped_bytes = 0
         # The model's modules and shapes, without any weights in memory.
         with torch.device("meta"):
             self.meta_model = auto_class.from_config(self._config(), trust_remote_code=options.trust_remote_code)
@@ -49,14 +54,46 @@ class Weights:
         """Weights whose names begin with one of `unused` may be missing."""
         checkpoint, file_bytes = self._checkpoint, sum(shard.stat().st_size for shard in self._checkpoint.shards)
         check_fit(self.meta_model, file_bytes, placement, self._options)
-        if file_bytes < os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE / 2:
-            self._read_ahead()
+        tensors = checkpoint.tensors() if checkpoint.tensors else None
+        if placement.products:
+            model = self._read_packed(tensors, placement, placement.products, unused)
+        else:
+            if file_bytes < os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE / 2:
+                self._read_ahead()
+            model = self._load(tensors, placement, unused)
+        if not placement.is_split and model.device != placement.device:
+            torch.nn.Module.to(model, placement.device)
+        return model
+
+    def _read_packed(
+        self, tensors: dict[str, Any] | None, placement: Placement, products: Products, unused: tuple[str, ...]
+    ) -> PreTrainedModel:
+        dtype = torch.float32 if placement.packs_floats else placement.dtype
+        if quantize := self._options.quantize:
+            # In the type that they were saved in, the weights stay in their file until each is rounded.
+            saved = self._config().dtype
+            read_as = saved if saved in (torch.float16, torch.bfloat16) else dtype
+            model = self._load(tensors, replace(placement, dtype=read_as), unused)
+            slots = slots_to_round(model, model.get_decoder() if is_multimodal(model.config) else model, quantize)
+        else:
+            assert tensors
+            read_as, stand_ins = dtype, StandIns(tensors, self.meta_model, dtype, packs_floats=placement.packs_floats)
+            model = self._load(stand_ins.tensors, replace(placement, dtype=dtype), unused)
+            slots = stand_ins.slots(model)
+        variant = f"{type(model).__name__} {placement.quantization} {read_as if quantize else placement.packs_floats}"
+        store = Store(self._options.cache_dir, self._checkpoint.shards, variant, products.panel, self.report)
+        fill(slots, store.packed([slot.matrix for slot in slots], placement.device), products, dtype)
+        self.mapped_bytes = store.mapped_bytes
+        _detach(model, read_as, dtype)
+        return model
+
+    def _load(self, tensors: dict[str, Any] | None, placement: Placement, unused: tuple[str, ...]) -> PreTrainedModel:
         previous_hook = transformers_logging.set_tqdm_hook(self._follow)
         try:
             model, found = type(self.meta_model).from_pretrained(
-                None if checkpoint.tensors else checkpoint.folder,
+                None if tensors else self._checkpoint.folder,
                 config=self._config(),
-                state_dict=checkpoint.tensors() if checkpoint.tensors else None,
+                state_dict=tensors,
                 output_loading_info=True,
                 ignore_mismatched_sizes=True,
                 **placement.loading_arguments(self._options),
@@ -71,8 +108,6 @@ class Weights:
         if mismatched := sorted(name for name, *_ in found["mismatched_keys"]):
             raise FatalError(f"The checkpoint's {mismatched[0]} does not have the shape that its config.json gives.")
         model.requires_grad_(False).eval()
-        if not placement.is_split and model.device != placement.device:
-            torch.nn.Module.to(model, placement.device)
         assert isinstance(model, PreTrainedModel)
         return model
 
@@ -99,6 +134,14 @@ class Weights:
 
         is_ours = options.get("desc") == "Loading weights"
         return reporting(list(arguments[0])) if is_ours else new_bar(*arguments, **options)
+
+
+def _detach(model: PreTrainedModel, read_as: torch.dtype, dtype: torch.dtype) -> None:
+    """Give what was not packed its final type, in memory of its own. It would keep all of its file mapped."""
+    for tensor in (*model.parameters(), *model.buffers()):
+        # Experts are left in the file, since they are large and are packed later.
+        tensor.data = tensor.data.to(dtype if tensor.dtype == read_as else tensor.dtype, copy=tensor.ndim != 3)
+    model.config.dtype = model.config.get_text_config().dtype = dtype
 
 
 def input_device(model: PreTrainedModel) -> torch.device:

@@ -85,9 +85,9 @@ class SdpaAttention:
             for (start, end, length, pages), mask in zip(spans, masks[shape.window], strict=True):
                 gathered = self.pools[layer].index_select(1, pages[: -(-length // self.page_size)])
                 keys, values = gathered.flatten(1, 2)[:, None, :length].transpose(2, 3)  # [1, kv head, token, dim]
-                queries = query[None, start:end].transpose(1, 2)
+                queries = query[None, start:end].transpose(1, 2).to(self.dtype)
                 results.append(_attention(queries, keys, values, mask, shape)[0].transpose(0, 1))
-            return torch.cat(results)
+            return torch.cat(results).to(query.dtype)
 
         return attend
 

@@ -47,7 +47,9 @@ def load_batching(
 
     budget, max_spans = step_budget(options, placement.device), max(options.max_batch, path.spare_rows)
     graphs = paged.graph_sizes(budget, max_spans) if options.compile else []
-    num_pages, context_length = size_pool(paged, graphs, options, loaded.shapes, placement.dtype, context_length)
+    num_pages, context_length = size_pool(
+        paged, graphs, options, loaded.shapes, placement.dtype, context_length, weights.mapped_bytes
+    )
     if graphs:
         weights.report("recording and checking CUDA graphs")
         _record(paged, graphs, num_pages, context_length, loaded.check, fallbacks)

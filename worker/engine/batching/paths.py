@@ -62,7 +62,7 @@ def paths_for(config: Any, options: EngineOptions, placement: Placement) -> list
 def _cpu_paths(config: Any, options: EngineOptions, placement: Placement) -> list[Path]:
     def packer() -> Packer:
         assert placement.kernels
-        return Packer(placement.kernels, int8=placement.kernels_quantize)
+        return Packer(placement.kernels)
 
     def fused(model: PreTrainedModel, *_: object) -> Built:
         source, packing = ModuleWeights(model), packer()
@@ -71,7 +71,7 @@ def _cpu_paths(config: Any, options: EngineOptions, placement: Placement) -> lis
     def packed(model: PreTrainedModel, shapes: Shapes, adapters: Adapters) -> Built:
         packing = packer()
         attention = CpuAttention(packing.kernels, shapes)
-        pack_modules(model, packing)
+        pack_modules(model, packing, options.quantize)
         return BridgedModel(model, attention, adapters), packing.kernels
 
     obstacle = why_no_kernels(placement, options)
@@ -120,12 +120,12 @@ def _eager_path(placement: Placement) -> Path:
         attention = SplitAttention(shapes, partial(SdpaAttention, dtype=placement.dtype))
         return BridgedModel(model, attention, adapters), drawing
 
-    return Path("eager", eager, "the CPU kernels do the quantising" if placement.kernels_quantize else None)
+    return Path("eager", eager, None)
 
 
 def _why_no_spec(config: Any, placement: Placement, other_path: str) -> str | None:
     if not has_spec(config):
         return f"that path does not know this {config.model_type} model; try --path {other_path}"
     if placement.library_quantizes or placement.is_split:
-        return f"that path takes only plain weights on one device; try --path {other_path}"
+        return f"that path takes only plain weights or Baton's own formats, on one device; try --path {other_path}"
     return None

@@ -53,6 +53,7 @@ def size_pool(
     shapes: list[AttentionShape],
     dtype: torch.dtype,
     context_length: int,
+    mapped_bytes: int = 0,
 ) -> tuple[int, int]:
     """The number of pages, and the context length, cut down if one sequence would not fit."""
     page_size, device, shares = model.page_size, shapes[0].device, Counter[torch.device]()
@@ -65,7 +66,8 @@ def size_pool(
         _run_largest_steps(model, graphs, options, context_length)
         num_pages = min(spare_gpu_memory(gpu, options) // (share * page_size) for gpu, share in shares.items())
     else:
-        affordable = int(free_memory(device) * options.cpu_memory_utilization) // (token_bytes * page_size)
+        free = free_memory(device) - mapped_bytes  # The system counts mapped weights as free.
+        affordable = int(free * options.cpu_memory_utilization) // (token_bytes * page_size)
         num_pages = min(affordable, options.max_batch * -(-context_length // page_size))
     capacity = max(num_pages, 0) * page_size
     if capacity < context_length:

@@ -1,6 +1,7 @@
 """Runs a DecoderSpec on the CPU, in one call of the kernels for each step."""
 
 import ctypes
+from itertools import accumulate, pairwise, starmap
 
 import torch
 
@@ -17,8 +18,6 @@ class FusedModel(PagedModel):
     """Releases each layer's weights once it has packed them, so that they need not be held twice."""
 
     def __init__(self, spec: DecoderSpec, source: WeightSource, packer: Packer) -> None:
-        if any((shape.heads + 2 * shape.kv_heads) * shape.dim % 32 for shape in spec.shapes):
-            raise UnsupportedError("its attention's width is not a multiple of 32")
         # The kernels size their working memory by the first layer, so every other must have the same widths.
         if len({(shape.heads, shape.kv_heads, shape.dim) for shape in spec.shapes}) > 1:
             raise UnsupportedError("its layers' attention differs in width")
@@ -32,13 +31,13 @@ class FusedModel(PagedModel):
         self._ropes = (CRope * len(ropes))(*map(self._rope, ropes))
         layers = [self._layer(layer, source, width, ropes.index(layer.mixer.rope)) for layer in spec.layers]
         self._layers = (CLayer * len(layers))(*layers)
-        embedding, table = Linear((spec.embedding,)), (spec.vocab_size, spec.hidden_size)
-        head = self._matrix(spec.head, source, table)
+        embedding, table = Linear((spec.embedding,)), (spec.hidden_size, spec.vocab_size)
+        [head] = self._matrices(spec.head, source, *table)
         self._decoder = CDecoder(
             layers=ctypes.addressof(self._layers),
             ropes=ctypes.addressof(self._ropes),
             final_norm=self._norm(spec.final_norm, source),
-            embedding=head if embedding == spec.head else self._matrix(embedding, source, table),
+            embedding=head if embedding == spec.head else self._matrices(embedding, source, *table)[0],
             head=head,
             num_layers=len(self._layers),
             num_ropes=len(self._ropes),
@@ -66,13 +65,11 @@ class FusedModel(PagedModel):
     def _layer(self, layer: Layer, source: WeightSource, width: int, rope: int) -> CLayer:
         attention, feed_forward, hidden = layer.mixer, layer.feed_forward, self._spec.hidden_size
         heads, kv_heads, dim = attention.shape.heads, attention.shape.kv_heads, attention.shape.dim
-        # Interleave the gate and up projections a vector at a time, so that one tile computes both.
-        order = torch.arange(2 * width).view(2, -1, self._packer.kernels.lanes).transpose(0, 1)
         return CLayer(
-            qkv=self._matrix(attention.qkv, source, ((heads + 2 * kv_heads) * dim, hidden)),
-            out=self._matrix(attention.out, source, (hidden, heads * dim)),
-            gate_up=self._matrix(feed_forward.gate_up, source, (2 * width, hidden), order.flatten()),
-            down=self._matrix(feed_forward.down, source, (hidden, width)),
+            *self._matrices(attention.qkv, source, hidden, heads * dim, kv_heads * dim, kv_heads * dim),
+            *self._matrices(attention.out, source, heads * dim, hidden),
+            *self._matrices(feed_forward.gate_up, source, hidden, width, width),
+            *self._matrices(feed_forward.down, source, width, hidden),
             attention_norm=self._norm(layer.mixer_norm, source),
             query_norm=self._norm(attention.query_norm, source, dim),
             key_norm=self._norm(attention.key_norm, source, dim),
@@ -86,16 +83,22 @@ class FusedModel(PagedModel):
         pairs = len(rope.frequencies)
         return CRope(self._keep("RoPE", torch.tensor(rope.frequencies), pairs), pairs, rope.is_interleaved, rope.scale)
 
-    def _matrix(
-        self, linear: Linear, source: WeightSource, shape: tuple[int, int], order: torch.Tensor | None = None
-    ) -> CMatrix:
-        bias = torch.cat([source[name] for name in linear.biases]) if linear.biases else None
-        matrix = self._packer.pack(*(source[name] for name in linear.weights), bias=bias, order=order)
-        if (found := (matrix.struct.rows, matrix.struct.depth)) != shape:
-            raise ValueError(f"the CPU kernels need {linear.weights[0]} as {shape}, not {found}")
+    def _matrices(self, linear: Linear, source: WeightSource, depth: int, *outputs: int) -> list[CMatrix]:
+        """One for each projection, even if the checkpoint has merged them, since each may have its own format."""
+        sizes = [sum(outputs)] if len(linear.weights) == 1 else outputs
+        for name, size in zip(linear.weights, sizes, strict=True):
+            if (found := tuple(source[name].shape)) != (size, depth):
+                raise ValueError(f"the CPU kernels need {name} as {(size, depth)}, not {found}")
+        weights = [source[name] for name in linear.weights]
+        biases = [source[name] for name in linear.biases] or [None] * len(weights)
+        if len(weights) == len(outputs):
+            matrices = [self._packer.pack(weight, bias) for weight, bias in zip(weights, biases, strict=True)]
+        else:
+            parts = starmap(range, pairwise(accumulate(outputs, initial=0)))
+            matrices = [self._packer.pack(weights[0], biases[0], rows) for rows in parts]
         source.release(linear.weights)
-        self._kept.append(matrix)
-        return matrix.struct
+        self._kept += matrices
+        return [matrix.struct for matrix in matrices]
 
     def _norm(self, norm: Norm | None, source: WeightSource, size: int | None = None) -> int | None:
         size = size or self._spec.hidden_size

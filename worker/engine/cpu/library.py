@@ -31,7 +31,9 @@ def _fields(kind: Any, names: str) -> list[tuple[str, Any]]:
 
 
 class CMatrix(Structure):
-    _fields_ = _fields(c_void_p, "weights scales bias") + _fields(c_int64, "rows outputs depth")
+    _fields_ = _fields(c_void_p, "weights bias order") + _fields(
+        c_int64, "format rows outputs depth group zero has_offsets scale_bytes"
+    )
 
 
 class CBatch(Structure):
@@ -68,7 +70,7 @@ class CRope(Structure):
 
 class CLayer(Structure):
     _fields_ = (
-        _fields(CMatrix, "qkv out gate_up down")
+        _fields(CMatrix, "query key value out gate up down")
         + _fields(c_void_p, "attention_norm query_norm key_norm post_attention_norm mlp_norm post_mlp_norm")
         + _fields(CAttention, "attention")
         + _fields(c_int64, "rope")
@@ -102,6 +104,7 @@ class Kernels:
         _check_layout(self._library)
         self.dtype = dtype
         self.lanes = c_int64.in_dll(self._library, "lanes").value
+        self.panel = 2 * self.lanes
         # The type in which activations are multiplied.
         self.operand = {2: torch.bfloat16, 4: torch.float32}[c_int64.in_dll(self._library, "operand_bytes").value]
         self.threads = torch.get_num_threads()
@@ -134,24 +137,19 @@ class Kernels:
         self._linear(matrix, rows, leading.numel(), out.data_ptr(), self.threads)
         return out[..., : matrix.rows]
 
-    def pack(self, weights: Sequence[torch.Tensor], order: torch.Tensor | slice, packed: torch.Tensor) -> None:
-        """Copy the rows of all `weights`, taken in `order`, into `packed`, in the layout of csrc/matmul.h."""
-        depth = packed.shape[1]
-        if (row_bytes := depth * self.dtype.itemsize) % 4:
+    def pack(self, weight: torch.Tensor, packed: torch.Tensor) -> None:
+        """Copy rows of bfloat16 or float32 into zeroed panels."""
+        rows, depth = weight.shape
+        if (row_bytes := depth * weight.dtype.itemsize) % 4:
             raise ValueError(f"the CPU kernels pack rows of whole 32-bit words, not of {row_bytes} bytes")
-        # The kernel is given each row's address, so the weights need not be joined or reordered first.
-        starts = torch.cat(
-            [
-                address("weight", one, self.dtype, len(one), depth) + row_bytes * torch.arange(len(one))
-                for one in weights
-            ]
-        )[order].contiguous()
-        out = address("packed", packed, self.dtype, self.padded(len(starts)), depth)
-        self._packing(starts.data_ptr(), len(starts), row_bytes, out, self.threads)
+        source = address("weight", weight, torch.bfloat16 if weight.itemsize == 2 else torch.float32, rows, depth)
+        out = address("packed", packed, torch.uint8, -(-rows // self.panel), self.panel * row_bytes)
+        self._packing(source, rows, row_bytes, out, self.threads)
 
-    def padded(self, rows: int) -> int:
-        """A packed matrix has whole panels of rows, and a panel is two vectors wide."""
-        return rows + -rows % (2 * self.lanes)
+    def find_format(self, name: str) -> int:
+        if (number := int(self._library.find_format(name.encode()))) < 0:
+            raise ValueError(f"the CPU kernels have no format {name}")
+        return number
 
     def embed(self, matrix: CMatrix, ids: torch.Tensor) -> torch.Tensor:
         """The rows of the matrix that `ids` name, in float32."""

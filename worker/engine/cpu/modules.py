@@ -7,38 +7,39 @@ from torch import nn
 from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
-from worker.engine.cpu.library import Kernels
 from worker.engine.cpu.packing import PackedMatrix, Packer
+from worker.engine.quantized.layout import pack
+from worker.engine.quantized.rounding import format_for, rounded
+from worker.engine.quantized.weight import PackedWeight
 
 
 class PackedLinear(nn.Module):
-    def __init__(self, kernels: Kernels, matrix: PackedMatrix, out_dtype: torch.dtype) -> None:
+    def __init__(self, matrix: PackedMatrix, out_dtype: torch.dtype) -> None:
         super().__init__()
-        self.kernels, self.matrix, self._out_dtype = kernels, matrix, out_dtype
+        self.matrix, self._out_dtype = matrix, out_dtype
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
-        out = self.kernels.linear(self.matrix.struct, x.to(self.kernels.operand).contiguous())
-        return out.to(self._out_dtype).contiguous()
+        return self.matrix.linear(x).to(self._out_dtype).contiguous()
 
 
 class TiedEmbedding(nn.Module):
     """Reads embeddings out of the packed output layer, so that tied weights stay one copy."""
 
-    def __init__(self, head: PackedLinear) -> None:
+    def __init__(self, head: PackedLinear, dtype: torch.dtype) -> None:
         super().__init__()
-        self.kernels, self.matrix = head.kernels, head.matrix
+        self.matrix, self._dtype = head.matrix, dtype
 
     def forward(self, ids: torch.Tensor) -> torch.Tensor:
-        return self.kernels.embed(self.matrix.struct, ids.long().contiguous()).to(self.kernels.dtype)
+        return self.matrix.embed(ids).to(self._dtype)
 
 
 class PackedExperts(nn.Module):
     """Stands in for a layer's experts, as transformers' experts interface lays them out."""
 
-    def __init__(self, experts: Any, packer: Packer) -> None:
+    def __init__(self, experts: Any, packer: Packer, quantize: str | None) -> None:
         super().__init__()
         self._activate = experts._apply_gate
-        self.ups, self.downs = (self._take(experts, name, packer) for name in ("gate_up_proj", "down_proj"))
+        self.ups, self.downs = (self._take(experts, one, packer, quantize) for one in ("gate_up_proj", "down_proj"))
 
     @staticmethod
     def can_replace(module: Any) -> bool:
@@ -59,29 +60,32 @@ class PackedExperts(nn.Module):
         return out.to(x.dtype)
 
     @staticmethod
-    def _take(experts: Any, name: str, packer: Packer) -> list[PackedLinear]:
+    def _take(experts: Any, name: str, packer: Packer, quantize: str | None) -> list[PackedLinear]:
         weights = getattr(experts, name).mT if experts.is_transposed else getattr(experts, name)
         biases = getattr(experts, f"{name}_bias") if experts.has_bias else [None] * len(weights)
         delattr(experts, name)
-        matrices = (packer.pack(weight, bias=bias) for weight, bias in zip(weights, biases, strict=True))
-        return [PackedLinear(packer.kernels, matrix, torch.float32) for matrix in matrices]
+        if quantize:
+            form = format_for(quantize, weights.shape[2])
+            weights = [PackedWeight(pack(rounded(one, form), packer.panel), packer, one.dtype) for one in weights]
+        return [PackedLinear(packer.pack(*pair), torch.float32) for pair in zip(weights, biases, strict=True)]
 
 
-def pack_modules(model: PreTrainedModel, packer: Packer) -> None:
+def pack_modules(model: PreTrainedModel, packer: Packer, quantize: str | None = None) -> None:
+    """`quantize` is for the experts. The other layers were quantised as they were read."""
     embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
     is_tied = type(embedding) is nn.Embedding and head is not None and embedding.weight is head.weight
     for name in [name for name, module in model.named_modules() if PackedExperts.can_replace(module)]:
-        model.set_submodule(name, PackedExperts(model.get_submodule(name), packer))
+        model.set_submodule(name, PackedExperts(model.get_submodule(name), packer, quantize))
     for name in [name for name, module in model.named_modules() if type(module) in (nn.Linear, Conv1D)]:
         module = model.get_submodule(name)
         assert isinstance(module, nn.Linear | Conv1D)
         weight = module.weight.T if isinstance(module, Conv1D) else module.weight
-        if weight.shape[1] % 2 == 0 and weight.dtype == packer.kernels.dtype:
+        if weight.shape[1] % 2 == 0 and weight.dtype in (torch.bfloat16, torch.float32):
             # Logits stay in float32: GPT-2's lie near -100, where bfloat16 has steps of a half.
             out_dtype = torch.float32 if module is model.get_output_embeddings() else weight.dtype
-            model.set_submodule(name, PackedLinear(packer.kernels, packer.pack(weight, bias=module.bias), out_dtype))
+            model.set_submodule(name, PackedLinear(packer.pack(weight, module.bias), out_dtype))
     if is_tied and isinstance(head := model.get_output_embeddings(), PackedLinear):
-        model.set_input_embeddings(TiedEmbedding(head))
+        model.set_input_embeddings(TiedEmbedding(head, model.dtype))
     # What is left may still point into the checkpoint's file, and would keep all of it mapped.
     for tensor in (*model.parameters(), *model.buffers()):
         if type(tensor) in (nn.Parameter, torch.Tensor):

@@ -31,7 +31,7 @@ def load_pooling(
     config, folder = weights.meta_model.config, checkpoint.folder
     if options.dtype == "auto" and (options.device == "cpu" or not torch.cuda.is_available()):
         options = dataclasses.replace(options, dtype="float32")  # Stored vectors must stay comparable with new ones.
-    placement = place(config, options, fallbacks, wants_kernels=True)
+    placement = place(config, options, fallbacks, wants_kernels=True, saved_format=checkpoint.format)
     if options.path == "packed" and (obstacle := why_no_kernels(placement, options)):
         raise FatalError(f"--path is packed, but {obstacle}.")
     head = EmbeddingHead(folder) if task == "embed" else ScoreHead(folder)
@@ -51,7 +51,7 @@ def load_pooling(
             trial = [Request(None, sample[:context_length]), Request(None, sample[:3])]
             expected = engine.run(trial)
             try:
-                pack_modules(model, Packer(placement.kernels, int8=placement.kernels_quantize))
+                pack_modules(model, Packer(placement.kernels), options.quantize)
                 error = float((engine.run(trial) - expected).norm() / expected.norm())
             except Exception as failure:
                 raise UnsupportedError(brief(failure)) from None

@@ -115,7 +115,7 @@ def test_a_batchs_array_that_is_too_short_is_refused(models, array):
     ids=["dtype", "shape", "strides", "device"],
 )
 def test_a_tensor_that_is_not_what_a_kernel_reads_is_refused(kernels, x):
-    matrix = Packer(kernels, int8=False).pack(torch.ones(5, 8))
+    matrix = Packer(kernels).pack(torch.ones(5, 8))
     assert kernels.linear(matrix.struct, torch.ones(3, 8)).equal(torch.full((3, 5), 8.0))
     with pytest.raises(ValueError, match=r"need x as contiguous torch.float32 \(3, 8\), not"):
         kernels.linear(matrix.struct, x)
@@ -126,7 +126,7 @@ def test_a_tensor_that_is_not_what_a_kernel_reads_is_refused(kernels, x):
     [([5], "outside the vocabulary"), ([-1], "outside the vocabulary"), ([1.0], "need ids as contiguous torch.int64")],
 )
 def test_an_embedding_is_read_only_for_an_id_in_the_vocabulary(kernels, ids, words):
-    matrix = Packer(kernels, int8=False).pack(torch.eye(5, 8))
+    matrix = Packer(kernels).pack(torch.eye(5, 8))
     assert kernels.embed(matrix.struct, torch.tensor([4])).equal(torch.eye(5, 8)[4:])
     with pytest.raises(ValueError, match=words):
         kernels.embed(matrix.struct, torch.tensor(ids))
@@ -138,16 +138,16 @@ def test_attention_refuses_rows_with_too_few_heads(kernels):
 
 
 @pytest.mark.parametrize(
-    ("weights", "bias", "words"),
+    ("weight", "bias", "words"),
     [
-        ([torch.ones(5, 8), torch.ones(5, 4)], None, "need weight as"),
-        ([torch.ones(5, 8).half()], None, "need weight as"),
-        ([torch.ones(5, 8)], torch.ones(4), "need bias as"),
+        (torch.ones(5, 7).bfloat16(), None, "rows of whole 32-bit words"),
+        (torch.ones(5, 8).half(), None, "need weight as"),
+        (torch.ones(5, 8), torch.ones(4), "need bias as"),
     ],
 )
-def test_weights_that_do_not_make_one_matrix_are_not_packed(kernels, weights, bias, words):
+def test_weights_that_do_not_make_one_matrix_are_not_packed(kernels, weight, bias, words):
     with pytest.raises(ValueError, match=words):
-        Packer(kernels, int8=False).pack(*weights, bias=bias)
+        Packer(kernels).pack(weight, bias)
 
 
 @pytest.mark.parametrize("name", ["model.norm.weight", "model.layers.1.self_attn.o_proj.weight", "lm_head.weight"])
@@ -156,7 +156,7 @@ def test_a_weight_smaller_than_the_spec_says_is_refused(kernels, tiny, name):
     source = ModuleWeights(model)
     spec, source[name].data = describe(model.config, source), source[name].data[:32]
     with pytest.raises(ValueError, match=f"need {name} as"):
-        FusedModel(spec, source, Packer(kernels, int8=False))
+        FusedModel(spec, source, Packer(kernels))
 
 
 def test_a_layer_wider_than_the_first_is_refused(kernels, tiny):
@@ -166,7 +166,7 @@ def test_a_layer_wider_than_the_first_is_refused(kernels, tiny):
     wider = dataclasses.replace(last.mixer, shape=dataclasses.replace(last.mixer.shape, heads=8))
     spec = dataclasses.replace(spec, layers=(first, dataclasses.replace(last, mixer=wider)))
     with pytest.raises(UnsupportedError, match="differs in width"):
-        FusedModel(spec, source, Packer(kernels, int8=False))
+        FusedModel(spec, source, Packer(kernels))
 
 
 @pytest.mark.parametrize(

@@ -70,7 +70,7 @@ def run_sanitized(scratch):
     print(PASSED, file=sys.stderr, flush=True)
 
     kernels = library.Kernels(torch.float32, EngineOptions(cache_dir=scratch))
-    matrix = packing.Packer(kernels, int8=False).pack(torch.ones(32, 8))
+    matrix = packing.Packer(kernels).pack(torch.ones(32, 8))
     matrix.struct.rows += 1
     kernels.embed(matrix.struct, torch.tensor([32]))
 

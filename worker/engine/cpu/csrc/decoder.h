@@ -11,7 +11,7 @@ struct Rope {
 
 // The norms are RMS weights. Those that a family lacks are null.
 struct Layer {
-  Matrix qkv, out, gate_up, down;  // A panel of `gate_up` is one vector of gates, then one of the values they gate.
+  Matrix query, key, value, out, gate, up, down;
   const float *attention_norm, *query_norm, *key_norm, *post_attention_norm, *mlp_norm, *post_mlp_norm;
   Attention attention;
   int64_t rope;
@@ -58,10 +58,16 @@ class Step {
     const int64_t rows = batch.num_tokens;
     residual = float_memory[0].reserve(rows * model->hidden);
     update = float_memory[1].reserve(rows * model->hidden);
-    qkv = float_memory[2].reserve(rows * layer.qkv.outputs);
+    qkv = float_memory[2].reserve(rows * layer.attention.width());
     angles = float_memory[3].reserve(rows * model->num_ropes * layer.attention.dim);
     normed = operand_memory[0].reserve(rows * model->hidden);
     inner = operand_memory[1].reserve(rows * std::max(layer.out.depth, layer.down.depth));
+    int64_t row_bytes = converted_bytes({&model->head});
+    for (const Layer* one = model->layers; one < model->layers + model->num_layers; one++)
+      row_bytes = std::max({row_bytes, converted_bytes({&one->query, &one->key, &one->value}),
+                            converted_bytes({&one->out}), converted_bytes({&one->gate, &one->up}),
+                            converted_bytes({&one->down})});
+    converted = converted_memory.reserve(rows * row_bytes);
     plan.prepare(batch, layer.attention, threads);
     last_plan.prepare(batch, layer.attention, threads, wanted, num_wanted);
   }
@@ -81,15 +87,16 @@ class Step {
       team.barrier();
       if (is_last) rows = keep_wanted(team, layer);
       add_product(team, layer.out, rows, layer.post_attention_norm, layer.mlp_norm);
-      multiply(team, layer.gate_up, normed, rows, [&](int64_t row, int64_t column, Floats gate, Floats up) {
-        store_as(inner + row * layer.down.depth + column / 2, activate(gate, model->gelu) * up);
-      });
+      Product(team, {&layer.gate, &layer.up}, normed, rows, converted)
+          .in_pairs([&](int64_t row, int64_t column, Floats gate, Floats up) {
+            store_as(inner + row * layer.down.depth + column, activate(gate, model->gelu) * up);
+          });
       team.barrier();
       const float* next_norm = is_last ? model->final_norm : model->layers[index + 1].attention_norm;
       add_product(team, layer.down, rows, layer.post_mlp_norm, next_norm);
       if (team.rank == 0) model->layers_done++;
     }
-    multiply_into(team, model->head, normed, rows, logits);
+    Product(team, {&model->head}, normed, rows, converted).into(logits, model->head.outputs);
   }
 
  private:
@@ -102,7 +109,7 @@ class Step {
     if (id < 0) {
       std::copy_n(given + (-1 - id) * model->hidden, model->hidden, row);
     } else {
-      read_row(model->embedding, id, row);
+      format_of(model->embedding).read_row(model->embedding, id, row);
       for (int64_t i = 0; i < model->hidden; i++) row[i] *= model->embedding_scale;
     }
     rms_norm(row, model->layers[0].attention_norm, model->hidden, model->epsilon, normed + token * model->hidden);
@@ -118,9 +125,10 @@ class Step {
 
   // Leaves rotated queries in `qkv`, and keys and values in their pages.
   void project(Team& team, const Layer& layer) {
-    multiply_into(team, layer.qkv, normed, batch.num_tokens, qkv);
-    team.barrier();
     const Attention& shape = layer.attention;
+    Product(team, {&layer.query, &layer.key, &layer.value}, normed, batch.num_tokens, converted)
+        .into(qkv, shape.width());
+    team.barrier();
     const Rope& rope = model->ropes[layer.rope];
     const Range mine = team.share(batch.num_tokens);
     for (int64_t token = mine.begin; token < mine.end; token++) {
@@ -151,7 +159,7 @@ class Step {
   // residual += inner . matrix^T, and `normed` is the result under `next_norm`.
   void add_product(Team& team, const Matrix& matrix, int64_t rows, const float* post_norm, const float* next_norm) {
     const int64_t hidden = model->hidden;
-    multiply_into(team, matrix, inner, rows, update);
+    Product(team, {&matrix}, inner, rows, converted).into(update, hidden);
     team.barrier();
     const Range mine = team.share(rows);
     for (int64_t row = mine.begin; row < mine.end; row++) {
@@ -170,6 +178,8 @@ class Step {
   AttentionPlan plan, last_plan;
   float *residual, *update, *qkv, *angles;
   Operand *normed, *inner;
+  char* converted;
   Buffer<float> float_memory[4];
   Buffer<Operand> operand_memory[2];
+  Buffer<char> converted_memory;
 };

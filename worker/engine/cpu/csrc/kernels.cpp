@@ -65,15 +65,17 @@ extern const int64_t lanes = LANES, operand_bytes = sizeof(Operand);
 // What this compiler made of each structure that Python fills. library.py compares it with its own on loading.
 extern const Field layout[] = {
     {"PAGE", 0, PAGE},
-    STRUCT(Matrix), FIELD(Matrix, weights), FIELD(Matrix, scales), FIELD(Matrix, bias), FIELD(Matrix, rows),
-    FIELD(Matrix, outputs), FIELD(Matrix, depth),
+    STRUCT(Matrix), FIELD(Matrix, weights), FIELD(Matrix, bias), FIELD(Matrix, order), FIELD(Matrix, format),
+    FIELD(Matrix, rows), FIELD(Matrix, outputs), FIELD(Matrix, depth), FIELD(Matrix, group), FIELD(Matrix, zero),
+    FIELD(Matrix, has_offsets), FIELD(Matrix, scale_bytes),
     STRUCT(Batch), FIELD(Batch, positions), FIELD(Batch, slots), FIELD(Batch, span_starts), FIELD(Batch, page_table),
     FIELD(Batch, num_tokens), FIELD(Batch, num_spans), FIELD(Batch, table_width), FIELD(Batch, max_window),
     STRUCT(Attention), FIELD(Attention, pages), FIELD(Attention, num_pages), FIELD(Attention, heads),
     FIELD(Attention, kv_heads), FIELD(Attention, dim), FIELD(Attention, window), FIELD(Attention, sinks),
     FIELD(Attention, scale), FIELD(Attention, soft_cap),
     STRUCT(Rope), FIELD(Rope, frequencies), FIELD(Rope, pairs), FIELD(Rope, interleaved), FIELD(Rope, scale),
-    STRUCT(Layer), FIELD(Layer, qkv), FIELD(Layer, out), FIELD(Layer, gate_up), FIELD(Layer, down),
+    STRUCT(Layer), FIELD(Layer, query), FIELD(Layer, key), FIELD(Layer, value), FIELD(Layer, out), FIELD(Layer, gate),
+    FIELD(Layer, up), FIELD(Layer, down),
     FIELD(Layer, attention_norm), FIELD(Layer, query_norm), FIELD(Layer, key_norm), FIELD(Layer, post_attention_norm),
     FIELD(Layer, mlp_norm), FIELD(Layer, post_mlp_norm), FIELD(Layer, attention), FIELD(Layer, rope),
     STRUCT(Decoder), FIELD(Decoder, layers), FIELD(Decoder, ropes), FIELD(Decoder, final_norm),
@@ -86,6 +88,13 @@ extern const Field layout[] = {
     FIELD(Adjustment, repetition), FIELD(Adjustment, frequency), FIELD(Adjustment, presence),
 };
 extern const int64_t layout_size = sizeof layout / sizeof(Field);
+
+// The row of FORMATS that has this name, or -1.
+int find_format(const char* name) {
+  for (const WeightFormat& format : FORMATS)
+    if (std::strcmp(format.name, name) == 0) return &format - FORMATS;
+  return -1;
+}
 
 Error run_decoder(Decoder* model, const Batch* batch, const int32_t* ids, const float* given, int64_t num_given,
                   const int32_t* wanted, int64_t num_wanted, float* logits, int64_t threads) {
@@ -102,17 +111,21 @@ Error run_decoder(Decoder* model, const Batch* batch, const int32_t* ids, const 
 }
 
 Error run_linear(const Matrix* matrix, const Operand* x, int64_t rows, float* out, int64_t threads) {
-  return guarded([&] { run_team(threads, [&](Team& team) { multiply_into(team, *matrix, x, rows, out); }); });
+  return guarded([&] {
+    static thread_local Buffer<char> memory;
+    char* converted = memory.reserve(rows * converted_bytes({matrix}));
+    run_team(threads, [&](Team& team) { Product(team, {matrix}, x, rows, converted).into(out, matrix->outputs); });
+  });
 }
 
-Error run_packing(const char* const* starts, int64_t rows, int64_t row_bytes, char* packed, int64_t threads) {
-  return guarded([&] { run_team(threads, [&](Team& team) { pack_rows(team, starts, rows, row_bytes, packed); }); });
+Error run_packing(const char* weight, int64_t rows, int64_t row_bytes, char* packed, int64_t threads) {
+  return guarded([&] { run_team(threads, [&](Team& team) { pack_rows(team, weight, rows, row_bytes, packed); }); });
 }
 
 Error run_embedding(const Matrix* matrix, const int64_t* ids, int64_t count, float* out) {
   return guarded([&] {
     require(all_within(ids, count, 0, matrix->rows), "an id is outside the vocabulary");
-    for (int64_t i = 0; i < count; i++) read_row(*matrix, ids[i], out + i * matrix->depth);
+    for (int64_t i = 0; i < count; i++) format_of(*matrix).read_row(*matrix, ids[i], out + i * matrix->depth);
   });
 }
 

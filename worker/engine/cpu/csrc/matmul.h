@@ -1,81 +1,122 @@
-// Products with prepacked weights. packing.py lays a matrix out as [panel][depth / DEPTH][2 vectors], so that each
-// thread reads its share of memory once, from front to back.
+// Products with packed weights, in any of their formats.
 #pragma once
-#include "team.h"
+#include <initializer_list>
 
-struct Matrix {
-  const void* weights;
-  const float* scales;  // One for each output; null unless the weights are int8.
-  const float* bias;
-  int64_t rows, outputs, depth;  // `outputs` is `rows` padded to whole panels.
+#include "blocks.h"
+#include "floats.h"
+
+// The names are those of Format.name in quantized/blocks.py. A new format is a new row.
+inline constexpr WeightFormat FORMATS[] = {
+    FloatFormat<bfloat16, Operand>::named("bf16"),
+    FloatFormat<float16, float>::named("f16"),
+    FloatFormat<float, float>::named("f32"),
+    BlockFormat<4, 0>::named("q4"),
+    BlockFormat<5, 0>::named("q5"),
+    BlockFormat<8, 0>::named("q8"),
+    BlockFormat<2, 16>::named("q2/16"),
+    BlockFormat<3, 16>::named("q3/16"),
+    BlockFormat<4, 32>::named("q4/32"),
+    BlockFormat<5, 32>::named("q5/32"),
+    BlockFormat<6, 16>::named("q6/16"),
+    BlockFormat<6, 32>::named("q6/32"),
 };
 
-template <class Weight>
-__attribute__((noinline)) void multiply_tile(Floats (*result)[2], int rows, const Operand* x, int64_t depth,
-                                             const Weight* panel, Prefetch next) {
-  with_rows(rows, [&](auto count) {
-    Tile<count()> sums;
-    sums.accumulate(x, depth, panel, panel + LANES * DEPTH, PANEL * DEPTH, depth / DEPTH, next);
-    sums.each_row([&](int row, Floats left, Floats right) { result[row][0] = left, result[row][1] = right; });
-  });
+using Matrices = std::initializer_list<const Matrix*>;
+
+inline const WeightFormat& format_of(const Matrix& matrix) { return FORMATS[matrix.format]; }
+inline int64_t input_row_bytes(const Matrix& matrix) { return matrix.padded_depth() * format_of(matrix).input_bytes; }
+
+// The working memory that a Product of these needs for each row.
+inline int64_t converted_bytes(Matrices matrices) {
+  int64_t bytes = 0;
+  for (const Matrix* matrix : matrices) bytes += format_of(*matrix).convert ? input_row_bytes(*matrix) : 0;
+  return bytes;
 }
 
-template <class Weight, class Write>
-void multiply_as(Team& team, const Matrix& matrix, const Operand* x, int64_t rows, Write write) {
-  const int64_t tiles = blocks_of(MAX_ROWS, rows), panel_size = PANEL * matrix.depth;
-  const int64_t panel_bytes = panel_size * sizeof(Weight), step_bytes = PANEL * DEPTH * sizeof(Weight);
-  team.distribute(matrix.outputs / PANEL * tiles, [&](int64_t item) {
-    const int64_t column = item / tiles * PANEL, tile = item % tiles;
-    const int64_t first = rows * tile / tiles, count = rows * (tile + 1) / tiles - first;
-    const Weight* panel = static_cast<const Weight*>(matrix.weights) + item / tiles * panel_size;
-    // Each tile fetches its part of the next panel, so that memory and arithmetic are both busy all the time.
-    // A lone tile reads without a pause, and the processor's own prefetching does that better.
-    const int64_t ahead = tiles == 1 ? 0 : panel_bytes + panel_bytes * tile / tiles;
-    const char* next = reinterpret_cast<const char*>(panel) + ahead;
-    Floats sums[MAX_ROWS][2];
-    multiply_tile(sums, count, x + first * matrix.depth, matrix.depth, panel,
-                  {next, next + 64, blocks_of(tiles, step_bytes)});
-    for (int row = 0; row < count; row++) {
-      for (int half = 0; half < 2; half++) {
-        if (matrix.scales) sums[row][half] *= load(matrix.scales + column + half * LANES);
-        if (matrix.bias) sums[row][half] += load(matrix.bias + column + half * LANES);
+// x . matrix^T + bias, for up to three matrices that read the same rows. The whole team makes one, and runs it once.
+class Product {
+ public:
+  Product(Team& team, Matrices matrices, const Operand* x, int64_t rows, char* memory)
+      : team(team), rows(rows), tiles(blocks_of(TILE_ROWS, rows)) {
+    const char* start = memory;
+    for (const Matrix* matrix : matrices) {
+      const char* input = reinterpret_cast<const char*>(x);
+      if (count && takes_the_same(*parts[count - 1].matrix, *matrix)) {
+        input = parts[count - 1].input;
+      } else if (format_of(*matrix).convert) {
+        convert(*matrix, x, memory);
+        input = memory, memory += rows * input_row_bytes(*matrix);
       }
-      write(first + row, column, sums[row][0], sums[row][1]);
+      parts[count++] = {matrix, input};
     }
-  });
-}
-
-// Calls write(row, first column, left vector, right vector) for this thread's share of x . matrix^T.
-template <class Write>
-void multiply(Team& team, const Matrix& matrix, const Operand* x, int64_t rows, Write write) {
-  if (matrix.scales) return multiply_as<int8_t>(team, matrix, x, rows, write);
-  multiply_as<Stored>(team, matrix, x, rows, write);
-}
-
-inline void multiply_into(Team& team, const Matrix& matrix, const Operand* x, int64_t rows, float* out) {
-  multiply(team, matrix, x, rows, [&](int64_t row, int64_t column, Floats left, Floats right) {
-    store(out + row * matrix.outputs + column, left);
-    store(out + row * matrix.outputs + column + LANES, right);
-  });
-}
-
-// Lays out the rows that begin at `starts`, four bytes of each in turn. `packed` is zeroed, which pads the last panel.
-inline void pack_rows(Team& team, const char* const* starts, int64_t rows, int64_t row_bytes, char* packed) {
-  team.distribute(blocks_of(PANEL, rows), [&](int64_t panel) {
-    const int64_t count = std::min<int64_t>(PANEL, rows - panel * PANEL);
-    char* out = packed + panel * PANEL * row_bytes;
-    for (int64_t at = 0; at < row_bytes; at += 4)
-      for (int64_t row = 0; row < count; row++) memcpy(out + at * PANEL + row * 4, starts[panel * PANEL + row] + at, 4);
-  });
-}
-
-// One row of the matrix as it was before packing. Tied embeddings are read this way, so they need no copy.
-inline void read_row(const Matrix& matrix, int64_t row, float* out) {
-  const int64_t start = row / PANEL * PANEL * matrix.depth + row % PANEL / LANES * LANES * DEPTH, lane = row % LANES;
-  for (int64_t k = 0; k < matrix.depth; k++) {
-    const int64_t at = start + k / DEPTH * PANEL * DEPTH;
-    out[k] = matrix.scales
-                 ? static_cast<const int8_t*>(matrix.weights)[at + k % DEPTH * LANES + lane] * matrix.scales[row]
-                 : to_float(static_cast<const Stored*>(matrix.weights)[at + lane * DEPTH + k % DEPTH]);
+    if (memory != start) team.barrier();
   }
-}
+
+  // Writes the results side by side. Each is padded to whole vectors, not panels.
+  void into(float* out, int64_t stride) {
+    int64_t panels = 0;
+    for (int index = 0; index < count; index++) panels += parts[index].matrix->outputs / PANEL;
+    team.distribute(panels * tiles, [&](int64_t task) {
+      const Part* part = parts;
+      int64_t panel = task / tiles, start = 0;
+      for (; panel >= part->matrix->outputs / PANEL; part++)
+        panel -= part->matrix->outputs / PANEL, start += part->matrix->rows;
+      const RowTile tile(rows, tiles, task % tiles);
+      Sums sums[TILE_ROWS];
+      multiply(sums, *part, panel, tile);
+      each_vector(*part, panel, tile, [&](int row, int half, int64_t column) {
+        store(out + (tile.first + row) * stride + start + column, sums[row][half]);
+      });
+    });
+  }
+
+  // For two matrices of one shape: calls write(row, column, a vector of the first's results, the same of the second's).
+  template <class Write>
+  void in_pairs(Write write) {
+    team.distribute(parts[0].matrix->outputs / PANEL * tiles, [&](int64_t task) {
+      const RowTile tile(rows, tiles, task % tiles);
+      Sums sums[2][TILE_ROWS];
+      for (int index = 0; index < 2; index++) multiply(sums[index], parts[index], task / tiles, tile);
+      each_vector(parts[0], task / tiles, tile, [&](int row, int half, int64_t column) {
+        write(tile.first + row, column, sums[0][row][half], sums[1][row][half]);
+      });
+    });
+  }
+
+ private:
+  struct Part {
+    const Matrix* matrix;
+    const char* input;
+  };
+
+  static bool takes_the_same(const Matrix& a, const Matrix& b) {
+    return a.format == b.format && a.group == b.group && a.order == b.order;
+  }
+
+  void convert(const Matrix& matrix, const Operand* x, char* out) const {
+    for (Range mine = team.share(rows); mine.begin < mine.end; mine.begin++) {
+      const RowTile tile(rows, tiles, ((mine.begin + 1) * tiles - 1) / rows);
+      format_of(matrix).convert(matrix, x + mine.begin * matrix.depth, out + tile.first * input_row_bytes(matrix),
+                                mine.begin - tile.first, tile.count);
+    }
+  }
+
+  static void multiply(Sums* sums, const Part& part, int64_t panel, const RowTile& tile) {
+    const Matrix& matrix = *part.matrix;
+    format_of(matrix).multiply(sums, matrix, panel, part.input + tile.first * input_row_bytes(matrix), tile);
+    for (int row = 0; row < tile.count && matrix.bias; row++)
+      for (int half = 0; half < 2; half++) sums[row][half] += load(matrix.bias + panel * PANEL + half * LANES);
+  }
+
+  template <class Body>
+  static INLINE void each_vector(const Part& part, int64_t panel, const RowTile& tile, Body body) {
+    const int halves = panel * PANEL + LANES < part.matrix->rows ? 2 : 1;
+    for (int row = 0; row < tile.count; row++)
+      for (int half = 0; half < halves; half++) body(row, half, panel * PANEL + half * LANES);
+  }
+
+  Team& team;
+  const int64_t rows, tiles;
+  Part parts[3];
+  int count = 0;
+};

@@ -1,4 +1,4 @@
-// Vectors as wide as the processor has, and the one inner loop that every product goes through.
+// Vectors as wide as the processor has, and the inner loop of every floating-point product.
 //
 // Each output is summed in the same order however many rows are computed together. A token's logits therefore do
 // not depend on its batch, on how its prompt was split, or on whether it was a draft token.
@@ -28,20 +28,25 @@ using Floats = float __attribute__((vector_size(4 * LANES)));
 using Ints = int32_t __attribute__((vector_size(4 * LANES)));
 using Bits = uint32_t __attribute__((vector_size(4 * LANES)));
 using Halves = uint16_t __attribute__((vector_size(2 * LANES)));
-using Bytes = int8_t __attribute__((vector_size(LANES)));
 using bfloat16 = uint16_t;
+enum class float16 : uint16_t {};
 
 // Weights and KV pages hold `Stored` values; a 32-bit lane packs DEPTH of them that are next to each other in a sum.
 // Activations are multiplied as `Operand`s: float, unless the processor multiplies bfloat16 itself.
-#define DOT_BF16 (STORE_BF16 && __AVX512BF16__)
+#if STORE_BF16 && defined(__AVX512BF16__)
+#define DOT_BF16 1
+#else
+#define DOT_BF16 0
+#endif
 using Stored = std::conditional_t<STORE_BF16, bfloat16, float>;
-constexpr int DEPTH = 4 / sizeof(Stored);
+template <class Weight>
+constexpr int DEPTH_OF = std::is_same_v<Weight, bfloat16> ? 2 : 1;
+constexpr int DEPTH = DEPTH_OF<Stored>;
 #if DOT_BF16
 using Operand = bfloat16;
 #else
 using Operand = float;
 #endif
-constexpr int PASSES = DEPTH * sizeof(Operand) / 4;  // Multiplications that it takes to use up a lane.
 
 template <class Vector = Floats>
 INLINE Vector load(const void* from) {
@@ -67,7 +72,6 @@ INLINE void store_as(bfloat16* to, Floats value) {
 }
 
 INLINE float to_float(float value) { return value; }
-INLINE float to_float(int8_t value) { return value; }
 INLINE float to_float(bfloat16 value) {
   uint32_t bits = uint32_t(value) << 16;
   return load<float>(&bits);
@@ -79,15 +83,17 @@ INLINE Ints lane_numbers() {
   return numbers;
 }
 
+template <int SPAN>
+INLINE Floats partners_of(Floats value) {
+  Floats partners{};
+  for (int lane = 0; lane < LANES; lane++) partners[lane] = value[lane ^ SPAN];
+  return partners;
+}
+
 template <int SPAN = LANES / 2, class Combine>
 INLINE float reduce(Floats value, Combine combine) {
-  if constexpr (SPAN == 0) {
-    return value[0];
-  } else {
-    Floats partners{};
-    for (int lane = 0; lane < LANES; lane++) partners[lane] = value[lane ^ SPAN];
-    return reduce<SPAN / 2>(combine(value, partners), combine);
-  }
+  if constexpr (SPAN == 0) return value[0];
+  else return reduce<SPAN / 2>(combine(value, partners_of<SPAN>(value)), combine);
 }
 INLINE float sum_of(Floats value) { return reduce(value, [](Floats a, Floats b) { return a + b; }); }
 INLINE float max_of(Floats value) { return reduce(value, maximum); }
@@ -112,33 +118,34 @@ INLINE Floats log_of(Floats x) {
   return __builtin_convertvector(exponent, Floats) * 0.693147181f + series * s;
 }
 
-INLINE Floats widen(const int8_t* from) {
+INLINE Floats widen(const float* from) { return load(from); }
+INLINE Floats widen(const float16* from) {
 #if defined(__AVX512F__)
-  return _mm512_cvtepi32_ps(_mm512_cvtepi8_epi32(load<__m128i>(from)));
-#elif defined(__AVX2__)
-  return _mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(_mm_loadl_epi64((const __m128i*)from)));
+  return _mm512_cvtph_ps(load<__m256i>(from));
+#elif defined(__F16C__)
+  return _mm256_cvtph_ps(load<__m128i>(from));
 #else
-  return __builtin_convertvector(load<Bytes>(from), Floats);
+  // Move the fields to where a float has them. The factor corrects the exponent's bias, for subnormals too.
+  const Bits bits = __builtin_convertvector(load<Halves>(from), Bits);
+  const Floats size = (Floats)((bits & 0x7fff) << 13) * 0x1p112f;
+  return (Floats)((Bits)size | ((Bits)(size >= 65536.f) & 0x7f800000) | (bits & 0x8000) << 16);
 #endif
 }
 
-// One vector of weights, ready to multiply. Stored values lie as [lane][DEPTH] and int8 ones as [DEPTH][lane].
-INLINE Bits unpack(const Stored* from, int pass) {
+// One vector of weights, ready to multiply.
+template <class Weight>
+INLINE Bits unpack(const Weight* from, int) { return (Bits)widen(from); }
+INLINE Bits unpack(const bfloat16* from, int pass) {
   Bits lanes = load<Bits>(from);
-  return PASSES == 1 ? lanes : pass == 0 ? lanes << 16 : lanes & 0xffff0000;
-}
-INLINE Bits unpack(const int8_t* from, int pass) {
-  if (PASSES == DEPTH) return (Bits)widen(from + pass * LANES);
-  return (Bits)widen(from) >> 16 | (Bits)widen(from + LANES);  // Any int8 is exact in bfloat16.
+  return DOT_BF16 ? lanes : pass == 0 ? lanes << 16 : lanes & 0xffff0000;
 }
 
-INLINE Floats multiply_add(Floats sums, Bits weights, const Operand* x) {
+INLINE Floats multiply_add(Floats sums, Bits weights, const float* x) { return sums + (Floats)weights * *x; }
 #if DOT_BF16
+INLINE Floats multiply_add(Floats sums, Bits weights, const bfloat16* x) {
   return _mm512_dpbf16_ps(sums, (__m512bh)weights, (__m512bh)_mm512_set1_epi32(load<int32_t>(x)));
-#else
-  return sums + (Floats)weights * *x;
-#endif
 }
+#endif
 
 // Memory to ask for while the inner loop runs: two cache lines, each `stride` bytes further on at every step.
 struct Prefetch {
@@ -165,14 +172,15 @@ struct Tile {
     for (int row = 0; row < ROWS; row++) left[row] = right[row] = Floats{};
   }
 
-  // Adds x[row] . the columns at `a` and `b`, over `steps` x DEPTH values.
-  template <class Weight>
-  INLINE void accumulate(const Operand* x, int64_t x_stride, const Weight* a, const Weight* b, int64_t weight_stride,
+  // Adds x[row] . the columns at `a` and `b`, over `steps` lanes of each.
+  template <class X, class Weight>
+  INLINE void accumulate(const X* x, int64_t x_stride, const Weight* a, const Weight* b, int64_t weight_stride,
                          int steps, Prefetch next) {
+    constexpr int STEP = DEPTH_OF<Weight>, PASSES = STEP * sizeof(X) / 4;  // Multiplications that use up a lane.
     for (int step = 0; step < steps; step++) {
       asm("" : "+r"(x));  // One moving pointer, and not one for each row.
       __builtin_prefetch(next.first + step * next.stride, 0, 2);
-      if (sizeof(Weight) * DEPTH * PANEL > 64) __builtin_prefetch(next.second + step * next.stride, 0, 2);
+      if (sizeof(Weight) * STEP * PANEL > 64) __builtin_prefetch(next.second + step * next.stride, 0, 2);
 #pragma GCC unroll 2
       for (int pass = 0; pass < PASSES; pass++) {
         Bits first = unpack(a, pass), second = unpack(b, pass);
@@ -185,7 +193,7 @@ struct Tile {
           left[row] = one, right[row] = two;
         }
       }
-      x += DEPTH, a += weight_stride, b += weight_stride;
+      x += STEP, a += weight_stride, b += weight_stride;
     }
   }
 

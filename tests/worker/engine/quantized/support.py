@@ -1,0 +1,78 @@
+"""Random matrices in every format, and what any device's products must do with them."""
+
+import torch
+
+from worker.engine.quantized.blocks import Blocks, Format, LazyMatrix
+from worker.engine.quantized.layout import pack
+
+FORMATS = {
+    "Q4_0": Format(4, zero=8),
+    "Q4_1": Format(4, has_offsets=True),
+    "Q5_0": Format(5, zero=16),
+    "Q5_1": Format(5, has_offsets=True),
+    "Q8_0": Format(8, zero=128),
+    "Q2_K": Format(2, 256, 16, has_offsets=True),
+    "Q3_K": Format(3, 256, 16, zero=4),
+    "Q4_K": Format(4, 256, 32, has_offsets=True),
+    "Q5_K": Format(5, 256, 32, has_offsets=True),
+    "Q6_K": Format(6, 256, 16, zero=32),
+    "gptq": Format(4, 128, has_offsets=True, scale_type=torch.float32),
+    "int4": Format(4, 192, 32, has_offsets=True),
+    "int4's vocabulary": Format(6, 64, 32, zero=32),
+    "int8": Format(8, 128, zero=128),
+    "F16": torch.float16,
+    "BF16": torch.bfloat16,
+    "F32": torch.float32,
+}
+
+
+def random_matrix(form, rows, depth, *, is_shuffled=False, is_extreme=False):
+    """`is_extreme` gives every code and multiplier its largest size, which is where narrow sums would overflow."""
+    torch.manual_seed(rows * depth)
+    if not isinstance(form, Format):
+        return LazyMatrix.of_floats(torch.randn(rows, depth).to(form))
+    padded = form.padded(depth)
+
+    def floats():
+        return (torch.randn(rows, padded // form.group) / 64).to(form.scale_type)
+
+    def multipliers():
+        values = torch.randint(-128, 128, (rows, padded // form.block), dtype=torch.int8)
+        return values.fill_(-128) if is_extreme else values
+
+    codes = torch.randint(2**form.bits, (rows, padded), dtype=torch.uint8)
+    blocks = Blocks(
+        codes.fill_(2**form.bits - 1) if is_extreme else codes,
+        floats(),
+        floats() if form.has_offsets else None,
+        multipliers() if form.block else None,
+        multipliers() if form.block and form.has_offsets else None,
+    )
+    order = torch.randperm(depth).int() if is_shuffled else None
+    return LazyMatrix(
+        form, (rows, depth), lambda at: Blocks(*(one if one is None else one[at] for one in blocks)), order
+    )
+
+
+def relative_error(found, expected):
+    return float((found.float().cpu() - expected).norm() / expected.norm())
+
+
+def check_cpu_products(packer, form):
+    """Whole activations of up to 127 lose nothing in int8, so with those only float32's own rounding is left."""
+    for rows, depth, options in ((70, 512, {}), (33, 330, {"is_shuffled": True}), (32, 256, {"is_extreme": True})):
+        matrix = random_matrix(form, rows, depth, **options)
+        kernel, weights = packer.kernel_for(pack(matrix, packer.panel)), matrix.floats()
+        assert relative_error(kernel.embed(torch.arange(rows)), weights) < 1e-6
+
+        x = torch.randn(75, depth).bfloat16().float()
+        together = kernel.linear(x)
+        assert relative_error(together, x @ weights.T) < (0.015 if isinstance(form, Format) else 1e-5)
+        for count in (1, 2, 3, 4, 5, 7, 16, 31):
+            assert kernel.linear(x[9 : 9 + count]).equal(together[9 : 9 + count])
+
+        if matrix.order is None:
+            whole = torch.stack([torch.randint(-63, 64, (depth,)), torch.tensor([64, 63]).repeat(depth // 2)]).float()
+            whole[0, ::32], whole[0, 1::32] = 127, 0
+            whole = torch.cat([whole, -whole])
+            assert relative_error(kernel.linear(whole), (whole.double() @ weights.double().T).float()) < 1e-5

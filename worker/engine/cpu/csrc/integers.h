@@ -1,0 +1,92 @@
+// Products of bytes, as each processor has them: VNNI, AVX-512 or AVX2 without it, and a portable form. Integer sums
+// are exact, so all give the same results.
+#pragma once
+#include "simd.h"
+
+using Shorts = int16_t __attribute__((vector_size(4 * LANES)));
+using UnsignedShorts = uint16_t __attribute__((vector_size(4 * LANES)));
+using Bytes = int8_t __attribute__((vector_size(LANES)));
+using BytePairs = int8_t __attribute__((vector_size(2 * LANES)));
+
+// Two neighbouring activations add up to at most this in size. So a weight of 8 bits times each fits in 16 bits, which
+// is all that a processor without VNNI has for it, and narrower weights can add several such pairs there.
+constexpr int PAIR_LIMIT = 128;
+
+INLINE Ints low_halves(Ints pairs) { return (Ints)((Bits)pairs << 16) >> 16; }
+INLINE Ints high_halves(Ints pairs) { return pairs >> 16; }
+INLINE Ints broadcast(const void* word) { return load<int32_t>(word) + Ints{}; }
+
+// Two signed bytes for each lane, as the halves of that lane.
+INLINE Ints widen_pairs(const void* from) {
+#if defined(__AVX512BW__)
+  return (Ints)_mm512_cvtepi8_epi16(load<__m256i>(from));
+#elif defined(__AVX2__) && !defined(__AVX512F__)
+  return (Ints)_mm256_cvtepi8_epi16(load<__m128i>(from));
+#else
+  return (Ints)__builtin_convertvector(load<BytePairs>(from), Shorts);
+#endif
+}
+
+// Unsigned bytes times signed ones, with neighbours added.
+INLINE Shorts multiply_bytes(Bits weights, Ints x) {
+#if defined(__AVX512BW__)
+  return (Shorts)_mm512_maddubs_epi16((__m512i)weights, (__m512i)x);
+#elif defined(__AVX2__) && !defined(__AVX512F__)
+  return (Shorts)_mm256_maddubs_epi16((__m256i)weights, (__m256i)x);
+#else
+  const Shorts even = (Shorts)((UnsignedShorts)x << 8) >> 8, odd = (Shorts)x >> 8;
+  return ((Shorts)weights & 0xff) * even + (Shorts)((UnsignedShorts)weights >> 8) * odd;
+#endif
+}
+
+// Each lane's two signed halves times those of `b`, added.
+INLINE Ints multiply_halves(Ints a, Ints b) {
+#if defined(__AVX512BW__)
+  return (Ints)_mm512_madd_epi16((__m512i)a, (__m512i)b);
+#elif defined(__AVX2__) && !defined(__AVX512F__)
+  return (Ints)_mm256_madd_epi16((__m256i)a, (__m256i)b);
+#else
+  return low_halves(a) * low_halves(b) + high_halves(a) * high_halves(b);
+#endif
+}
+
+#if defined(__AVX512VNNI__) || (defined(__AVXVNNI__) && !defined(__AVX512F__))
+INLINE Ints add_byte_products(Ints sums, Bits weights, Ints x) {
+#if defined(__AVX512F__)
+  return (Ints)_mm512_dpbusd_epi32((__m512i)sums, (__m512i)weights, (__m512i)x);
+#else
+  return (Ints)_mm256_dpbusd_avx_epi32((__m256i)sums, (__m256i)weights, (__m256i)x);
+#endif
+}
+
+// Sums of STEPS x 4 products in each lane, times a factor. `add` takes the next four.
+template <int BITS, int STEPS, bool HAS_FACTOR>
+class Dot {
+  static constexpr bool FITS_A_HALF = ((1 << BITS) - 1) * PAIR_LIMIT * 2 * STEPS < 1 << 15;
+  Ints sum{};
+
+ public:
+  static INLINE Ints prepare(Ints factor) { return FITS_A_HALF ? factor & 0xffff : factor; }
+
+  INLINE void add(int step, Ints& total, Bits weights, Ints x, Ints factor) {
+    sum = add_byte_products(sum, weights, x);
+    if (step == STEPS - 1) total += !HAS_FACTOR ? sum : FITS_A_HALF ? multiply_halves(sum, factor) : sum * factor;
+  }
+};
+#else
+template <int BITS, int STEPS, bool HAS_FACTOR>
+class Dot {
+  // As many steps as 16 bits can add up.
+  static constexpr int RUN = std::min(STEPS, (1 << 15) / PAIR_LIMIT >> BITS);
+  Shorts sum;
+
+ public:
+  static INLINE Ints prepare(Ints factor) { return (Ints)(((Bits)factor & 0xffff) | (Bits)factor << 16); }
+
+  INLINE void add(int step, Ints& total, Bits weights, Ints x, Ints factor) {
+    sum = step % RUN ? sum + multiply_bytes(weights, x) : multiply_bytes(weights, x);
+    pin(sum);
+    if (step % RUN == RUN - 1) total += multiply_halves((Ints)sum, HAS_FACTOR ? factor : 0x10001 + Ints{});
+  }
+};
+#endif

@@ -1,0 +1,39 @@
+// A packed matrix is a row of panels, each of PANEL outputs, so that a thread reads its share of memory once, from
+// front to back. What lies inside a panel is up to the matrix's format.
+#pragma once
+#include "team.h"
+
+struct Matrix {
+  const void* weights;
+  const float* bias;
+  const int32_t* order;          // Null, or for each column the input that it multiplies.
+  int64_t format;                // A row of FORMATS.
+  int64_t rows, outputs, depth;  // `outputs` is `rows` padded to whole panels.
+  int64_t group, zero, has_offsets, scale_bytes;  // As Format in quantized/blocks.py has them.
+
+  int64_t padded_depth() const { return blocks_of(group, depth) * group; }
+};
+
+// Activations are multiplied a tile of rows at a time. The tiles of a product are as nearly equal as can be.
+constexpr int TILE_ROWS = 4 * MAX_ROWS;
+
+struct RowTile {
+  RowTile(int64_t rows, int64_t tiles, int64_t number)
+      : first(rows * number / tiles), count(rows * (number + 1) / tiles - first), number(number), tiles(tiles) {}
+
+  int64_t first, count, number, tiles;
+};
+
+// One row's results for a panel.
+using Sums = Floats[2];
+
+struct WeightFormat {
+  const char* name;
+  // The bytes that an activation takes at most, in the form that this format multiplies.
+  int64_t input_bytes;
+  // Writes `x` in that form, as one row of a tile. Null if the format multiplies Operands as they are.
+  void (*convert)(const Matrix&, const Operand* x, char* tile, int64_t row, int64_t rows);
+  void (*multiply)(Sums* result, const Matrix&, int64_t panel, const char* tile, const RowTile&);
+  // One row of the matrix as it was before packing. Tied embeddings are read this way, so they need no copy.
+  void (*read_row)(const Matrix&, int64_t row, float* out);
+};

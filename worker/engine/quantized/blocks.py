@@ -1,0 +1,99 @@
+"""The block-scaled format. It holds GGUF's, GPTQ's and AWQ's weights without rounding them again:
+
+    weight = scale * multiplier * (code - zero) + offset * offset_multiplier
+
+A group of weights along a row shares a scale and an offset. A block within the group shares the two multipliers.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+
+# The kernels multiply this many weights of a row at a time.
+SLICE = 32
+MAX_GROUP = 256
+# (bits, block), as FORMATS in cpu/csrc/matmul.h has them.
+_WIDTHS = {(4, 0), (5, 0), (8, 0), (2, 16), (3, 16), (4, 32), (5, 32), (6, 16), (6, 32)}
+FLOAT_NAMES = {torch.bfloat16: "bf16", torch.float16: "f16", torch.float32: "f32"}
+
+
+@dataclass(frozen=True)
+class Format:
+    bits: int
+    group: int = SLICE
+    # 0 if there are no multipliers.
+    block: int = 0
+    # A format has a zero or offsets, never both.
+    zero: int = 0
+    has_offsets: bool = False
+    scale_type: torch.dtype = torch.float16
+
+    def __post_init__(self) -> None:
+        whole_groups = 0 < self.group <= MAX_GROUP and self.group % max(SLICE, 2 * self.block) == 0
+        is_known = (self.bits, self.block) in _WIDTHS and self.scale_type in (torch.float16, torch.float32)
+        if not whole_groups or not is_known or (self.zero and self.has_offsets):
+            raise ValueError(f"the kernels have no {self}")
+
+    @property
+    def name(self) -> str:
+        return f"q{self.bits}/{self.block}" if self.block else f"q{self.bits}"
+
+    def padded(self, depth: int) -> int:
+        return depth + -depth % self.group
+
+
+class Blocks(NamedTuple):
+    """Some rows of a matrix, one value to an element. Each row is padded to whole groups."""
+
+    codes: torch.Tensor  # uint8 [rows, padded depth]
+    scales: torch.Tensor  # scale_type [rows, groups]
+    offsets: torch.Tensor | None = None  # As the scales.
+    multipliers: torch.Tensor | None = None  # int8 [rows, blocks]
+    offset_multipliers: torch.Tensor | None = None  # As the multipliers.
+
+    def dequantize(self, form: Format) -> torch.Tensor:
+        """In float32, [rows, padded depth]."""
+        rows, groups = self.scales.shape
+
+        def per_block(values: torch.Tensor, multipliers: torch.Tensor | None) -> torch.Tensor:
+            values = values.float()[..., None]
+            return (values if multipliers is None else values * multipliers.view(rows, groups, -1))[..., None]
+
+        codes = self.codes.view(rows, groups, -1, form.block or form.group).float()
+        weights = codes.sub_(form.zero).mul_(per_block(self.scales, self.multipliers))
+        if self.offsets is not None:
+            weights += per_block(self.offsets, self.offset_multipliers)
+        return weights.view(rows, -1)
+
+
+@dataclass(frozen=True, eq=False)
+class LazyMatrix:
+    """A weight that is read a few rows at a time, so that it is never whole in a wider form."""
+
+    # A torch type stands for plain floats of that type, and `read` then gives a tensor.
+    format: Format | torch.dtype
+    # (rows, depth): a linear layer's outputs and inputs.
+    shape: tuple[int, int]
+    read: Callable[[slice], Blocks | torch.Tensor]
+    # int32 [depth]: the input that each stored column multiplies, if they are not in order.
+    order: torch.Tensor | None = None
+
+    @classmethod
+    def of_floats(cls, weight: torch.Tensor) -> "LazyMatrix":
+        return cls(weight.dtype, (weight.shape[0], weight.shape[1]), weight.__getitem__)
+
+    def floats(self, rows: slice = slice(None)) -> torch.Tensor:
+        """In float32, with the columns in the inputs' order."""
+        return as_floats(self.read(slice(*rows.indices(self.shape[0])[:2])), self.format, self.shape[1], self.order)
+
+
+def as_floats(
+    rows: Blocks | torch.Tensor, form: Format | torch.dtype, depth: int, order: torch.Tensor | None
+) -> torch.Tensor:
+    if isinstance(rows, Blocks):
+        assert isinstance(form, Format)
+        rows = rows.dequantize(form)
+    weights = rows[:, :depth].float()
+    return weights if order is None else torch.empty_like(weights).index_copy_(1, order.long(), weights)

@@ -1,0 +1,129 @@
+"""Finds the modules of a transformers model whose weights are to be packed, and puts packed weights in them."""
+
+import re
+from collections import defaultdict
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+from transformers.pytorch_utils import Conv1D
+
+from worker.engine.protocol import UnsupportedError
+from worker.engine.quantized.blocks import FLOAT_NAMES, LazyMatrix
+from worker.engine.quantized.layout import Packed
+from worker.engine.quantized.rounding import format_for, rounded
+from worker.engine.quantized.weight import PackedWeight, Products
+
+# Small layers whose results are a choice or a score, which rounding would change.
+_DECIDING = re.compile(r"(^|\.)(gate|router|classifier|score)(\.|$)")
+_LARGE = 2**18
+
+
+class Slot(NamedTuple):
+    # More than one if they are tied.
+    modules: list[nn.Module]
+    matrix: LazyMatrix
+
+
+class StandIns:
+    """transformers loads only tensors. So each LazyMatrix is given to it as a tensor that takes no memory, and is found
+    again by that tensor's address, under whatever name transformers has put it."""
+
+    def __init__(
+        self, tensors: dict[str, Any], meta_model: nn.Module, dtype: torch.dtype, *, packs_floats: bool
+    ) -> None:
+        self.tensors, self._dtype = dict(tensors), dtype
+        self._matrices: dict[int, LazyMatrix] = {}
+        self._packs_floats = packs_floats
+        packable = {f"{name}.weight" for name, module in meta_model.named_modules() if _takes_packed(module)}
+        for name, value in tensors.items():
+            if packs_floats and name in packable and _is_large(value):
+                value = LazyMatrix.of_floats(value)  # Loading would otherwise convert it to `dtype`.
+            if isinstance(value, LazyMatrix):
+                self.tensors[name] = torch.full((1,), torch.nan, dtype=dtype).expand(value.shape)
+                self._matrices[self.tensors[name].data_ptr()] = value
+
+    def slots(self, model: nn.Module) -> list[Slot]:
+        owners: dict[LazyMatrix, list[nn.Module]] = defaultdict(list)
+        for name, weight in model.named_parameters(remove_duplicate=False):
+            matrix, module = self._matrices.get(weight.data_ptr()), model.get_submodule(name.rpartition(".")[0])
+            if matrix and weight.shape == matrix.shape:
+                owners[matrix].append(module)
+            elif weight.numel() and weight[(0,) * weight.ndim].isnan():
+                raise UnsupportedError(f"transformers rearranges its {name}, which cannot be done to packed weights")
+        slots = []
+        for matrix, modules in owners.items():
+            is_floats = isinstance(matrix.format, torch.dtype)
+            if all(map(_takes_packed, modules)) and (self._packs_floats or not is_floats):
+                slots.append(Slot(list(dict.fromkeys(modules)), matrix))
+            else:
+                self._widen(matrix, modules)
+        return slots
+
+    def _widen(self, matrix: LazyMatrix, modules: list[nn.Module]) -> None:
+        whole = nn.Parameter(matrix.floats().to(self._dtype), requires_grad=False)
+        for module in modules:
+            for name, weight in list(module.named_parameters(recurse=False)):
+                if self._matrices.get(weight.data_ptr()) is matrix:
+                    setattr(module, name, whole)
+
+
+def slots_to_round(model: Any, within: nn.Module, quantize: str) -> list[Slot]:
+    """For --quantize: the linear layers of `within`, and the model's embeddings and output layer."""
+    for name, module in list(within.named_modules()):
+        if type(module) is Conv1D:
+            within.set_submodule(name, _as_linear(module))
+    ends = [model.get_input_embeddings(), model.get_output_embeddings()]
+    vocabularies = {id(module.weight) for module in ends if _takes_packed(module)}
+    linears = (one for name, one in within.named_modules() if isinstance(one, nn.Linear) and not _DECIDING.search(name))
+    chosen = vocabularies | {id(module.weight) for module in linears}
+    owners: dict[int, list[Any]] = defaultdict(list)
+    for module in model.modules():
+        if _takes_packed(module) and id(module.weight) in chosen:
+            owners[id(module.weight)].append(module)
+    slots = []
+    for identity, modules in owners.items():
+        weight = modules[0].weight.detach()
+        form = format_for(quantize, weight.shape[1], is_vocabulary=identity in vocabularies)
+        slots.append(Slot(modules, rounded(weight, form)))
+    return slots
+
+
+def fill(slots: list[Slot], packed: list[Packed], products: Products, dtype: torch.dtype) -> None:
+    """Raises UnsupportedError if the kernels give other results than torch, for any of the formats."""
+    checked = set()
+    for slot, own in zip(slots, packed, strict=True):
+        if (kind := (own.format, own.order is None)) not in checked:
+            _verify(slot.matrix, own, products, dtype)
+            checked.add(kind)
+        weight = PackedWeight(own, products, dtype)
+        for module in slot.modules:
+            del module.weight  # No longer a parameter, so nothing that moves or casts the model will widen it.
+            module.weight = weight
+
+
+def _verify(matrix: LazyMatrix, packed: Packed, products: Products, dtype: torch.dtype) -> None:
+    """The check of the whole model cannot see a fault here, since both of its sides use these kernels."""
+    first, device = packed.rows(0, 2 * packed.panel), packed.data.device
+    kernel, weights = products.kernel_for(first), matrix.floats(slice(0, first.shape[0]))
+    x = torch.randn(5, matrix.shape[1], generator=torch.Generator().manual_seed(0)).to(dtype)
+    rows = kernel.embed(torch.arange(len(weights), device=device))
+    for found, expected in ((kernel.linear(x.to(device)), x.float() @ weights.T), (rows, weights)):
+        if not (found.float().cpu() - expected).norm() <= 0.04 * expected.norm():
+            name = FLOAT_NAMES[packed.format] if isinstance(packed.format, torch.dtype) else packed.format.name
+            raise UnsupportedError(f"its {name} weights are not finite, or the kernels misread them")
+
+
+def _takes_packed(module: Any) -> bool:
+    return isinstance(module, nn.Linear | nn.Embedding)
+
+
+def _is_large(value: Any) -> bool:
+    is_plain = isinstance(value, torch.Tensor) and value.dtype in FLOAT_NAMES
+    return is_plain and value.ndim == 2 and value.shape[1] % 2 == 0 and value.numel() >= _LARGE
+
+
+def _as_linear(layer: Conv1D) -> nn.Linear:
+    linear = nn.Linear(layer.nx, layer.nf, device="meta")
+    linear.weight, linear.bias = nn.Parameter(layer.weight.T, requires_grad=False), layer.bias
+    return linear

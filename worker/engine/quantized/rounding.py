@@ -1,0 +1,71 @@
+"""Rounds floating-point weights to the formats of --quantize."""
+
+import torch
+from torch.nn.functional import pad
+
+from worker.engine.quantized.blocks import SLICE, Blocks, Format, LazyMatrix
+
+_TINY = 1e-30
+
+
+def format_for(quantize: str, depth: int, *, is_vocabulary: bool = False) -> Format:
+    """An error in the embeddings or the output layer goes straight to the logits, so int4 gives those 6 bits."""
+    if quantize == "int8":
+        return Format(8, _group(depth, (128, 64, 32)), zero=128)
+    group = _group(depth, (256, 192, 128, 64))
+    return Format(6, group, SLICE, zero=32) if is_vocabulary else Format(4, group, SLICE, has_offsets=True)
+
+
+def rounded(weight: torch.Tensor, form: Format) -> LazyMatrix:
+    """`weight` is [rows, depth]. Nothing is rounded until it is read."""
+    rows, depth = weight.shape
+
+    def read(wanted: slice) -> Blocks:
+        values = pad(weight[wanted].float(), (0, -depth % form.group)).contiguous()
+        blocks = values.view(len(values), -1, form.group // (form.block or form.group), form.block or form.group)
+        return _with_offsets(blocks, form) if form.has_offsets else _around_zero(blocks, form)
+
+    return LazyMatrix(form, (rows, depth), read)
+
+
+def _group(depth: int, sizes: tuple[int, ...]) -> int:
+    return next((size for size in sizes if depth % size == 0), sizes[-1])
+
+
+def _around_zero(weights: torch.Tensor, form: Format) -> Blocks:
+    """There is one more code below zero than above it, so a scale's sign gives that side to the largest weight."""
+    low, high = weights.amin(dim=-1), weights.amax(dim=-1)
+    steps = torch.where(-low > high, low, high) / -form.zero
+    scales, multipliers, steps = _stored(steps, form)
+    codes = _codes(weights, steps, steps * -form.zero, form)
+    return Blocks(codes.to(torch.uint8).flatten(1), scales, multipliers=multipliers)
+
+
+def _with_offsets(weights: torch.Tensor, form: Format) -> Blocks:
+    """Spans a little less than each block's range, then fits the line through its codes by least squares."""
+    low, high = weights.amin(dim=-1), weights.amax(dim=-1)
+    steps = (high - low) / (2**form.bits - 0.6)
+    codes = _codes(weights, steps, low + 0.2 * steps, form)
+    mean_code = codes.mean(dim=-1)
+    codes -= mean_code[..., None]
+    steps = torch.linalg.vecdot(codes, weights) / torch.linalg.vecdot(codes, codes).clamp(min=_TINY)
+    scales, multipliers, steps = _stored(steps, form)
+    offsets, offset_multipliers, starts = _stored(weights.mean(dim=-1) - steps * mean_code, form)
+    codes = _codes(weights, steps, starts, form)
+    return Blocks(codes.to(torch.uint8).flatten(1), scales, offsets, multipliers, offset_multipliers)
+
+
+def _codes(weights: torch.Tensor, steps: torch.Tensor, starts: torch.Tensor, form: Format) -> torch.Tensor:
+    inverse = torch.where(steps.abs() > _TINY, 1 / steps, 0)
+    return (weights - starts[..., None]).mul_(inverse[..., None]).round_().clamp_(0, 2**form.bits - 1)
+
+
+def _stored(values: torch.Tensor, form: Format) -> tuple[torch.Tensor, torch.Tensor | None, torch.Tensor]:
+    """For a value of each block: its group's float, its own multiplier, and what the two come to."""
+    if not form.block:
+        scales = values[..., 0].to(form.scale_type)
+        return scales, None, scales.float()[..., None]
+    # Rounded up, by float16's smallest step if need be, so that no multiplier is clipped.
+    scales = (values.abs().amax(dim=-1) / 126.9 + 2**-24).to(form.scale_type)
+    multipliers = (values / scales[..., None]).round()
+    return scales, multipliers.to(torch.int8).flatten(1), multipliers * scales[..., None]
