@@ -97,7 +97,7 @@ class Stream:
 
     @property
     def outcome(self):
-        assert self.error is None
+        assert self.error is None, self.error
         assert self.is_complete
         return joined(self.events)
 

@@ -12,6 +12,7 @@ from shared.redis.url import RedisUrl
 FAILURES = (exceptions.RedisError, exceptions.RedisClusterException, OSError)
 UNREACHABLE = "cannot be reached"
 FAILING_OVER = "is failing over to a replica"
+MOVING = "is moving a Cluster slot"
 # By the first word of Redis's error.
 _REFUSALS = {
     "MISCONF": "cannot write to its disk, which may be full, and refuses writes (MISCONF)",
@@ -21,8 +22,8 @@ _REFUSALS = {
     "BUSY": "is busy with a script that runs too long (BUSY)",
     "LOADING": "is loading its data (LOADING)",
     "CLUSTERDOWN": "has a Cluster slot that no node serves (CLUSTERDOWN)",
-    "TRYAGAIN": "is moving a Cluster slot",
-    "ASK": "is moving a Cluster slot",
+    "TRYAGAIN": MOVING,
+    "ASK": MOVING,
 }
 # Inside a script a denial is a plain ERR, worded one way by Redis 7.0 and another since.
 _DENIED_IN_SCRIPT = re.compile("ACL failure in script|The user executing the script")
@@ -65,7 +66,8 @@ def diagnose(error: Exception, url: RedisUrl, key: str = "") -> ScriptError | Re
     if lasting := _misconfiguration(error, url):
         return RedisUnavailableError(str(lasting).rstrip("."), lasting.reason)
     code = getattr(error, "status_code", None)
-    if text == "TTL exhausted":  # redis-py's, once it has been told to try again many times.
+    # redis-py's own, once it has been told to try again many times, or is sent to a node that has no slots yet.
+    if text == "TTL exhausted" or (isinstance(error, AttributeError) and "connection_kwargs" in text):
         code = "TRYAGAIN"
     if reason := _REFUSALS.get(code or ""):
         # Only Redis's own words tell a failing snapshot from a failing append-only file.

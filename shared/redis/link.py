@@ -18,6 +18,7 @@ from shared.redis import requirements
 from shared.redis.failures import (
     FAILING_OVER,
     FAILURES,
+    MOVING,
     UNREACHABLE,
     RedisFullError,
     RedisUnavailableError,
@@ -35,6 +36,7 @@ __all__ = ["TIMEOUT", "Link", "RedisFullError", "RedisUnavailableError", "RedisU
 
 TIMEOUT = 3.0
 _MAX_CONNECTIONS = 32
+_MOVING_PAUSE = 0.05
 
 
 class Link:
@@ -92,7 +94,18 @@ class Link:
                 raise self._failure(error) from error
 
     async def call(self, *command: Any) -> Any:
-        """Send one command. It is never retried here: only the caller knows whether that is safe."""
+        """Send one command. It is sent again only while its slot is on the move, since Redis has then not run it.
+        After any other failure, only the caller knows whether that is safe."""
+        deadline = time.monotonic() + TIMEOUT
+        while True:
+            try:
+                return await self._call_once(command)
+            except RedisUnavailableError as error:
+                if error.reason != MOVING or time.monotonic() > deadline:
+                    raise
+            await asyncio.sleep(_MOVING_PAUSE)
+
+    async def _call_once(self, command: tuple[Any, ...]) -> Any:
         await self.connect()
         sent_at = time.monotonic()
         try:

@@ -1,6 +1,7 @@
 """Every kind of server that --redis-url takes, with a takeover on each."""
 
 import signal
+import time
 
 import pytest
 import trustme
@@ -136,6 +137,7 @@ def test_replies_and_new_requests_come_through_their_slot_moving_between_nodes(f
             if len(streams) < len(KINDS) + 2:
                 streams.append(Stream(gateway, story(tokens=5)))
                 bodies.append(story(tokens=5))
+                time.sleep(0.5)  # The fault itself: a move that outlasts a new request's quick second tries.
         for node in (target, source):
             node.client.execute_command("CLUSTER SETSLOT", slot, "NODE", target_id)
         streams[0].started(len(streams[0].events) + 5)
