@@ -59,7 +59,7 @@ def relative_error(found, expected):
 
 
 def check_cpu_products(packer, form):
-    """Whole activations of up to 127 lose nothing in int8, so with those only float32's own rounding is left."""
+    """Whole activations that just reach the limit lose nothing in int8, so only float32's rounding is left."""
     for rows, depth, options in ((70, 512, {}), (33, 330, {"is_shuffled": True}), (32, 256, {"is_extreme": True})):
         matrix = random_matrix(form, rows, depth, **options)
         kernel, weights = packer.kernel_for(pack(matrix, packer.panel)), matrix.floats()
@@ -71,8 +71,10 @@ def check_cpu_products(packer, form):
         for count in (1, 2, 3, 4, 5, 7, 16, 31):
             assert kernel.linear(x[9 : 9 + count]).equal(together[9 : 9 + count])
 
-        if matrix.order is None:
-            whole = torch.stack([torch.randint(-63, 64, (depth,)), torch.tensor([64, 63]).repeat(depth // 2)]).float()
-            whole[0, ::32], whole[0, 1::32] = 127, 0
+        if depth % 32 == 0:
+            most = [32, 32, 32, 32, 31, 31, 31, 31] if getattr(form, "bits", 0) == 8 else [64, 63] * 4
+            limit = 126 if most[0] == 32 else 127
+            whole = torch.stack([torch.randint(-31, 32, (depth,)), torch.tensor(most).repeat(depth // 8)]).float()
+            whole[0].view(-1, 32)[:, :8] = torch.tensor([limit, 0, 0, 0, 0, 0, 0, 0])
             whole = torch.cat([whole, -whole])
             assert relative_error(kernel.linear(whole), (whole.double() @ weights.double().T).float()) < 1e-5

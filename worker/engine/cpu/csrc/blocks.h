@@ -47,7 +47,9 @@ class BlockFormat {
       for (int64_t i = count; i < group; i++) values[i] = 0;
 
       char* summary = tile + rows * group + row * layout.summary_bytes;
-      const float scale = peak_of(values, group) / (PAIR_LIMIT - 1), inverse = scale > 1e-30f ? 1 / scale : 0;
+      // Each value may round up by a half.
+      const float scale = peak_of(values, group) / (SUM_LIMIT - SHARED_STEPS<BITS>);
+      const float inverse = scale > 1e-30f ? 1 / scale : 0;
       Floats sums{};
       for (int64_t i = 0; i < group; i += LANES) {
         const float SHIFT = 12582912.f;  // Adding 1.5 * 2^23 rounds to an integer, which lands in the low bits.
@@ -61,18 +63,21 @@ class BlockFormat {
     }
   }
 
-  // The largest size of a value, or of a pair's sum. Compared as integers, a NaN is the largest, and so is not lost.
+  // The most that values of one sign come to, of those that share a 16-bit sum. That is half of the sum of their sizes
+  // plus the size of their sum. Compared as integers, a NaN is the largest, and so is not lost.
   static INLINE float peak_of(const float* values, int64_t count) {
-    const auto larger = [](Floats a, Floats b) {
-      const Ints one = (Ints)a & 0x7fffffff, other = (Ints)b & 0x7fffffff;
-      return (Floats)(one > other ? one : other);
-    };
+    const auto size = [](Floats value) { return (Floats)((Ints)value & 0x7fffffff); };
+    const auto larger = [](Floats a, Floats b) { return (Floats)((Ints)a > (Ints)b ? (Ints)a : (Ints)b); };
     Floats peak{};
     for (int64_t i = 0; i < count; i += LANES) {
-      const Floats x = load(values + i);
-      peak = larger(peak, larger(x, x + partners_of<1>(x)));
+      Floats sum = load(values + i), sizes = size(sum);
+      if constexpr (SHARED_STEPS<BITS> == 2) {
+        const Floats next = LANES == 4 ? load(values + (i ^ 4)) : partners_of<4 % LANES>(sum);
+        sum += next, sizes += size(next);
+      }
+      peak = larger(peak, size(sizes + partners_of<1>(sizes) + size(sum + partners_of<1>(sum))));
     }
-    return reduce(peak, larger);
+    return reduce(peak, larger) / 2;
   }
 
   // Step `step` of a plane of WIDTH bits, moved up by SHIFT bits. `words` is the plane's first, for a vector of outputs.

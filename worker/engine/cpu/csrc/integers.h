@@ -8,9 +8,12 @@ using UnsignedShorts = uint16_t __attribute__((vector_size(4 * LANES)));
 using Bytes = int8_t __attribute__((vector_size(LANES)));
 using BytePairs = int8_t __attribute__((vector_size(2 * LANES)));
 
-// Two neighbouring activations add up to at most this in size. So a weight of 8 bits times each fits in 16 bits, which
-// is all that a processor without VNNI has for it, and narrower weights can add several such pairs there.
-constexpr int PAIR_LIMIT = 128;
+// Without VNNI, products are summed in 16 bits, two at each step, and to widen a sum costs as much as a step. So
+// activations are scaled until those that meet in SHARED_STEPS steps add up to at most SUM_LIMIT, of either sign. That
+// costs little precision, and none where one outlier sets the scale.
+constexpr int SUM_LIMIT = 128;
+template <int BITS>
+constexpr int SHARED_STEPS = BITS == 8 ? 2 : 1;
 
 INLINE Ints low_halves(Ints pairs) { return (Ints)((Bits)pairs << 16) >> 16; }
 INLINE Ints high_halves(Ints pairs) { return pairs >> 16; }
@@ -62,7 +65,7 @@ INLINE Ints add_byte_products(Ints sums, Bits weights, Ints x) {
 // Sums of STEPS x 4 products in each lane, times a factor. `add` takes the next four.
 template <int BITS, int STEPS, bool HAS_FACTOR>
 class Dot {
-  static constexpr bool FITS_A_HALF = ((1 << BITS) - 1) * PAIR_LIMIT * 2 * STEPS < 1 << 15;
+  static constexpr bool FITS_A_HALF = ((1 << BITS) - 1) * SUM_LIMIT * 2 * STEPS < 1 << 15;
   Ints sum{};
 
  public:
@@ -77,7 +80,7 @@ class Dot {
 template <int BITS, int STEPS, bool HAS_FACTOR>
 class Dot {
   // As many steps as 16 bits can add up.
-  static constexpr int RUN = std::min(STEPS, (1 << 15) / PAIR_LIMIT >> BITS);
+  static constexpr int RUN = std::min(STEPS, SHARED_STEPS<BITS> * ((1 << 15) / SUM_LIMIT >> BITS));
   Shorts sum;
 
  public:
