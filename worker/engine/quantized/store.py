@@ -3,6 +3,7 @@
 import fcntl
 import hashlib
 import logging
+import mmap
 import os
 import shutil
 from collections.abc import Iterator
@@ -52,7 +53,7 @@ class Store:
         *starts, size = accumulate((_aligned(panels * width) for panels, width in shapes), initial=0)
 
         def map_file() -> list[torch.Tensor]:
-            whole = torch.from_file(str(file), size=size, dtype=torch.uint8)
+            whole = _map(file)
             parts = zip(starts, shapes, strict=True)
             return [whole[start : start + panels * width].view(panels, width) for start, (panels, width) in parts]
 
@@ -92,6 +93,8 @@ class Store:
                     out.writelines(panels.numpy() for panels in pack_in_pieces(matrix, self._panel))
                 out.truncate(size)
                 os.fsync(out.fileno())
+                with suppress(AttributeError):  # Writing leaves small pages in the cache. Read again, they can be huge.
+                    os.posix_fadvise(out.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
             partial.replace(file)
         finally:
             partial.unlink(missing_ok=True)
@@ -108,6 +111,14 @@ class Store:
         for number, matrix in enumerate(matrices):
             self._report(f"packing weights, {number * 10 // len(matrices) * 10}%")
             yield matrix
+
+
+def _map(file: Path) -> torch.Tensor:
+    with file.open("rb") as source:
+        region = mmap.mmap(source.fileno(), 0, access=mmap.ACCESS_COPY)
+    with suppress(AttributeError, OSError):  # Where the file system has huge pages, decoding is a fifth faster in them.
+        region.madvise(mmap.MADV_HUGEPAGE)
+    return torch.frombuffer(region, dtype=torch.uint8)
 
 
 def _aligned(size: int) -> int:

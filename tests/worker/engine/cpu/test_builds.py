@@ -10,6 +10,7 @@ import pytest
 import torch
 
 from bench.harness.checkpoints import write_tiny
+from tests.worker.engine.quantized.support import FORMATS, check_cpu_products
 from tests.worker.engine.support import FAMILIES, engine_for, generate, reference_model
 from tests.worker.engine.test_parity import MIXED, check_parity, expected_of
 from worker.engine.cpu import attention, build, library, packing
@@ -29,9 +30,12 @@ def check_both_paths(scratch, monkeypatch):
         with monkeypatch.context() as patches:
             check_parity(engine, MIXED, expected_of(reference_model(folder), MIXED), patches)
         # Narrow types give other tokens. Loading still compares their logits with transformers', and raises.
-        for quantize in (None, "int8"):
+        for quantize in (None, "int8", "int4"):
             engine = engine_for(folder, dtype="bfloat16", quantize=quantize, **settings)
             generate(engine, MIXED, 4, sampling=Sampling(top_k=20, top_p=0.9, repetition_penalty=1.2))
+    packer = packing.Packer(library.Kernels(torch.bfloat16, EngineOptions(cache_dir=scratch)))
+    for form in FORMATS.values():
+        check_cpu_products(packer, form)
 
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="here every other test runs the portable kernels")

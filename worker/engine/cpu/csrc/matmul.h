@@ -6,7 +6,8 @@
 #include "floats.h"
 
 // The names are those of Format.name in quantized/blocks.py. A new format is a new row.
-inline constexpr WeightFormat FORMATS[] = {
+// Not `inline`: all the builds that a process loads would then share the first one's table.
+constexpr WeightFormat FORMATS[] = {
     FloatFormat<bfloat16, Operand>::named("bf16"),
     FloatFormat<float16, float>::named("f16"),
     FloatFormat<float, float>::named("f32"),
