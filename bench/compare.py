@@ -3,12 +3,14 @@
 import argparse
 import asyncio
 import random
+import re
 import tempfile
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from itertools import pairwise
 from pathlib import Path
+from typing import NamedTuple
 
 import uvloop
 
@@ -34,9 +36,25 @@ LOADS = {
 VARIANTS: dict[str, dict[str, object]] = {
     "speculating": {"speculate": True},
     "int8": {"quantize": "int8"},
+    "int4": {"quantize": "int4"},
     "avx2": {"simd": "avx2"},
     "eager": {"compile": False},
 }
+# The option that names each program, and its flags. Which is fastest depends on the processor and the load.
+GGUF_PEERS = {
+    "llama.cpp": ("llama_server", ""),
+    "llama.cpp --no-repack": ("llama_server", "--no-repack"),
+    "ik_llama.cpp -rtr": ("ik_server", "-rtr"),
+    "ik_llama.cpp": ("ik_server", ""),
+}
+_INTERRUPTION = Load(clients=5, prompt_tokens=2000)
+
+
+class Entrant(NamedTuple):
+    name: str
+    start: Callable[[], Contender]
+    # The entrant that it is compared with.
+    rival: str = BASELINE
 
 
 async def interruption(server: Contender, seed: int) -> dict[str, float]:
@@ -59,23 +77,32 @@ async def figures(server: Contender, load: str, seed: int) -> dict[str, float]:
     if load == "interruption":
         return await interruption(server, seed)
     result = await measure(server.url, server.fields, LOADS[load], seed)
-    found = {"tokens/s": result.tokens_per_second} if LOADS[load].new_tokens > 1 else {}
-    return found | ({"first token, ms": result.first_token_ms} if LOADS[load].clients == 1 else {})
+    is_alone, decodes = LOADS[load].clients == 1, LOADS[load].new_tokens > 1
+    found = {"tokens/s": result.tokens_per_second} if decodes else {}
+    found |= {"first token, ms": result.first_token_ms} if is_alone else {}
+    return found | ({"between tokens, ms": result.median_gap_ms} if is_alone and decodes else {})
 
 
-def entrants(arguments: argparse.Namespace, stack: Stack) -> dict[str, Callable[[], Contender]]:
-    folder = locate(arguments.model, lambda _: None).absolute()
-    baton = partial(contenders.baton, stack, folder, speculate=False)
-    found: dict[str, Callable[[], Contender]] = {BASELINE: baton}
-    found |= {f"Baton, {name}": partial(baton, **VARIANTS[name]) for name in arguments.variants}
+def entrants(arguments: argparse.Namespace, stack: Stack) -> Iterator[Entrant]:
+    baton = partial(contenders.baton, stack, speculate=False)
+    if arguments.model:
+        folder = locate(arguments.model, lambda _: None).absolute()
+        yield Entrant(BASELINE, partial(baton, folder))
+        yield from (Entrant(f"Baton, {name}", partial(baton, folder, **VARIANTS[name])) for name in arguments.variants)
+        if arguments.vllm:
+            yield Entrant("vLLM", partial(contenders.vllm, stack, arguments.vllm, folder))
+        if program := arguments.transformers:
+            yield Entrant("transformers serve", partial(contenders.transformers_serve, stack, program, folder))
+    # llama.cpp is fastest with no more slots, nor context, than the loads need.
+    loads = [LOADS.get(name, _INTERRUPTION) for name in arguments.loads]
+    slots, longest = max(load.clients for load in loads), max(load.prompt_tokens + load.new_tokens for load in loads)
     for gguf in arguments.gguf:
-        kind = gguf.stem.rpartition(".")[2]
-        found[f"llama.cpp, {kind}"] = partial(contenders.llama_cpp, stack, arguments.llama_server, gguf)
-    if arguments.vllm:
-        found["vLLM"] = partial(contenders.vllm, stack, arguments.vllm, folder)
-    if arguments.transformers:
-        found["transformers serve"] = partial(contenders.transformers_serve, stack, arguments.transformers, folder)
-    return found
+        kind, context = re.split(r"[.-]", gguf.stem)[-1], longest // 256 * 256 + 256
+        yield Entrant(ours := f"Baton, {kind}", partial(baton, gguf))
+        for name, (option, flags) in GGUF_PEERS.items():
+            if program := getattr(arguments, option):
+                start = partial(contenders.llama_cpp, stack, program, gguf, slots, context, flags)
+                yield Entrant(f"{name}, {kind}", start, ours)
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -83,17 +110,18 @@ def parse_arguments() -> argparse.Namespace:
         return Path(text).absolute()
 
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("model", help="a hub id or a folder")
+    parser.add_argument("model", nargs="?", help="a hub id or a folder")
     parser.add_argument("--loads", nargs="+", default=["16", "1"], choices=[*LOADS, "interruption"])
     parser.add_argument("--variants", nargs="+", default=[], choices=VARIANTS, help="other settings of Baton to run")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--llama-server", type=path, help="llama.cpp's server, built for this processor")
+    parser.add_argument("--ik-server", type=path, help="ik_llama.cpp's")
     parser.add_argument("--gguf", type=path, nargs="+", default=[], help="the model as NAME.TYPE.gguf, for each type")
     parser.add_argument("--vllm", type=path, help="the vllm program")
     parser.add_argument("--transformers", type=path, help="the transformers program, with its serving extra")
     arguments = parser.parse_args()
-    if bool(arguments.gguf) != bool(arguments.llama_server):
-        parser.error("--llama-server and --gguf go together")
+    if not arguments.gguf and (not arguments.model or arguments.llama_server or arguments.ik_server):
+        parser.error("name a model, or GGUF files; llama.cpp and ik_llama.cpp need those")
     return arguments
 
 
@@ -102,11 +130,11 @@ def main() -> None:
     print_hardware()
     results: dict[str, dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
     with tempfile.TemporaryDirectory() as folder, Stack(Path(folder)) as stack:
-        servers = {}
-        for name, start in entrants(arguments, stack).items():
-            servers[name] = start()
+        servers, rivals = {}, {}
+        for name, start, rival in entrants(arguments, stack):
+            servers[name], rivals[name] = start(), rival if rival in servers else name
             with servers[name].turn():
-                uvloop.run(measure(servers[name].url, servers[name].fields, Load(4, 1, new_tokens=8), "warm-up"))
+                uvloop.run(measure(servers[name].url, servers[name].fields, Load(2, 1, 40, 8), "warm-up"))
         for seed in range(arguments.rounds):
             for load in arguments.loads:
                 for name, server in servers.items():
@@ -114,8 +142,11 @@ def main() -> None:
                         for figure, value in uvloop.run(figures(server, load, seed)).items():
                             results[f"{load}: {figure}"][name].append(value)
     for figure, by_server in results.items():
-        rows = ([name, summary(values), ratio(by_server[BASELINE], values)] for name, values in by_server.items())
-        print_table(["Server", figure, f"{BASELINE} / this"], rows)
+        rows = (
+            [name, summary(values), rivals[name], ratio(by_server[rivals[name]], values)]
+            for name, values in by_server.items()
+        )
+        print_table(["Server", figure, "Against", "That / this"], rows)
 
 
 if __name__ == "__main__":

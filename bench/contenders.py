@@ -19,7 +19,6 @@ from worker.loading.hardware import available_cores
 
 NAME = "model"
 _CONTEXT = 5120
-_SLOTS = 16
 _HTTP = httpx.Client(timeout=600, limits=httpx.Limits(max_keepalive_connections=0))
 # The peers that run on torch are many times slower in bfloat16 where the processor cannot multiply it.
 _DTYPE = "bfloat16" if torch.cpu.get_capabilities().get("avx512_bf16") else "float32"
@@ -57,16 +56,17 @@ class Contender:
                 process.send_signal(number)
 
 
-def baton(stack: Stack, folder: Path, **settings: Any) -> Contender:
+def baton(stack: Stack, model: Path, **settings: Any) -> Contender:
     port = free_port()
     where = {"port": port, "redis_port": 0, "data_dir": stack.folder / f"data-{port}"}
-    process = stack.baton("up", str(folder), forked=False, name=NAME, **where, **settings)
+    process = stack.baton("up", str(model), forked=False, name=NAME, **where, **settings)
     return _contender(process, port)
 
 
-def llama_cpp(stack: Stack, program: Path, gguf: Path) -> Contender:
+def llama_cpp(stack: Stack, program: Path, gguf: Path, slots: int, context: int, flags: str) -> Contender:
+    """Also ik_llama.cpp. Saving idle slots to main memory is off, since no prompt comes twice."""
     port = free_port()
-    options = f"--host {LOOPBACK} --port {port} -np {_SLOTS} -c {_SLOTS * _CONTEXT} -t {available_cores()}"
+    options = f"--host {LOOPBACK} --port {port} -np {slots} -c {slots * context} -t {available_cores()} -cram 0 {flags}"
     return _contender(stack.run([str(program), "-m", str(gguf), *options.split()]), port)
 
 

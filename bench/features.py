@@ -1,8 +1,6 @@
 """What single features are worth, each against its absence in the same run: `python -m bench.features MODEL`."""
 
 import argparse
-import math
-import pydoc_data.topics
 import random
 import subprocess
 import sys
@@ -146,14 +144,6 @@ def constraints(stack: Stack, folder: Path, rounds: int) -> None:
             print_against_first(f"{clients} at once, tokens/s", results)
 
 
-def measure_perplexity(server: Contender) -> float:
-    """On the language reference that comes with Python, about 8,000 tokens of it."""
-    passages = [text[:2400] for _, text in sorted(pydoc_data.topics.topics.items()) if len(text) >= 2400][:14]
-    reply = ask(server, "completions", prompt=passages, max_tokens=0, echo=True, logprobs=0)
-    logprobs = [value for choice in reply["choices"] for value in choice["logprobs"]["token_logprobs"][1:]]
-    return math.exp(-sum(logprobs) / len(logprobs))
-
-
 def start_up(stack: Stack, folder: Path, rounds: int) -> None:
     def plain() -> float:
         started, command = time.perf_counter(), [sys.executable, "-c", _PLAIN_SCRIPT, str(folder)]
@@ -177,7 +167,8 @@ def start_up(stack: Stack, folder: Path, rounds: int) -> None:
 
 def bandwidth(stack: Stack, folder: Path, rounds: int) -> None:
     """Decoding one sequence reads every weight once, so it can go no faster than a plain sum over that much memory."""
-    memory = reserve(sum(file.stat().st_size for file in folder.glob("*.safetensors")) // 4 * 4).view(torch.float32)
+    files = [folder] if folder.is_file() else folder.glob("*.safetensors")
+    memory = reserve(sum(file.stat().st_size for file in files) // 4 * 4).view(torch.float32)
     memory.fill_(1)
     server = contenders.baton(stack, folder, speculate=False)
     results: dict[str, list[float]] = {"reading the weights": [], "Baton, through HTTP": []}
@@ -199,7 +190,7 @@ FEATURES = {run.__name__.replace("_", "-"): run for run in (chat_cache, rewritin
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("model", help="a hub id or a folder")
+    parser.add_argument("model", help="a hub id, a folder or a GGUF file")
     parser.add_argument("--only", nargs="+", default=list(FEATURES), choices=FEATURES)
     parser.add_argument("--rounds", type=int, default=3)
     arguments = parser.parse_args()

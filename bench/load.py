@@ -45,6 +45,7 @@ class Reply:
 class Measurement:
     tokens_per_second: float
     first_token_ms: float
+    median_gap_ms: float
     p99_gap_ms: float
 
 
@@ -97,6 +98,7 @@ async def measure(url: str, fields: dict[str, Any], load: Load, seed: object) ->
     return Measurement(
         tokens_per_second=sum(reply.usage["completion_tokens"] for reply in replies) / elapsed,
         first_token_ms=statistics.median(reply.event_times[0] - reply.sent_at for reply in replies) * 1000,
+        median_gap_ms=percentile(gaps, 0.5) * 1000,
         p99_gap_ms=percentile(gaps, 0.99) * 1000,
     )
 

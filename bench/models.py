@@ -1,4 +1,4 @@
-"""Embeddings against sentence-transformers, what quantising saves, and a real vLLM: `python -m bench.models`."""
+"""Embeddings against sentence-transformers, and a real vLLM: `python -m bench.models`."""
 
 import argparse
 import asyncio
@@ -12,25 +12,16 @@ from pathlib import Path
 from typing import Any
 
 import httpx
-import psutil
-import torch
 import uvloop
-from transformers import AutoModelForCausalLM
 
 from bench import contenders
-from bench.contenders import NAME, Contender
-from bench.features import ask, in_turns, measure_perplexity, print_against_first
+from bench.contenders import NAME
+from bench.features import ask, print_against_first
 from bench.harness.processes import wait_until
 from bench.harness.stack import MODEL, Stack
 from bench.load import session
-from bench.report import print_hardware, print_table
-from worker.engine.cpu.packing import Packer
-from worker.engine.fallbacks import Fallbacks
-from worker.engine.files import Checkpoint
-from worker.engine.options import EngineOptions
+from bench.report import print_hardware
 from worker.loading.checkpoint import locate
-from worker.loading.placement import place
-from worker.loading.weights import Weights
 
 
 def embeddings(stack: Stack, arguments: argparse.Namespace) -> None:
@@ -70,53 +61,6 @@ def embeddings(stack: Stack, arguments: argparse.Namespace) -> None:
     print_against_first("Texts/s", {name: values[1:] for name, values in results.items()})
 
 
-def linear_bytes(folder: Path, quantize: str | None) -> int:
-    """Of the layers' linear weights as a worker holds them, with their scales."""
-    options = EngineOptions(device="cpu", quantize=quantize)
-    weights = Weights(Checkpoint.of(folder), AutoModelForCausalLM, options, lambda _: None)
-    placement = place(weights.meta_model.config, options, Fallbacks(options.path), wants_kernels=True)
-    assert placement.kernels
-    packer, total = Packer(placement.kernels, int8=placement.kernels_quantize), 0
-    for layer in weights.read(placement).get_decoder().modules():
-        if isinstance(layer, torch.nn.Linear):
-            weight: Any = layer.weight
-            held = (weight, weight.quant_state.absmax) if placement.library_quantizes else packer.pack(weight).tensors
-            total += sum(tensor.nbytes for tensor in held if tensor is not None)
-    return total
-
-
-def quantising(stack: Stack, arguments: argparse.Namespace) -> None:
-    folder = locate(arguments.model, lambda _: None)
-    servers = {
-        kind: contenders.baton(stack, folder, speculate=False, **({} if kind == "bfloat16" else {"quantize": kind}))
-        for kind in ("bfloat16", "int8", "int4")
-    }
-
-    def resident(server: Contender) -> float:
-        return float(max(child.memory_info().rss for child in psutil.Process(server.process.pid).children()))
-
-    def speed(server: Contender) -> float:
-        started = time.perf_counter()
-        ask(server, "completions", prompt="Hello", max_tokens=24, ignore_eos=True)
-        return 24 / (time.perf_counter() - started)
-
-    memory, speeds, perplexities = (in_turns(servers, 1, measure) for measure in (resident, speed, measure_perplexity))
-    sizes = {kind: linear_bytes(folder, None if kind == "bfloat16" else kind) for kind in servers}
-    print_table(
-        ["", "Linear weights, MB", "Worker, MB", "Perplexity", "Tokens/s"],
-        (
-            [
-                kind,
-                f"{sizes[kind] / 1e6:.0f} ({sizes[kind] / sizes['bfloat16']:.2f})",
-                f"{memory[kind][0] / 1e6:.0f}",
-                f"{perplexities[kind][0]:.3f} ({perplexities[kind][0] / perplexities['bfloat16'][0] - 1:+.2%})",
-                f"{speeds[kind][0]:.1f}",
-            ]
-            for kind in servers
-        ),
-    )
-
-
 def external(stack: Stack, arguments: argparse.Namespace) -> None:
     """A worker in front of vLLM is killed in the middle of a reply, which must equal vLLM's own."""
     folder, redis = locate("HuggingFaceTB/SmolLM2-135M-Instruct", lambda _: None), stack.redis()
@@ -142,10 +86,9 @@ def external(stack: Stack, arguments: argparse.Namespace) -> None:
 
 
 def main() -> None:
-    parts = {part.__name__: part for part in (embeddings, quantising, external)}
+    parts = {part.__name__: part for part in (embeddings, external)}
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", nargs="+", default=["embeddings", "quantising"], choices=parts)
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-360M-Instruct", help="the one to quantise")
+    parser.add_argument("--only", nargs="+", default=["embeddings"], choices=parts)
     parser.add_argument("--embedder", default="sentence-transformers/all-MiniLM-L6-v2")
     parser.add_argument("--vllm", type=Path, help="the full path of the vllm program, for `external`")
     parser.add_argument("--rounds", type=int, default=3)
