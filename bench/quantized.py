@@ -45,15 +45,14 @@ def llama_perplexity(program: Path, gguf: Path, chunks: int, scratch: Path) -> s
 
 
 def measure(stack: Stack, model: Path, chunks: int, quantize: str | None) -> list[str]:
-    """Its starts with an empty cache and a full one, its memory before any prompt fills the KV cache, and perplexity."""
+    """Starts with an empty cache folder and a full one; memory before any prompt fills the KV cache; perplexity."""
     settings, starts = {"cache_dir": stack.folder / "cache"} | ({"quantize": quantize} if quantize else {}), []
     for _ in range(2):
         started, server = time.perf_counter(), contenders.baton(stack, model, **settings)
         wait_until(server.answers, timeout=1800)
         starts.append(f"{time.perf_counter() - started:.0f}")
         if len(starts) == 1:
-            server.process.terminate()
-            server.process.wait()
+            server.process.kill()
     memory = max(child.memory_info().rss for child in psutil.Process(server.process.pid).children())
     return [" and ".join(starts), f"{memory / 1e6:.0f}", f"{perplexity(server, chunks):.4f}" if chunks else ""]
 

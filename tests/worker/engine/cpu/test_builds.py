@@ -1,7 +1,8 @@
-"""The CPU kernels in builds that this machine would not choose: with sanitizers, and without AVX."""
+"""The CPU kernels in builds that this machine would not choose: with sanitizers, without AVX, and with more."""
 
 import os
 import platform
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -43,6 +44,27 @@ def test_the_portable_kernels_equal_transformers(tmp_path, monkeypatch):
     monkeypatch.setenv("CXX", "g++ -mno-avx")
     assert library.Kernels(torch.float32, EngineOptions(cache_dir=tmp_path)).lanes == 4
     check_both_paths(tmp_path, monkeypatch)
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="the flags are for x86")
+@pytest.mark.parametrize("flag", ["", "-DVNNI"])
+def test_the_avx512_products_are_right_on_emulated_vectors(tmp_path, monkeypatch, flag):
+    monkeypatch.setenv("CXX", f"g++ -mno-avx -Wno-psabi {flag} -include {Path(__file__).with_name('wide_vectors.h')}")
+    monkeypatch.setattr(build, "_FLAGS", [*build._FLAGS, "-O0"])
+    kernels = library.Kernels(torch.bfloat16, EngineOptions(cache_dir=tmp_path))
+    assert kernels.lanes == 16
+    for form in FORMATS.values():
+        check_cpu_products(packing.Packer(kernels), form)
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="the flags are for x86")
+@pytest.mark.parametrize(
+    ("processor", "instruction"),
+    [("skylake-avx512", "vpmaddubsw.*zmm"), ("cooperlake", "vpdpbusd.*zmm"), ("alderlake", "vpdpbusd.*ymm")],
+)
+def test_the_kernels_compile_to_each_processors_own_byte_products(processor, instruction):
+    flags = [*build._FLAGS, "-O0", f"-march={processor}", "-DSTORE_BF16=1", "-S", "-o", "-"]
+    assert re.search(instruction, subprocess.check_output(["g++", *flags, build._SOURCES / "kernels.cpp"], text=True))
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="the sanitizer is loaded by LD_PRELOAD")
