@@ -134,7 +134,9 @@ class WorkerSettings(RedisSettings, ModelsSettings, PullSettings):
     chat_template: str | None = Field(None, description="A Jinja template, or its file, in place of the model's own.")
     lora: Words = Field([], description="A LoRA adapter to serve beside the model, as NAME=PATH. It may be repeated.")
     engine: str = Field(
-        "auto", description="batching or stock, for a transformers checkpoint. auto takes batching where it can."
+        "auto",
+        description="batching or stock, for a transformers checkpoint; llama.cpp, for a GGUF file. "
+        "auto takes batching where it can.",
     )
     path: Literal["auto", "fused", "packed", "triton", "triton-attention", "eager"] = Field(
         "auto",

@@ -2,31 +2,35 @@
 
 from pathlib import Path
 
-from shared.system.programs import find_or_fetch
+from shared.errors import FatalError
 from worker.backends.source import Source
-from worker.engine.protocol import Engine
+from worker.engine.external.llama_build import find_build
+from worker.engine.protocol import Engine, Report
 from worker.loading.checkpoint import gguf_shards
 from worker.text.profile import TextProfile
 
-ENGINES = ()
+ENGINES = ("llama.cpp",)
 
 
 def matches(source: Source) -> bool:
-    return source.path.is_file()
+    return source.path.is_file() or source.settings.engine in ENGINES
 
 
 def load(source: Source) -> tuple[Engine, TextProfile]:
-    source.refuse_our_settings("a GGUF file")
+    if not source.path.is_file():
+        raise FatalError(f"--engine llama.cpp runs only GGUF files, and {source.given} is a transformers checkpoint.")
+    source.refuse_our_settings("a GGUF file", engines=ENGINES)
     with source.importing():
         from worker.engine.external.engine import ExternalEngine
         from worker.engine.external.llama_cpp import LlamaCpp, Pieces
         from worker.text.gguf import load_gguf_profile
 
-    server = LlamaCpp(find_llama_server(), gguf_shards(source.path), source.options, source.report)
+    server = LlamaCpp(find_build(source.report), gguf_shards(source.path), source.options, source.report)
     text = load_gguf_profile(source.path, server.tokenize, server.end_tokens(), source.chat_template)
     server.pieces = Pieces(map(text.vocabulary.piece, range(server.info.vocab_size)))
     return ExternalEngine(server.info, server, source.settings.hang_timeout), text
 
 
-def find_llama_server() -> Path:
-    return find_or_fetch("llama-server", package="llama.cpp")
+def find_llama_server(report: Report = lambda _: None) -> Path:
+    """Fetches all that it needs in order to run."""
+    return find_build(report).program

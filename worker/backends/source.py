@@ -57,8 +57,8 @@ class Source:
             checkpoint = as_native(self.path, Path(scratch), partial(locate, report=self.report))
             yield checkpoint, load_profile(checkpoint.folder, self.settings, self.chat_template)
 
-    def refuse_our_settings(self, what: str) -> None:
-        """For a model that another program runs."""
+    def refuse_our_settings(self, what: str, engines: tuple[str, ...] = ()) -> None:
+        """For a model that another program runs. `engines` are that program's names for --engine."""
         for name in _OURS_ONLY:
-            if getattr(self.settings, name) not in (None, [], "auto", "generate"):
+            if getattr(self.settings, name) not in (None, [], "auto", "generate", *engines):
                 raise FatalError(f"--{name.replace('_', '-')} does not apply to {what}, which another program runs.")

@@ -28,17 +28,21 @@ def build(options: EngineOptions, *, bfloat16: bool) -> Path:
     sources = [source.read_text(encoding="utf-8") for source in sorted(_SOURCES.iterdir())]
     digest = hashlib.sha256(repr((sorted(features.splitlines()), flags, sources)).encode()).hexdigest()
     library = options.cache_dir / "kernels" / f"{digest[:24]}.so"
+    compile_once(_SOURCES / "kernels.cpp", flags, library)
+    return library
+
+
+def compile_once(source: Path, flags: list[str], library: Path) -> None:
     try:
         if not library.exists():
             library.parent.mkdir(parents=True, exist_ok=True)
             # Workers may start together, so the library appears under its name only when it is whole.
             with tempfile.TemporaryDirectory(dir=library.parent) as folder:
                 built = Path(folder) / library.name
-                _run([*compiler, *flags, str(_SOURCES / "kernels.cpp"), "-o", str(built)])
+                _run([*_find_compiler(), str(source), *flags, "-o", str(built)])
                 built.replace(library)
     except OSError as error:
         raise UnsupportedError(f"the kernels cannot be saved ({brief(error)})") from error
-    return library
 
 
 def _find_compiler() -> list[str]:

@@ -1,6 +1,7 @@
 """A GGUF file on llama.cpp's server."""
 
 import codecs
+import logging
 import shlex
 import time
 from collections.abc import AsyncIterator, Iterable
@@ -12,11 +13,14 @@ import numpy as np
 from transformers.integrations.gguf.reader import read_gguf_metadata
 
 from shared.errors import FatalError, brief
+from worker.engine.external.llama_build import LlamaBuild
 from worker.engine.external.llama_memory import MARGIN, find_gpus, size_cache
-from worker.engine.external.llama_process import LlamaProcess, warn_if_slow
+from worker.engine.external.llama_process import LlamaProcess
 from worker.engine.external.server import Server, checked, events, seed_of
 from worker.engine.options import EngineOptions
 from worker.engine.protocol import EngineInfo, Output, Report, Request
+
+logger = logging.getLogger(__name__)
 
 _FILE_TYPES = {0: "F32", 1: "F16", 2: "Q4_0", 3: "Q4_1", 7: "Q8_0", 8: "Q5_0", 9: "Q5_1", 10: "Q2_K", 11: "Q3_K_S"}
 _FILE_TYPES |= {12: "Q3_K_M", 13: "Q3_K_L", 14: "Q4_K_S", 15: "Q4_K_M", 16: "Q5_K_S", 17: "Q5_K_M", 18: "Q6_K"}
@@ -59,18 +63,19 @@ class Pieces:
 class LlamaCpp(Server):
     label = "llama-server"
 
-    def __init__(self, program: Path, shards: list[Path], options: EngineOptions, report: Report) -> None:
+    def __init__(self, build: LlamaBuild, shards: list[Path], options: EngineOptions, report: Report) -> None:
         """Returns once the model is loaded."""
         facts = _read_facts(shards[0])
-        gpus = find_gpus(program, options)
+        gpus = find_gpus(build.program, options)
         names = [gpu.name for gpu in gpus]
         context, slots = size_cache(facts, sum(shard.stat().st_size for shard in shards), options, gpus)
         arguments = ["--model", str(shards[0]), "--parallel", str(slots), "--ctx-size", str(context * slots)]
         arguments += ["--device", ",".join(names) or "none", "--threads", str(options.threads or -1)]
         report("starting llama-server")
-        warn_if_slow(program)
+        if build.fallback:
+            logger.warning("%s", build.fallback)
         self._process = LlamaProcess(
-            program, [*arguments, "--no-webui", "--cache-ram", "0", *shlex.split(options.llama_arguments or "")]
+            build, [*arguments, "--no-webui", "--cache-ram", "0", *shlex.split(options.llama_arguments or "")]
         )
         self.address = {"base_url": "http://llama-server"}
         self._http = httpx.Client(**self.address, transport=httpx.HTTPTransport(uds=self._process.socket), timeout=60)
@@ -90,6 +95,7 @@ class LlamaCpp(Server):
             capacity=slots,
             # It sends none for a token that is part of a character.
             lacks=frozenset({"logprobs", "score_prompt"}),
+            fallback="" if gpus else build.fallback,
         )
         self._salts: set[str] = set()
         self.pieces = Pieces([])  # Its caller reads the vocabulary.

@@ -9,10 +9,10 @@ import subprocess
 import tempfile
 import threading
 from collections import deque
-from contextlib import suppress
 from pathlib import Path
 
 from shared.system.children import describe_exit, dying_with_parent
+from worker.engine.external.llama_build import LlamaBuild
 
 logger = logging.getLogger(__name__)
 
@@ -22,18 +22,16 @@ _CAUSES = {
     signal.SIGBUS: "the model's file was probably changed or cut short while in use",
     signal.SIGSEGV: "that is a fault in llama.cpp, or a damaged model file",
 }
-# What /proc/cpuinfo calls the instructions that matter most, and what llama.cpp calls them.
-_VECTOR_INSTRUCTIONS = {"avx2": "AVX2", "avx512f": "AVX512"}
 
 
 class LlamaProcess:
-    def __init__(self, program: Path, arguments: list[str]) -> None:
+    def __init__(self, build: LlamaBuild, arguments: list[str]) -> None:
         self._folder = Path(tempfile.mkdtemp(prefix="baton-"))
         self.socket = str(self._folder / "llama.sock")
         self._last_lines: deque[str] = deque(maxlen=50)
         self._process = subprocess.Popen(
-            [program, *arguments, "--host", self.socket],
-            env={name: value for name, value in os.environ.items() if name != "LLAMA_API_KEY"},
+            [build.program, *arguments, "--host", self.socket],
+            env={name: value for name, value in os.environ.items() if name != "LLAMA_API_KEY"} | build.environment,
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
@@ -63,41 +61,3 @@ class LlamaProcess:
             line = raw.decode(errors="replace").strip()
             self._last_lines.append(re.sub(r"^[\d.]+ [A-Z] ", "", line))
             logger.debug("llama-server: %s", line)
-
-
-def warn_if_slow(program: Path) -> None:
-    if (info := _read_system_info(program)) and (unused := unused_instructions(info, _processor_features())):
-        logger.warning(
-            "This llama-server does not use the processor's %s, so it is several times slower than it could "
-            "be on a CPU. Build llama.cpp on this machine, and put it on PATH.",
-            " or ".join(unused),
-        )
-
-
-def _read_system_info(program: Path) -> str | None:
-    """Newer builds log this line only at trace level, and older ones log every token at that level. So it comes from
-    a verbose run of its own, which ends at once because its model is empty."""
-    with tempfile.TemporaryDirectory(prefix="baton-") as folder, suppress(subprocess.TimeoutExpired):
-        run = subprocess.run(
-            [program, "--verbose", "--model", os.devnull, "--device", "none", "--host", f"{folder}/llama.sock"],
-            # These could silence the log, or name a model to download.
-            env={name: value for name, value in os.environ.items() if not name.startswith("LLAMA_")},
-            stdin=subprocess.DEVNULL,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.STDOUT,
-            timeout=30,
-            check=False,
-        )
-        return next((line for line in run.stdout.decode(errors="replace").splitlines() if "system_info" in line), None)
-    return None
-
-
-def unused_instructions(system_info: str, features: list[str]) -> list[str]:
-    return [
-        name for flag, name in _VECTOR_INSTRUCTIONS.items() if flag in features and f"{name} = 1" not in system_info
-    ]
-
-
-def _processor_features() -> list[str]:
-    info = Path("/proc/cpuinfo")
-    return info.read_text().split() if info.exists() else []

@@ -1,0 +1,97 @@
+"""Which llama-server to run, and how it comes to use the processor's vector instructions.
+
+conda-forge builds llama.cpp without them. Its package of Ollama has the same inner loops, ggml's, built once for each
+kind of processor. llama_kernels.cpp makes the one call the other.
+"""
+
+import hashlib
+import os
+import shutil
+import subprocess
+import tempfile
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from shared.errors import FatalError
+from shared.settings import cache_dir
+from shared.system.programs import fetch, find_or_fetch
+from worker.engine.cpu.build import compile_once
+from worker.engine.protocol import Report, UnsupportedError
+
+# What /proc/cpuinfo calls the instructions that matter most, and what llama.cpp calls them.
+_VECTOR_INSTRUCTIONS = {"avx2": "AVX2", "avx512f": "AVX512"}
+_KERNELS = "ollama ==0.24.0[sha256=e392b5db5354c3e8870faf8585141b164b55049af3cbd5cc3bbfe4c30bac35a9]"
+_BRIDGE = Path(__file__).with_name("llama_kernels.cpp")
+
+
+@dataclass(frozen=True)
+class LlamaBuild:
+    program: Path
+    # Variables that it must be started with.
+    environment: dict[str, str] = field(default_factory=dict)
+    # Why it is slow on a CPU, as a sentence for the operator.
+    fallback: str = ""
+
+
+def find_build(report: Report) -> LlamaBuild:
+    """One on PATH is run as it is."""
+    program = find_or_fetch("llama-server", package="llama.cpp", report=report)
+    info = next((line for line in _start_empty(program, {}) if "system_info" in line), None)
+    if not (info and (unused := unused_instructions(info, _processor_features()))):
+        return LlamaBuild(program)
+    remedy = "Put a build for this processor on PATH, or none."
+    if not shutil.which("llama-server"):
+        try:
+            return LlamaBuild(program, _with_kernels(program, report))
+        except (UnsupportedError, FatalError) as error:
+            remedy = f"Baton cannot give it faster kernels: {str(error).rstrip('.')}."
+    problem = f"{program} does not use the processor's {' or '.join(unused)}"
+    return LlamaBuild(program, fallback=f"{problem}, so on a CPU it is slower than it could be. {remedy}")
+
+
+def unused_instructions(system_info: str, features: list[str]) -> list[str]:
+    return [
+        name for flag, name in _VECTOR_INSTRUCTIONS.items() if flag in features and f"{name} = 1" not in system_info
+    ]
+
+
+def _with_kernels(program: Path, report: Report) -> dict[str, str]:
+    """The variables that preload them, once `program` has been seen to start with those."""
+    digest = hashlib.sha256(_BRIDGE.read_bytes()).hexdigest()
+    bridge = cache_dir() / "kernels" / f"llama-{digest[:24]}.so"
+    compile_once(_BRIDGE, ["-O2", "-std=c++17", "-shared", "-fPIC", "-ldl"], bridge)
+    variants = fetch(_KERNELS, "ggml-kernels", report) / "lib" / "ollama"
+    # LD_PRELOAD cannot hold a path with a space in it, so the folder is given apart.
+    searched = {"LD_PRELOAD": bridge.name, "LD_LIBRARY_PATH": str(bridge.parent)}
+    environment = {name: ":".join(filter(None, [ours, os.environ.get(name)])) for name, ours in searched.items()}
+    environment["GGML_VARIANTS_FOLDER"] = str(variants)
+    lines = _start_empty(program, environment)
+    if "kernels in use" not in lines:
+        causes = (line.removeprefix("kernels failed: ") for line in lines if line.startswith("kernels failed: "))
+        raise UnsupportedError(next(causes, "it does not start with them"))
+    return environment
+
+
+def _start_empty(program: Path, environment: Mapping[str, str]) -> list[str]:
+    """The log of a verbose run, which ends at once because its model is empty. The real run cannot be verbose: older
+    builds then log every token."""
+    with tempfile.TemporaryDirectory(prefix="baton-") as folder, suppress(subprocess.TimeoutExpired):
+        run = subprocess.run(
+            [program, "--verbose", "--model", os.devnull, "--device", "none", "--host", f"{folder}/llama.sock"],
+            # These could silence the log, or name a model to download.
+            env={name: value for name, value in {**os.environ, **environment}.items() if not name.startswith("LLAMA_")},
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            timeout=30,
+            check=False,
+        )
+        return run.stdout.decode(errors="replace").splitlines()
+    return []
+
+
+def _processor_features() -> list[str]:
+    info = Path("/proc/cpuinfo")
+    return info.read_text().split() if info.exists() else []
