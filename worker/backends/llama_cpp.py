@@ -1,5 +1,6 @@
 """A GGUF file, on llama.cpp's server."""
 
+from dataclasses import replace
 from pathlib import Path
 
 from shared.errors import FatalError
@@ -7,6 +8,7 @@ from worker.backends.source import Source
 from worker.engine.external.llama_build import find_build
 from worker.engine.protocol import Engine, Report
 from worker.loading.checkpoint import gguf_shards
+from worker.loading.projector import projector_for
 from worker.text.profile import TextProfile
 
 ENGINES = ("llama.cpp",)
@@ -20,15 +22,20 @@ def load(source: Source) -> tuple[Engine, TextProfile]:
     if not source.path.is_file():
         raise FatalError(f"--engine llama.cpp runs only GGUF files, and {source.given} is a transformers checkpoint.")
     source.refuse_our_settings("a GGUF file", engines=ENGINES)
+    settings, projector = source.settings, projector_for(source.path, source.settings)
     with source.importing():
         from worker.engine.external.engine import ExternalEngine
         from worker.engine.external.llama_cpp import LlamaCpp, Pieces
         from worker.text.gguf import load_gguf_profile
+        from worker.text.served_images import ServedImages
 
-    server = LlamaCpp(find_build(source.report), gguf_shards(source.path), source.options, source.report)
+    server = LlamaCpp(find_build(source.report), gguf_shards(source.path), projector, source.options, source.report)
     text = load_gguf_profile(source.path, server.tokenize, server.end_tokens(), source.chat_template)
     server.pieces = Pieces(map(text.vocabulary.piece, range(server.info.vocab_size)))
-    return ExternalEngine(server.info, server, source.settings.hang_timeout), text
+    if server.has_vision:
+        limits = {"max_pixels": settings.max_image_pixels, "max_tiles": settings.max_image_tiles}
+        text = replace(text, images=ServedImages(text.vocabulary, server.measure, **limits))
+    return ExternalEngine(server.info, server, settings.hang_timeout), text
 
 
 def find_llama_server(report: Report = lambda _: None) -> Path:

@@ -50,7 +50,7 @@ class SamplingLimit:
 class Images:
     """A prompt's images, as the model's processor prepared them."""
 
-    # Tensors, by the names under which the model takes them.
+    # Tensors, by the names under which the model takes them. For llama.cpp, an ImagePrompt under "prompt".
     inputs: dict[str, Any]
     # A hash of each tile's pixels.
     digests: list[bytes]

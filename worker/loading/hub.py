@@ -5,7 +5,7 @@ import os
 import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import Any, NamedTuple
 
 from huggingface_hub import constants, errors, list_repo_files, repo_info, snapshot_download
@@ -14,11 +14,12 @@ from huggingface_hub.utils import httpx  # type: ignore[attr-defined]  # It is e
 from huggingface_hub.utils.tqdm import tqdm
 
 from shared.errors import FatalError, brief
-from shared.settings import PullSettings
+from shared.settings import PullSettings, WorkerSettings
 from worker.engine.files import WEIGHT_PATTERNS, weight_files
 from worker.engine.protocol import Report
 from worker.loading.hub_progress import unless_stalled
 from worker.loading.hub_refs import Refs
+from worker.loading.projector import choose_projector, is_projector
 
 logger = logging.getLogger(__name__)
 
@@ -39,6 +40,7 @@ class _Wanted(NamedTuple):
     file: str | None
     with_weights: bool
     with_code: bool
+    with_projector: bool
 
 
 def download(
@@ -49,11 +51,12 @@ def download(
         hub_logging.set_verbosity_error()
     parts = HUB_ID.fullmatch(source)
     assert parts
-    wanted = _Wanted(parts["repo"], parts["tag"], parts["file"], with_weights, settings.trust_remote_code)
+    sees = settings.vision if isinstance(settings, WorkerSettings) else True
+    wanted = _Wanted(parts["repo"], parts["tag"], parts["file"], with_weights, settings.trust_remote_code, sees)
     repo, revision = wanted.repo, settings.revision
     report("looking for the model")
     with _explained(repo, revision):
-        refs = Refs(repo, revision, selection=repr(tuple(wanted)))
+        refs = Refs(repo, revision, selection=repr(wanted[:-1]))  # A copy is whole without its projector.
         cached = _find_cached(wanted, refs, check)
     if cached and constants.HF_HUB_OFFLINE:
         return cached
@@ -118,7 +121,10 @@ def _fetch(wanted: _Wanted, revision: str | None, **options: Any) -> Path:
     if not (names or wanted.tag or wanted.file):
         return folder
     name = wanted.file or _choose_gguf(repo, names, wanted.tag)
-    return fetch([SHARD_NUMBER.sub("-*.gguf", name)], []) / name
+    patterns = [SHARD_NUMBER.sub("-*.gguf", name)]
+    if wanted.with_projector and (projector := choose_projector(PurePosixPath(name), map(PurePosixPath, names))):
+        patterns.append(str(projector))
+    return fetch(patterns, []) / name
 
 
 def _other_formats(patterns: list[str]) -> list[str]:
@@ -142,7 +148,7 @@ def _cached_names(repo: str, revision: str | None) -> list[str]:
 
 
 def _choose_gguf(repo: str, names: list[str], tag: str | None) -> str:
-    models = [name for name in names if "mmproj" not in name and not re.search(r"-(?!00001)\d{5}-of-\d{5}", name)]
+    models = [name for name in names if not is_projector(name) and not re.search(r"-(?!00001)\d{5}-of-\d{5}", name)]
     pattern = rf"(^|[-._/]){re.escape(tag or _USUAL_QUANTISATION)}(-00001-of-\d+)?\.gguf$"
     chosen = [name for name in models if re.search(pattern, name, re.IGNORECASE)] or ([] if tag else models)
     if len(chosen) != 1:

@@ -18,6 +18,7 @@ from worker.compat.localai import with_localai
 from worker.engine.protocol import Report
 from worker.loading.checkpoint import fingerprint, gguf_shards, locate, locate_adapter
 from worker.loading.imports import importing_transformers
+from worker.loading.projector import projector_for
 from worker.model import Model
 from worker.tasks import tasks_for
 from worker.text.grammar import Grammars
@@ -82,6 +83,8 @@ def _with_spec(text: TextProfile, spec: ModelSpec) -> TextProfile:
 def _start_fingerprint(source: Source, spec: ModelSpec | None) -> Future[str]:
     settings, path = source.settings, source.path
     files = [*(gguf_shards(path) if path.is_file() else [path]), *source.adapters.values()]
+    if path.is_file() and (projector := projector_for(path, settings)):
+        files.append(projector)
     shaping = settings.model_dump(include=_SHAPING)
     variant = (shaping, source.chat_template, list(source.adapters), spec and spec.behaviour)
     background = ThreadPoolExecutor(1)

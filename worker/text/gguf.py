@@ -47,9 +47,11 @@ def load_gguf_profile(
     if source and not chat_template and (for_tools := facts.get("tokenizer.chat_template.tool_use")):
         source = {"default": source, "tool_use": for_tools}
     given = {ours: facts.get(f"general.sampling.{theirs}") for theirs, ours in _SAMPLING.items()}
+    # A vision model's template may pass over a content that is a plain string.
+    takes_parts = "image" in joined(source)
     return TextProfile(
         vocabulary=ServedVocabulary(backend, tokenize),
-        chat_template=jinja_template(tokenizer, source) if source else None,
+        chat_template=jinja_template(tokenizer, source, takes_parts=takes_parts) if source else None,
         eos_ids=eos_ids,
         bos_id=description.get("bos_token_id"),
         frames_chat=True,

@@ -50,5 +50,11 @@ def as_seen(image: Image.Image, number: int) -> Image.Image:
     return seen
 
 
+def check_placeholders(prompt: str, placeholder: str, num_images: int) -> None:
+    if (count := prompt.count(placeholder)) != num_images:
+        message = f"The prompt has {count} image placeholders ({placeholder}) for {num_images} images."
+        raise RequestError(Code.INVALID_REQUEST, f"{message} The text itself must not hold any more.", "messages")
+
+
 def _refusal(number: int, problem: str) -> RequestError:
     return RequestError(Code.INVALID_REQUEST, f"Image {number} {problem}.", "messages")

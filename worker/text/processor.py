@@ -12,9 +12,8 @@ from typing import Any
 from PIL import Image
 from transformers import PROCESSOR_MAPPING
 
-from shared.errors import Code, RequestError
 from worker.engine.protocol import Images
-from worker.text.images import as_seen, open_image
+from worker.text.images import as_seen, check_placeholders, open_image
 
 
 def load_processor(folder: Path, config: Any, **options: bool) -> Any:
@@ -35,6 +34,10 @@ class ImagePreprocessor:
         # One request at a time, which bounds the memory that decoded images take.
         self._lock = threading.Lock()
 
+    def for_template(self, messages: list[dict[str, Any]]) -> list[dict[str, Any]]:
+        """The model's own template knows an image's part."""
+        return messages
+
     def with_own_placeholder(self, prompt: str) -> str:
         """A client that renders its own prompt marks each image with <image>."""
         return prompt.replace("<image>", self._placeholder or "<image>")
@@ -50,9 +53,8 @@ class ImagePreprocessor:
     def read(
         self, text: str, files: list[bytes], max_tiles: int | None, *, add_special_tokens: bool
     ) -> tuple[list[int], Images]:
-        if (placeholder := self._placeholder) and (count := text.count(placeholder)) != len(files):
-            message = f"The prompt has {count} image placeholders ({placeholder}) for {len(files)} images."
-            raise RequestError(Code.INVALID_REQUEST, f"{message} The text itself must not hold any more.", "messages")
+        if self._placeholder:
+            check_placeholders(text, self._placeholder, len(files))
         with self._lock:
             images = [as_seen(open_image(file, n, self._max_pixels), n) for n, file in enumerate(files, 1)]
             options = {"add_special_tokens": add_special_tokens, "return_tensors": "pt"} | self._tiling(max_tiles)

@@ -11,8 +11,9 @@ from worker.text.grammar import Grammars
 from worker.text.stops import StopFilter
 from worker.text.vocabulary import Vocabulary
 
-if TYPE_CHECKING:  # It imports transformers, which takes seconds.
+if TYPE_CHECKING:  # transformers takes seconds to import.
     from worker.text.processor import ImagePreprocessor
+    from worker.text.served_images import ServedImages
 
 
 @dataclass(frozen=True)
@@ -43,7 +44,7 @@ class TextProfile:
     frames_chat: bool = False
     # False where an encoder reads the prompt, and the reply is a text of its own.
     continues_prompt: bool = True
-    images: "ImagePreprocessor | None" = None
+    images: "ImagePreprocessor | ServedImages | None" = None
     # Goes before each text that is embedded.
     pooling_prefix: str = ""
     template_source: str = ""

@@ -77,9 +77,10 @@ def _render_chat(job: PromptJob, profile: TextProfile) -> str | list[int]:
     if profile.chat_template is None:
         message = f"{job.name} has no chat template; send it a prompt at /v1/completions, or give it a --chat-template."
         raise RequestError(Code.INVALID_REQUEST, message, "messages")
+    messages = profile.images.for_template(job.messages) if profile.images else job.messages
     try:
         tools = [tool.for_template() for tool in job.tools]
-        return profile.chat_template(Chat(job.messages, job.created, tools, job.template_options, job.is_continued))
+        return profile.chat_template(Chat(messages, job.created, tools, job.template_options, job.is_continued))
     except Exception as error:  # A template is a program, and refuses a conversation with any exception it likes.
         message = f"The model's chat template refuses these messages: {brief(error)}."
         raise RequestError(Code.INVALID_REQUEST, message, "messages") from error

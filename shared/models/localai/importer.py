@@ -120,8 +120,8 @@ def import_spec(entry: Entry) -> ModelSpec | None:
     notes = _ignored(entry, _File)
     file: _File = entry.validate(_File, {"name": entry.path.stem} | entry.data)
     notes += _ignored(entry, Parameters, "parameters") + _ignored(entry, Templates, "template")
-    if file.mmproj:
-        notes.append(f"{entry.place('mmproj')}: a GGUF model is served for text only.")
+    if file.mmproj and not (entry.path.parent / file.mmproj).is_file():
+        notes.append(f"{entry.place('mmproj')}: there is no such file, so only one that comes with the model is used.")
     source, file.template = _source(entry, file), _templates(entry, file.template)
     parameters = file.parameters.model_dump(exclude={"model"})
     # These are LocalAI's ways to leave a value unset.
@@ -180,6 +180,8 @@ def _settings(entry: Entry, file: _File, spec: ModelSpec) -> dict[str, Any]:
     )
     arguments = ["--n-gpu-layers", str(file.gpu_layers)] if is_gguf and file.gpu_layers is not None else []
     arguments += [word for adapter in adapters for word in ("--lora", str(entry.path.parent / adapter))]
+    if is_gguf and (projector := entry.path.parent / file.mmproj).is_file():
+        arguments += ["--mmproj", str(projector)]
     if joined := f"{shlex.join(arguments)} {settings.pop('llama_arguments', None) or ''}".strip():
         settings["llama_arguments"] = joined
     return settings

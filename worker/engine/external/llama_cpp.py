@@ -12,11 +12,12 @@ import httpx
 import numpy as np
 from transformers.integrations.gguf.reader import read_gguf_metadata
 
-from shared.errors import FatalError, brief
+from shared.errors import Code, FatalError, RequestError, brief
 from worker.engine.external.llama_build import LlamaBuild
+from worker.engine.external.llama_images import PLACEHOLDER, ImagePrompt
 from worker.engine.external.llama_memory import MARGIN, find_gpus, size_cache
 from worker.engine.external.llama_process import LlamaProcess
-from worker.engine.external.server import Server, checked, events, seed_of
+from worker.engine.external.server import LONGEST_SILENCE, Server, StatusError, checked, events, seed_of
 from worker.engine.options import EngineOptions
 from worker.engine.protocol import EngineInfo, Output, Report, Request
 
@@ -34,6 +35,9 @@ class Pieces:
         """`pieces` holds each token's bytes, in the order of their ids."""
         self._bytes = list(pieces)
         self._ids = {piece: token for token, piece in enumerate(self._bytes)}
+
+    def text_of(self, tokens: list[int]) -> str:
+        return b"".join(self._bytes[token] for token in tokens).decode(errors="replace")
 
     def ends_inside_character(self, tokens: list[int]) -> bool:
         decoder = codecs.getincrementaldecoder("utf-8")("ignore")
@@ -63,14 +67,22 @@ class Pieces:
 class LlamaCpp(Server):
     label = "llama-server"
 
-    def __init__(self, build: LlamaBuild, shards: list[Path], options: EngineOptions, report: Report) -> None:
+    def __init__(
+        self, build: LlamaBuild, shards: list[Path], projector: Path | None, options: EngineOptions, report: Report
+    ) -> None:
         """Returns once the model is loaded."""
         facts = _read_facts(shards[0])
         gpus = find_gpus(build.program, options)
         names = [gpu.name for gpu in gpus]
-        context, slots = size_cache(facts, sum(shard.stat().st_size for shard in shards), options, gpus)
+        size = sum(file.stat().st_size for file in (*shards, projector) if file)
+        # Measuring an image takes a slot, and should not have to wait for a reply to end.
+        spare = 1 if projector else 0
+        context, capacity = size_cache(facts, size, options, gpus, spare_slots=spare)
+        slots = capacity + spare
         arguments = ["--model", str(shards[0]), "--parallel", str(slots), "--ctx-size", str(context * slots)]
         arguments += ["--device", ",".join(names) or "none", "--threads", str(options.threads or -1)]
+        if projector:
+            arguments += ["--mmproj", str(projector), *([] if gpus else ["--no-mmproj-offload"])]
         report("starting llama-server")
         if build.fallback:
             logger.warning("%s", build.fallback)
@@ -83,8 +95,14 @@ class LlamaCpp(Server):
             self._wait_until_loaded()
         except FatalError:
             self.close()
+            if projector and (problem := self._problem_with_projector(shards[0])):
+                raise FatalError(f"{projector} {problem}; replace it, or serve only text with --no-vision.") from None
             raise
-        granted = self._http.get("/props").json()["default_generation_settings"]["n_ctx"]
+        properties = self._http.get("/props").json()
+        self._slot_size = granted = properties["default_generation_settings"]["n_ctx"]
+        # A projector may be for sound alone.
+        self.has_vision = bool(projector and properties.get("modalities", {}).get("vision"))
+        self._marker = properties.get("media_marker", PLACEHOLDER)
         self.info = EngineInfo(
             "external",
             "llama.cpp",
@@ -92,7 +110,7 @@ class LlamaCpp(Server):
             _FILE_TYPES.get(facts.get("general.file_type", -1), "GGUF"),
             min(context, granted) - MARGIN,
             facts["tokenizer.ggml.tokens"],
-            capacity=slots,
+            capacity=capacity,
             # It sends none for a token that is part of a character.
             lacks=frozenset({"logprobs", "score_prompt"}),
             fallback="" if gpus else build.fallback,
@@ -118,6 +136,17 @@ class LlamaCpp(Server):
         """llama.cpp's end tokens. With `ignore_eos` it bans them all by a logit bias, which its reply lists."""
         settings = self._ask("/completion", prompt=[0], n_predict=1, ignore_eos=True)["generation_settings"]
         return frozenset(entry["token"] for entry in settings["logit_bias"])
+
+    def measure(self, image: str) -> int:
+        """The tokens that an image takes. Not every build has a route for that, but all of them refuse a prompt that
+        is too long before they embed it, and say how long it is."""
+        padding = "\n" + " a1" * self._slot_size
+        body = {"prompt": ImagePrompt(PLACEHOLDER, [image]).as_json(self._marker, padding), "n_predict": 1}
+        reply = self._post("/completion", body, LONGEST_SILENCE)
+        if not (length := reply.json().get("error", {}).get("n_prompt_tokens")):
+            message = f"llama-server cannot read an image of this size: {StatusError.of(reply.json()).message}."
+            raise RequestError(Code.INVALID_REQUEST, message, "messages")
+        return int(length) - len(self.tokenize("", True)) - len(self.tokenize(padding, False))
 
     def can_continue(self, output: list[int]) -> bool:
         """Some builds fail a reply that does not begin with a whole character."""
@@ -159,7 +188,7 @@ class LlamaCpp(Server):
         sampling = request.sampling
         self._salts.add(request.salt)
         return vars(sampling) | {
-            "prompt": request.prompt + request.output,
+            "prompt": self._prompt(request),
             # llama.cpp has no cache salts, so once it has seen two, a new reply may not use its prompt cache.
             "cache_prompt": len(self._salts) == 1 or bool(request.output),
             "seed": seed_of(request),
@@ -170,12 +199,29 @@ class LlamaCpp(Server):
             "logit_bias": list(sampling.logit_bias.items()),
         }
 
+    def _prompt(self, request: Request) -> list[int] | dict[str, Any]:
+        if not request.images:
+            return request.prompt + request.output
+        # It takes no ids beside images, so it tokenises the reply so far again.
+        prompt: ImagePrompt = request.images.inputs["prompt"]
+        return prompt.as_json(self._marker, self.pieces.text_of(request.output))
+
     def _ask(self, route: str, **body: Any) -> Any:
+        return self._post(route, body, 60).raise_for_status().json()
+
+    def _post(self, route: str, body: dict[str, Any], timeout: float) -> httpx.Response:
         try:
             # The server closes a connection that has idled, and may do so just as it is used again.
-            return self._http.post(route, json=body, headers={"connection": "close"}).raise_for_status().json()
+            return self._http.post(route, json=body, headers={"connection": "close"}, timeout=timeout)
         except httpx.TransportError as error:
             raise FatalError(f"{self.death or f'llama-server does not answer: {brief(error)}'}.") from None
+
+    def _problem_with_projector(self, model: Path) -> str | None:
+        if self._process.has_logged("mismatch between text model"):
+            return f"is the projector of another model than {model.name}"
+        if self._process.has_logged("failed to load multimodal model"):
+            return "is damaged, or is not a projector that this llama-server knows"
+        return None
 
     def _wait_until_loaded(self) -> None:
         while not (death := self.death):
@@ -195,6 +241,8 @@ def _read_facts(file: Path) -> dict[str, Any]:
     except Exception as error:
         raise FatalError(f"{file} is cut short or damaged ({brief(error)}); fetch it again.") from None
     facts = {name.removeprefix(f"{metadata['general.architecture']}."): value for name, value in metadata.items()}
+    if facts["general.architecture"] == "clip":
+        raise FatalError(f"{file} is a projector; serve the model's own file, which finds it if they lie together.")
     if "pooling_type" in facts or "context_length" not in facts:
         raise FatalError(f"{file} is not a model that generates text; for embeddings, serve the original checkpoint.")
     return facts

@@ -52,8 +52,10 @@ def find_gpus(program: Path, options: EngineOptions) -> list[Gpu]:
     return found[first : first + options.num_gpus]
 
 
-def size_cache(facts: dict[str, Any], file_bytes: int, options: EngineOptions, gpus: list[Gpu]) -> tuple[int, int]:
-    """The context of each slot, and the number of slots."""
+def size_cache(
+    facts: dict[str, Any], file_bytes: int, options: EngineOptions, gpus: list[Gpu], spare_slots: int = 0
+) -> tuple[int, int]:
+    """The context of each slot, and the number of slots beside the spare ones."""
     own, asked = facts["context_length"], options.max_model_len
     if asked and asked > own:
         raise FatalError(f"--max-model-len is {asked}, but this model takes {own} tokens.")
@@ -68,7 +70,7 @@ def size_cache(facts: dict[str, Any], file_bytes: int, options: EngineOptions, g
         slots = spare // (aligned * _token_bytes(facts))
     else:  # The weights alone do not fit, so llama.cpp leaves some layers in main memory, with their cache.
         slots = _USUAL_CACHE_TOKENS // context
-    return context + MARGIN, min(max(slots, 1), options.max_batch, _MAX_SLOTS)
+    return context + MARGIN, min(max(slots - spare_slots, 1), options.max_batch, _MAX_SLOTS - spare_slots)
 
 
 def _spare_on_gpus(gpus: list[Gpu], file_bytes: int, options: EngineOptions) -> int:

@@ -50,6 +50,10 @@ class LlamaProcess:
         cause = next((text for number, text in _CAUSES.items() if status == -number), None) or next(errors, None)
         return f"llama-server ended with {describe_exit(status)}" + (f": {cause[-300:].rstrip('.')}" if cause else "")
 
+    def has_logged(self, words: str) -> bool:
+        """Among its last lines, once it has ended."""
+        return any(words in line for line in self._last_lines)
+
     def close(self) -> None:
         self._process.kill()
         self._process.wait()
