@@ -8,7 +8,7 @@ from worker.engine.protocol import Engine
 from worker.text.profile import TextProfile
 
 # The first that matches is taken.
-_MODULES = ["remote", "llama_cpp", "checkpoint"]
+_MODULES = ["remote", "gguf", "llama_cpp", "checkpoint"]
 
 
 class Backend(Protocol):

@@ -11,6 +11,7 @@ from shared.errors import FatalError
 from shared.models.spec import ModelSpec, SamplingDefaults
 from shared.settings import PullSettings, WorkerSettings
 from worker.backends import BACKENDS
+from worker.backends.gguf import needs_llama_cpp
 from worker.backends.llama_cpp import find_llama_server
 from worker.backends.source import Source
 from worker.compat.fastchat import card_fields
@@ -47,7 +48,8 @@ def pull(given: str, settings: PullSettings, report: Report) -> Path:
     """Fetch all that a worker would."""
     path = locate(given, report, settings)
     if path.is_file():
-        find_llama_server()
+        if needs_llama_cpp(path):
+            find_llama_server()
         return path
     with importing_transformers():
         from worker.layouts import as_native

@@ -1,0 +1,125 @@
+"""A GGUF file, on our own engines. One that they cannot run, or not well, goes to llama.cpp."""
+
+import logging
+import shutil
+import tempfile
+from dataclasses import replace
+from pathlib import Path
+
+from shared.errors import FatalError, NoRoomError
+from worker.backends import llama_cpp
+from worker.backends.source import Source
+from worker.engine.fallbacks import Fallbacks
+from worker.engine.protocol import Engine, UnsupportedError
+from worker.loading.checkpoint import gguf_shards
+from worker.loading.imports import importing_transformers
+from worker.loading.projector import projector_for, projector_of
+from worker.text.profile import TextProfile
+
+logger = logging.getLogger(__name__)
+
+# It shares those of a checkpoint.
+ENGINES = ()
+_SAMPLE = "The quick brown fox jumps over the lazy dog, and then it runs back to the quiet forest."
+
+
+def matches(source: Source) -> bool:
+    settings = source.settings
+    return source.path.is_file() and settings.engine not in llama_cpp.ENGINES and not settings.llama_arguments
+
+
+def load(source: Source) -> tuple[Engine, TextProfile]:
+    if source.settings.quantize:
+        raise FatalError("--quantize does not apply to a GGUF file, whose weights are used as they are; leave it out.")
+    try:
+        return _load_ours(source)
+    except UnsupportedError as error:
+        reason = str(error)
+    except NoRoomError as error:
+        if _flag_for_ours(source):
+            raise
+        reason = f"it does not fit ({str(error).rstrip('.')})"  # llama.cpp can keep some layers elsewhere.
+    return _fall_back(source, reason)
+
+
+def needs_llama_cpp(file: Path) -> bool:
+    """Whether a worker with the usual settings would want it here."""
+    with importing_transformers():
+        from worker.gguf.checkpoint import GgufModel
+        from worker.gguf.header import read_header
+
+    try:
+        GgufModel(read_header(gguf_shards(file)))
+    except UnsupportedError:
+        return True
+    return projector_of(file) is not None
+
+
+def _load_ours(source: Source) -> tuple[Engine, TextProfile]:
+    with source.importing():
+        from worker.engine.build import load_engine
+        from worker.gguf.checkpoint import GgufModel, generates
+        from worker.gguf.header import read_header
+        from worker.text.checkpoint import load_profile
+
+    settings, options = source.settings, source.options
+    header = read_header(gguf_shards(source.path))
+    model = GgufModel(header, settings.max_model_len)
+    if generates(header):
+        _check_suits_us(source, model.format)
+    with tempfile.TemporaryDirectory() as scratch:
+        checkpoint = model.checkpoint(options.cache_dir, Path(scratch))
+        text = load_profile(checkpoint.folder, settings, source.chat_template)
+        # Converters take BOS out of some templates, since llama.cpp adds it.
+        text = replace(text, vocabulary=model.vocabulary(text.vocabulary), frames_chat=True)
+        sample = text.vocabulary.encode(_SAMPLE, add_special_tokens=True)
+        return load_engine(checkpoint, options, sample, source.report), text
+
+
+def _check_suits_us(source: Source, saved_format: str) -> None:
+    """Raises UnsupportedError if these settings, or this machine, call for llama.cpp."""
+    from worker.engine.external.llama_memory import find_gpus
+    from worker.engine.quantized.weight import TorchProducts
+    from worker.loading.placement import place
+
+    options = source.options
+    if projector := projector_for(source.path, source.settings):
+        raise UnsupportedError(f"it has a projector for images, {projector.name}, which --no-vision leaves out")
+    if options.num_gpus > 1 or options.cpu_offloading:
+        raise UnsupportedError("it is to be split among several devices")
+    if _flag_for_ours(source):
+        return
+    try:
+        placement = place(None, options, Fallbacks("auto"), wants_kernels=False, saved_format=saved_format)
+    except FatalError as error:  # Such as a GPU that this build of torch cannot use.
+        raise UnsupportedError(str(error).rstrip(".")) from None
+    if isinstance(placement.products, TorchProducts):
+        raise UnsupportedError(f"there are no compiled kernels for its weights on {placement.device}")
+    program = shutil.which("llama-server")
+    if placement.device.type == "cpu" and program and find_gpus(Path(program), options):
+        raise UnsupportedError("llama-server can use a GPU here, and torch cannot")
+
+
+def _flag_for_ours(source: Source) -> str | None:
+    """A flag that was given, and that only our engines can follow."""
+    settings = source.settings
+    given = {
+        f"--engine {settings.engine}": settings.engine != "auto",
+        f"--path {settings.path}": settings.path != "auto",
+        f"--task {settings.task}": settings.task not in ("auto", "generate"),
+        "--lora": bool(settings.lora),
+    }
+    return next((flag for flag, is_given in given.items() if is_given), None)
+
+
+def _fall_back(source: Source, reason: str) -> tuple[Engine, TextProfile]:
+    from worker.loading.placement import release_memory
+
+    if flag := _flag_for_ours(source):
+        raise FatalError(f"{flag} needs Baton's own engines, which cannot run {source.path.name}: {reason}.")
+    release_memory()
+    fallbacks = Fallbacks("auto")
+    fallbacks.add("Baton's own engines to llama.cpp", reason)
+    engine, text = llama_cpp.load(source)
+    engine.info = replace(engine.info, fallback=f"{fallbacks} {engine.info.fallback}".strip())
+    return engine, text
