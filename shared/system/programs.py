@@ -25,7 +25,7 @@ def find_or_fetch(
         raise FatalError(f"{program} is not on PATH, and {error}.") from None
 
 
-def fetch(spec: str, name: str, report: Callable[[str], None] | None = None) -> Path:
+def fetch(spec: str, name: str, report: Callable[[str], None] | None = None, seconds: float | None = None) -> Path:
     """The folder, called `name`, that holds the package of this conda match spec and all that it needs."""
     prefix = cache_dir() / "programs" / name
     # Packages have their prefix written into them, so the folder cannot be made elsewhere and then renamed.
@@ -42,10 +42,12 @@ def fetch(spec: str, name: str, report: Callable[[str], None] | None = None) -> 
             if not finished.exists():
                 logger.info("Fetching %s from conda-forge, once.", name)
                 shutil.rmtree(prefix, ignore_errors=True)  # What an interrupted attempt left.
-                asyncio.run(_install(spec, prefix))
+                asyncio.run(asyncio.wait_for(_install(spec, prefix), seconds))
                 finished.touch()
     except ImportError:
         raise FatalError(f"fetching {name} takes more packages ({install_line('all')})") from None
+    except TimeoutError:
+        raise FatalError(f"fetching {name} timed out") from None
     except Exception as error:
         raise FatalError(f"fetching {name} failed ({brief(error)})") from None
     return prefix

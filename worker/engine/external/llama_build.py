@@ -23,6 +23,8 @@ from worker.engine.protocol import Report, UnsupportedError
 # What /proc/cpuinfo calls the instructions that matter most, and what llama.cpp calls them.
 _VECTOR_INSTRUCTIONS = {"avx2": "AVX2", "avx512f": "AVX512"}
 _KERNELS = "ollama ==0.24.0[sha256=e392b5db5354c3e8870faf8585141b164b55049af3cbd5cc3bbfe4c30bac35a9]"
+# The server works without them, so a network that does not answer must not keep it from starting.
+_KERNELS_PATIENCE = 120.0
 _BRIDGE = Path(__file__).with_name("llama_kernels.cpp")
 
 
@@ -38,11 +40,14 @@ class LlamaBuild:
 def find_build(report: Report) -> LlamaBuild:
     """One on PATH is run as it is."""
     program = find_or_fetch("llama-server", package="llama.cpp", report=report)
-    info = next((line for line in _start_empty(program, {}) if "system_info" in line), None)
-    if not (info and (unused := unused_instructions(info, _processor_features()))):
+    is_fetched = not shutil.which("llama-server")
+    info = next((line for line in _start_empty(program, {}) if "system_info" in line), "")
+    unused = unused_instructions(info, _processor_features())
+    # If it does not say what it uses, the operator's own build is trusted, and conda-forge's is known to use none.
+    if not (unused and (info or is_fetched)):
         return LlamaBuild(program)
-    remedy = "Put a build for this processor on PATH, or none."
-    if not shutil.which("llama-server"):
+    remedy = "Replace it with a build for this processor, or take it off PATH so that Baton fetches one."
+    if is_fetched:
         try:
             return LlamaBuild(program, _with_kernels(program, report))
         except (UnsupportedError, FatalError) as error:
@@ -62,7 +67,7 @@ def _with_kernels(program: Path, report: Report) -> dict[str, str]:
     digest = hashlib.sha256(_BRIDGE.read_bytes()).hexdigest()
     bridge = cache_dir() / "kernels" / f"llama-{digest[:24]}.so"
     compile_once(_BRIDGE, ["-O2", "-std=c++17", "-shared", "-fPIC", "-ldl"], bridge)
-    variants = fetch(_KERNELS, "ggml-kernels", report) / "lib" / "ollama"
+    variants = fetch(_KERNELS, "ggml-kernels", report, _KERNELS_PATIENCE) / "lib" / "ollama"
     # LD_PRELOAD cannot hold a path with a space in it, so the folder is given apart.
     searched = {"LD_PRELOAD": bridge.name, "LD_LIBRARY_PATH": str(bridge.parent)}
     environment = {name: ":".join(filter(None, [ours, os.environ.get(name)])) for name, ours in searched.items()}

@@ -4,11 +4,9 @@ import json
 import signal
 from contextlib import closing
 
-import gguf
 import jsonschema
 import psutil
 import pytest
-from safetensors.torch import load_file
 
 from bench.harness.processes import wait_until
 from bench.harness.workers import Quirks
@@ -16,60 +14,30 @@ from shared.chunks import Delta
 from shared.errors import FatalError
 from shared.jobs import Constraint, Sampling, Tool
 from tests.client import Stream, outcome, post, story
+from tests.worker.engine.external.gguf_files import finish, language_model
 from tests.worker.support import job_of, load, prompt_of, run_jobs
 from worker.backends.llama_cpp import find_llama_server
-from worker.engine.external import llama_process
+from worker.engine.external import llama_build
+from worker.engine.external.llama_build import unused_instructions
 from worker.engine.external.llama_cpp import Pieces
 from worker.engine.external.llama_memory import Gpu, size_cache
-from worker.engine.external.llama_process import unused_instructions
 from worker.engine.options import EngineOptions
 from worker.engine.protocol import Request
 
 QUESTION = [{"role": "user", "content": "What is the capital of France?"}]
-SMALL = {"max_model_len": 248, "kv_cache_tokens": 512}
+SMALL = {"engine": "llama.cpp", "max_model_len": 248, "kv_cache_tokens": 512}
 
 
 @pytest.fixture(scope="module")
 def file(smol, tmp_path_factory):
     """SmolLM2-135M-Instruct in Q8_0."""
     path = tmp_path_factory.mktemp("gguf") / "smol.q8_0.gguf"
-    config, writer = json.loads((smol / "config.json").read_text()), gguf.GGUFWriter(path, "llama")
-    writer.add_file_type(gguf.LlamaFileType.MOSTLY_Q8_0)
-    writer.add_block_count(config["num_hidden_layers"])
-    writer.add_context_length(config["max_position_embeddings"])
-    writer.add_embedding_length(config["hidden_size"])
-    writer.add_feed_forward_length(config["intermediate_size"])
-    writer.add_head_count(config["num_attention_heads"])
-    writer.add_head_count_kv(config["num_key_value_heads"])
-    writer.add_rope_freq_base(config["rope_theta"])
-    writer.add_layer_norm_rms_eps(config["rms_norm_eps"])
-    tokenizer = json.loads((smol / "tokenizer.json").read_text())
-    tokens = sorted(tokenizer["model"]["vocab"], key=tokenizer["model"]["vocab"].get)
-    control = {token["id"] for token in tokenizer["added_tokens"]}
-    writer.add_tokenizer_model("gpt2")
-    writer.add_tokenizer_pre("smollm")
-    writer.add_token_list(tokens)
-    writer.add_token_types(
-        [gguf.TokenType.CONTROL if n in control else gguf.TokenType.NORMAL for n in range(len(tokens))]
-    )
-    gguf.SpecialVocab(smol, load_merges=True).add_to_gguf(writer)
+    writer = language_model(path, smol, "Q8_0")
     writer.add_sampling_top_k(7)
     writer.add_string(
         "tokenizer.chat_template.tool_use", "{{ tools | tojson }} <tool_call> For tools: {{ messages | tojson }}"
     )
-    names, q8 = (
-        gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config["num_hidden_layers"]),
-        gguf.GGMLQuantizationType.Q8_0,
-    )
-    for name, tensor in load_file(smol / "model.safetensors").items():
-        if "q_proj" in name or "k_proj" in name:  # llama.cpp rotates neighbours, and transformers halves.
-            tensor = tensor.unflatten(0, (-1, 2, 32)).transpose(1, 2).flatten(0, 2)
-        values, own = tensor.float().numpy(), names.get_name(name, try_suffixes=[".weight"])
-        writer.add_tensor(own, *([values] if values.ndim == 1 else [gguf.quantize(values, q8), None, q8]))
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
+    finish(writer)
     return path
 
 
@@ -160,8 +128,8 @@ def test_a_build_without_this_processors_instructions_is_noticed():
 
 def test_a_slow_build_is_noticed_though_it_hides_system_info_by_default(file, wrap_server, monkeypatch, caplog):
     wrap_server('exec "$real" --verbosity 2 "$@"')
-    monkeypatch.setattr(llama_process, "_VECTOR_INSTRUCTIONS", {"avx9000": "AVX9000"})
-    monkeypatch.setattr(llama_process, "_processor_features", lambda: ["avx9000"])
+    monkeypatch.setattr(llama_build, "_VECTOR_INSTRUCTIONS", {"avx9000": "AVX9000"})
+    monkeypatch.setattr(llama_build, "_processor_features", lambda: ["avx9000"])
     load(file, **SMALL).engine.close()
     assert caplog.text.count("does not use the processor's AVX9000") == 1
 
@@ -194,7 +162,7 @@ def test_a_worker_takes_as_many_sequences_as_the_card_that_llama_cpp_lists_has_r
         "Available devices:\n  CUDA0: NVIDIA H100 (PCIe) (81090 MiB, 2222 MiB free)\n  BLAS: MKL (0 MiB, 0 MiB free)"
     )
     wrap_server(f'[ "$1" = --list-devices ] && exec echo "{listing}"\nexec "$real" "${{@/CUDA0/none}}"')
-    with closing(load(file, device="auto", max_model_len=248, kv_cache_tokens=None).engine) as engine:
+    with closing(load(file, **SMALL | {"device": "auto", "kv_cache_tokens": None}).engine) as engine:
         assert (engine.info.device, engine.info.capacity) == ("cuda0", 6)
 
 
@@ -218,7 +186,7 @@ def test_a_server_that_cannot_start_is_explained(file, tmp_path, monkeypatch):
     with pytest.raises(FatalError, match=r"llama-server ended with exit code 1: .*corrupted or incomplete"):
         load(cut, **SMALL)
     with pytest.raises(FatalError, match="--quantize does not apply to a GGUF file"):
-        load(file, quantize="int8")
+        load(file, engine="llama.cpp", quantize="int8")
     (program := tmp_path / "llama-server").write_text("#!/bin/sh\nkill -ILL $$\n")
     program.chmod(0o755)
     monkeypatch.setenv("PATH", str(tmp_path), prepend=":")
@@ -256,3 +224,8 @@ def test_the_files_own_sampling_and_its_template_for_tools_are_used(model):
     assert model.text.default_sampling.top_k == 7
     prompt = prompt_of(model, job_of(messages=QUESTION, tools=[Tool("visit", "", {})]))
     assert "For tools" in model.text.vocabulary.decode(prompt)
+
+
+def test_llama_cpp_cannot_be_forced_on_a_checkpoint(tiny):
+    with pytest.raises(FatalError, match=r"--engine llama.cpp runs only GGUF files, and .* is a transformers"):
+        load(tiny, engine="llama.cpp")
