@@ -1,8 +1,9 @@
 """A GGUF file, on our own engines. One that they cannot run, or not well, goes to llama.cpp."""
 
-import logging
 import shutil
 import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 
@@ -15,8 +16,6 @@ from worker.loading.checkpoint import gguf_shards
 from worker.loading.imports import importing_transformers
 from worker.loading.projector import projector_for, projector_of
 from worker.text.profile import TextProfile
-
-logger = logging.getLogger(__name__)
 
 # It shares those of a checkpoint.
 ENGINES = ()
@@ -35,24 +34,22 @@ def load(source: Source) -> tuple[Engine, TextProfile]:
         return _load_ours(source)
     except UnsupportedError as error:
         reason = str(error)
-    except NoRoomError as error:
-        if _flag_for_ours(source):
-            raise
-        reason = f"it does not fit ({str(error).rstrip('.')})"  # llama.cpp can keep some layers elsewhere.
     return _fall_back(source, reason)
 
 
 def needs_llama_cpp(file: Path) -> bool:
     """Whether a worker with the usual settings would want it here."""
     with importing_transformers():
-        from worker.gguf.checkpoint import GgufModel
+        from worker.gguf.checkpoint import GgufModel, generates
         from worker.gguf.header import read_header
 
     try:
-        GgufModel(read_header(gguf_shards(file)))
+        header = read_header(gguf_shards(file))
+        with _falling_back_only_if(generates(header), file):
+            GgufModel(header)
     except UnsupportedError:
         return True
-    return projector_of(file) is not None
+    return generates(header) and projector_of(file) is not None
 
 
 def _load_ours(source: Source) -> tuple[Engine, TextProfile]:
@@ -64,16 +61,37 @@ def _load_ours(source: Source) -> tuple[Engine, TextProfile]:
 
     settings, options = source.settings, source.options
     header = read_header(gguf_shards(source.path))
-    model = GgufModel(header, settings.max_model_len)
-    if generates(header):
-        _check_suits_us(source, model.format)
-    with tempfile.TemporaryDirectory() as scratch:
+    with _falling_back_only_if(generates(header), source.path), tempfile.TemporaryDirectory() as scratch:
+        model = GgufModel(header, settings.max_model_len)
+        if generates(header):
+            _check_suits_us(source, model.format)
         checkpoint = model.checkpoint(options.cache_dir, Path(scratch))
         text = load_profile(checkpoint.folder, settings, source.chat_template)
         # Converters take BOS out of some templates, since llama.cpp adds it.
         text = replace(text, vocabulary=model.vocabulary(text.vocabulary), frames_chat=True)
         sample = text.vocabulary.encode(_SAMPLE, add_special_tokens=True)
-        return load_engine(checkpoint, options, sample, source.report), text
+        try:
+            return load_engine(checkpoint, options, sample, source.report), text
+        except NoRoomError as error:
+            if _flag_for_ours(source) or not generates(header):
+                raise
+            # llama.cpp can keep some layers in main memory, and gives a sequence its context whatever the cache.
+            raise UnsupportedError(_as_clause(error)) from None
+
+
+@contextmanager
+def _falling_back_only_if(can_fall_back: bool, file: Path) -> Iterator[None]:
+    """We run llama.cpp only to generate text."""
+    try:
+        yield
+    except UnsupportedError as error:
+        if can_fall_back:
+            raise
+        raise FatalError(f"Baton cannot embed or rerank with {file}: {error}; serve the original checkpoint.") from None
+
+
+def _as_clause(error: FatalError) -> str:
+    return str(error).rstrip(".").replace("The ", "the ", 1)
 
 
 def _check_suits_us(source: Source, saved_format: str) -> None:
@@ -92,7 +110,7 @@ def _check_suits_us(source: Source, saved_format: str) -> None:
     try:
         placement = place(None, options, Fallbacks("auto"), wants_kernels=False, saved_format=saved_format)
     except FatalError as error:  # Such as a GPU that this build of torch cannot use.
-        raise UnsupportedError(str(error).rstrip(".")) from None
+        raise UnsupportedError(_as_clause(error)) from None
     if isinstance(placement.products, TorchProducts):
         raise UnsupportedError(f"there are no compiled kernels for its weights on {placement.device}")
     program = shutil.which("llama-server")

@@ -15,7 +15,7 @@ from typing import Any
 from gguf.constants import LlamaFileType, PoolingType
 from tokenizers import Tokenizer
 
-from shared.errors import brief
+from shared.errors import FatalError, brief
 from worker.engine.files import Checkpoint
 from worker.engine.protocol import UnsupportedError
 from worker.gguf.decoders import DECODERS
@@ -46,6 +46,12 @@ class GgufModel:
     def __init__(self, header: Header, max_model_len: int | None = None) -> None:
         """Raises UnsupportedError for a model that our engines cannot run."""
         self._header, self._model = header, (model := Translation(header))
+        if model.architecture == "clip":
+            raise FatalError(f"{header.shards[0]} is a projector; serve the model's own file, with this one beside it.")
+        if header.get("general.type", str, "model") == "adapter":
+            raise FatalError(
+                f"{header.shards[0]} is an adapter; give it to a model with --llama-arguments '--lora FILE'."
+            )
         if model.architecture in DECODERS:
             DECODERS[model.architecture].translate(model, max_model_len)
         elif model.architecture in ENCODERS:
@@ -109,9 +115,8 @@ class GgufModel:
     def _describe(self) -> dict[str, Any]:
         """The folder's JSON files, all but the tokeniser itself."""
         header, tokens = self._header, self._tokens
-        ids = {"bos_token_id": tokens.id_of("bos"), "eos_token_id": tokens.end_ids() or None}
-        # A reranker's score is read at the last token that is not this one.
-        ids["pad_token_id"] = tokens.id_of("padding") or 0
+        # A reranker's score is read at the last token that is not padding.
+        ids = {"bos_token_id": tokens.id_of("bos"), "eos_token_id": None, "pad_token_id": tokens.id_of("padding") or 0}
         tokenizer: dict[str, Any] = {"tokenizer_class": "TokenizersBackend"}
         if tokens.kind != "bert":  # Which respells its tokens, and has no template to read these.
             tokenizer |= {"bos_token": tokens.text_of("bos"), "eos_token": tokens.text_of("eos")}
@@ -124,6 +129,7 @@ class GgufModel:
         if "general.sampling.top_k" in header.metadata:
             generation["top_k"] = header.get("general.sampling.top_k", int)
         suppressed = header.numbers("tokenizer.ggml.suppress_tokens").tolist()
+        generation["eos_token_id"] = tokens.end_ids()
         generation["suppress_tokens"] = [int(token) for token in suppressed if 0 <= token < tokens.count]
         files: dict[str, Any] = {"config.json": self._model.config | ids, "tokenizer_config.json": tokenizer}
         files["generation_config.json"] = generation

@@ -1,11 +1,16 @@
 """BERT and its kin, and the heads of rerankers, under transformers' names."""
 
+import logging
+
 import numpy as np
 import torch
 
-from shared.errors import FatalError
 from worker.engine.protocol import UnsupportedError
 from worker.gguf.translation import Translation
+
+logger = logging.getLogger(__name__)
+
+_SMALL = 2.0**-10
 
 
 def bert(model: Translation) -> None:
@@ -54,14 +59,17 @@ def score_head(model: Translation) -> None:
         return
     if model.architecture != "bert" or labels != 1:
         raise UnsupportedError(f"it is a {model.architecture} classifier with {labels} labels")
-    if "cls.weight" not in model.header.tensors:
-        raise FatalError(
-            f"{model.header.shards[0]} was converted without the model's pooling layer, so its scores would be wrong; "
-            "serve the original checkpoint."
-        )
-    for ours, theirs, rows in (("bert.pooler.dense", "cls", width), ("classifier", "cls.output", 1)):
-        model.small(f"{ours}.weight", f"{theirs}.weight", rows, width)
-        model.bias(ours, theirs, rows)
+    model.bias("classifier", "cls.output", 1)
+    if "cls.weight" in model.header.tensors:
+        model.small("bert.pooler.dense.weight", "cls.weight", width, width)
+        model.bias("bert.pooler.dense", "cls", width)
+        model.small("classifier.weight", "cls.output.weight", 1, width)
+        return
+    logger.warning("This file was converted without the model's pooling layer, so its scores are not the original's.")
+    # llama.cpp then skips the layer, which transformers cannot. But its tanh changes nothing of values this small.
+    model.weights["bert.pooler.dense.weight"] = lambda: torch.eye(width) * _SMALL
+    model.weights["bert.pooler.dense.bias"] = lambda: torch.zeros(width)
+    model.small("classifier.weight", "cls.output.weight", 1, width, change=lambda weight: weight / _SMALL)
 
 
 def _embeddings(model: Translation, model_type: str) -> tuple[int, int, int, int]:

@@ -5,11 +5,11 @@ import math
 import struct
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar, cast
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 from gguf.constants import GGML_QUANT_SIZES, GGMLQuantizationType, GGUFValueType
-from gguf.gguf_reader import GGUFReader, ReaderField
+from gguf.gguf_reader import READER_SUPPORTED_VERSIONS, GGUFReader, ReaderField
 
 from shared.errors import FatalError, brief
 from worker.engine.protocol import UnsupportedError
@@ -20,6 +20,7 @@ T = TypeVar("T", bool, int, float, str)
 _MOST_ENTRIES = 2**15
 _MOST_STRINGS = 2**22
 _MOST_HEADER_BYTES = 2**28
+_VERSIONS = [version.to_bytes(4, "little") for version in READER_SUPPORTED_VERSIONS]
 _LENGTH = struct.Struct("<Q")
 
 
@@ -64,7 +65,7 @@ class Header:
             raise self.wrong(f"it lacks {key}")
         if kind is float and type(value) is int:
             value = float(value)
-        if type(value) is not kind or (kind is float and not math.isfinite(value)):
+        if type(value) is not kind or (isinstance(value, float) and not math.isfinite(value)):
             raise self.wrong(f"its {key} has a value of the wrong kind")
         return value
 
@@ -128,6 +129,12 @@ class _Reader(GGUFReader):
         self.stored: dict[str, Stored] = {}
         self._lists: dict[int, np.ndarray | _Strings] = {}
         self._strings_left = _MOST_STRINGS
+        with file.open("rb") as content:
+            signature, version = content.read(4), content.read(4)
+        if signature == b"GGUF" and len(version) == 4 and version not in _VERSIONS:
+            if version == (1).to_bytes(4, "little"):
+                raise FatalError(f"{file} is in version 1 of GGUF, which nothing reads now; fetch a newer copy.")
+            raise UnsupportedError("it is in a later version of GGUF, or for a big-endian machine")
         super().__init__(file)
         self.metadata = {name: self._value(field) for name, field in self.fields.items()}
         self.digest = hashlib.sha256(self.data[: self.data_offset].data).hexdigest()
@@ -141,15 +148,13 @@ class _Reader(GGUFReader):
     def _get(self, offset: int, dtype: Any, count: int = 1, override_order: Any = None) -> np.ndarray:
         end = offset + np.dtype(dtype).itemsize * int(count)
         self._check_within(end)
-        return np.asarray(self.data)[offset:end].view(dtype)
+        return np.frombuffer(self.data.data[offset:end], dtype)
 
     def _check_within(self, end: int) -> None:
         if end > min(len(self.data), _MOST_HEADER_BYTES):
             raise ValueError("its header does not end")
 
     def _build_fields(self, offs: int, count: int) -> int:
-        if self.byte_order != "I":
-            raise UnsupportedError("it is for a big-endian machine")
         return super()._build_fields(offs, _plausible(count))
 
     def _build_tensor_info(self, offs: int, count: int) -> tuple[int, list[ReaderField]]:
@@ -193,7 +198,7 @@ class _Reader(GGUFReader):
             block, block_bytes = GGML_QUANT_SIZES[kind.item()]
             if not 1 <= len(sizes) <= 4 or not sizes.all() or sizes[0] % block or field.name in self.stored:
                 raise ValueError(f"its entry for {field.name[:64]!r} makes no sense")
-            shape, start = cast(tuple[int, ...], tuple(sizes.tolist()[::-1])), self.data_offset + offset.item()
+            shape, start = tuple(sizes.tolist()[::-1]), self.data_offset + offset.item()
             row_bytes = shape[-1] // block * block_bytes
             if start < taken_to:
                 raise ValueError(f"its {field.name[:64]!r} overlaps another tensor")

@@ -52,7 +52,7 @@ def _half(field: np.ndarray) -> np.ndarray:
 
 
 def _spread(field: np.ndarray, width: int, run: int) -> np.ndarray:
-    """Values of `width` bits. Each `run` bytes hold `run` values in their lowest bits, the next `run` above, and so on."""
+    """Values of `width` bits. Each `run` bytes hold `run` values in their lowest bits, and the next `run` above."""
     if run == 1 and width == 1:
         return np.unpackbits(field, axis=1, bitorder="little")
     runs = field.reshape(len(field), -1, 1, run)

@@ -3,6 +3,7 @@
 transformers' converters differ from it on leading spaces, on most pre-tokenisers, and on BERT's and XLM-RoBERTa's.
 """
 
+import math
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -108,16 +109,19 @@ class Tokens:
         values: list[float] = self.header.numbers(f"tokenizer.ggml.{name}").tolist() or [default] * self.count
         if len(values) < self.count:
             raise self.header.wrong(f"it has {self.count} tokens, but {len(values)} entries in tokenizer.ggml.{name}")
+        if not all(map(math.isfinite, values)):
+            raise self.header.wrong(f"its tokenizer.ggml.{name} are not all finite")
         return values
 
 
 def build_tokenizer(tokens: Tokens) -> Tokenizer:
     try:
         tokenizer = _BUILDERS[tokens.kind](tokens)
-    except Exception as error:
-        if type(error) is not Exception:  # The tokenizers library raises only this.
+        tokenizer.encode("A first trial: é, 語.")
+    except BaseException as error:
+        if type(error).__name__ not in ("Exception", "PanicException"):  # The tokenizers library raises only these.
             raise
-        raise UnsupportedError(f"its tokeniser cannot be built ({brief(error)})") from None
+        raise UnsupportedError(f"its tokeniser does not work ({brief(error)})") from None
     roles = (tokens.id_of(role) for role in ("bos", "seperator", "unknown"))
     special = {*tokens.end_ids(), *roles}
     # Phi-3 was trained without the white space that its template writes after a control token.
