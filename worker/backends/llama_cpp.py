@@ -1,5 +1,6 @@
 """A GGUF file, on llama.cpp's server."""
 
+import logging
 from dataclasses import replace
 from pathlib import Path
 
@@ -8,8 +9,10 @@ from worker.backends.source import Source
 from worker.engine.external.llama_build import find_build
 from worker.engine.protocol import Engine, Report
 from worker.loading.checkpoint import gguf_shards
-from worker.loading.projector import projector_for
+from worker.loading.projector import named_projector, projector_for
 from worker.text.profile import TextProfile
+
+logger = logging.getLogger(__name__)
 
 ENGINES = ("llama.cpp",)
 
@@ -25,11 +28,19 @@ def load(source: Source) -> tuple[Engine, TextProfile]:
     settings, projector = source.settings, projector_for(source.path, source.settings)
     with source.importing():
         from worker.engine.external.engine import ExternalEngine
-        from worker.engine.external.llama_cpp import LlamaCpp, Pieces
+        from worker.engine.external.llama_cpp import LlamaCpp, Pieces, ProjectorError
         from worker.text.gguf import load_gguf_profile
         from worker.text.served_images import ServedImages
 
-    server = LlamaCpp(find_build(source.report), gguf_shards(source.path), projector, source.options, source.report)
+    build, shards = find_build(source.report), gguf_shards(source.path)
+    try:
+        server = LlamaCpp(build, shards, projector, source.options, source.report)
+    except ProjectorError as error:
+        if named_projector(settings):
+            raise
+        # It was chosen by its name alone, and a wrong guess must not keep the model from starting.
+        logger.warning("%s The model is served for text only.", error)
+        server = LlamaCpp(build, shards, None, source.options, source.report)
     text = load_gguf_profile(source.path, server.tokenize, server.end_tokens(), source.chat_template)
     server.pieces = Pieces(map(text.vocabulary.piece, range(server.info.vocab_size)))
     if server.has_vision:

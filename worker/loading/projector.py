@@ -19,16 +19,16 @@ _PRECISIONS = ("f16", "bf16", "q8_0", "f32")
 
 def projector_for(file: Path, settings: WorkerSettings) -> Path | None:
     """The one that a worker uses: none with --no-vision, or the one that --llama-arguments names, or else its own."""
-    try:
-        words = shlex.split(settings.llama_arguments or "")
-    except ValueError as error:
-        raise FatalError(f"--llama-arguments cannot be split into words: {str(error).lower()}.") from None
-    if not settings.vision or "--no-mmproj" in words:
+    if not settings.vision or "--no-mmproj" in _llama_arguments(settings):
         return None
-    named = [Path(value) for flag, value in pairwise(words) if flag in ("--mmproj", "-mm")]
+    return named_projector(settings) or projector_of(file)
+
+
+def named_projector(settings: WorkerSettings) -> Path | None:
+    named = [Path(value) for flag, value in pairwise(_llama_arguments(settings)) if flag in ("--mmproj", "-mm")]
     if named and not named[-1].is_file():
         raise FatalError(f"There is no file {named[-1]}, which --mmproj names.")
-    return named[-1] if named else projector_of(file)
+    return named[-1] if named else None
 
 
 def projector_of(file: Path) -> Path | None:
@@ -50,6 +50,13 @@ def choose_projector(model: PurePath, files: Iterable[PurePath]) -> PurePath | N
 
 def is_projector(name: str) -> bool:
     return "mmproj" in name.lower()
+
+
+def _llama_arguments(settings: WorkerSettings) -> list[str]:
+    try:
+        return shlex.split(settings.llama_arguments or "")
+    except ValueError as error:
+        raise FatalError(f"--llama-arguments cannot be split into words: {str(error).lower()}.") from None
 
 
 def _places(folder: PurePath) -> list[PurePath]:

@@ -216,6 +216,16 @@ def test_localais_sources_are_found_and_what_does_not_apply_is_noted(tmp_path, c
     assert "line 4, backend: Baton does not serve whisper" in caplog.text
 
 
+def test_localais_mmproj_is_passed_to_llama_cpp_if_it_is_there(tmp_path):
+    (file := tmp_path / "a.yaml").write_text("parameters: {model: 'hf://o/r/f.gguf'}\nmmproj: eyes.gguf")
+    [missing] = read_model_file(file)
+    assert "llama_arguments" not in missing.worker
+    assert "line 2, mmproj: there is no such file" in missing.notes[0]
+    (tmp_path / "eyes.gguf").touch()
+    [found] = read_model_file(file)
+    assert (found.worker["llama_arguments"], found.notes) == (f"--mmproj {tmp_path}/eyes.gguf", [])
+
+
 def test_what_is_under_worker_adds_to_the_rest_of_the_file(tmp_path):
     (file := tmp_path / "a.yaml").write_text(
         "source: a.gguf\nnotes: Ours\nlora_adapters: [b.gguf]\n"

@@ -13,9 +13,10 @@ import pytest
 from huggingface_hub import constants, hf_api, scan_cache_dir
 
 from shared.errors import FatalError
-from shared.settings import PullSettings
+from shared.settings import PullSettings, WorkerSettings
 from worker.loading import hub
 from worker.loading.checkpoint import locate
+from worker.loading.projector import projector_of
 
 OLD, NEW = "a" * 40, "b" * 40
 
@@ -134,6 +135,21 @@ def test_a_cached_file_still_starts_after_another_of_its_repository_was_updated(
     assert commit_of("Q8_0") == NEW
     mock.fault = 500
     assert [commit_of("Q4_0"), commit_of("Q8_0")] == [OLD, NEW]
+
+
+def test_a_projector_is_fetched_only_for_vision_and_a_copy_starts_offline_with_or_without_it(mock):
+    def projector(**settings):
+        found = projector_of(locate("org/model:Q4_0", lambda _: None, WorkerSettings(**settings)))
+        return found and found.read_bytes()
+
+    mock.files |= {"model-Q4_0.gguf": b"GGUF4", "mmproj-F32.gguf": b"GGUF32", "mmproj-F16.gguf": b"GGUF16"}
+    assert projector(vision=False) is None
+    mock.fault = 500
+    assert projector() is None
+    mock.fault = None
+    assert projector() == b"GGUF16"
+    mock.fault = 500
+    assert projector() == b"GGUF16"
 
 
 def test_a_copy_that_started_once_starts_again_though_the_hub_has_since_listed_more_files(mock, tmp_path):

@@ -68,7 +68,7 @@ def test_what_the_hub_refuses_gets_one_sentence(monkeypatch, error, words):
         ("org/m-GGUF:F16", GGUFS[3:]),
     ],
 )
-def test_only_the_gguf_file_that_was_meant_is_fetched(tmp_path, monkeypatch, source, fetched):
+def test_only_the_gguf_file_that_was_meant_and_its_projector_are_fetched(tmp_path, monkeypatch, source, fetched):
     def download(_, allow_patterns, **__):
         for file in (tmp_path / name for name in GGUFS if any(map(Path(name).match, allow_patterns))):
             file.parent.mkdir(exist_ok=True)
@@ -78,7 +78,7 @@ def test_only_the_gguf_file_that_was_meant_is_fetched(tmp_path, monkeypatch, sou
     monkeypatch.setattr(hub, "snapshot_download", download)
     monkeypatch.setattr(hub, "list_repo_files", lambda *_, **__: GGUFS)
     assert locate(source, print) == tmp_path / fetched[0]
-    assert sorted(tmp_path.rglob("*.gguf")) == [tmp_path / name for name in fetched]
+    assert sorted(tmp_path.rglob("*.gguf")) == [tmp_path / name for name in (*fetched, "mmproj-Q8_0.gguf")]
     with pytest.raises(FatalError, match=r"Say which file.*m-Q8_0.gguf, m-Q4_K_M.gguf"):
         locate("org/m-GGUF:Q2_K", print)
 

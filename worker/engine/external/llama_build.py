@@ -26,6 +26,7 @@ _KERNELS = "ollama ==0.24.0[sha256=e392b5db5354c3e8870faf8585141b164b55049af3cbd
 # The server works without them, so a network that does not answer must not keep it from starting.
 _KERNELS_PATIENCE = 120.0
 _BRIDGE = Path(__file__).with_name("llama_kernels.cpp")
+_ABOUT_ATTENTION = {"-fa", "--flash-attn", "LLAMA_ARG_FLASH_ATTN", "-ctv", "--cache-type-v", "LLAMA_ARG_CACHE_TYPE_V"}
 
 
 @dataclass(frozen=True)
@@ -35,6 +36,12 @@ class LlamaBuild:
     environment: dict[str, str] = field(default_factory=dict)
     # Why it is slow on a CPU, as a sentence for the operator.
     fallback: str = ""
+
+    def cpu_arguments(self, given: list[str]) -> list[str]:
+        """Flash attention's loops are inlined, so the kernels cannot replace them, and it slows a long reply down
+        several times. It is left on if the operator's arguments choose it, or a type of cache that needs it."""
+        is_chosen = not _ABOUT_ATTENTION.isdisjoint([*(word.replace("_", "-") for word in given), *os.environ])
+        return ["--flash-attn", "off"] if self.environment and not is_chosen else []
 
 
 def find_build(report: Report) -> LlamaBuild:

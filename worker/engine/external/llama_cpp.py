@@ -28,6 +28,10 @@ _FILE_TYPES |= {12: "Q3_K_M", 13: "Q3_K_L", 14: "Q4_K_S", 15: "Q4_K_M", 16: "Q5_
 _FILE_TYPES |= {32: "BF16", 38: "MXFP4"}
 
 
+class ProjectorError(FatalError):
+    """The model may still load without its projector."""
+
+
 class Pieces:
     """llama-server sends no id for a token that ends inside a character. This recovers such ids from the text."""
 
@@ -83,12 +87,13 @@ class LlamaCpp(Server):
         arguments += ["--device", ",".join(names) or "none", "--threads", str(options.threads or -1)]
         if projector:
             arguments += ["--mmproj", str(projector), *([] if gpus else ["--no-mmproj-offload"])]
+        given = shlex.split(options.llama_arguments or "")
+        if not gpus:
+            arguments += build.cpu_arguments(given)
         report("starting llama-server")
         if build.fallback:
             logger.warning("%s", build.fallback)
-        self._process = LlamaProcess(
-            build, [*arguments, "--no-webui", "--cache-ram", "0", *shlex.split(options.llama_arguments or "")]
-        )
+        self._process = LlamaProcess(build, [*arguments, "--no-webui", "--cache-ram", "0", *given])
         self.address = {"base_url": "http://llama-server"}
         self._http = httpx.Client(**self.address, transport=httpx.HTTPTransport(uds=self._process.socket), timeout=60)
         try:
@@ -96,7 +101,7 @@ class LlamaCpp(Server):
         except FatalError:
             self.close()
             if projector and (problem := self._problem_with_projector(shards[0])):
-                raise FatalError(f"{projector} {problem}; replace it, or serve only text with --no-vision.") from None
+                raise ProjectorError(f"{projector} {problem}.") from None
             raise
         properties = self._http.get("/props").json()
         self._slot_size = granted = properties["default_generation_settings"]["n_ctx"]

@@ -4,7 +4,7 @@ import os
 import shutil
 import socket
 import subprocess
-from contextlib import closing
+from contextlib import closing, contextmanager
 from pathlib import Path
 
 import psutil
@@ -28,16 +28,28 @@ def fetched(monkeypatch):
     return find_build(print)
 
 
-def count(file, caplog):
-    """The reply, the seconds of processor time that it took the server, and what `baton status` would say."""
+@pytest.fixture(scope="module")
+def file(smol, tmp_path_factory):
+    finish(language_model(path := tmp_path_factory.mktemp("gguf") / "smol.gguf", smol, "Q5_0"))
+    return path
+
+
+@contextmanager
+def serving(file, **settings):
+    """The model, and its server's process."""
     others = set(psutil.Process().children())
-    model = load(file, engine="llama.cpp", max_model_len=248, kv_cache_tokens=256)
-    with closing(model.engine) as engine:
+    model = load(file, engine="llama.cpp", max_model_len=248, kv_cache_tokens=256, **settings)
+    with closing(model.engine):
         [server] = set(psutil.Process().children()) - others
+        yield model, server
+
+
+def count(file):
+    """The reply, the seconds of processor time that it took the server, and what `baton status` would say."""
+    with serving(file) as (model, server):
         before = sum(server.cpu_times()[:2])
         [reply] = run_jobs(model, job_of(prompts=["1, 2, 3, 4, 5, 6,"], max_tokens=30))
-        assert engine.info.fallback in caplog.text
-        return reply.text, sum(server.cpu_times()[:2]) - before, engine.info.fallback
+        return reply.text, sum(server.cpu_times()[:2]) - before, model.engine.info.fallback
 
 
 def assert_plain(build, cause):
@@ -46,19 +58,23 @@ def assert_plain(build, cause):
     assert cause in build.fallback
 
 
-def test_the_fetched_build_gives_the_plain_ones_reply_in_under_half_its_time(
-    fetched, smol, tmp_path, monkeypatch, caplog
-):
-    finish(language_model(file := tmp_path / "smol.gguf", smol, "Q5_0"))
-    text, seconds, fallback = count(file, caplog)
+def test_the_fetched_build_gives_the_plain_ones_reply_in_under_half_its_time(fetched, file, monkeypatch, caplog):
+    text, seconds, fallback = count(file)
     monkeypatch.setenv("PATH", str(fetched.program.parent), prepend=":")  # One on PATH is run as it is.
-    plain_text, plain_seconds, plain_fallback = count(file, caplog)
+    plain_text, plain_seconds, plain_fallback = count(file)
     assert text == plain_text
     assert text.startswith(" 7, 8, 9, 10,")
     assert seconds < plain_seconds / 2
     assert fallback == ""
     assert "does not use the processor's AVX2" in plain_fallback
     assert "take it off PATH" in plain_fallback
+    assert caplog.text.count(plain_fallback) == 1
+
+
+@pytest.mark.parametrize(("arguments", "is_off"), [("", True), ("--cache-type-v q8_0", False)])
+def test_flash_attention_is_off_unless_the_cache_needs_it(file, arguments, is_off):
+    with serving(file, llama_arguments=arguments) as (_, server):
+        assert ("--flash-attn off" in " ".join(server.cmdline())) == is_off
 
 
 def test_kernels_whose_sums_differ_from_the_servers_are_not_used(fetched, tmp_path, monkeypatch):
