@@ -54,6 +54,8 @@ def needs_llama_cpp(file: Path) -> bool:
 
 def _load_ours(source: Source) -> tuple[Engine, TextProfile]:
     with source.importing():
+        from transformers import TokenizersBackend
+
         from worker.engine.build import load_engine
         from worker.gguf.checkpoint import GgufModel, generates
         from worker.gguf.header import read_header
@@ -66,7 +68,8 @@ def _load_ours(source: Source) -> tuple[Engine, TextProfile]:
         if generates(header):
             _check_suits_us(source, model.format)
         checkpoint = model.checkpoint(options.cache_dir, Path(scratch))
-        text = load_profile(checkpoint.folder, settings, source.chat_template)
+        # AutoTokenizer would put the usual tokeniser of some architectures in place of the file's.
+        text = load_profile(checkpoint.folder, settings, source.chat_template, TokenizersBackend)
         # Converters take BOS out of some templates, since llama.cpp adds it.
         text = replace(text, vocabulary=model.vocabulary(text.vocabulary), frames_chat=True)
         sample = text.vocabulary.encode(_SAMPLE, add_special_tokens=True)
@@ -107,8 +110,9 @@ def _check_suits_us(source: Source, saved_format: str) -> None:
         raise UnsupportedError("it is to be split among several devices")
     if _flag_for_ours(source):
         return
+    source.report("preparing kernels")
     try:
-        placement = place(None, options, Fallbacks("auto"), wants_kernels=False, saved_format=saved_format)
+        placement = place(None, options, Fallbacks("auto"), wants_kernels=True, saved_format=saved_format)
     except FatalError as error:  # Such as a GPU that this build of torch cannot use.
         raise UnsupportedError(_as_clause(error)) from None
     if isinstance(placement.products, TorchProducts):

@@ -22,11 +22,13 @@ from worker.text.vocabulary import Vocabulary
 _DEFAULTS = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
 
 
-def load_profile(folder: Path, settings: WorkerSettings, chat_template: str | None = None) -> TextProfile:
+def load_profile(
+    folder: Path, settings: WorkerSettings, chat_template: str | None = None, tokenizer_class: Any = AutoTokenizer
+) -> TextProfile:
     """`chat_template` is used in place of the model's own."""
     config = read_config(Checkpoint(folder, []), trust_remote_code=settings.trust_remote_code)
     processor = load_processor(folder, config, **_corrections(config)) if is_multimodal(config) else None
-    tokenizer = processor.tokenizer if processor else _load_tokenizer(folder, config, settings)
+    tokenizer = processor.tokenizer if processor else _load_tokenizer(tokenizer_class, folder, config, settings)
     vocabulary = Vocabulary(tokenizer.backend_tokenizer)
     # Given no files, transformers builds a tokeniser that has only its special tokens.
     if len(tokenizer) <= len(vocabulary.special_ids):
@@ -59,9 +61,9 @@ def load_profile(folder: Path, settings: WorkerSettings, chat_template: str | No
     )
 
 
-def _load_tokenizer(folder: Path, config: Any, settings: WorkerSettings) -> Any:
+def _load_tokenizer(tokenizer_class: Any, folder: Path, config: Any, settings: WorkerSettings) -> Any:
     options = _corrections(config) | {"trust_remote_code": settings.trust_remote_code}
-    tokenizer: Any = AutoTokenizer.from_pretrained(folder, config=config, **options)
+    tokenizer: Any = tokenizer_class.from_pretrained(folder, config=config, **options)
     if not hasattr(tokenizer, "backend_tokenizer"):
         raise FatalError("The model's tokeniser cannot be run by the tokenizers library; it needs a tokenizer.json.")
     if read_json(folder / "sentence_bert_config.json").get("do_lower_case"):
