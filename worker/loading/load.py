@@ -11,6 +11,7 @@ from shared.errors import FatalError
 from shared.models.spec import ModelSpec, SamplingDefaults
 from shared.settings import PullSettings, WorkerSettings
 from worker.backends import BACKENDS
+from worker.backends.gguf import needs_llama_cpp
 from worker.backends.llama_cpp import find_llama_server
 from worker.backends.source import Source
 from worker.compat.fastchat import card_fields
@@ -18,6 +19,7 @@ from worker.compat.localai import with_localai
 from worker.engine.protocol import Report
 from worker.loading.checkpoint import fingerprint, gguf_shards, locate, locate_adapter
 from worker.loading.imports import importing_transformers
+from worker.loading.projector import projector_for
 from worker.model import Model
 from worker.tasks import tasks_for
 from worker.text.grammar import Grammars
@@ -46,7 +48,8 @@ def pull(given: str, settings: PullSettings, report: Report) -> Path:
     """Fetch all that a worker would."""
     path = locate(given, report, settings)
     if path.is_file():
-        find_llama_server()
+        if needs_llama_cpp(path):
+            find_llama_server()
         return path
     with importing_transformers():
         from worker.layouts import as_native
@@ -82,6 +85,8 @@ def _with_spec(text: TextProfile, spec: ModelSpec) -> TextProfile:
 def _start_fingerprint(source: Source, spec: ModelSpec | None) -> Future[str]:
     settings, path = source.settings, source.path
     files = [*(gguf_shards(path) if path.is_file() else [path]), *source.adapters.values()]
+    if path.is_file() and (projector := projector_for(path, settings)):
+        files.append(projector)
     shaping = settings.model_dump(include=_SHAPING)
     variant = (shaping, source.chat_template, list(source.adapters), spec and spec.behaviour)
     background = ThreadPoolExecutor(1)
