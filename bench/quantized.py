@@ -2,12 +2,14 @@
 
 import argparse
 import math
+import os
 import pydoc_data.topics
 import re
 import subprocess
 import tempfile
 import time
 from pathlib import Path
+from typing import Any
 
 import httpx
 import psutil
@@ -46,7 +48,9 @@ def llama_perplexity(program: Path, gguf: Path, chunks: int, scratch: Path) -> s
 
 def measure(stack: Stack, model: Path, chunks: int, quantize: str | None) -> list[str]:
     """Starts with an empty cache folder and a full one; memory before any prompt fills the KV cache; perplexity."""
-    settings, starts = {"cache_dir": stack.folder / "cache"} | ({"quantize": quantize} if quantize else {}), []
+    os.environ["XDG_CACHE_HOME"] = str(stack.folder / "cache")
+    settings: dict[str, Any] = {"quantize": quantize} if quantize else {}
+    starts = []
     for _ in range(2):
         started, server = time.perf_counter(), contenders.baton(stack, model, **settings)
         wait_until(server.answers, timeout=1800)
