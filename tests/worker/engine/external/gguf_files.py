@@ -33,15 +33,15 @@ def language_model(path, folder, kind):
 
 
 def projector(path, folder):
-    """A writer that holds SmolVLM's vision model. It takes an image as one tile, where the publisher's takes 16."""
+    """A writer that holds SmolVLM's vision model. To be quick, it cuts an image into one tile, at half the size."""
     config, writer = json.loads((folder / "config.json").read_text()), gguf.GGUFWriter(path, "clip")
     vision = config["vision_config"]
     writer.add_clip_has_vision_encoder(True)
     writer.add_clip_projector_type(gguf.VisionProjectorType.IDEFICS3)
     writer.add_vision_projection_dim(config["text_config"]["hidden_size"])
     writer.add_vision_projector_scale_factor(config["scale_factor"])
-    writer.add_vision_image_size(vision["image_size"])
-    writer.add_vision_preproc_image_size(vision["image_size"])
+    writer.add_vision_image_size(vision["image_size"] // 2)
+    writer.add_vision_preproc_image_size(vision["image_size"] // 2)
     writer.add_vision_patch_size(vision["patch_size"])
     writer.add_vision_embedding_length(vision["hidden_size"])
     writer.add_vision_feed_forward_length(vision["intermediate_size"])
@@ -53,6 +53,8 @@ def projector(path, folder):
     writer.add_vision_image_std([0.5] * 3)
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.MMPROJ, vision["num_hidden_layers"])
     for name, tensor in load_file(folder / "model.safetensors").items():
+        if "position_embedding" in name:
+            tensor = tensor.float().view(16, 2, 16, 2, -1).mean((1, 3)).flatten(0, 1)
         if _is_for_images(name):
             values = tensor.half() if tensor.ndim == 2 and "embeddings" not in name else tensor.float()
             writer.add_tensor(names.get_name(name, try_suffixes=[".weight", ".bias"]), values.numpy())
