@@ -135,8 +135,7 @@ class WorkerSettings(RedisSettings, ModelsSettings, PullSettings):
     lora: Words = Field([], description="A LoRA adapter to serve beside the model, as NAME=PATH. It may be repeated.")
     engine: str = Field(
         "auto",
-        description="batching or stock, for a transformers checkpoint; llama.cpp, for a GGUF file. "
-        "auto takes batching where it can.",
+        description="batching, stock, or for a GGUF file llama.cpp. auto takes batching where it can.",
     )
     path: Literal["auto", "fused", "packed", "triton", "triton-attention", "eager"] = Field(
         "auto",

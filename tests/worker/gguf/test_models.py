@@ -171,6 +171,17 @@ def test_speculation_saves_steps_and_changes_nothing(mixed):
     assert len(speculative) < 0.9 * len(plain)
 
 
+def test_an_adapter_of_the_original_checkpoint_fits_the_file(tmp_path):
+    from peft import LoraConfig, get_peft_model  # Its import takes seconds.
+
+    path, twin = write_model(tmp_path / "m.gguf")
+    adapted = get_peft_model(twin, LoraConfig(target_modules=["q_proj", "down_proj"], init_lora_weights=False))
+    adapted.requires_grad_(False).save_pretrained(tmp_path / "adapter")
+    model = load(path, lora=[f"own={tmp_path / 'adapter'}"])
+    job = job_of(prompts=CORPUS[:1], logprobs=0, adapter="own")
+    assert_same_reply(run_jobs(model, job)[0], adapted, {"input_ids": torch.tensor([prompt_of(model, job)])})
+
+
 def test_a_second_start_builds_and_packs_nothing(mixed, monkeypatch):
     job = job_of(prompts=CORPUS[:1], logprobs=0)
     [first] = run_jobs(load(mixed.path), job)

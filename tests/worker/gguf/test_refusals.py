@@ -122,6 +122,7 @@ def test_pull_fetches_llama_cpp_only_for_a_file_that_needs_it(file, tmp_path, mo
         ({"settings": {"context_length": None}}, "it lacks llama.context_length"),
         ({"metadata": {"tokenizer.ggml.tokens": ["a", "b"]}}, "it has 2 tokens, and embeddings for 320"),
         ({"metadata": {"tokenizer.ggml.token_type": [1]}}, "320 tokens, but 1 entries"),
+        ({"tensors": {"output_norm.weight": (ONES[0] * np.nan, "F32")}}, "output_norm.weight is not finite"),
         ({"metadata": {"general.type": "adapter"}}, "is an adapter"),
         ({"settings": {"pooling_type": 9}}, "cannot embed or rerank.*unknown type"),
     ],
