@@ -1,6 +1,7 @@
 """Every way of running a model gives what transformers' own `generate` gives."""
 
 from functools import cache
+from itertools import pairwise
 
 import pytest
 import torch
@@ -20,6 +21,7 @@ from tests.worker.engine.support import (
 )
 from worker.engine.batching.scheduler import Scheduler
 from worker.engine.protocol import Request, Sampling
+from worker.engine.quantized.rounding import format_for, rounded
 
 LENGTH = 24
 MIXED = random_prompts(70, 1, 17, 32, 5)
@@ -122,22 +124,34 @@ def test_repetition_penalty_equals_transformers(tiny):
     assert generate(engine, [prompt], LENGTH, sampling=sampling) == [expected] != generate(engine, [prompt], LENGTH)
 
 
+@torch.no_grad()
+def scores_of(model, prompts):
+    ids = torch.tensor(prompts)
+    return model(ids).logits[:, :-1].log_softmax(-1).gather(2, ids[:, 1:, None])[..., 0]
+
+
 @pytest.mark.parametrize("simd", ["auto", "avx2"])
 @pytest.mark.parametrize(
     "numerics", [{"dtype": "bfloat16"}, {"dtype": "bfloat16", "quantize": "int8"}, {"quantize": "int8"}]
 )
 def test_narrow_types_stay_close_to_float32(family, simd, numerics):
+    """int8 rounds twice, the weights and then the activations, and each rounding is judged alone."""
     folder, model = family
-    engine, [prompt] = engine_for(folder, simd=simd, **numerics), random_prompts(75)
+    engine, prompts = engine_for(folder, simd=simd, **numerics), random_prompts(*[75] * 6)
     assert engine.info.name == "fused"
-    [[output]] = run(engine, [Request(0, prompt, logprobs=0, score_prompt=True)], 1)
-    logprobs = model(torch.tensor([prompt])).logits[0, :-1].log_softmax(-1).detach()
-    expected = logprobs.gather(1, torch.tensor(prompt[1:])[:, None]).flatten()
-    error = torch.tensor([score.logprob for score in output.prompt_scores]) - expected
-    assert error.abs().mean() < 0.06 * expected.std()
+    stages = [scores_of(model, prompts)]
+    if quantize := numerics.get("quantize"):
+        twin = reference_model(folder)
+        for weight in (weight for weight in twin.parameters() if weight.ndim == 2):
+            weight.data = rounded(weight.data, format_for(quantize, weight.shape[1])).floats()
+        stages.append(scores_of(twin, prompts))
+    outputs = run(engine, [Request(*one, logprobs=0, score_prompt=True) for one in enumerate(prompts)], 1)
+    stages.append(torch.tensor([[score.logprob for score in output.prompt_scores] for [output] in outputs]))
+    for expected, found in pairwise(stages):
+        assert (found - expected).abs().mean() < 0.06 * expected.std()
 
 
-@pytest.mark.parametrize("settings", [{}, {"simd": "avx2"}, {"quantize": "int8"}])
+@pytest.mark.parametrize("settings", [{}, {"simd": "avx2"}, {"quantize": "int8"}, {"quantize": "int4"}])
 def test_in_bfloat16_scores_are_the_same_to_the_bit_however_tokens_are_batched_and_threads_share_them(family, settings):
     prompts = random_prompts(70, 1, 17, 32, 5)
 

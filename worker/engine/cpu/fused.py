@@ -90,7 +90,8 @@ class FusedModel(PagedModel):
             if (found := tuple(source[name].shape)) != (size, depth):
                 raise ValueError(f"the CPU kernels need {name} as {(size, depth)}, not {found}")
         weights = [source[name] for name in linear.weights]
-        biases = [source[name] for name in linear.biases] or [None] * len(weights)
+        biases: list[torch.Tensor | None] = [source[name] for name in linear.biases]
+        biases = biases or [None] * len(weights)
         if len(weights) == len(outputs):
             matrices = [self._packer.pack(weight, bias) for weight, bias in zip(weights, biases, strict=True)]
         else:

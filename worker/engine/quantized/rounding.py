@@ -1,18 +1,24 @@
 """Rounds floating-point weights to the formats of --quantize."""
 
+from functools import reduce
+
 import torch
+from torch.linalg import vecdot
 from torch.nn.functional import pad
 
 from worker.engine.quantized.blocks import SLICE, Blocks, Format, LazyMatrix
 
 _TINY = 1e-30
+# How much wider than the codes' range a block's may be.
+_SPARE_STEPS = (-0.6, 0, 0.6)
 
 
 def format_for(quantize: str, depth: int, *, is_vocabulary: bool = False) -> Format:
     """An error in the embeddings or the output layer goes straight to the logits, so int4 gives those 6 bits."""
     if quantize == "int8":
-        return Format(8, _group(depth, (128, 64, 32)), zero=128)
-    group = _group(depth, (256, 192, 128, 64))
+        # Activations share their scales by the same groups, and larger ones cost over 1% in perplexity.
+        return Format(8, zero=128)
+    group = next((size for size in (256, 192, 128) if depth % size == 0), 64)
     return Format(6, group, SLICE, zero=32) if is_vocabulary else Format(4, group, SLICE, has_offsets=True)
 
 
@@ -28,10 +34,6 @@ def rounded(weight: torch.Tensor, form: Format) -> LazyMatrix:
     return LazyMatrix(form, (rows, depth), read)
 
 
-def _group(depth: int, sizes: tuple[int, ...]) -> int:
-    return next((size for size in sizes if depth % size == 0), sizes[-1])
-
-
 def _around_zero(weights: torch.Tensor, form: Format) -> Blocks:
     """There is one more code below zero than above it, so a scale's sign gives that side to the largest weight."""
     low, high = weights.amin(dim=-1), weights.amax(dim=-1)
@@ -42,15 +44,25 @@ def _around_zero(weights: torch.Tensor, form: Format) -> Blocks:
 
 
 def _with_offsets(weights: torch.Tensor, form: Format) -> Blocks:
-    """Spans a little less than each block's range, then fits the line through its codes by least squares."""
+    """Tries a few spans for each block, fits a line through each one's codes by least squares, and keeps the best.
+    Large weights count for more in the fit, since a model misses them most."""
     low, high = weights.amin(dim=-1), weights.amax(dim=-1)
-    steps = (high - low) / (2**form.bits - 0.6)
-    codes = _codes(weights, steps, low + 0.2 * steps, form)
-    mean_code = codes.mean(dim=-1)
-    codes -= mean_code[..., None]
-    steps = torch.linalg.vecdot(codes, weights) / torch.linalg.vecdot(codes, codes).clamp(min=_TINY)
-    scales, multipliers, steps = _stored(steps, form)
-    offsets, offset_multipliers, starts = _stored(weights.mean(dim=-1) - steps * mean_code, form)
+    shares = weights.square()
+    shares += shares.mean(dim=-1, keepdim=True) + _TINY
+    shares /= shares.sum(dim=-1, keepdim=True)
+    mean = vecdot(shares, weights)
+    deviations = weights - mean[..., None]
+    fits = []
+    for spare in _SPARE_STEPS:
+        steps = (high - low) / (2**form.bits - 1 + spare)
+        codes = _codes(weights, steps, low + spare / 2 * steps, form)
+        weighted = shares * codes
+        mean_code, covariance = weighted.sum(dim=-1), vecdot(weighted, deviations)
+        slope = covariance / (vecdot(weighted, codes) - mean_code.square()).clamp(min=_TINY)
+        fits.append(torch.stack([slope * covariance, slope, mean_code]))
+    best = reduce(lambda one, other: torch.where(other[0] > one[0], other, one), fits)
+    scales, multipliers, steps = _stored(best[1], form)
+    offsets, offset_multipliers, starts = _stored(mean - steps * best[2], form)
     codes = _codes(weights, steps, starts, form)
     return Blocks(codes.to(torch.uint8).flatten(1), scales, offsets, multipliers, offset_multipliers)
 

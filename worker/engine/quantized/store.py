@@ -90,7 +90,7 @@ class Store:
             with partial.open("wb") as out:
                 for matrix, start in zip(self._following(matrices), starts, strict=True):
                     out.seek(start)
-                    out.writelines(panels.numpy() for panels in pack_in_pieces(matrix, self._panel))
+                    out.writelines(panels.numpy().data for panels in pack_in_pieces(matrix, self._panel))
                 out.truncate(size)
                 os.fsync(out.fileno())
                 with suppress(AttributeError):  # Writing leaves small pages in the cache. Read again, they can be huge.

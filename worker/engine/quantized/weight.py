@@ -64,7 +64,7 @@ class PackedWeight(torch.Tensor):
     def __deepcopy__(self, memo: Any) -> "PackedWeight":
         return self  # Nothing writes to it.
 
-    def __repr__(self, **_: Any) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:
         return f"PackedWeight({self.packed.format}, {self.packed.shape})"
 
     @classmethod

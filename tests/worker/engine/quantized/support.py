@@ -19,7 +19,7 @@ FORMATS = {
     "gptq": Format(4, 128, has_offsets=True, scale_type=torch.float32),
     "int4": Format(4, 192, 32, has_offsets=True),
     "int4's vocabulary": Format(6, 64, 32, zero=32),
-    "int8": Format(8, 128, zero=128),
+    "8-bit gptq": Format(8, 128, has_offsets=True, scale_type=torch.float32),
     "F16": torch.float16,
     "BF16": torch.bfloat16,
     "F32": torch.float32,

@@ -36,6 +36,10 @@ class BlockFormat {
     int64_t offsets, multipliers, offset_multipliers, codes, size, groups, summary_bytes;
   };
 
+  // Then a slice is a whole group, so its products need not wait in memory, and the zero comes off them as an integer.
+  // That integer takes the place of the row's sum.
+  static INLINE bool is_simple(const Matrix& matrix) { return !BLOCK && matrix.group == SLICE && !matrix.has_offsets; }
+
   static void convert(const Matrix& matrix, const Operand* x, char* tile, int64_t row, int64_t rows) {
     const Layout layout(matrix);
     const int64_t group = matrix.group;
@@ -59,7 +63,8 @@ class BlockFormat {
         if (BLOCK && (i + LANES) % RUN == 0) store(summary + 4 + i / RUN * 2, int16_t(sum_of(sums))), sums = Floats{};
       }
       store(summary, scale);
-      if (!BLOCK) store(summary + 4, sum_of(sums));
+      if (is_simple(matrix)) store(summary + 4, int32_t(-matrix.zero * sum_of(sums)));
+      else if (!BLOCK) store(summary + 4, sum_of(sums));
     }
   }
 
@@ -171,10 +176,11 @@ class BlockFormat {
     for (int64_t left = layout.groups; left > 0; left--) {
       for (int64_t at = 0; at < layout.codes; at += 64) __builtin_prefetch(group + PREFETCH_BYTES + at, 0, 2);
       const char *codes = group + layout.codes, *summaries = x + rows * matrix.group;
-      if (!BLOCK && slices == 1) {  // The products need not wait in memory for the rest of their group.
+      if (is_simple(matrix)) {
         const Scales scales(matrix, layout, group);
         multiply_slice(codes, nullptr, 0, x, rows, [&](int row, int half, Ints own) {
-          scales.add_to(result[row][half], half, own, splat(load<float>(summaries + row * 8 + 4)), summaries + row * 8);
+          const Floats products = __builtin_convertvector(own + broadcast(summaries + row * 8 + 4), Floats);
+          result[row][half] += products * (scales.scale[half] * load<float>(summaries + row * 8));
         });
       } else {
         for (int slice = 0; slice < slices; slice++)
