@@ -86,6 +86,8 @@ class Chunk(msgspec.Struct, omit_defaults=True):
     choices: list[Delta] = []
     error: Failure | None = None
     done: bool = False
+    # Of the model that made `choices`. The checksum leaves out `accepted`, so a reader may hold one that Redis lost.
+    fingerprint: str | None = None
 
     @property
     def head(self) -> Head:

@@ -218,7 +218,9 @@ class EventStream:
         """The reply is rendered from its start, and the events that the client already has are left out."""
         events, seen = [], self._resume_after
         for chunk in chunks:
-            if seen and chunk.seq == seen.head.seq and chunk.head != seen.head:
+            # Redis may lose the log after it has confirmed the event. Made again, the reply may differ, or be shorter.
+            ends_short = seen and chunk.done and not chunk.error and chunk.seq < seen.head.seq
+            if ends_short or (seen and chunk.seq == seen.head.seq and chunk.head != seen.head):
                 raise cannot_resume()
             if chunk.accepted and self._marks_workers and (seen is None or chunk.seq > seen.head.seq):
                 events.append(f": worker {chunk.accepted.worker}\n".encode())

@@ -73,7 +73,8 @@ class Transcript:
         if chunk.seq != self.head.seq + 1 or self.outcome:
             return chunk.seq <= self.head.seq
         head = self.head.after(chunk.choices)
-        if head.checksum != chunk.checksum:
+        is_by_another_model = chunk.fingerprint and self.fingerprint not in (None, chunk.fingerprint)
+        if head.checksum != chunk.checksum or is_by_another_model:
             raise ForkError
         self.head, self.outcome = head, chunk.outcome
         self.tally.count(chunk)
@@ -83,7 +84,7 @@ class Transcript:
         if chunk.accepted:
             self._last_fingerprint = chunk.accepted.fingerprint
         for delta in chunk.choices:
-            self.fingerprint = self._last_fingerprint
+            self.fingerprint = chunk.fingerprint or self._last_fingerprint  # Older workers send only the second.
             for blob in delta.blobs:
                 self.blobs.append(blob)
                 self._unread_bytes += blob.size

@@ -29,6 +29,7 @@ class Claim:
     unconfirmed: Chunk | None = None
     # Set once a token of it has been committed, or it is no longer ours.
     settled: asyncio.Event = field(default_factory=asyncio.Event)
+    _fingerprint: str | None = field(default=None, init=False)
 
     @property
     def num_slots(self) -> int:
@@ -50,7 +51,9 @@ class Claim:
         if self.unconfirmed is None:
             choices = merge(self.deltas)
             self.head = self.head.after(choices)
-            self.unconfirmed = Chunk(*self.head, self.accepted, choices, self.error, self.is_done)
+            self._fingerprint = self.accepted.fingerprint if self.accepted else self._fingerprint
+            made_by = self._fingerprint if choices else None
+            self.unconfirmed = Chunk(*self.head, self.accepted, choices, self.error, self.is_done, made_by)
             self.accepted, self.deltas = None, []
         return self.unconfirmed
 
