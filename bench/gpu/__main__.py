@@ -16,7 +16,7 @@ import torch
 
 from bench.gpu import measure
 from bench.gpu.measure import GREEDY, Sizes
-from bench.gpu.shapes import config_of, engine_on, random_model
+from bench.gpu.shapes import config_of, engine_on, quantized, random_model
 from bench.report import summary, table
 from worker.engine.options import EngineOptions
 from worker.engine.protocol import Sampling
@@ -54,17 +54,50 @@ def milliseconds(values: list[float]) -> str:
     return summary([1000 * value for value in values])
 
 
+def options_for(sequences: int, sizes: Sizes, quantize: str | None = None) -> EngineOptions:
+    return EngineOptions(
+        path="triton",
+        device=sizes.device,
+        dtype="bfloat16",
+        quantize=quantize,
+        speculate=False,  # Random weights repeat themselves, so speculation would flatter us.
+        max_batch=sequences,
+        kv_cache_tokens=max(sequences * (sizes.context + sizes.steps + 32), 2 * sizes.prefill),
+    )
+
+
+def decode_row(name: str, sequences: int, times: list[float], floor: float) -> list[str]:
+    ours = statistics.median(times)
+    return [
+        name,
+        str(sequences),
+        milliseconds(times),
+        f"{sequences / ours:,.0f}",
+        f"{1000 * floor:.2f}",
+        f"{floor / ours:.0%}",
+    ]
+
+
+@torch.inference_mode()
+def measure_int4(name: str, batches: list[int], sizes: Sizes, bandwidth: float) -> list[list[str]]:
+    """Its rows for decoding with --quantize int4."""
+    model = quantized(random_model(config_of(name), sizes.device, torch.bfloat16), "int4")
+    engine, rows = engine_on(model, options_for(max(batches), sizes, "int4")), []
+    for count in batches:
+        times = [measure.decode_step(engine, count, sizes) for _ in range(sizes.rounds)]
+        floor = measure.bytes_read(model, count, sizes.context) / bandwidth
+        rows.append(decode_row(f"{name}, int4", count, times, floor))
+    return rows
+
+
 @torch.inference_mode()
 def measure_shape(
     name: str, batches: list[int], sizes: Sizes, bandwidth: float
 ) -> tuple[list[list[str]], list[str], str]:
     """Its rows for decoding, its row for prefill, and a line about its start."""
     model, most = random_model(config_of(name), sizes.device, torch.bfloat16), max(batches)
-    # Random weights repeat themselves, so speculation would flatter us.
-    settings = {"path": "triton", "device": sizes.device, "dtype": "bfloat16", "speculate": False, "max_batch": most}
-    tokens = max(most * (sizes.context + sizes.steps + 32), 2 * sizes.prefill)
     started = time.perf_counter()
-    engine = engine_on(model, EngineOptions(**settings, kv_cache_tokens=tokens))  # type: ignore[arg-type]
+    engine = engine_on(model, options_for(most, sizes))
     start = (
         f"{name} took {time.perf_counter() - started:.1f} s to compile its kernels, record its graphs and be checked."
     )
@@ -80,10 +113,10 @@ def measure_shape(
     rows = []
     for (count, how), times in zip(loads, steps, strict=True):
         ours, floor = statistics.median(times), measure.bytes_read(model, count, sizes.context) / bandwidth
-        row = [name if how is GREEDY else f"{name}, sampled", str(count), milliseconds(times), f"{count / ours:,.0f}"]
+        row = decode_row(name if how is GREEDY else f"{name}, sampled", count, times, floor)
         theirs = measure.generate_step(model, count, sizes) if how is GREEDY and count in batches[:2] else None
         peer = [f"{1000 * theirs:.1f}", f"{theirs / ours:.1f}x"] if theirs else ["", ""]
-        rows.append([*row, f"{1000 * floor:.2f}", f"{floor / ours:.0%}", *peer])
+        rows.append([*row, *peer])
     prefills, alone = (list(values) for values in zip(*pairs, strict=True))
     ours, theirs = statistics.median(prefills), measure.generate_prefill(model, sizes)
     shares = [f"{statistics.median(alone) / ours:.0%}", f"{1000 * theirs:.1f}", f"{theirs / ours:.2f}x"]
@@ -123,6 +156,7 @@ def main() -> None:
             decoding, prefill, start = measure_shape(name, batches, sizes, bandwidth)
             add(f"{table(DECODE, decoding)}\n\n{table(PREFILL, [prefill])}\n\n{start}")
             release_memory()
+        add(table(DECODE[:-2], measure_int4(names[0], batches[:2], sizes, bandwidth)))
     add(f"All this took {time.perf_counter() - started:.0f} s.")
     sys.exit(0 if has_passed else "Some tests failed.")
 

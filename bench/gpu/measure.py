@@ -11,6 +11,7 @@ import torch
 from torch.nn.functional import linear
 
 from worker.engine.protocol import Engine, Request, Sampling
+from worker.engine.quantized.weight import PackedWeight
 
 GREEDY = Sampling(temperature=0)
 _RANDOM = random.Random(0)
@@ -48,9 +49,11 @@ def bandwidth(sizes: Sizes) -> float:
 
 def bytes_read(model: Any, sequences: int, context: int) -> int:
     """By one step of decoding: each weight but the embedding table, and each sequence's keys and values."""
-    config, table = model.config, model.get_input_embeddings().weight
-    weights = sum(parameter.nbytes for parameter in model.parameters() if parameter is not table)
-    weights += table.nbytes if table is model.get_output_embeddings().weight else 0
+    config, table = model.config, model.get_input_embeddings()
+    read = [one for module in model.modules() if module is not table for one in module.parameters(recurse=False)]
+    held = [vars(module).get("weight") for module in model.modules() if module is not table]
+    read += [weight.packed.data for weight in held if isinstance(weight, PackedWeight)]
+    weights = sum(tensor.nbytes for tensor in read)
     token = 2 * config.num_hidden_layers * config.num_key_value_heads * config.head_dim * model.dtype.itemsize
     return int(weights + sequences * context * token)
 

@@ -1,5 +1,6 @@
 """The sizes of published models, and engines on random weights of those sizes."""
 
+import copy
 from typing import Any
 
 import torch
@@ -7,8 +8,12 @@ from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedModel
 
 from worker.engine.batching.build import load_batching
 from worker.engine.batching.engine import BatchingEngine
+from worker.engine.cuda.products import TritonProducts
 from worker.engine.fallbacks import Fallbacks
 from worker.engine.options import EngineOptions
+from worker.engine.quantized.layout import pack
+from worker.engine.quantized.modules import slots_to_round
+from worker.engine.quantized.weight import PackedWeight
 from worker.loading.placement import Placement, place
 from worker.loading.weights import Weights
 
@@ -31,6 +36,18 @@ def random_model(config: Any, device: str, dtype: torch.dtype) -> Any:
     torch.manual_seed(0)
     with torch.device(device):
         return AutoModelForCausalLM.from_config(config, dtype=dtype).requires_grad_(False).eval()
+
+
+@torch.inference_mode()
+def quantized(model: Any, quantize: str) -> Any:
+    """A copy with the weights that --quantize gives. They are rounded on the model's own device, which is quicker."""
+    model, products = copy.deepcopy(model, {id(one): one for one in model.parameters()}), TritonProducts()
+    for modules, matrix in slots_to_round(model, model, quantize):
+        weight = PackedWeight(pack(matrix, products.panel, model.device), products, model.dtype)
+        for module in modules:
+            del module.weight
+            module.weight = weight
+    return model
 
 
 class _InMemory(Weights):

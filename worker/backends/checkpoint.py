@@ -15,7 +15,9 @@ def matches(source: Source) -> bool:
 def load(source: Source) -> tuple[Engine, TextProfile]:
     with source.importing():
         from worker.engine.build import load_engine
+        from worker.loading.prequantized import in_our_format
 
     with source.open_checkpoint() as (checkpoint, text):
         sample = text.vocabulary.encode(_SAMPLE, add_special_tokens=True)
-        return load_engine(checkpoint, source.options, sample, source.report), text
+        options = source.options
+        return load_engine(in_our_format(checkpoint, options), options, sample, source.report), text

@@ -1,8 +1,10 @@
 """Where a model's weights go and in what form, and whether they will fit there."""
 
+import copy
 import ctypes
 import gc
 import logging
+import math
 import os
 from contextlib import suppress
 from dataclasses import dataclass
@@ -19,12 +21,16 @@ from worker.engine.cpu.packing import Packer
 from worker.engine.fallbacks import Fallbacks
 from worker.engine.options import EngineOptions
 from worker.engine.protocol import UnsupportedError
+from worker.engine.quantized.layout import packed_shape
+from worker.engine.quantized.modules import slots_to_round
 from worker.engine.quantized.weight import Products, TorchProducts
 
-_BITS = {"int8": 8.125, "int4": 4.625}  # Bits for each weight, scales included.
+_BITSANDBYTES_BITS = {"int8": 8.0, "int4": 4.5}  # For each weight, scales included.
+_NF4_BLOCK = 64
 _CPU = torch.device("cpu")
 _SPLIT_WEIGHTS_SHARE = 0.8
 _CPU_PATHS = ("fused", "packed")
+_TRITON_PATHS = ("triton", "triton-attention")
 _NVIDIA_DRIVER = Path("/dev/nvidiactl")
 
 
@@ -103,9 +109,12 @@ def place(
     saved_as = saved_format or (getattr(config, "quantization_config", None) or {}).get("quant_method")
     if saved_as and options.quantize:
         raise FatalError(f"The checkpoint is already quantised, by {saved_as}; leave --quantize out.")
+    if saved_format and len(devices) > 1:
+        raise FatalError(f"{saved_format} weights run on one device here; leave out --num-gpus and --cpu-offloading.")
     products = None
     if saved_format or options.quantize:
-        products = _choose_products(options, devices, dtype, kernels) or (TorchProducts() if saved_format else None)
+        products = _choose_products(options, devices, dtype, kernels, fallbacks)
+        products = products or (TorchProducts() if saved_format else None)
     return Placement(devices, dtype, kernels, saved_as or options.quantize, bool(saved_as), products)
 
 
@@ -117,8 +126,22 @@ def why_no_kernels(placement: Placement, options: EngineOptions) -> str | None:
     return f"{reason}, which --no-compile turns off" if placement.device == _CPU and not options.compile else reason
 
 
+def check_triton(device: torch.device) -> None:
+    """Raise UnsupportedError if Triton's kernels cannot run on it."""
+    if not find_spec("triton"):
+        raise UnsupportedError(f"Triton is not installed (install it with: {install_line('triton')})")
+    try:
+        from worker.engine.cuda.kernels.launch import IS_INTERPRETED
+    except Exception as error:  # A release that is too old may lack any of the names that we use.
+        raise UnsupportedError(f"Triton cannot be imported ({brief(error)})") from error
+    if device.type == "cpu" and not IS_INTERPRETED:
+        raise UnsupportedError("on a CPU it runs only in Triton's interpreter, which TRITON_INTERPRET=1 turns on")
+
+
 def check_fit(meta_model: PreTrainedModel, file_bytes: int, placement: Placement, options: EngineOptions) -> None:
     """Raise NoRoomError if the weights will not fit on their devices."""
+    if placement.library_quantizes and placement.quantization == "int4":
+        _check_nf4_widths(meta_model if placement.device == _CPU else meta_model.get_decoder())
     is_as_saved = placement.is_prequantized and not _is_widened(placement)
     needed = file_bytes if is_as_saved else _weight_bytes(meta_model, placement)
     room = sum(_room(device, options, is_split=placement.is_split) for device in placement.devices)
@@ -205,14 +228,46 @@ def _choose_numerics(
 
 
 def _choose_products(
-    options: EngineOptions, devices: list[torch.device], dtype: torch.dtype, kernels: Kernels | None
+    options: EngineOptions,
+    devices: list[torch.device],
+    dtype: torch.dtype,
+    kernels: Kernels | None,
+    fallbacks: Fallbacks,
 ) -> Products | None:
     """The fast kernels for our format on these devices, if there are any."""
-    if devices != [_CPU] or not options.compile:
+    if len(devices) > 1:
+        return None
+    if devices != [_CPU] or options.path in _TRITON_PATHS:
+        return _triton_products(options, devices[0], dtype, fallbacks)
+    if not options.compile:
         return None
     with suppress(UnsupportedError):  # The stock engine and the eager path use the CPU kernels for this alone.
         return Packer(kernels or Kernels(torch.bfloat16 if dtype == torch.bfloat16 else torch.float32, options))
     return None
+
+
+def _triton_products(
+    options: EngineOptions, device: torch.device, dtype: torch.dtype, fallbacks: Fallbacks
+) -> Products | None:
+    try:
+        check_triton(device)
+        from worker.engine.cuda.products import TritonProducts
+
+        (products := TritonProducts()).try_out(device, dtype)
+    except Exception as error:
+        if options.path != "eager":  # That path promises no Triton.
+            fallbacks.add("the Triton kernels for quantised weights", brief(error))
+        return None
+    return products
+
+
+def _check_nf4_widths(model: torch.nn.Module) -> None:
+    for module in model.modules():
+        if isinstance(module, torch.nn.Linear) and module.in_features % _NF4_BLOCK:
+            raise FatalError(
+                f"--quantize int4 goes through bitsandbytes here, which needs layers that are a multiple of "
+                f"{_NF4_BLOCK} wide, and this model has one of {module.in_features}; try --quantize int8."
+            )
 
 
 def _room(device: torch.device, options: EngineOptions, *, is_split: bool) -> int:
@@ -232,12 +287,20 @@ def _is_widened(placement: Placement) -> bool:
 
 
 def _weight_bytes(meta_model: PreTrainedModel, placement: Placement) -> int:
-    head, bits = meta_model.get_output_embeddings(), _BITS.get(placement.quantization or "")
-    packed = meta_model.get_decoder() if placement.products else meta_model  # Vision towers are not packed.
-    linears = [module for module in packed.modules() if isinstance(module, torch.nn.Linear) and module is not head]
-    narrow = sum(module.weight.numel() for module in linears) if bits else 0
-    wide = sum(parameter.numel() for parameter in meta_model.parameters()) - narrow
-    return int(wide * placement.dtype.itemsize + narrow * (bits or 0) / 8)
+    quantize, parameters = placement.quantization or "", sum(one.numel() for one in meta_model.parameters())
+    if placement.products:
+        model = copy.deepcopy(meta_model)  # Finding the slots changes some modules.
+        slots = slots_to_round(
+            model, model.get_decoder() if hasattr(model.config, "vision_config") else model, quantize
+        )
+        narrow = sum(math.prod(slot.matrix.shape) for slot in slots)
+        narrow_bytes = sum(math.prod(packed_shape(one.format, one.shape, placement.products.panel)) for _, one in slots)
+    else:
+        head, bits = meta_model.get_output_embeddings(), _BITSANDBYTES_BITS.get(quantize, 0)
+        linears = [one for one in meta_model.modules() if isinstance(one, torch.nn.Linear) and one is not head]
+        narrow = sum(module.weight.numel() for module in linears) if bits else 0
+        narrow_bytes = int(narrow * bits / 8)
+    return int(parameters - narrow) * placement.dtype.itemsize + narrow_bytes
 
 
 def size_of(num_bytes: int) -> str:

@@ -33,7 +33,11 @@ def read_config(checkpoint: Checkpoint, *, trust_remote_code: bool) -> Any:
         if "auto_map" in raw:
             raise FatalError(f"{problem}; --trust-remote-code runs the code that comes with the checkpoint.")
         raise FatalError(f"{problem}, which this checkpoint's config.json gives.")
-    return AutoConfig.from_pretrained(checkpoint.folder, trust_remote_code=trust_remote_code)
+    config = AutoConfig.from_pretrained(checkpoint.folder, trust_remote_code=trust_remote_code)
+    if checkpoint.format:  # We read these weights ourselves, so transformers must not look for a package to do it.
+        for part in (config, config.get_text_config(decoder=True)):
+            vars(part).pop("quantization_config", None)
+    return config
 
 
 def is_multimodal(config: Any) -> bool:

@@ -39,7 +39,7 @@ def test_a_cpu_without_the_interpreter_refuses_triton_before_reading_the_weights
 
 @pytest.mark.parametrize("path", TRITON_PATHS)
 def test_a_missing_triton_is_refused_before_reading_the_weights(tiny, path, monkeypatch):
-    monkeypatch.setattr("worker.engine.batching.paths.find_spec", lambda _: None)
+    monkeypatch.setattr("worker.loading.placement.find_spec", lambda _: None)
     with pytest.raises(FatalError, match=r"Triton is not installed \(install it with: .*triton"):
         engine_for(tiny, path=path)
 

@@ -12,9 +12,11 @@ from shared.errors import FatalError
 from tests.worker.engine.support import engine_for, generate, random_prompts, reference_model, reference_tokens, run
 from worker.engine.batching import build as batching_loader
 from worker.engine.batching.sizing import spare_memory
+from worker.engine.cuda.products import TritonProducts
 from worker.engine.fallbacks import Fallbacks
 from worker.engine.options import EngineOptions
 from worker.engine.protocol import Request
+from worker.engine.quantized.weight import PackedWeight
 from worker.loading import hardware, placement
 
 GIB = 2**30
@@ -38,8 +40,10 @@ def edit_config(folder, **changes):
 @pytest.mark.parametrize(
     ("settings", "share", "error"),
     [
-        ({"quantize": "int4"}, 0.25, 0.4),
-        ({"quantize": "int4", "engine": "stock"}, 0.25, 0.4),
+        ({"quantize": "int4", "path": "packed"}, 5 / 16, 0.4),
+        ({"quantize": "int4", "engine": "stock"}, 5 / 16, 0.4),
+        ({"quantize": "int8", "engine": "stock"}, 8.25 / 16, 0.1),
+        ({"quantize": "int4", "compile": False}, 0.25, 0.4),
         ({"quantize": "int8", "compile": False}, 0.5, 0.1),
     ],
     ids=str,
@@ -50,13 +54,44 @@ def test_quantised_weights_are_smaller_and_stay_close(tmp_path, settings, share,
     assert engine.info.dtype == f"float32/{settings['quantize']}"
     assert 1e-4 < logprob_error(engine, folder) < error
     model = engine._model if engine.info.kind == "stock" else engine._model._model
-    assert model.model.layers[0].mlp.up_proj.weight.nbytes == share * 64 * 128 * 2
+    layer = model.model.layers[0].mlp.up_proj
+    stored = layer.matrix.packed.data if "path" in settings else layer.weight
+    assert (stored.packed.data if isinstance(stored, PackedWeight) else stored).nbytes == share * 64 * 128 * 2
 
 
 def test_a_missing_quantiser_is_named_with_its_install_line(tiny, monkeypatch):
     monkeypatch.setattr(placement, "find_spec", lambda name: name != "bitsandbytes")
     with pytest.raises(FatalError, match=r"needs bitsandbytes.*pip install 'baton-llm\[quantize\]'"):
-        engine_for(tiny, quantize="int4")
+        engine_for(tiny, quantize="int8", compile=False)
+    assert engine_for(tiny, quantize="int4").info.dtype == "float32/int4", "our own kernels do not need it"
+
+
+def test_bitsandbytes_int4_refuses_a_width_that_it_cannot_take_in_plain_words(tiny):
+    with pytest.raises(FatalError, match="a multiple of 64 wide, and this model has one of 96; try --quantize int8"):
+        engine_for(tiny, quantize="int4", compile=False)
+
+
+def test_one_gpu_quantises_with_triton_and_bitsandbytes_is_only_for_several_or_for_a_triton_that_fails(monkeypatch):
+    for name, answer in {"is_available": True, "device_count": 2, "set_device": None}.items():
+        monkeypatch.setattr(torch.cuda, name, lambda *_, answer=answer: answer)
+
+    def place(saved_format=None, **settings):
+        options, fallbacks = EngineOptions(device="cuda", dtype="float16", **settings), Fallbacks("auto")
+        return placement.place(None, options, fallbacks, wants_kernels=True, saved_format=saved_format), str(fallbacks)
+
+    def no_compiler(*_):
+        raise RuntimeError("Failed to find C compiler.")
+
+    monkeypatch.setattr(TritonProducts, "try_out", lambda *_: None)
+    for settings in ({"quantize": "int4"}, {"quantize": "int8", "compile": False}, {"saved_format": "gptq"}):
+        assert isinstance(place(**settings)[0].products, TritonProducts)
+    assert place(quantize="int4", num_gpus=2)[0].library_quantizes
+    with pytest.raises(FatalError, match="Q4_K_M weights run on one device"):
+        place("Q4_K_M", num_gpus=2)
+    monkeypatch.setattr(TritonProducts, "try_out", no_compiler)
+    placed, fallback = place(quantize="int4")
+    assert placed.library_quantizes
+    assert fallback == "Fell back from the Triton kernels for quantised weights: Failed to find C compiler."
 
 
 @pytest.mark.parametrize(("method", "packages"), [("gptq", "optimum gptqmodel"), ("awq", "gptqmodel")])

@@ -3,12 +3,11 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from importlib.util import find_spec
 from typing import Any
 
 from transformers import PreTrainedModel
 
-from shared.errors import FatalError, brief, install_line
+from shared.errors import FatalError
 from worker.engine.batching.attention import AttentionShape, SdpaAttention, SplitAttention
 from worker.engine.batching.batch import PagedModel
 from worker.engine.bridge.lora import Adapters
@@ -20,10 +19,9 @@ from worker.engine.cpu.packing import Packer
 from worker.engine.decoder.families import describe, has_spec
 from worker.engine.decoder.source import ModuleWeights
 from worker.engine.options import EngineOptions
-from worker.engine.protocol import UnsupportedError
 from worker.engine.sampling import drawing
 from worker.engine.sampling.sampler import SamplingKernels
-from worker.loading.placement import Placement, why_no_kernels
+from worker.loading.placement import Placement, check_triton, why_no_kernels
 
 Shapes = list[AttentionShape]
 Built = tuple[PagedModel, SamplingKernels]
@@ -92,22 +90,11 @@ def _triton_paths(config: Any, options: EngineOptions, placement: Placement) -> 
 
     obstacle = None if _wants_triton(options, placement) else "that path is for a GPU"
     unfused = obstacle or _why_no_spec(config, placement, "triton-attention")
-    check = partial(_check_triton, placement)
+    check = partial(check_triton, placement.device)
     return [
         Path("triton", partial(build, has_spec=True), unfused, spare_rows=32, check_machine=check),
         Path("triton-attention", partial(build, has_spec=False), obstacle, spare_rows=32, check_machine=check),
     ]
-
-
-def _check_triton(placement: Placement) -> None:
-    if not find_spec("triton"):
-        raise UnsupportedError(f"Triton is not installed (install it with: {install_line('triton')})")
-    try:
-        from worker.engine.cuda.kernels.launch import IS_INTERPRETED
-    except Exception as error:  # A release that is too old may lack any of the names that we use.
-        raise UnsupportedError(f"Triton cannot be imported ({brief(error)})") from error
-    if placement.device.type == "cpu" and not IS_INTERPRETED:
-        raise UnsupportedError("on a CPU it runs only in Triton's interpreter, which TRITON_INTERPRET=1 turns on")
 
 
 def _wants_triton(options: EngineOptions, placement: Placement) -> bool:

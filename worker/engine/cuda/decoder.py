@@ -1,4 +1,4 @@
-"""Runs a DecoderSpec on the Triton kernels, with torch's products between them."""
+"""Runs a DecoderSpec on the Triton kernels, with torch's products for plain weights."""
 
 from typing import NamedTuple
 
@@ -11,19 +11,33 @@ from worker.engine.cuda.graphs import MAX_TOKENS
 from worker.engine.cuda.kernels.cache import HeadNorms, Rotation, signed_frequencies
 from worker.engine.cuda.kernels.layers import add_and_norm, gate
 from worker.engine.cuda.model import Forward, Step
+from worker.engine.cuda.products import TritonMatrix, merged
 from worker.engine.decoder.source import WeightSource, norm_weight
 from worker.engine.decoder.spec import Activation, DecoderSpec, Layer, Linear, Norm
+from worker.engine.quantized.weight import PackedWeight
 
 
 class _Product:
     def __init__(self, spec: Linear, source: WeightSource, adapters: Adapters) -> None:
         pairs, outputs = [source.lora(name) for name in spec.weights], [len(source[name]) for name in spec.weights]
-        self._weight = source.stack(spec.weights)
-        self._lora = LoraStack.of(pairs, outputs, adapters.names, self._weight) if any(pairs) else None
-        self._bias = source.stack(spec.biases) if spec.biases else None
+        is_packed = any(isinstance(source[name], PackedWeight) for name in spec.weights)
+        # A checkpoint may give each projection its own format.
+        self._parts = merged([source[name] for name in spec.weights]) if is_packed else [source.stack(spec.weights)]
+        self._sizes = [part.packed.shape[0] if isinstance(part, TritonMatrix) else len(part) for part in self._parts]
+        like = torch.empty(0, dtype=source.dtype, device=source.device)
+        self._lora = LoraStack.of(pairs, outputs, adapters.names, like) if any(pairs) else None
+        self._biases = source.stack(spec.biases).split(self._sizes) if spec.biases else [None] * len(self._sizes)
 
     def __call__(self, x: torch.Tensor, adapters: torch.Tensor | None) -> torch.Tensor:
-        out = linear(x, self._weight, self._bias)
+        if len(self._parts) == 1 and isinstance(self._parts[0], torch.Tensor):
+            out = linear(x, self._parts[0], self._biases[0])
+        else:
+            out = x.new_empty(len(x), sum(self._sizes))
+            for part, columns, bias in zip(self._parts, out.split(self._sizes, dim=1), self._biases, strict=True):
+                if isinstance(part, TritonMatrix):
+                    part.fill(columns, x, bias)
+                else:
+                    columns.copy_(linear(x, part, bias))
         if self._lora and adapters is not None:
             self._lora.add_to(out, x, adapters)
         return out
@@ -92,7 +106,9 @@ class TritonDecoder(Forward):
             x = layer.down(gate(layer.gate_up(x, adapters), layer.activation), adapters)
             x = add_and_norm(residual, x, layer.next_norm, epsilon, post_weight=layer.post_feed_forward_norm)
             self.progress += 1
-        if x.is_cuda and x.dtype != torch.float32:
+        if isinstance(self._head, PackedWeight):
+            TritonMatrix(self._head.packed).fill(logits, x)
+        elif x.is_cuda and x.dtype != torch.float32:
             torch.mm(x, self._head.T, out_dtype=torch.float32, out=logits)  # Large logits are coarse in 16 bits.
         else:
             logits.copy_(linear(x, self._head))

@@ -209,7 +209,7 @@ def test_a_path_that_is_forced_but_does_not_apply_is_an_error_that_says_why(tmp_
 
 def test_without_triton_a_worker_that_would_choose_it_falls_back_and_says_why(tiny, monkeypatch):
     monkeypatch.setattr(paths, "_wants_triton", lambda *_: True)
-    monkeypatch.setattr(paths, "find_spec", lambda _: None)
+    monkeypatch.setattr("worker.loading.placement.find_spec", lambda _: None)
     info = engine_for(tiny, compile=False).info
     assert info.name == "eager"
     assert info.fallback.startswith("Fell back from the triton path: Triton is not installed")

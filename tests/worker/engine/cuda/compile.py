@@ -20,11 +20,14 @@ from triton.backends.compiler import GPUTarget
 
 from bench.gpu.shapes import config_of
 from tests.worker.engine.cuda.support import meta_model, spans_of
+from tests.worker.engine.quantized.support import FORMATS
 from worker.engine.batching.attention import AttentionShape
 from worker.engine.batching.batch import Batch
 from worker.engine.cuda import kernels as package
 from worker.engine.cuda.attention import TritonAttention
 from worker.engine.cuda.kernels import launch, sampling
+from worker.engine.cuda.products import TritonProducts
+from worker.engine.quantized.layout import Packed, packed_shape
 from worker.engine.sampling.drawing import GREEDY, Draw
 from worker.engine.sampling.penalties import Adjustment
 
@@ -70,6 +73,17 @@ def run_other_attention(dtype):
         attention.prepare(batch)(0, *(torch.empty(301, count, shape.dim, dtype=dtype, device=meta) for count in heads))
 
 
+def run_products(dtype):
+    """Between them, these formats have every part. The sizes are those of Llama-3-8B's last projection."""
+    shape, panel = (4096, 14336), TritonProducts.panel
+    for name, token_counts in (("Q5_K", (1, 64, 300)), ("Q6_K", (300,)), ("gptq", (1,)), ("int8", (300,))):
+        data = torch.empty(packed_shape(FORMATS[name], shape, panel), dtype=torch.uint8, device="meta")
+        matrix = TritonProducts().kernel_for(Packed(FORMATS[name], shape, panel, data))
+        for count in token_counts:
+            matrix.linear(torch.empty(count, shape[1], dtype=dtype, device="meta"))
+    matrix.embed(torch.empty(1, dtype=torch.int32, device="meta"))
+
+
 def main(capability, dtype, *shapes):
     target, kernels, run = GPUTarget("cuda", int(capability), 32), {}, triton.JITFunction.run
     triton.runtime.driver.set_active(
@@ -85,6 +99,7 @@ def main(capability, dtype, *shapes):
     for shape in shapes:
         run_steps(shape, getattr(torch, dtype))
     run_other_attention(getattr(torch, dtype))
+    run_products(getattr(torch, dtype))
     print(json.dumps(all_kernels()))
     for kernel in kernels.values():
         print(json.dumps(resources(kernel)))

@@ -17,6 +17,8 @@ from worker.engine.cuda import graphs
 from worker.engine.cuda.attention import TritonAttention
 from worker.engine.cuda.model import CudaModel
 from worker.engine.protocol import Request
+from worker.engine.quantized.layout import Packed
+from worker.engine.quantized.modules import slots_to_round
 
 PROMPTS = random_prompts(19, 2, 30)
 ONE_LAYER = {"num_hidden_layers": 1, "num_key_value_heads": 1}
@@ -69,6 +71,25 @@ def test_decode_and_mixed_steps_with_and_without_adapters_replay_graphs_on_other
     assert generate(engine, PROMPTS, 5) == expected_of(base) != expected
     assert None not in replayed
     assert len({(size.has_prefill, size.has_adapters) for size in replayed}) == 4
+
+
+@pytest.mark.parametrize(("path", "quantize"), [("triton", "int4"), ("triton-attention", "int8")])
+def test_quantised_weights_stay_packed_inside_the_graphs_with_adapters(tmp_path, path, quantize, replayed, monkeypatch):
+    sizes = {"num_hidden_layers": 1, "num_key_value_heads": 4, "intermediate_size": 64}
+    base = write_tiny(tmp_path / "base", "qwen2", tie_word_embeddings=path == "triton", **sizes)
+    twin = reference_model(base).requires_grad_(False)
+    for slot in slots_to_round(twin, twin, quantize):
+        slot.modules[0].weight.copy_(slot.matrix.floats())
+    twin.save_pretrained(tmp_path / "twin")
+    models = {None: twin, "some": write_adapter(tmp_path / "some", tmp_path / "twin", ("v_proj", "up_proj"), 3)}
+    monkeypatch.setattr(Packed, "floats", lambda _: pytest.fail("a weight was widened"))
+    engine = engine_for(base, path=path, quantize=quantize, max_step_tokens=16, adapters={"some": tmp_path / "some"})
+    replayed.clear()
+    requests = [Request(name, prompt, adapter=name) for name, prompt in zip(models, PROMPTS, strict=False)]
+    expected = [reference_tokens(models[one.adapter], one.prompt, 4) for one in requests]
+    assert [tokens_of(outputs)[:4] for outputs in run(engine, requests, 4)] == expected
+    assert replayed
+    assert None not in replayed
 
 
 def test_a_mixture_keeps_graphs_for_small_steps_where_its_grouped_product_would_wait(tmp_path, replayed):
