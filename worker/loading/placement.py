@@ -255,7 +255,7 @@ def _triton_products(
 
         (products := TritonProducts()).try_out(device, dtype)
     except Exception as error:
-        if options.path != "eager":  # That path promises no Triton.
+        if options.path != "eager":  # That path was not chosen for its speed, so this is no reason to stop.
             fallbacks.add("the Triton kernels for quantised weights", brief(error))
         return None
     return products
