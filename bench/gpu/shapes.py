@@ -51,6 +51,8 @@ def quantized(model: Any, quantize: str) -> Any:
 
 
 class _InMemory(Weights):
+    mapped_bytes = 0
+
     def __init__(self, model: PreTrainedModel) -> None:
         self._model, self.meta_model, self.report = model, model, lambda _: None
 
