@@ -144,7 +144,7 @@ class WorkerSettings(RedisSettings, ModelsSettings, PullSettings):
     )
     engine_url: str | None = Field(None, description="A vLLM or SGLang server that runs the model for this worker.")
     engine_api_key: str | None = Field(None, description="That server's API key.")
-    llama_arguments: str | None = Field(None, description="More of llama-server's arguments, for a GGUF file.")
+    llama_arguments: str | None = Field(None, description="Run a GGUF file on llama-server, with these arguments.")
     vision: bool = Field(True, description="Take images, if the model can. Without, only its language model runs.")
     max_image_pixels: int = Field(64_000_000, ge=1, description="The most pixels that an image may have.")
     max_image_tiles: int = Field(16, ge=1, description="The most tiles that an image is cut into, beside its overview.")
@@ -153,7 +153,7 @@ class WorkerSettings(RedisSettings, ModelsSettings, PullSettings):
         "auto",
         description="float32, bfloat16 or float16, for weights and KV cache. auto takes what the device is fast in.",
     )
-    quantize: Literal["int8", "int4"] | None = Field(None, description="int8 or int4, for the linear layers' weights.")
+    quantize: Literal["int8", "int4"] | None = Field(None, description="int8 or int4: round the weights as they load.")
     gpus: Words = Field([], description="The GPUs that the worker may see, by number.")
     num_gpus: int | None = Field(
         None, ge=1, description="GPUs to split the layers across. By default 1, or all --gpus."

@@ -5,7 +5,7 @@ from worker.engine.protocol import Engine
 from worker.text.profile import TextProfile
 
 ENGINES = ("batching", "stock")
-_SAMPLE = "The quick brown fox jumps over the lazy dog, and then it runs back to the quiet forest."
+SAMPLE = "The quick brown fox jumps over the lazy dog, and then it runs back to the quiet forest."
 
 
 def matches(source: Source) -> bool:
@@ -18,6 +18,6 @@ def load(source: Source) -> tuple[Engine, TextProfile]:
         from worker.loading.prequantized import in_our_format
 
     with source.open_checkpoint() as (checkpoint, text):
-        sample = text.vocabulary.encode(_SAMPLE, add_special_tokens=True)
+        sample = text.vocabulary.encode(SAMPLE, add_special_tokens=True)
         options = source.options
         return load_engine(in_our_format(checkpoint, options), options, sample, source.report), text

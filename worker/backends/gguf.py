@@ -1,14 +1,16 @@
 """A GGUF file, on our own engines. One that they cannot run, or not well, goes to llama.cpp."""
 
+import logging
 import shutil
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 
 from shared.errors import FatalError, NoRoomError
 from worker.backends import llama_cpp
+from worker.backends.checkpoint import SAMPLE
 from worker.backends.source import Source
 from worker.engine.fallbacks import Fallbacks
 from worker.engine.protocol import Engine, UnsupportedError
@@ -17,9 +19,11 @@ from worker.loading.imports import importing_transformers
 from worker.loading.projector import projector_for, projector_of
 from worker.text.profile import TextProfile
 
+logger = logging.getLogger(__name__)
+
 # It shares those of a checkpoint.
 ENGINES = ()
-_SAMPLE = "The quick brown fox jumps over the lazy dog, and then it runs back to the quiet forest."
+_NVIDIA_DRIVER = Path("/dev/nvidiactl")
 
 
 def matches(source: Source) -> bool:
@@ -37,7 +41,18 @@ def load(source: Source) -> tuple[Engine, TextProfile]:
     return _fall_back(source, reason)
 
 
-def needs_llama_cpp(file: Path) -> bool:
+def pull(file: Path) -> None:
+    """Some settings send any file to llama.cpp, and the worker may then be offline."""
+    is_needed = _needs_llama_cpp(file)
+    try:
+        llama_cpp.find_llama_server()
+    except FatalError as error:
+        if is_needed:
+            raise
+        logger.warning("%s With the usual settings, this file does not need it.", error)
+
+
+def _needs_llama_cpp(file: Path) -> bool:
     """Whether a worker with the usual settings would want it here."""
     with importing_transformers():
         from worker.gguf.checkpoint import GgufModel, generates
@@ -72,7 +87,7 @@ def _load_ours(source: Source) -> tuple[Engine, TextProfile]:
         text = load_profile(checkpoint.folder, settings, source.chat_template, TokenizersBackend)
         # Converters take BOS out of some templates, since llama.cpp adds it.
         text = replace(text, vocabulary=model.vocabulary(text.vocabulary), frames_chat=True)
-        sample = text.vocabulary.encode(_SAMPLE, add_special_tokens=True)
+        sample = text.vocabulary.encode(SAMPLE, add_special_tokens=True)
         try:
             return load_engine(checkpoint, options, sample, source.report), text
         except NoRoomError as error:
@@ -99,7 +114,6 @@ def _as_clause(error: FatalError) -> str:
 
 def _check_suits_us(source: Source, saved_format: str) -> None:
     """Raises UnsupportedError if these settings, or this machine, call for llama.cpp."""
-    from worker.engine.external.llama_memory import find_gpus
     from worker.engine.quantized.weight import TorchProducts
     from worker.loading.placement import place
 
@@ -117,9 +131,18 @@ def _check_suits_us(source: Source, saved_format: str) -> None:
         raise UnsupportedError(_as_clause(error)) from None
     if isinstance(placement.products, TorchProducts):
         raise UnsupportedError(f"there are no compiled kernels for its weights on {placement.device}")
-    program = shutil.which("llama-server")
-    if placement.device.type == "cpu" and program and find_gpus(Path(program), options):
+    if placement.device.type == "cpu" and options.device != "cpu" and _llama_cpp_has_a_gpu(source):
         raise UnsupportedError("llama-server can use a GPU here, and torch cannot")
+
+
+def _llama_cpp_has_a_gpu(source: Source) -> bool:
+    from worker.engine.external.llama_memory import find_gpus
+
+    program: str | Path | None = shutil.which("llama-server")
+    if not program and _NVIDIA_DRIVER.exists():  # The build that Baton fetches is then one for CUDA.
+        with suppress(FatalError):
+            program = llama_cpp.find_llama_server(source.report)
+    return bool(program and find_gpus(Path(program), source.options))
 
 
 def _flag_for_ours(source: Source) -> str | None:

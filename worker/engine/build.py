@@ -17,8 +17,9 @@ from worker.engine.options import EngineOptions
 from worker.engine.pooling.build import load_pooling
 from worker.engine.protocol import Engine, EngineInfo, Report, UnsupportedError
 from worker.engine.stock.engine import Budget, StockEngine
+from worker.loading.config import is_multimodal, read_config
 from worker.loading.placement import Placement, free_memory, place, release_memory
-from worker.loading.weights import Weights, is_multimodal, read_config
+from worker.loading.weights import Weights
 
 logger = logging.getLogger(__name__)
 

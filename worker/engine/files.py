@@ -1,15 +1,21 @@
 """A checkpoint's files. Nothing here imports torch before it must, so that a bad path is refused at once."""
 
+import hashlib
 import json
+import re
+import threading
 import zipfile
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 from typing import Any
 
 from shared.errors import FatalError
 
 WEIGHT_PATTERNS = ["*.safetensors", "pytorch_model*.bin"]  # In order of preference.
+_LARGE = 2**26
+_hashing = threading.Lock()
 
 
 @dataclass(frozen=True)
@@ -37,6 +43,26 @@ def weight_files(folder: Path) -> list[Path]:
 
 def adapter_weights(folder: Path) -> list[Path]:
     return [file for name in ("adapter_model.safetensors", "adapter_model.bin") if (file := folder / name).exists()][:1]
+
+
+def digest_of(file: Path) -> str:
+    """Its SHA-256. The fingerprint and the store of packed weights both ask, and a large file is read only once."""
+    if re.fullmatch(r"[0-9a-f]{64}", name := file.resolve().name):  # As the hub's cache names a large file.
+        return name
+    if (stat := file.stat()).st_size < _LARGE:
+        return _hash(file)
+    with _hashing:
+        return _hash_once(file.resolve(), stat.st_ctime_ns)
+
+
+def _hash(file: Path) -> str:
+    with file.open("rb") as content:
+        return hashlib.file_digest(content, "sha256").hexdigest()
+
+
+@cache
+def _hash_once(file: Path, _changed_at: int) -> str:
+    return _hash(file)
 
 
 def read_json(path: Path) -> Any:

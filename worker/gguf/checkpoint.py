@@ -118,7 +118,7 @@ class GgufModel:
         # A reranker's score is read at the last token that is not padding.
         ids = {"bos_token_id": tokens.id_of("bos"), "eos_token_id": None, "pad_token_id": tokens.id_of("padding") or 0}
         tokenizer: dict[str, Any] = {"tokenizer_class": "TokenizersBackend"}
-        if tokens.kind != "bert":  # Which respells its tokens, and has no template to read these.
+        if tokens.kind != "bert":  # The file spells BERT's tokens otherwise, and BERT has no chat template.
             tokenizer |= {"bos_token": tokens.text_of("bos"), "eos_token": tokens.text_of("eos")}
         if default := header.get("tokenizer.chat_template", str, ""):
             for_tools = header.get("tokenizer.chat_template.tool_use", str, "")

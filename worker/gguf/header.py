@@ -28,6 +28,7 @@ class Stored(NamedTuple):
     """Where a tensor lies."""
 
     file: Path
+    name: str
     type: GGMLQuantizationType
     # In torch's order.
     shape: tuple[int, ...]
@@ -203,7 +204,8 @@ class _Reader(GGUFReader):
             if start < taken_to:
                 raise ValueError(f"its {field.name[:64]!r} overlaps another tensor")
             taken_to = start + row_bytes * math.prod(shape[:-1])
-            self.stored[field.name] = Stored(self._file, GGMLQuantizationType(kind.item()), shape, start, row_bytes)
+            stored_as = GGMLQuantizationType(kind.item())
+            self.stored[field.name] = Stored(self._file, field.name, stored_as, shape, start, row_bytes)
         if taken_to > len(self.data):
             raise ValueError(f"it has {len(self.data):,} of its {taken_to:,} bytes")
 

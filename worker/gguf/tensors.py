@@ -8,7 +8,7 @@ from gguf.constants import GGML_QUANT_SIZES
 from gguf.constants import GGMLQuantizationType as Type
 
 from worker.engine.quantized.blocks import Blocks, Format, LazyMatrix
-from worker.gguf.header import Stored
+from worker.gguf.header import Stored, damaged
 
 # The parts of Blocks, in its order, with a row for each of ggml's blocks.
 _Parts = tuple[np.ndarray | None, ...]
@@ -19,6 +19,11 @@ def lazy_matrix(stored: Stored, rows: np.ndarray | None = None) -> LazyMatrix:
     *outer, depth = stored.shape
     chosen = np.arange(int(np.prod(outer))) if rows is None else rows
 
+    def finite(values: torch.Tensor) -> torch.Tensor:
+        if values.is_floating_point() and not values.isfinite().all():
+            raise damaged(stored.file, f"its {stored.name} is not finite")
+        return values
+
     def read(wanted: slice) -> Blocks | torch.Tensor:
         numbers = chosen[wanted]
         first = int(numbers.min())
@@ -26,9 +31,9 @@ def lazy_matrix(stored: Stored, rows: np.ndarray | None = None) -> LazyMatrix:
         if rows is not None:
             data = data[numbers - first]
         if stored.type in _FLOATS:
-            return torch.from_numpy(data).view(_FLOATS[stored.type])
+            return finite(torch.from_numpy(data).view(_FLOATS[stored.type]))
         parts = _QUANTIZED[stored.type][1](data.reshape(-1, GGML_QUANT_SIZES[stored.type][1]))
-        tensors = [None if part is None else _as_rows(part, len(data)) for part in parts]
+        tensors = [None if part is None else finite(_as_rows(part, len(data))) for part in parts]
         return Blocks(*tensors)  # type: ignore[arg-type]  # Codes and scales are never None.
 
     return LazyMatrix(_FLOATS.get(stored.type) or _QUANTIZED[stored.type][0], (len(chosen), depth), read)

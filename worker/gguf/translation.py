@@ -73,13 +73,7 @@ class Translation:
     def small(self, ours: str, theirs: str, *shape: int, change: Callable[[torch.Tensor], Any] = torch.clone) -> None:
         """A tensor that is not worth packing."""
         stored = self.take(theirs, *shape)
-
-        def read() -> Any:
-            if not (values := floats(stored)).isfinite().all():
-                raise self.header.wrong(f"its {theirs} is not finite")
-            return change(values)
-
-        self.weights[ours] = read
+        self.weights[ours] = lambda: change(floats(stored))
 
     def linear(self, ours: str, theirs: str, shape: tuple[int, int], rows: np.ndarray | None = None) -> None:
         """`rows` are those to take, in the order wanted."""

@@ -1,7 +1,6 @@
 """Finds a model's files, on disk or on the hub, sees that they are whole, and fingerprints them."""
 
 import hashlib
-import re
 import zipfile
 from collections.abc import Callable, Iterable
 from functools import partial
@@ -11,7 +10,7 @@ from safetensors import SafetensorError, safe_open
 
 from shared.errors import FatalError
 from shared.settings import PullSettings
-from worker.engine.files import adapter_weights, read_json, weight_files
+from worker.engine.files import adapter_weights, digest_of, read_json, weight_files
 from worker.engine.protocol import Report
 from worker.loading.hub import HUB_ID, SHARD_NUMBER, download
 
@@ -63,7 +62,7 @@ def fingerprint(paths: Iterable[Path], variant: object, *, with_weights: bool) -
         described = (file for pattern in _DESCRIBING for file in path.glob(pattern))
         weights = weight_files(path) + adapter_weights(path) if with_weights else []
         files = sorted({*weights, *described}) if path.is_dir() else [path]
-        digests.append([(file.name if path.is_dir() else "", _digest(file)) for file in files if file.is_file()])
+        digests.append([(file.name if path.is_dir() else "", digest_of(file)) for file in files if file.is_file()])
     return hashlib.sha256(repr((digests, variant)).encode()).hexdigest()[:16]
 
 
@@ -120,11 +119,3 @@ def _is_whole(shard: Path) -> bool:
             return content.read(1) == b"\x80" or zipfile.is_zipfile(content)  # torch once saved bare pickles.
     except (SafetensorError, OSError):
         return False
-
-
-def _digest(file: Path) -> str:
-    # The hub's cache names a large file by its SHA-256, which saves reading it.
-    if re.fullmatch(r"[0-9a-f]{64}", name := file.resolve().name):
-        return name
-    with file.open("rb") as content:
-        return hashlib.file_digest(content, "sha256").hexdigest()

@@ -10,9 +10,7 @@ from pathlib import Path
 from shared.errors import FatalError
 from shared.models.spec import ModelSpec, SamplingDefaults
 from shared.settings import PullSettings, WorkerSettings
-from worker.backends import BACKENDS
-from worker.backends.gguf import needs_llama_cpp
-from worker.backends.llama_cpp import find_llama_server
+from worker.backends import BACKENDS, gguf
 from worker.backends.source import Source
 from worker.compat.fastchat import card_fields
 from worker.compat.localai import with_localai
@@ -48,8 +46,7 @@ def pull(given: str, settings: PullSettings, report: Report) -> Path:
     """Fetch all that a worker would."""
     path = locate(given, report, settings)
     if path.is_file():
-        if needs_llama_cpp(path):
-            find_llama_server()
+        gguf.pull(path)
         return path
     with importing_transformers():
         from worker.layouts import as_native

@@ -290,9 +290,7 @@ def _weight_bytes(meta_model: PreTrainedModel, placement: Placement) -> int:
     quantize, parameters = placement.quantization or "", sum(one.numel() for one in meta_model.parameters())
     if placement.products:
         model = copy.deepcopy(meta_model)  # Finding the slots changes some modules.
-        slots = slots_to_round(
-            model, model.get_decoder() if hasattr(model.config, "vision_config") else model, quantize
-        )
+        slots = slots_to_round(model, quantize)
         narrow = sum(math.prod(slot.matrix.shape) for slot in slots)
         narrow_bytes = sum(math.prod(packed_shape(one.format, one.shape, placement.products.panel)) for _, one in slots)
     else:

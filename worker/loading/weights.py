@@ -10,38 +10,21 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import CONFIG_MAPPING, MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING, AutoConfig, PreTrainedModel
+from transformers import PreTrainedModel
 from transformers.utils import logging as transformers_logging
 
 from shared.errors import FatalError, brief
-from worker.engine.files import Checkpoint, read_json
+from worker.engine.files import Checkpoint
 from worker.engine.options import EngineOptions
 from worker.engine.protocol import Report
 from worker.engine.quantized.modules import StandIns, fill, slots_to_round
 from worker.engine.quantized.store import Store
 from worker.engine.quantized.weight import Products
+from worker.loading.config import read_config
 from worker.loading.placement import Placement, check_fit
 
 _GIB = 2**30
 _PACKAGES = {"gptq": "optimum gptqmodel", "awq": "gptqmodel", "bitsandbytes": "bitsandbytes"}
-
-
-def read_config(checkpoint: Checkpoint, *, trust_remote_code: bool) -> Any:
-    raw = read_json(checkpoint.folder / "config.json")
-    if raw.get("model_type") not in CONFIG_MAPPING and not (trust_remote_code and "auto_map" in raw):
-        problem = f"transformers has no model of the type {raw.get('model_type')!r}"
-        if "auto_map" in raw:
-            raise FatalError(f"{problem}; --trust-remote-code runs the code that comes with the checkpoint.")
-        raise FatalError(f"{problem}, which this checkpoint's config.json gives.")
-    config = AutoConfig.from_pretrained(checkpoint.folder, trust_remote_code=trust_remote_code)
-    if checkpoint.format:  # We read these weights ourselves, so transformers must not look for a package to do it.
-        for part in (config, config.get_text_config(decoder=True)):
-            vars(part).pop("quantization_config", None)
-    return config
-
-
-def is_multimodal(config: Any) -> bool:
-    return hasattr(config, "vision_config") and type(config) in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
 
 
 class Weights:
@@ -78,7 +61,7 @@ class Weights:
             saved = self._config().dtype
             read_as = saved if saved in (torch.float16, torch.bfloat16) else dtype
             model = self._load(tensors, replace(placement, dtype=read_as), unused)
-            slots = slots_to_round(model, model.get_decoder() if is_multimodal(model.config) else model, quantize)
+            slots = slots_to_round(model, quantize)
         else:
             assert tensors
             read_as, stand_ins = dtype, StandIns(tensors, self.meta_model, dtype, packs_floats=placement.packs_floats)

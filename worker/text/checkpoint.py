@@ -13,7 +13,7 @@ from shared.errors import FatalError
 from shared.settings import WorkerSettings
 from worker.engine.files import Checkpoint, read_json
 from worker.engine.protocol import Sampling
-from worker.loading.weights import is_multimodal, read_config
+from worker.loading.config import is_multimodal, read_config
 from worker.text.processor import ImagePreprocessor, load_processor
 from worker.text.profile import TextProfile
 from worker.text.templates import jinja_template, joined

@@ -178,7 +178,9 @@ def _settings(entry: Entry, file: _File, spec: ModelSpec) -> dict[str, Any]:
         task="embed" if file.embeddings and not is_gguf else None,
         chat_template=file.chat_template,
     )
-    arguments = ["--n-gpu-layers", str(file.gpu_layers)] if is_gguf and file.gpu_layers is not None else []
+    # Any argument sends the file to llama.cpp, which Baton runs only to generate text.
+    has_layers = is_gguf and file.gpu_layers is not None and not file.embeddings
+    arguments = ["--n-gpu-layers", str(file.gpu_layers)] if has_layers else []
     arguments += [word for adapter in adapters for word in ("--lora", str(entry.path.parent / adapter))]
     if is_gguf and (projector := entry.path.parent / file.mmproj).is_file():
         arguments += ["--mmproj", str(projector)]

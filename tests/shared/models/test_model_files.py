@@ -216,6 +216,12 @@ def test_localais_sources_are_found_and_what_does_not_apply_is_noted(tmp_path, c
     assert "line 4, backend: Baton does not serve whisper" in caplog.text
 
 
+def test_localais_gpu_layers_do_not_send_an_embedding_model_to_llama_cpp(tmp_path):
+    (file := tmp_path / "a.yaml").write_text("parameters: {model: 'hf://o/r/f.gguf'}\nembeddings: true\ngpu_layers: 9")
+    [spec] = read_model_file(file)
+    assert "llama_arguments" not in spec.worker
+
+
 def test_localais_mmproj_is_passed_to_llama_cpp_if_it_is_there(tmp_path):
     (file := tmp_path / "a.yaml").write_text("parameters: {model: 'hf://o/r/f.gguf'}\nmmproj: eyes.gguf")
     [missing] = read_model_file(file)

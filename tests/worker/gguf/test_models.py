@@ -17,6 +17,7 @@ from tests.worker.gguf.files import CORPUS, QUANTIZED, blocks_of, byte_level, wr
 from tests.worker.support import assert_same_reply, job_of, load, prompt_of, run_jobs
 from worker.engine import protocol
 from worker.engine.quantized.blocks import LazyMatrix
+from worker.engine.quantized.layout import Packed
 from worker.gguf.header import read_header
 from worker.gguf.tensors import lazy_matrix
 
@@ -91,6 +92,15 @@ def assert_same_as_twin(model, twin, prompt=CORPUS[1]):
     assert_same_reply(run_jobs(model, job)[0], twin, {"input_ids": torch.tensor([prompt_of(model, job)])})
 
 
+def assert_close_to_twin(model, twin):
+    """The kernels round the activations."""
+    job = job_of(prompts=[CORPUS[0]], logprobs=0, max_tokens=16)
+    [reply], prompt = run_jobs(model, job), prompt_of(model, job)
+    expected = twin(torch.tensor([prompt + reply.ids])).logits[0, len(prompt) - 1 : -1].log_softmax(-1)
+    found = torch.tensor([score.token.logprob for score in reply.scores])
+    assert (found - expected[range(16), reply.ids]).abs().max() < 0.06
+
+
 def pooled(model, kind, texts, **fields):
     jobs = [kind(model="m", dialect="test", created=0, seed=0, prompts=[text], **fields) for text in texts]
     return torch.tensor(np.array([np.frombuffer(reply.vector, "<f4") for reply in run_jobs(model, *jobs)]))
@@ -132,11 +142,14 @@ def test_the_kernels_give_the_twins_log_probabilities_and_no_matrix_is_widened(m
         return floats(matrix, rows)
 
     monkeypatch.setattr(LazyMatrix, "floats", few_rows)
-    model, job = load(mixed.path, path=path), job_of(prompts=[CORPUS[0]], logprobs=0, max_tokens=16)
-    [reply], prompt = run_jobs(model, job), prompt_of(model, job)
-    expected = mixed.twin(torch.tensor([prompt + reply.ids])).logits[0, len(prompt) - 1 : -1].log_softmax(-1)
-    found = torch.tensor([score.token.logprob for score in reply.scores])
-    assert (found - expected[range(16), reply.ids]).abs().max() < 0.06
+    monkeypatch.delattr(Packed, "floats")
+    assert_close_to_twin(load(mixed.path, path=path), mixed.twin)
+
+
+@pytest.mark.parametrize("kinds", [("Q4_0", "Q4_1"), ("Q4_1", "Q4_0"), ("Q5_0", "Q5_1"), ("Q5_1", "Q5_0")])
+def test_neighbouring_matrices_of_one_width_may_differ_in_their_offsets(tmp_path, kinds):
+    path, twin = write_model(tmp_path / "m.gguf", kinds=kinds)
+    assert_close_to_twin(load(path, path="fused"), twin)
 
 
 def test_a_split_file_replies_as_a_whole_one(tmp_path):

@@ -80,10 +80,15 @@ def test_settings_that_only_llama_cpp_can_follow_go_to_it(file, handed_over, set
     assert reason in fallback if reason else not fallback
 
 
-def test_a_gpu_that_only_llama_server_can_use_is_not_left_idle(file, handed_over, tmp_path, monkeypatch):
+@pytest.mark.parametrize("is_on_path", [True, False])
+def test_a_gpu_that_only_llama_server_can_use_is_not_left_idle(file, handed_over, tmp_path, monkeypatch, is_on_path):
     (program := tmp_path / "llama-server").write_text("#!/bin/sh\necho '  Vulkan0: A card (8192 MiB, 8000 MiB free)'")
     program.chmod(0o755)
-    monkeypatch.setenv("PATH", str(tmp_path), prepend=":")
+    if is_on_path:
+        monkeypatch.setenv("PATH", str(tmp_path), prepend=":")
+    else:
+        monkeypatch.setattr("worker.backends.gguf._NVIDIA_DRIVER", program)
+        monkeypatch.setattr(llama_cpp, "find_llama_server", lambda _: program)
     monkeypatch.setattr("torch.cuda.is_available", lambda: False)
     assert "can use a GPU" in load(file, device="auto").engine.info.fallback
     assert load(file, device="cpu").engine.info.kind == "batching"
@@ -102,13 +107,15 @@ def test_asking_for_our_engines_rules_out_llama_cpp(tmp_path, setting):
         load(write_model(tmp_path / "m.gguf", "olmo2").path, **setting)
 
 
-def test_pull_fetches_llama_cpp_only_for_a_file_that_needs_it(file, tmp_path, monkeypatch):
-    fetched = []
-    monkeypatch.setattr(loading, "find_llama_server", lambda *_: fetched.append(True))
-    loading.pull(str(file), PullSettings(), print)
-    assert not fetched
-    loading.pull(str(write_model(tmp_path / "other.gguf", "olmo2").path), PullSettings(), print)
-    assert fetched
+def test_pull_always_fetches_llama_cpp_but_fails_only_for_a_file_that_needs_it(file, tmp_path, monkeypatch, caplog):
+    def unreachable():
+        raise FatalError("Fetching llama.cpp failed.")
+
+    monkeypatch.setattr(llama_cpp, "find_llama_server", unreachable)
+    assert loading.pull(str(file), PullSettings(), print) == file
+    assert "Fetching llama.cpp failed." in caplog.text
+    with pytest.raises(FatalError, match=r"Fetching llama.cpp failed"):
+        loading.pull(str(write_model(tmp_path / "other.gguf", "olmo2").path), PullSettings(), print)
 
 
 @pytest.mark.parametrize(
@@ -130,6 +137,17 @@ def test_pull_fetches_llama_cpp_only_for_a_file_that_needs_it(file, tmp_path, mo
 def test_a_mislabelled_file_gets_one_sentence(tmp_path, written, words):
     with pytest.raises(FatalError, match=words):
         load(write_model(tmp_path / "m.gguf", **written).path)
+
+
+@pytest.mark.parametrize("kind", ["Q8_0", "F16"])
+def test_one_value_that_is_not_finite_gets_one_sentence_wherever_it_lies(tmp_path, kind):
+    path = write_model(tmp_path / "m.gguf", kinds=[kind]).path
+    stored = read_header([path]).tensors["blk.1.ffn_up.weight"]
+    with path.open("r+b") as file:
+        file.seek(stored.offset + 100 * stored.row_bytes)
+        file.write(np.float16("nan").tobytes())
+    with pytest.raises(FatalError, match=r"damaged \(its blk.1.ffn_up.weight is not finite\)"):
+        load(path)
 
 
 def test_a_file_is_not_quantised_again(file):

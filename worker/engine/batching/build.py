@@ -20,8 +20,9 @@ from worker.engine.fallbacks import Fallbacks
 from worker.engine.options import EngineOptions
 from worker.engine.protocol import EngineInfo, UnsupportedError
 from worker.engine.sampling.sampler import Sampler, SamplingKernels
+from worker.loading.config import is_multimodal
 from worker.loading.placement import Placement, free_memory, release_memory
-from worker.loading.weights import Weights, is_multimodal
+from worker.loading.weights import Weights
 
 logger = logging.getLogger(__name__)
 

@@ -13,6 +13,7 @@ from worker.engine.quantized.blocks import FLOAT_NAMES, LazyMatrix
 from worker.engine.quantized.layout import Packed
 from worker.engine.quantized.rounding import format_for, rounded
 from worker.engine.quantized.weight import PackedWeight, Products
+from worker.loading.config import is_multimodal
 
 # Small layers whose results are a choice or a score, which rounding would change.
 _DECIDING = re.compile(r"(^|\.)(gate|router|classifier|score)(\.|$)")
@@ -68,8 +69,9 @@ class StandIns:
                     setattr(module, name, whole)
 
 
-def slots_to_round(model: Any, within: nn.Module, quantize: str) -> list[Slot]:
-    """For --quantize: the linear layers of `within`, and the model's embeddings and output layer."""
+def slots_to_round(model: Any, quantize: str) -> list[Slot]:
+    """For --quantize: the language model's linear layers, embeddings and output layer."""
+    within = model.get_decoder() if is_multimodal(model.config) else model
     for name, module in list(within.named_modules()):
         if type(module) is Conv1D:
             within.set_submodule(name, _as_linear(module))

@@ -6,6 +6,7 @@ import logging
 import mmap
 import os
 import shutil
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from itertools import accumulate
@@ -14,6 +15,7 @@ from pathlib import Path
 import torch
 
 from shared.errors import brief
+from worker.engine.files import digest_of
 from worker.engine.protocol import Report
 from worker.engine.quantized.blocks import LazyMatrix
 from worker.engine.quantized.layout import VERSION, Packed, pack, pack_in_pieces, pack_rows, packed_shape
@@ -21,15 +23,18 @@ from worker.engine.quantized.layout import VERSION, Packed, pack, pack_in_pieces
 logger = logging.getLogger(__name__)
 
 _ALIGNMENT = 4096
+# Of the space that would be free without the store. The newest file alone may take more.
+_SHARE_OF_DISK = 0.5
+_KEPT_SECONDS = 30 * 24 * 3600
 
 
 class Store:
-    """A file is named for all that decides its bytes, so it needs no index, and a stale one is never opened."""
+    """A file is named for the checkpoint's content and for how it is packed, so the store needs no index."""
 
     def __init__(self, cache_dir: Path, shards: list[Path], variant: str, panel: int, report: Report) -> None:
         """`variant` tells apart the ways in which these shards are packed."""
-        self._shards, self._panel, self._report = [shard.resolve() for shard in shards], panel, report
-        self._folder = cache_dir / "weights" / _digest(self._shards, variant, panel)
+        self._folder, self._panel, self._report = cache_dir / "weights", panel, report
+        self._source = [*map(digest_of, shards), variant, panel]
         # Memory that the system counts as free, since it could read it again.
         self.mapped_bytes = 0
 
@@ -47,8 +52,8 @@ class Store:
         ]
 
     def _mapped(self, matrices: list[LazyMatrix]) -> list[torch.Tensor]:
-        stats = [(stat.st_size, stat.st_mtime_ns) for stat in map(Path.stat, self._shards)]
-        file = self._folder / f"{_digest(stats, [(one.format, one.shape) for one in matrices])}.v{VERSION}"
+        facts = repr((self._source, [(one.format, one.shape) for one in matrices]))
+        file = self._folder / f"{hashlib.sha256(facts.encode()).hexdigest()[:24]}.v{VERSION}"
         shapes = [packed_shape(matrix.format, matrix.shape, self._panel) for matrix in matrices]
         *starts, size = accumulate((_aligned(panels * width) for panels, width in shapes), initial=0)
 
@@ -57,15 +62,26 @@ class Store:
             parts = zip(starts, shapes, strict=True)
             return [whole[start : start + panels * width].view(panels, width) for start, (panels, width) in parts]
 
+        def saved() -> list[torch.Tensor] | None:
+            with suppress(FileNotFoundError):
+                if file.stat().st_size == size and self._agrees(data := map_file(), matrices):
+                    with suppress(OSError):  # The cache may be read-only.
+                        os.utime(file)
+                    return data
+            return None
+
+        # A file gets its name only when it is whole, so reading needs no lock.
+        if data := saved():
+            return data
         with self._locked():
-            if file.exists() and file.stat().st_size == size and self._agrees(data := map_file(), matrices):
+            if data := saved():
                 return data
-            self._remove_stale()
+            self._make_room(size)
             self._write(file, matrices, starts, size)
             return map_file()
 
     def _agrees(self, data: list[torch.Tensor], matrices: list[LazyMatrix]) -> bool:
-        """Packs the first rows of each again, in case the source was replaced by a file of the same size and date."""
+        """Packs the first rows of each again, since a changed config can give the same shards another meaning."""
         return all(
             torch.equal(own[:1], pack_rows(matrix, slice(0, min(self._panel, matrix.shape[0])), self._panel))
             for own, matrix in zip(data, matrices, strict=True)
@@ -78,13 +94,9 @@ class Store:
         with (self._folder / "lock").open("a") as lock:
             self._report("waiting for the packed weights")
             fcntl.flock(lock, fcntl.LOCK_EX)
-            with suppress(FileExistsError):
-                (self._folder / "source").symlink_to(self._shards[0])
             yield
 
     def _write(self, file: Path, matrices: list[LazyMatrix], starts: list[int], size: int) -> None:
-        if (free := shutil.disk_usage(self._folder).free) < 1.1 * size:
-            raise OSError(f"they take {size // 2**20} MiB, and {self._folder} has {free // 2**20} MiB free")
         partial = file.with_name(f"{file.name}.part")
         try:
             with partial.open("wb") as out:
@@ -99,13 +111,18 @@ class Store:
         finally:
             partial.unlink(missing_ok=True)
 
-    def _remove_stale(self) -> None:
-        """Those of an earlier copy of this model, and of models that are gone. A worker that has one keeps it."""
-        for file in self._folder.glob("*.v*"):
-            file.unlink()
-        for folder in self._folder.parent.iterdir():
-            if (source := folder / "source").is_symlink() and not source.exists():
-                shutil.rmtree(folder, ignore_errors=True)
+    def _make_room(self, size: int) -> None:
+        """Deletes the least recently used files. A worker that has mapped one is not disturbed."""
+        for abandoned in self._folder.glob("*.part"):
+            abandoned.unlink()
+        files = {file: file.stat() for file in self._folder.glob("*.v*")}
+        taken = sum(stat.st_size for stat in files.values())
+        if (room := shutil.disk_usage(self._folder).free + taken) < 1.1 * size:
+            raise OSError(f"they take {size // 2**20} MiB, and {self._folder} has room for {room // 2**20} MiB")
+        for file, stat in sorted(files.items(), key=lambda pair: pair[1].st_mtime):
+            if taken + size > room * _SHARE_OF_DISK or time.time() - stat.st_mtime > _KEPT_SECONDS:
+                file.unlink()
+                taken -= stat.st_size
 
     def _following(self, matrices: list[LazyMatrix]) -> Iterator[LazyMatrix]:
         for number, matrix in enumerate(matrices):
@@ -123,7 +140,3 @@ def _map(file: Path) -> torch.Tensor:
 
 def _aligned(size: int) -> int:
     return size + -size % _ALIGNMENT
-
-
-def _digest(*facts: object) -> str:
-    return hashlib.sha256(repr(facts).encode()).hexdigest()[:24]

@@ -50,7 +50,7 @@ class _TorchKernel:
 
 
 class PackedWeight(torch.Tensor):
-    """It has a tensor's shape, type and device, so a model's own code runs unchanged. `linear` and `embedding` go to
+    """It has a tensor's shape, type and device, so a model's own code runs unchanged. Products and `embedding` go to
     the kernels, and any other operation gets a widened copy."""
 
     packed: Packed
@@ -60,6 +60,15 @@ class PackedWeight(torch.Tensor):
         weight = torch.Tensor._make_wrapper_subclass(cls, packed.shape, dtype=dtype, device=packed.data.device)
         weight.packed, weight.kernel = packed, products.kernel_for(packed)
         return weight
+
+    @property
+    def T(self) -> Any:  # type: ignore[override]  # noqa: N802
+        """Falcon multiplies by `weight.T`."""
+        return _Transposed(self)
+
+    def __matmul__(self, x: Any) -> torch.Tensor:
+        """Mamba puts its weight on the left."""
+        return linear(x.mT, self).mT if x.ndim > 1 else linear(x, self)
 
     def __deepcopy__(self, memo: Any) -> "PackedWeight":
         return self  # Nothing writes to it.
@@ -80,9 +89,35 @@ class PackedWeight(torch.Tensor):
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        def widen(value: Any) -> Any:
-            if isinstance(value, list | tuple):
-                return [widen(one) for one in value]
-            return value.packed.floats().to(value.dtype) if isinstance(value, cls) else value
+        return _call_widened(func, args, kwargs)
 
-        return func(*widen(args), **{name: widen(value) for name, value in (kwargs or {}).items()})
+
+class _Transposed(torch.Tensor):
+    weight: PackedWeight
+
+    def __new__(cls, weight: PackedWeight) -> "_Transposed":
+        view = torch.Tensor._make_wrapper_subclass(cls, weight.shape[::-1], dtype=weight.dtype, device=weight.device)
+        view.weight = weight
+        return view
+
+    @classmethod
+    def __torch_function__(cls, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in (torch.matmul, torch.Tensor.matmul, torch.Tensor.__matmul__) and isinstance(args[1], cls):
+            return linear(args[0], args[1].weight)
+        with torch._C.DisableTorchFunctionSubclass():
+            return func(*args, **kwargs or {})
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        return _call_widened(func, args, kwargs)
+
+
+def _call_widened(func: Any, args: Any, kwargs: Any) -> Any:
+    def widen(value: Any) -> Any:
+        if isinstance(value, list | tuple):
+            return [widen(one) for one in value]
+        if isinstance(value, _Transposed):
+            return widen(value.weight).T
+        return value.packed.floats().to(value.dtype) if isinstance(value, PackedWeight) else value
+
+    return func(*widen(args), **{name: widen(value) for name, value in (kwargs or {}).items()})

@@ -78,7 +78,7 @@ def test_quantised_weights_stay_packed_inside_the_graphs_with_adapters(tmp_path,
     sizes = {"num_hidden_layers": 1, "num_key_value_heads": 4, "intermediate_size": 64}
     base = write_tiny(tmp_path / "base", "qwen2", tie_word_embeddings=path == "triton", **sizes)
     twin = reference_model(base).requires_grad_(False)
-    for slot in slots_to_round(twin, twin, quantize):
+    for slot in slots_to_round(twin, quantize):
         slot.modules[0].weight.copy_(slot.matrix.floats())
     twin.save_pretrained(tmp_path / "twin")
     models = {None: twin, "some": write_adapter(tmp_path / "some", tmp_path / "twin", ("v_proj", "up_proj"), 3)}

@@ -8,7 +8,7 @@ from worker.engine.cpu.library import Kernels
 from worker.engine.cpu.packing import Packer
 from worker.engine.options import EngineOptions
 from worker.engine.quantized.blocks import Format
-from worker.engine.quantized.layout import pack
+from worker.engine.quantized.layout import Packed, pack
 from worker.engine.quantized.rounding import format_for, rounded
 from worker.engine.quantized.weight import PackedWeight, TorchProducts
 
@@ -56,6 +56,15 @@ def test_a_packed_weight_serves_torchs_own_modules():
     assert relative_error(torch.nn.functional.linear(x, weight, bias), x @ matrix.floats().T + bias) < 1e-6
     assert torch.nn.functional.embedding(ids, weight).equal(matrix.floats()[ids])
     assert (weight * 2).equal(matrix.floats() * 2)
+    assert (weight.T * 2).equal(matrix.floats().T * 2)
+
+
+def test_a_product_that_is_written_with_an_operator_widens_nothing(packer, monkeypatch):
+    matrix, x = random_matrix(FORMATS["Q6_K"], 40, 256), torch.randn(2, 3, 256)
+    weight = PackedWeight(pack(matrix, packer.panel), packer, torch.float32)
+    monkeypatch.delattr(Packed, "floats")
+    for found in (x @ weight.T, torch.matmul(x, weight.T), (weight @ x.mT).mT):
+        assert relative_error(found, x @ matrix.floats().T) < 0.015
 
 
 @pytest.mark.parametrize("fields", [(7,), (4, 48), (4, 512), (4, 32, 32), (4, 32, 0, 8, True)])

@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -16,7 +17,7 @@ CPU = torch.device("cpu")
 class Model:
     def __init__(self, folder, name="model"):
         self.cache, self.shard = folder / "cache", folder / name
-        self.shard.write_bytes(b"weights")
+        self.shard.write_text(name)
         self.matrices = [random_matrix(FORMATS[kind], 70, 512) for kind in ("Q4_K", "F16", "Q8_0")]
 
     def load(self):
@@ -28,7 +29,7 @@ class Model:
         return any(step.startswith("packing") for step in steps)
 
     def files(self):
-        return sorted(self.cache.glob("weights/*/*.v*"))
+        return sorted(self.cache.glob("weights/*.v*"))
 
 
 @pytest.fixture
@@ -44,14 +45,29 @@ def test_workers_that_start_together_pack_once_and_a_later_one_not_at_all(model)
     assert 0 < model.store.mapped_bytes <= file.stat().st_size
 
 
-def test_a_changed_checkpoint_is_packed_again_and_replaces_the_old_file(model):
+def test_a_changed_checkpoint_is_packed_again_even_if_it_has_the_same_size_and_date(model):
     model.load()
-    model.shard.write_bytes(b"new weights")
+    before = model.shard.stat()
+    model.shard.write_text("MODEL")
+    os.utime(model.shard, ns=(before.st_atime_ns, before.st_mtime_ns))
     assert model.load()
-    assert len(model.files()) == 1
 
 
-def test_other_weights_in_a_file_of_the_same_size_and_date_are_noticed(model):
+def test_a_copy_of_a_checkpoint_shares_its_packed_weights(model, tmp_path):
+    model.load()
+    model.shard = shutil.copyfile(model.shard, tmp_path / "copy")
+    assert not model.load()
+
+
+def test_saved_weights_are_mapped_by_a_worker_that_cannot_write_to_the_cache(model):
+    model.load()
+    (lock := model.cache / "weights" / "lock").unlink()
+    lock.mkdir()  # Permissions would not stop root.
+    assert not model.load()
+    assert model.store.mapped_bytes
+
+
+def test_shards_that_now_read_as_other_weights_are_packed_again(model):
     model.load()
     model.matrices[2] = random_matrix(FORMATS["Q8_0"], 70, 512, is_extreme=True)
     assert model.load()
@@ -63,10 +79,16 @@ def test_a_file_that_was_cut_short_is_packed_again(model):
     assert model.load()
 
 
-def test_the_packed_weights_of_a_deleted_model_are_removed(model, tmp_path):
-    kept, new = Model(tmp_path, "kept"), Model(tmp_path, "new")
-    assert all([model.load(), kept.load()])
-    model.shard.unlink()
+@pytest.mark.parametrize(("days", "free_files"), [(31, 100), (1, 3)])
+def test_the_least_recently_used_go_after_a_month_or_when_the_disk_fills(model, monkeypatch, days, free_files):
+    kept, new = (Model(model.cache.parent, name) for name in ("kept", "new"))
+    assert all([kept.load(), model.load()])
+    for file in model.files():
+        os.utime(file, (0, time.time() - days * 24 * 3600))
+    assert not kept.load()
+    (model.cache / "weights" / "killed.v1.part").touch()
+    usage = shutil.disk_usage(file)._replace(free=free_files * file.stat().st_size)
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: usage)
     new.load()
     assert len(model.files()) == 2
     assert not kept.load()

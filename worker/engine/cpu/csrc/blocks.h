@@ -20,6 +20,7 @@ class BlockFormat {
   static constexpr int RUN = BLOCK ? BLOCK : SLICE, RUNS = SLICE / RUN;
   // The vectors of outputs whose unpacked slice is held in registers while the rows pass by.
   static constexpr int HELD = LANES == 16 ? 2 : 1;
+  static constexpr int ABREAST = 2;
   static constexpr int PREFETCH_BYTES = 4096;
   using RunDot = Dot<BITS, RUN / 4, BLOCK != 0>;
 
@@ -148,21 +149,29 @@ class BlockFormat {
         for (int run = 0; run < RUNS && BLOCK; run++)
           factors[held][run] = RunDot::prepare(multiplier_at(multipliers, first_block + run, first + held));
       }
-      for (int row = 0; row < rows; row++) {
-        RunDot dots[HELD][RUNS];
-        Ints totals[HELD] = {};
-#pragma GCC unroll 8
-        for (int step = 0; step < STEPS; step++) {
-          const Ints four = broadcast(x + row * SLICE + step * 4);
-          const int run = step * 4 / RUN;
-#pragma GCC unroll 2
-          for (int held = 0; held < HELD; held++)
-            dots[held][run].add(step % (RUN / 4), totals[held], weights[held][step], four, factors[held][run]);
-        }
-#pragma GCC unroll 2
-        for (int held = 0; held < HELD; held++) take(row, first + held, totals[held]);
-      }
+      int row = 0;
+      for (; row + ABREAST <= rows; row += ABREAST) multiply_rows<ABREAST>(weights, factors, x, row, first, take);
+      for (; row < rows; row++) multiply_rows<1>(weights, factors, x, row, first, take);
     }
+  }
+
+  template <int ROWS, class Take>
+  static INLINE void multiply_rows(const Bits (&weights)[HELD][STEPS], const Ints (&factors)[HELD][RUNS], const char* x,
+                                   int first_row, int first_half, Take take) {
+    RunDot dots[ROWS][HELD][RUNS];
+    Ints totals[ROWS][HELD] = {};
+#pragma GCC unroll 8
+    for (int step = 0; step < STEPS; step++)
+#pragma GCC unroll 4
+      for (int row = 0; row < ROWS; row++) {
+        const Ints four = broadcast(x + (first_row + row) * SLICE + step * 4);
+        const int run = step * 4 / RUN;
+#pragma GCC unroll 2
+        for (int held = 0; held < HELD; held++)
+          dots[row][held][run].add(step % (RUN / 4), totals[row][held], weights[held][step], four, factors[held][run]);
+      }
+#pragma GCC unroll 8
+    for (int at = 0; at < ROWS * HELD; at++) take(first_row + at / HELD, first_half + at % HELD, totals[at / HELD][at % HELD]);
   }
 
   static void multiply(Sums* __restrict result, const Matrix& matrix, int64_t panel, const char* x,

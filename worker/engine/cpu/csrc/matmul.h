@@ -90,8 +90,10 @@ class Product {
     const char* input;
   };
 
+  // Must compare every field that `convert` reads.
   static bool takes_the_same(const Matrix& a, const Matrix& b) {
-    return a.format == b.format && a.group == b.group && a.order == b.order;
+    return a.format == b.format && a.group == b.group && a.order == b.order && a.zero == b.zero
+           && a.has_offsets == b.has_offsets;
   }
 
   void convert(const Matrix& matrix, const Operand* x, char* out) const {
