@@ -20,8 +20,7 @@ class BlockFormat {
   static constexpr int RUN = BLOCK ? BLOCK : SLICE, RUNS = SLICE / RUN;
   // The vectors of outputs whose unpacked slice is held in registers while the rows pass by.
   static constexpr int HELD = LANES == 16 ? 2 : 1;
-  static constexpr int ABREAST = 2;
-  static constexpr int PREFETCH_BYTES = 4096;
+  static constexpr int PREFETCH_BYTES = 8192;
   using RunDot = Dot<BITS, RUN / 4, BLOCK != 0>;
 
   // Where the parts of a group begin, in a panel and in a tile of activations. A tile's group is [slice][row][SLICE]
@@ -37,8 +36,8 @@ class BlockFormat {
     int64_t offsets, multipliers, offset_multipliers, codes, size, groups, summary_bytes;
   };
 
-  // Then a slice is a whole group, so its products need not wait in memory, and the zero comes off them as an integer.
-  // That integer takes the place of the row's sum.
+  // Q4_0, Q5_0 and Q8_0. A group is one slice, so its products go straight into the result. The summary holds
+  // -zero times the row's sum, as an integer, in place of that sum.
   static INLINE bool is_simple(const Matrix& matrix) { return !BLOCK && matrix.group == SLICE && !matrix.has_offsets; }
 
   static void convert(const Matrix& matrix, const Operand* x, char* tile, int64_t row, int64_t rows) {
@@ -69,8 +68,8 @@ class BlockFormat {
     }
   }
 
-  // The most that values of one sign come to, of those that share a 16-bit sum. That is half of the sum of their sizes
-  // plus the size of their sum. Compared as integers, a NaN is the largest, and so is not lost.
+  // The size that must fit SUM_LIMIT. Among values that share a 16-bit sum, it is the total of the positive ones or of
+  // the negative ones, whichever is larger: (sum of |x| + |sum of x|) / 2. Comparing as integers keeps a NaN.
   static INLINE float peak_of(const float* values, int64_t count) {
     const auto size = [](Floats value) { return (Floats)((Ints)value & 0x7fffffff); };
     const auto larger = [](Floats a, Floats b) { return (Floats)((Ints)a > (Ints)b ? (Ints)a : (Ints)b); };
@@ -131,12 +130,21 @@ class BlockFormat {
     Floats scale[2], offset[2];
   };
 
+  // A few rows wait for memory. The processor's own prefetcher then adds a quarter to the speed, but it follows only
+  // cache lines that are first read in order.
+  static INLINE void fetch(const char* from, int64_t bytes, int rows) {
+#pragma GCC unroll 16
+    for (int64_t at = 0; at < bytes; at += 64) __builtin_prefetch(from + PREFETCH_BYTES + at, 0, 2);
+    if (rows > 4) return;
+#pragma GCC unroll 16
+    for (int64_t at = 0; at < bytes; at += 64) (void)*static_cast<const volatile char*>(from + at);
+  }
+
   // Calls take(row, half, products) for one slice. Its weights are unpacked once for all the rows.
   template <class Take>
   static INLINE void multiply_slice(const char* slice, const char* multipliers, int64_t first_block, const char* x,
                                     int rows, Take take) {
-#pragma GCC unroll 16
-    for (int at = 0; at < SLICE_BYTES; at += 64) __builtin_prefetch(slice + PREFETCH_BYTES + at, 0, 2);
+    fetch(slice, SLICE_BYTES, rows);
 #pragma GCC unroll 2
     for (int first = 0; first < 2; first += HELD) {
       Bits weights[HELD][STEPS];
@@ -149,29 +157,21 @@ class BlockFormat {
         for (int run = 0; run < RUNS && BLOCK; run++)
           factors[held][run] = RunDot::prepare(multiplier_at(multipliers, first_block + run, first + held));
       }
-      int row = 0;
-      for (; row + ABREAST <= rows; row += ABREAST) multiply_rows<ABREAST>(weights, factors, x, row, first, take);
-      for (; row < rows; row++) multiply_rows<1>(weights, factors, x, row, first, take);
-    }
-  }
-
-  template <int ROWS, class Take>
-  static INLINE void multiply_rows(const Bits (&weights)[HELD][STEPS], const Ints (&factors)[HELD][RUNS], const char* x,
-                                   int first_row, int first_half, Take take) {
-    RunDot dots[ROWS][HELD][RUNS];
-    Ints totals[ROWS][HELD] = {};
+      for (int row = 0; row < rows; row++) {
+        RunDot dots[HELD][RUNS];
+        Ints totals[HELD] = {};
 #pragma GCC unroll 8
-    for (int step = 0; step < STEPS; step++)
-#pragma GCC unroll 4
-      for (int row = 0; row < ROWS; row++) {
-        const Ints four = broadcast(x + (first_row + row) * SLICE + step * 4);
-        const int run = step * 4 / RUN;
+        for (int step = 0; step < STEPS; step++) {
+          const Ints four = broadcast(x + row * SLICE + step * 4);
+          const int run = step * 4 / RUN;
 #pragma GCC unroll 2
-        for (int held = 0; held < HELD; held++)
-          dots[row][held][run].add(step % (RUN / 4), totals[row][held], weights[held][step], four, factors[held][run]);
+          for (int held = 0; held < HELD; held++)
+            dots[held][run].add(step % (RUN / 4), totals[held], weights[held][step], four, factors[held][run]);
+        }
+#pragma GCC unroll 2
+        for (int held = 0; held < HELD; held++) take(row, first + held, totals[held]);
       }
-#pragma GCC unroll 8
-    for (int at = 0; at < ROWS * HELD; at++) take(first_row + at / HELD, first_half + at % HELD, totals[at / HELD][at % HELD]);
+    }
   }
 
   static void multiply(Sums* __restrict result, const Matrix& matrix, int64_t panel, const char* x,
@@ -183,7 +183,7 @@ class BlockFormat {
     for (int row = 0; row < rows; row++)
       for (int half = 0; half < 2; half++) result[row][half] = Floats{}, products[row][half] = Ints{};
     for (int64_t left = layout.groups; left > 0; left--) {
-      for (int64_t at = 0; at < layout.codes; at += 64) __builtin_prefetch(group + PREFETCH_BYTES + at, 0, 2);
+      fetch(group, layout.codes, rows);
       const char *codes = group + layout.codes, *summaries = x + rows * matrix.group;
       if (is_simple(matrix)) {
         const Scales scales(matrix, layout, group);

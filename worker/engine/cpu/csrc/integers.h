@@ -73,7 +73,6 @@ class Dot {
 
   INLINE void add(int step, Ints& total, Bits weights, Ints x, Ints factor) {
     sum = add_byte_products(sum, weights, x);
-    pin(sum);
     if (step == STEPS - 1) total += !HAS_FACTOR ? sum : FITS_A_HALF ? multiply_halves(sum, factor) : sum * factor;
   }
 };
