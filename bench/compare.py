@@ -43,8 +43,8 @@ VARIANTS: dict[str, dict[str, object]] = {
 # The option that names each program, and its flags. Which is fastest depends on the processor and the load.
 GGUF_PEERS = {
     "llama.cpp": ("llama_server", ""),
-    "llama.cpp --no-repack": ("llama_server", "--no-repack"),
-    "ik_llama.cpp -rtr": ("ik_server", "-rtr"),
+    "llama.cpp-no-repack": ("llama_server", "--no-repack"),
+    "ik_llama.cpp-rtr": ("ik_server", "-rtr"),
     "ik_llama.cpp": ("ik_server", ""),
 }
 _INTERRUPTION = Load(clients=5, prompt_tokens=2000)
@@ -99,7 +99,8 @@ def entrants(arguments: argparse.Namespace, stack: Stack) -> Iterator[Entrant]:
     for gguf in arguments.gguf:
         kind, context = re.split(r"[.-]", gguf.stem)[-1], longest // 256 * 256 + 256
         yield Entrant(ours := f"Baton, {kind}", partial(baton, gguf))
-        for name, (option, flags) in GGUF_PEERS.items():
+        for name in arguments.peers:
+            option, flags = GGUF_PEERS[name]
             if program := getattr(arguments, option):
                 start = partial(contenders.llama_cpp, stack, program, gguf, slots, context, flags)
                 yield Entrant(f"{name}, {kind}", start, ours)
@@ -116,6 +117,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--llama-server", type=path, help="llama.cpp's server, built for this processor")
     parser.add_argument("--ik-server", type=path, help="ik_llama.cpp's")
+    parser.add_argument("--peers", nargs="+", default=GGUF_PEERS, choices=GGUF_PEERS, help="their settings to run")
     parser.add_argument("--gguf", type=path, nargs="+", default=[], help="the model as NAME.TYPE.gguf, for each type")
     parser.add_argument("--vllm", type=path, help="the vllm program")
     parser.add_argument("--transformers", type=path, help="the transformers program, with its serving extra")
