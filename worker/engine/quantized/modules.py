@@ -79,6 +79,9 @@ def slots_to_round(model: Any, quantize: str) -> list[Slot]:
     vocabularies = {id(module.weight) for module in ends if _takes_packed(module)}
     linears = (one for name, one in within.named_modules() if isinstance(one, nn.Linear) and not _DECIDING.search(name))
     chosen = vocabularies | {id(module.weight) for module in linears}
+    # Rounding costs the most in these, for their size.
+    values = (one for name, one in within.named_modules() if name.endswith(".v_proj") and _takes_packed(one))
+    sensitive = vocabularies | {id(module.weight) for module in values}
     owners: dict[int, list[Any]] = defaultdict(list)
     for module in model.modules():
         if _takes_packed(module) and id(module.weight) in chosen:
@@ -86,7 +89,7 @@ def slots_to_round(model: Any, quantize: str) -> list[Slot]:
     slots = []
     for identity, modules in owners.items():
         weight = modules[0].weight.detach()
-        form = format_for(quantize, weight.shape[1], is_vocabulary=identity in vocabularies)
+        form = format_for(quantize, weight.shape[1], is_sensitive=identity in sensitive)
         slots.append(Slot(modules, rounded(weight, form)))
     return slots
 

@@ -13,13 +13,13 @@ _TINY = 1e-30
 _SPARE_STEPS = (-0.6, 0, 0.6)
 
 
-def format_for(quantize: str, depth: int, *, is_vocabulary: bool = False) -> Format:
-    """An error in the embeddings or the output layer goes straight to the logits, so int4 gives those 6 bits."""
+def format_for(quantize: str, depth: int, *, is_sensitive: bool = False) -> Format:
+    """int4 gives a sensitive matrix 6 bits."""
     if quantize == "int8":
         # Activations share their scales by the same groups, and larger ones cost over 1% in perplexity.
         return Format(8, zero=128)
     group = next((size for size in (256, 192, 128) if depth % size == 0), 64)
-    return Format(6, group, SLICE, zero=32) if is_vocabulary else Format(4, group, SLICE, has_offsets=True)
+    return Format(6, group, SLICE, zero=32) if is_sensitive else Format(4, group, SLICE, has_offsets=True)
 
 
 def rounded(weight: torch.Tensor, form: Format) -> LazyMatrix:
