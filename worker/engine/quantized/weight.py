@@ -73,7 +73,7 @@ class PackedWeight(torch.Tensor):
     def __deepcopy__(self, memo: Any) -> "PackedWeight":
         return self  # Nothing writes to it.
 
-    def __repr__(self) -> str:
+    def __repr__(self) -> str:  # type: ignore[override]
         return f"PackedWeight({self.packed.format}, {self.packed.shape})"
 
     @classmethod
