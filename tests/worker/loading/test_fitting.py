@@ -42,7 +42,7 @@ def edit_config(folder, **changes):
     [
         ({"quantize": "int4", "path": "packed"}, 5 / 16, 0.4),
         ({"quantize": "int4", "engine": "stock"}, 5 / 16, 0.4),
-        ({"quantize": "int8", "engine": "stock"}, 8.25 / 16, 0.1),
+        ({"quantize": "int8", "engine": "stock"}, 8.5 / 16, 0.1),
         ({"quantize": "int4", "compile": False}, 0.25, 0.4),
         ({"quantize": "int8", "compile": False}, 0.5, 0.1),
     ],
@@ -120,7 +120,7 @@ def test_a_model_that_cannot_fit_says_so_with_both_sizes_before_it_is_read(tmp_p
     sizes = {"hidden_size": 4096, "intermediate_size": 11008, "num_hidden_layers": 32, "vocab_size": 32000}
     folder = edit_config(write_tiny(tmp_path), **sizes, num_attention_heads=32, num_key_value_heads=32, head_dim=128)
     monkeypatch.setattr(hardware, "available_memory", lambda: 3 * GIB)
-    for quantize, size in [(None, "12.6 GiB in bfloat16"), ("int4", "3.7 GiB in bfloat16/int4")]:
+    for quantize, size in [(None, "12.6 GiB in bfloat16"), ("int4", "3.8 GiB in bfloat16/int4")]:
         with pytest.raises(FatalError, match=f"take {size}, but cpu has room for 3.0 GiB"):
             engine_for(folder, dtype="bfloat16", quantize=quantize)
 
