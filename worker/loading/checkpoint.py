@@ -95,7 +95,9 @@ def _check_gguf(file: Path) -> None:
             f"`python convert_llama_ggml_to_gguf.py --input {file.name} --output {file.stem}.gguf`."
         )
     if signature != b"GGUF":
-        raise FatalError(f"{file} is not a GGUF file; for a checkpoint, give the folder that holds config.json.")
+        raise FatalError(
+            f"{file} is not a GGUF file; fetch it again or, for a checkpoint, give the folder that holds config.json."
+        )
     if missing := [shard for shard in gguf_shards(file) if not shard.exists()]:
         raise FatalError(f"{missing[0]} is missing; fetch the model again.")
 

@@ -156,7 +156,7 @@ def test_a_file_is_not_quantised_again(file):
 
 
 def test_a_files_type_is_named_by_its_label_only_if_its_weights_agree(tmp_path):
-    for kinds, name in ((["Q6_K", "Q4_K"], "Q4_K_M"), (["Q8_0"], "Q8_0")):
+    for kinds, name in ((["Q6_K", "Q4_K"], "Q4_K_M"), (["Q6_K"], "Q6_K"), (["Q5_0"], "Q4_K_M")):
         path = write_model(tmp_path / "m.gguf", kinds=kinds, metadata={"general.file_type": 15}).path
         assert GgufModel(read_header([path])).format == name
 

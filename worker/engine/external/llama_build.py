@@ -5,6 +5,7 @@ kind of processor. llama_kernels.cpp makes the one call the other.
 """
 
 import hashlib
+import logging
 import os
 import shutil
 import subprocess
@@ -19,6 +20,8 @@ from shared.settings import cache_dir
 from shared.system.programs import fetch, find_or_fetch
 from worker.engine.cpu.build import compile_once
 from worker.engine.protocol import Report, UnsupportedError
+
+logger = logging.getLogger(__name__)
 
 # What /proc/cpuinfo calls the instructions that matter most, and what llama.cpp calls them.
 _VECTOR_INSTRUCTIONS = {"avx2": "AVX2", "avx512f": "AVX512"}
@@ -80,9 +83,10 @@ def _with_kernels(program: Path, report: Report) -> dict[str, str]:
     environment = {name: ":".join(filter(None, [ours, os.environ.get(name)])) for name, ours in searched.items()}
     environment["GGML_VARIANTS_FOLDER"] = str(variants)
     lines = _start_empty(program, environment)
-    if "kernels in use" not in lines:
+    if not (in_use := [line for line in lines if line.startswith("kernels in use: ")]):
         causes = (line.removeprefix("kernels failed: ") for line in lines if line.startswith("kernels failed: "))
         raise UnsupportedError(next(causes, "it does not start with them"))
+    logger.info("llama-server has ggml's %s.", in_use[0])
     return environment
 
 

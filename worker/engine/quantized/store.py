@@ -92,8 +92,11 @@ class Store:
         """Workers often start together. One packs, and the others wait for its file."""
         self._folder.mkdir(parents=True, exist_ok=True)
         with (self._folder / "lock").open("a") as lock:
-            self._report("waiting for the packed weights")
-            fcntl.flock(lock, fcntl.LOCK_EX)
+            try:
+                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                self._report("waiting while another worker packs weights")
+                fcntl.flock(lock, fcntl.LOCK_EX)
             yield
 
     def _write(self, file: Path, matrices: list[LazyMatrix], starts: list[int], size: int) -> None:
