@@ -21,8 +21,8 @@ the current folder, in that order of precedence. A setting that is true or false
 `baton up` takes the settings of the gateway and of the worker as well as its own, and passes them on. Unless told
 otherwise it divides the cores and the share of memory among its workers.
 
-Baton also reads `CXX` (the C++ compiler), `XDG_CACHE_HOME` (compiled kernels and fetched programs go in `baton/`
-there) and the hub's own `HF_TOKEN`, `HF_HOME` and `HF_HUB_OFFLINE`.
+Baton also reads `CXX` (the C++ compiler), `XDG_CACHE_HOME` (compiled kernels, packed weights and fetched programs go in
+`baton/` there) and the hub's own `HF_TOKEN`, `HF_HOME` and `HF_HUB_OFFLINE`.
 """
 _SECTIONS: dict[str, type[Settings]] = {
     "Every command but `chat`": RedisSettings,

@@ -37,7 +37,7 @@ def test_every_link_between_pages_leads_somewhere():
     for file in [ROOT / "README.md", *ROOT.glob("docs/*.md")]:
         for target, anchor in re.findall(r"\]\((?!http)([^)#]+)#?([^)]*)\)", file.read_text()):
             headings = re.findall(r"^#+ (.*)", (file.parent / target).read_text(errors="replace"), re.MULTILINE)
-            assert anchor in ["", *(heading.lower().replace(" ", "-") for heading in headings)]
+            assert anchor in ["", *(re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings)]
 
 
 def test_the_redis_cli_commands_work_and_every_key_and_field_is_documented(stack, tiny):
