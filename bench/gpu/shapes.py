@@ -42,11 +42,8 @@ def random_model(config: Any, device: str, dtype: torch.dtype) -> Any:
 def quantized(model: Any, quantize: str) -> Any:
     """A copy with the weights that --quantize gives. They are rounded on the model's own device, which is quicker."""
     model, products = copy.deepcopy(model, {id(one): one for one in model.parameters()}), TritonProducts()
-    for modules, matrix in slots_to_round(model, quantize):
-        weight = PackedWeight(pack(matrix, products.panel, model.device), products, model.dtype)
-        for module in modules:
-            del module.weight
-            module.weight = weight
+    for slot in slots_to_round(model, quantize):
+        slot.hold(PackedWeight(pack(slot.matrix, products.panel, model.device), products, model.dtype))
     return model
 
 

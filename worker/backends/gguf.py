@@ -12,6 +12,7 @@ from shared.errors import FatalError, NoRoomError
 from worker.backends import llama_cpp
 from worker.backends.checkpoint import SAMPLE
 from worker.backends.source import Source
+from worker.engine.external.llama_build import find_program
 from worker.engine.fallbacks import Fallbacks
 from worker.engine.protocol import Engine, UnsupportedError
 from worker.loading.checkpoint import gguf_shards
@@ -23,7 +24,6 @@ logger = logging.getLogger(__name__)
 
 # It shares those of a checkpoint.
 ENGINES = ()
-_NVIDIA_DRIVER = Path("/dev/nvidiactl")
 
 
 def matches(source: Source) -> bool:
@@ -137,11 +137,12 @@ def _check_suits_us(source: Source, saved_format: str) -> None:
 
 def _llama_cpp_has_a_gpu(source: Source) -> bool:
     from worker.engine.external.llama_memory import find_gpus
+    from worker.loading.placement import NVIDIA_DRIVER
 
     program: str | Path | None = shutil.which("llama-server")
-    if not program and _NVIDIA_DRIVER.exists():  # The build that Baton fetches is then one for CUDA.
+    if not program and NVIDIA_DRIVER.exists():  # The build that Baton fetches is then one for CUDA.
         with suppress(FatalError):
-            program = llama_cpp.find_llama_server(source.report)
+            program = find_program(source.report)
     return bool(program and find_gpus(Path(program), source.options))
 
 

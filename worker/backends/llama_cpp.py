@@ -7,7 +7,7 @@ from pathlib import Path
 from shared.errors import FatalError
 from worker.backends.source import Source
 from worker.engine.external.llama_build import find_build
-from worker.engine.protocol import Engine, Report
+from worker.engine.protocol import Engine
 from worker.loading.checkpoint import gguf_shards
 from worker.loading.projector import named_projector, projector_for
 from worker.text.profile import TextProfile
@@ -49,6 +49,6 @@ def load(source: Source) -> tuple[Engine, TextProfile]:
     return ExternalEngine(server.info, server, settings.hang_timeout), text
 
 
-def find_llama_server(report: Report = lambda _: None) -> Path:
+def find_llama_server() -> Path:
     """Fetches all that it needs in order to run."""
-    return find_build(report).program
+    return find_build(lambda _: None).program

@@ -31,7 +31,7 @@ _CPU = torch.device("cpu")
 _SPLIT_WEIGHTS_SHARE = 0.8
 _CPU_PATHS = ("fused", "packed")
 _TRITON_PATHS = ("triton", "triton-attention")
-_NVIDIA_DRIVER = Path("/dev/nvidiactl")
+NVIDIA_DRIVER = Path("/dev/nvidiactl")
 
 
 @dataclass(frozen=True)
@@ -190,7 +190,7 @@ def _choose_devices(options: EngineOptions, fallbacks: Fallbacks) -> list[torch.
         if options.num_gpus > 1:
             raise FatalError(f"--num-gpus is {options.num_gpus}, but the device is the CPU.")
         is_hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
-        if device == "auto" and _NVIDIA_DRIVER.exists() and not is_hidden:
+        if device == "auto" and NVIDIA_DRIVER.exists() and not is_hidden:
             fallbacks.add("the GPU", _why_no_gpu())
         return [_CPU]
     if not torch.cuda.is_available():

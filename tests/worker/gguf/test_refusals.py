@@ -87,8 +87,8 @@ def test_a_gpu_that_only_llama_server_can_use_is_not_left_idle(file, handed_over
     if is_on_path:
         monkeypatch.setenv("PATH", str(tmp_path), prepend=":")
     else:
-        monkeypatch.setattr("worker.backends.gguf._NVIDIA_DRIVER", program)
-        monkeypatch.setattr(llama_cpp, "find_llama_server", lambda _: program)
+        monkeypatch.setattr("worker.loading.placement.NVIDIA_DRIVER", program)
+        monkeypatch.setattr("worker.backends.gguf.find_program", lambda _: program)
     monkeypatch.setattr("torch.cuda.is_available", lambda: False)
     assert "can use a GPU" in load(file, device="auto").engine.info.fallback
     assert load(file, device="cpu").engine.info.kind == "batching"

@@ -47,9 +47,13 @@ class LlamaBuild:
         return ["--flash-attn", "off"] if self.environment and not is_chosen else []
 
 
+def find_program(report: Report) -> Path:
+    return find_or_fetch("llama-server", package="llama.cpp", report=report)
+
+
 def find_build(report: Report) -> LlamaBuild:
     """One on PATH is run as it is."""
-    program = find_or_fetch("llama-server", package="llama.cpp", report=report)
+    program = find_program(report)
     is_fetched = not shutil.which("llama-server")
     info = next((line for line in _start_empty(program, {}) if "system_info" in line), "")
     unused = unused_instructions(info, _processor_features())

@@ -25,6 +25,11 @@ class Slot(NamedTuple):
     modules: list[nn.Module]
     matrix: LazyMatrix
 
+    def hold(self, weight: PackedWeight) -> None:
+        for module in self.modules:
+            del module.weight  # No longer a parameter, so nothing that moves or casts the model will widen it.
+            module.weight = weight
+
 
 class StandIns:
     """transformers loads only tensors. So each LazyMatrix is given to it as a tensor that takes no memory, and is found
@@ -101,10 +106,7 @@ def fill(slots: list[Slot], packed: list[Packed], products: Products, dtype: tor
         if (kind := (own.format, own.order is None)) not in checked:
             _verify(slot.matrix, own, products, dtype)
             checked.add(kind)
-        weight = PackedWeight(own, products, dtype)
-        for module in slot.modules:
-            del module.weight  # No longer a parameter, so nothing that moves or casts the model will widen it.
-            module.weight = weight
+        slot.hold(PackedWeight(own, products, dtype))
 
 
 def _verify(matrix: LazyMatrix, packed: Packed, products: Products, dtype: torch.dtype) -> None:

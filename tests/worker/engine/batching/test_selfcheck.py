@@ -217,7 +217,7 @@ def test_without_triton_a_worker_that_would_choose_it_falls_back_and_says_why(ti
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="the GPU works")
 def test_a_gpu_that_torch_cannot_use_is_never_passed_over_without_a_word(tiny, monkeypatch):
-    monkeypatch.setattr(placement, "_NVIDIA_DRIVER", tiny)
+    monkeypatch.setattr(placement, "NVIDIA_DRIVER", tiny)
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
     assert engine_for(tiny, device="auto").info.fallback.startswith("Fell back from the GPU: torch")
     assert (
