@@ -14,7 +14,7 @@ from typing import Any
 import torch
 
 from bench.report import print_hardware, print_table, ratio, summary
-from worker.engine.batching.batch import Batch, PagedModel
+from worker.engine.batching.batch import Batch, CacheSize, PagedModel
 from worker.engine.batching.engine import BatchingEngine
 from worker.engine.batching.pages import PagePool
 from worker.engine.batching.scheduler import Scheduler
@@ -38,7 +38,7 @@ class Stub(PagedModel):
     def __init__(self, rows: int) -> None:
         self._logits = torch.randn(rows, VOCABULARY)
 
-    def allocate(self, num_pages: int) -> None:
+    def allocate(self, size: CacheSize) -> None:
         return
 
     def forward(self, batch: Batch) -> torch.Tensor:

@@ -10,7 +10,7 @@ from safetensors.torch import load_file, save_file
 from bench.harness.checkpoints import write_tiny
 from shared.errors import FatalError
 from tests.worker.engine.support import engine_for, generate, random_prompts, reference_model, reference_tokens, run
-from worker.engine.batching import build as batching_loader
+from worker.engine.batching import paths
 from worker.engine.batching.sizing import spare_memory
 from worker.engine.cuda.products import TritonProducts
 from worker.engine.fallbacks import Fallbacks
@@ -153,13 +153,13 @@ def test_layers_that_are_offloaded_or_have_pages_on_another_device_equal_transfo
     places |= {f"model.layers.{number}": "cpu" if number < 3 else "disk" for number in range(4)}
     arguments = {"dtype": torch.float32, "device_map": places, "offload_folder": tmp_path / "offload"}
     monkeypatch.setattr(placement.Placement, "loading_arguments", lambda *_: arguments)
-    install = batching_loader.install_attention
+    install = paths.install_attention
 
     def on_two_devices(model):
         shapes = install(model)
         return shapes[:1] + [dataclasses.replace(shape, device=torch.device("cpu", 1)) for shape in shapes[1:]]
 
-    monkeypatch.setattr(batching_loader, "install_attention", on_two_devices)
+    monkeypatch.setattr(paths, "install_attention", on_two_devices)
     engine = engine_for(folder, compile=False)
     assert [len(backend.pools) for backend in engine._model._attention._backends] == [1, 3]
     assert generate(engine, prompts, 12) == [reference_tokens(reference_model(folder), one, 12) for one in prompts]

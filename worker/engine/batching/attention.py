@@ -8,7 +8,7 @@ from typing import Protocol
 import torch
 from torch.nn.functional import scaled_dot_product_attention
 
-from worker.engine.batching.batch import Batch
+from worker.engine.batching.batch import Batch, CacheSize
 
 # (layer, query, key, value) -> result, each [token, head, dim]. It stores the keys and values as it goes.
 LayerAttention = Callable[[int, torch.Tensor, torch.Tensor, torch.Tensor], torch.Tensor]
@@ -29,18 +29,23 @@ class AttentionShape:
     soft_cap: float | None = None
     # Attention sinks, as in gpt-oss: for each head, an extra score that enters only the softmax's denominator.
     sinks: torch.Tensor | None = None
+    # The earlier layer, counted among those with attention, whose keys and values it reads. It then stores none.
+    reads_from: int | None = None
+    # A token sees ahead as far as `Batch.horizons` says.
+    is_bidirectional: bool = False
 
     @property
     def values_per_token(self) -> int:
-        return 2 * self.kv_heads * self.dim
+        return 2 * self.kv_heads * self.dim if self.reads_from is None else 0
 
 
 class AttentionBackend(Protocol):
     page_size: int
+    shapes: list[AttentionShape]
     # The device of its first layer.
     device: torch.device
 
-    def allocate(self, num_pages: int) -> None: ...
+    def allocate(self, size: CacheSize) -> None: ...
 
     def prepare(self, batch: Batch) -> LayerAttention:
         """Do once what every layer of this step would otherwise repeat."""
@@ -55,9 +60,9 @@ class SdpaAttention:
         self.shapes, self.device, self.dtype = shapes, shapes[0].device, dtype
         self.pools: list[torch.Tensor] = []  # For each layer: [key or value, page, offset, kv head, dim].
 
-    def allocate(self, num_pages: int) -> None:
+    def allocate(self, size: CacheSize) -> None:
         self.pools = []
-        sizes = [(2, num_pages, self.page_size, shape.kv_heads, shape.dim) for shape in self.shapes]
+        sizes = [(2, size.pages_for(shape.window), self.page_size, shape.kv_heads, shape.dim) for shape in self.shapes]
         self.pools = [torch.empty(size, device=self.device, dtype=self.dtype) for size in sizes]
 
     def write(self, layer: int, slots: torch.Tensor, key: torch.Tensor, value: torch.Tensor) -> None:
@@ -126,11 +131,12 @@ class SplitAttention:
         runs = [list(run) for _, run in groupby(shapes, key=lambda shape: shape.device)]
         self._backends = [new_backend(run) for run in runs]
         self._places = [(backend, layer) for backend, run in enumerate(runs) for layer in range(len(run))]
+        self.shapes = shapes
         self.page_size, self.device = self._backends[0].page_size, self._backends[0].device
 
-    def allocate(self, num_pages: int) -> None:
+    def allocate(self, size: CacheSize) -> None:
         for backend in self._backends:
-            backend.allocate(num_pages)
+            backend.allocate(size)
 
     def prepare(self, batch: Batch) -> LayerAttention:
         prepared = [backend.prepare(batch) for backend in self._backends]

@@ -6,7 +6,7 @@ from itertools import chain
 from typing import Any
 
 from shared.errors import FatalError, brief
-from worker.engine.batching.batch import PagedModel, StepSize
+from worker.engine.batching.batch import CacheSize, PagedModel, StepSize
 from worker.engine.batching.engine import BatchingEngine
 from worker.engine.batching.pages import PagePool
 from worker.engine.batching.paths import Path, paths_for
@@ -14,7 +14,6 @@ from worker.engine.batching.scheduler import Scheduler
 from worker.engine.batching.selfcheck import SelfCheck, verify_sampling
 from worker.engine.batching.sizing import size_pool, step_budget
 from worker.engine.bridge.lora import Adapters
-from worker.engine.bridge.model import check_class, install_attention
 from worker.engine.bridge.vision import VisionTower, check_separable, take_language_model
 from worker.engine.fallbacks import Fallbacks
 from worker.engine.options import EngineOptions
@@ -39,8 +38,7 @@ def load_batching(
     config = weights.meta_model.config
     if is_multimodal(config):
         check_separable(config, needs_images=options.vision)
-    check_class(weights.meta_model)
-    paths = paths_for(config.get_text_config(), options, placement)
+    paths = paths_for(weights.meta_model, options, placement)
     loaded = _Loaded(weights, placement, options, context_length, sample)
     path, paged, kernels = _first_that_works(paths, loaded, fallbacks)
     loaded.model = None
@@ -48,14 +46,12 @@ def load_batching(
 
     budget, max_spans = step_budget(options, placement.device), max(options.max_batch, path.spare_rows)
     graphs = paged.graph_sizes(budget, max_spans) if options.compile else []
-    num_pages, context_length = size_pool(
-        paged, graphs, options, loaded.shapes, placement.dtype, context_length, weights.mapped_bytes
-    )
+    num_pages, context_length = size_pool(paged, graphs, options, placement.dtype, context_length, weights.mapped_bytes)
     if graphs:
         weights.report("recording and checking CUDA graphs")
         _record(paged, graphs, num_pages, context_length, loaded.check, fallbacks)
     else:
-        paged.allocate(num_pages)
+        paged.allocate(CacheSize(num_pages))
     scheduler = Scheduler(
         PagePool(num_pages),
         page_size=paged.page_size,
@@ -80,22 +76,20 @@ class _Loaded:
         weights.report("packing and checking weights")
         is_quantized = bool(placement.quantization)
         self.check = SelfCheck(self.model, self._adapters, sample, context_length, is_quantized=is_quantized)
-        self.shapes = install_attention(self.model)
 
     def build(self, path: Path, *, is_last: bool) -> tuple[PagedModel, SamplingKernels]:
         path.check_machine()
         if self.model is None:
             self.model = self._read()
-            install_attention(self.model)
         model, vocab_size = self.model, self.model.config.vocab_size
         if path.consumes:
             # This path destroys the model as it packs it. If memory allows, keep a copy for the next path to try.
             has_room = free_memory(self._placement.device) > 1.25 * model.get_memory_footprint()
             self.model = _sharing_weights(model, self._adapters) if has_room and not is_last else None
-        paged, kernels = path.build(model, self.shapes, self._adapters)
-        paged.allocate(self.check.num_pages())
+        paged, kernels = path.build(model, self._adapters)
+        paged.allocate(self.check.cache_size())
         self.check.verify(paged)
-        verify_sampling(kernels, vocab_size, self.shapes[0].device)
+        verify_sampling(kernels, vocab_size, paged.shapes[0].device)
         return paged, kernels
 
     def _read(self) -> Any:
@@ -133,7 +127,7 @@ def _record(
     fallbacks: Fallbacks,
 ) -> None:
     """Record the CUDA graphs and check them. They hold the KV cache's addresses, so that is allocated first."""
-    paged.allocate(max(num_pages, check.num_pages(graphs[0].tokens)))
+    paged.allocate(CacheSize(*map(max, CacheSize(num_pages), check.cache_size(graphs[0].tokens))))
     try:
         paged.record(graphs, max(context_length, check.length))
         check.verify_graphs(paged, graphs)

@@ -1,7 +1,7 @@
 """Checks a way of running a model against transformers' own forward pass, row by row, before it serves."""
 
 import random
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
@@ -13,8 +13,8 @@ from torch.nn.functional import linear
 from torch.overrides import TorchFunctionMode
 from transformers import PreTrainedModel
 
-from worker.engine.batching.batch import NO_WINDOW, Batch, PagedModel, StepSize
-from worker.engine.batching.sequence import Sequence, Span
+from worker.engine.batching.batch import NO_WINDOW, Batch, CacheSize, PagedModel, StepSize
+from worker.engine.batching.sequence import NO_STATE, Sequence, Span
 from worker.engine.bridge.lora import Adapters
 from worker.engine.protocol import Request, UnsupportedError
 from worker.engine.sampling import drawing
@@ -29,6 +29,7 @@ _PAGE = 16
 # worker's start. On a GPU they are long enough for attention to be split, and to skip keys.
 _SIZES = {"cpu": (21, 7), "cuda": (230, 37)}
 _SHORT_SPAN = 8
+_STATES = 6
 _MOST_COLUMNS = 8192
 
 
@@ -56,8 +57,10 @@ _Step = list[tuple[Span, _Text]]
 class _Probe:
     """A test sequence, which is fed one of the texts a span at a time."""
 
-    def __init__(self, text: _Text, pages: Iterator[int], length: int) -> None:
+    def __init__(self, text: _Text, pages: Iterator[int], length: int, states: Iterable[int] = ()) -> None:
+        """It writes its recurrent state to two slots in turn, so that its last token can be repeated."""
         self.text, self.position, self._length = text, 0, length
+        self._slots, self._state_at = cycle(list(islice(states, 2)) or [NO_STATE]), {0: NO_STATE}
         self._sequence = Sequence(Request(None, text.tokens[:length], adapter=text.adapter))
         self._sequence.pages.extend(islice(pages, -(-length // _PAGE)))
 
@@ -66,6 +69,9 @@ class _Probe:
         self.position = min(self.position + count, self._length)
         span = Span(self._sequence, self.position - count, self.position)
         span.wanted = range(span.end - (count if wanted is None else wanted), span.end)
+        span.state_read = self._state_at[span.start]
+        if span.end not in self._state_at:
+            span.state_writes[span.end - 1] = self._state_at[span.end] = next(self._slots)
         return span, self.text
 
 
@@ -102,9 +108,9 @@ class SelfCheck:
         # Much of each row of logits is the same for any input. Errors are measured against the rest of the row.
         self._common = torch.cat([text.logits for text in self._plain]).mean(dim=0)
 
-    def num_pages(self, most_tokens: int = 0) -> int:
+    def cache_size(self, most_tokens: int = 0) -> CacheSize:
         """What the model must have allocated, for graphs of up to `most_tokens`."""
-        return 3 * -(-self.length // _PAGE) + -(-most_tokens // _SHORT_SPAN)
+        return CacheSize(3 * -(-self.length // _PAGE) + -(-most_tokens // _SHORT_SPAN), states=_STATES)
 
     def verify(self, model: PagedModel) -> None:
         self._verify(model, self._plain_steps)
@@ -131,8 +137,8 @@ class SelfCheck:
 
     def _plain_steps(self, shift: int) -> Iterator[_Step]:
         """Three sequences of different lengths: prefill, then prefill beside decode, then decode alone."""
-        length, texts, pages = self.length, self._texts(shift, has_adapter=True), _shuffled(self.num_pages())
-        long, middle, short = map(_Probe, texts, [pages] * 3, (length, length - 2, 5))
+        length, texts, pages = self.length, self._texts(shift, has_adapter=True), _shuffled(self.cache_size().pages)
+        long, middle, short = map(_Probe, texts, [pages] * 3, (length, length - 2, 5), [_shuffled(_STATES)] * 3)
         yield [long.advance(3), middle.advance(length - 5), short.advance(2)]
         yield [middle.advance(1), long.advance(length - 5), short.advance(1)]
         yield [short.advance(1), middle.advance(1), long.advance(1)]
@@ -141,8 +147,8 @@ class SelfCheck:
     def _graph_steps(self, sizes: list[StepSize], shift: int) -> Iterator[_Step]:
         """For each graph, a step that fills it: three sequences that decode, and new ones for the rest."""
         for has_adapter in sorted({size.has_adapters for size in sizes}):
-            pages = _shuffled(self.num_pages(max(size.tokens for size in sizes)))
-            probes = [_Probe(text, pages, self.length) for text in self._texts(shift, has_adapter=has_adapter)]
+            pages, states = _shuffled(self.cache_size(max(size.tokens for size in sizes)).pages), _shuffled(_STATES)
+            probes = [_Probe(text, pages, self.length, states) for text in self._texts(shift, has_adapter=has_adapter)]
             yield [one.advance(self.length * part // 8, wanted=1) for one, part in zip(probes, (6, 5, 1), strict=True)]
             free = list(pages)
             yield from (self._filling(size, probes, iter(free)) for size in sizes if size.has_adapters == has_adapter)
@@ -219,6 +225,6 @@ def _narrowed(config: Any, window: int) -> Iterator[None]:
         config.sliding_window = own
 
 
-def _shuffled(num_pages: int) -> Iterator[int]:
-    """Page numbers in random order, to catch a kernel that assumes a sequence's pages are consecutive."""
-    return iter(random.Random(0).sample(range(num_pages), num_pages))
+def _shuffled(count: int) -> Iterator[int]:
+    """Numbers of pages or slots in random order, to catch a kernel that assumes a sequence's are consecutive."""
+    return iter(random.Random(0).sample(range(count), count))

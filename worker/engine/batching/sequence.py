@@ -7,6 +7,9 @@ from typing import Any
 from worker.engine.batching.speculation import PromptLookup
 from worker.engine.protocol import Request, Score
 
+# In place of a slot of recurrent state: start from zeros, or keep nothing.
+NO_STATE = -1
+
 
 @dataclass
 class Tile:
@@ -18,6 +21,8 @@ class Tile:
     inputs: dict[str, Any]
     # Held only while a step has ended inside the tile.
     embeddings: Any = None
+    # Its tokens see one another in both directions, so a step that reaches it must go on to its end.
+    is_bidirectional: bool = False
 
 
 class Sequence:
@@ -26,6 +31,8 @@ class Sequence:
         self.tiles = tiles or []
         self.tokens = request.prompt + request.output
         self.pages = array("i")
+        # If layers with a window have pages of their own: as long as `pages`. Those behind the window are not held.
+        self.window_pages = array("i")
         # Tokens whose keys and values are in `pages`.
         self.num_computed = 0
         self.num_shared_pages = 0
@@ -58,13 +65,17 @@ class Sequence:
 class Span:
     """The part of a sequence that one step computes: `tokens[start:end]`, then any draft tokens."""
 
-    __slots__ = ("draft", "end", "sequence", "start", "wanted")
+    __slots__ = ("draft", "end", "sequence", "start", "state_read", "state_writes", "wanted")
 
     def __init__(self, sequence: Sequence, start: int, end: int) -> None:
         self.sequence, self.start, self.end = sequence, start, end
         self.draft: list[int] = []
         # The positions whose logits are needed.
         self.wanted = range(max(start, sequence.first_wanted), end)
+        # The slot that holds the recurrent state before `start`.
+        self.state_read = NO_STATE
+        # By a token's position, the slot in which to keep the state after it.
+        self.state_writes: dict[int, int] = {}
 
     def set_draft(self, tokens: list[int]) -> None:
         self.draft, self.wanted = tokens, range(self.wanted.start, self.end + len(tokens))

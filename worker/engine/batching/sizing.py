@@ -9,8 +9,7 @@ from typing import Any
 import torch
 
 from shared.errors import FatalError, NoRoomError
-from worker.engine.batching.attention import AttentionShape
-from worker.engine.batching.batch import Batch, PagedModel, StepSize
+from worker.engine.batching.batch import Batch, CacheSize, PagedModel, StepSize
 from worker.engine.batching.scheduler import MAX_SCORED_TOKENS
 from worker.engine.batching.sequence import Sequence, Span
 from worker.engine.options import EngineOptions
@@ -50,14 +49,13 @@ def size_pool(
     model: PagedModel,
     graphs: list[StepSize],
     options: EngineOptions,
-    shapes: list[AttentionShape],
     dtype: torch.dtype,
     context_length: int,
     mapped_bytes: int = 0,
 ) -> tuple[int, int]:
     """The number of pages, and the context length, cut down if one sequence would not fit."""
-    page_size, device, shares = model.page_size, shapes[0].device, Counter[torch.device]()
-    for shape in shapes:
+    page_size, device, shares = model.page_size, model.shapes[0].device, Counter[torch.device]()
+    for shape in model.shapes:
         shares[shape.device] += shape.values_per_token * dtype.itemsize
     token_bytes = shares.total()
     if options.kv_cache_tokens:
@@ -88,7 +86,7 @@ def _run_largest_steps(model: PagedModel, graphs: list[StepSize], options: Engin
         sequence.pages.extend(islice(pages, -(-length // model.page_size)))
         spans.append(Span(sequence, 0, length))
     spans[0].wanted = range(lengths[0])[-(options.max_batch + MAX_SCORED_TOKENS) :]
-    model.allocate(next(pages))
+    model.allocate(CacheSize(next(pages)))
     if graphs:
         with suppress(Exception):  # The loader reports it, when it records them all.
             model.record(graphs[:1], context_length)

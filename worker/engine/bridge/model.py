@@ -8,7 +8,7 @@ import torch
 from transformers import AttentionInterface, PreTrainedModel
 
 from worker.engine.batching.attention import AttentionBackend, AttentionShape, LayerAttention
-from worker.engine.batching.batch import Batch, PagedModel
+from worker.engine.batching.batch import Batch, CacheSize, PagedModel
 from worker.engine.batching.transfer import upload
 from worker.engine.bridge.lora import Adapters
 from worker.engine.protocol import UnsupportedError
@@ -44,15 +44,16 @@ def _call(
     return logits
 
 
-def check_class(model: PreTrainedModel) -> None:
-    """Raise UnsupportedError if the model's class or config rules out the batching engine. It needs no weights."""
+def why_no_bridge(model: PreTrainedModel) -> str | None:
+    """Why the model's own class cannot run on packed batches, as far as its config shows. It needs no weights."""
     config = model.config.get_text_config()
     if model.config.is_encoder_decoder:
-        raise UnsupportedError("it has an encoder and a decoder")
+        return "it has an encoder and a decoder"
     if unknown := set(getattr(config, "layer_types", None) or ()) - {"full_attention", "sliding_attention"}:
-        raise UnsupportedError(f"it has {' and '.join(sorted(unknown))} layers")
+        return f"it has {' and '.join(sorted(unknown))} layers"
     if not model.is_backend_compatible():
-        raise UnsupportedError("its class does not use transformers' attention interface")
+        return "its class does not use transformers' attention interface"
+    return None
 
 
 def install_attention(model: PreTrainedModel) -> list[AttentionShape]:
@@ -91,12 +92,12 @@ class BridgedModel(PagedModel):
     progress = 0
 
     def __init__(self, model: PreTrainedModel, attention: AttentionBackend, adapters: Adapters) -> None:
-        self.page_size = attention.page_size
+        self.page_size, self.shapes = attention.page_size, attention.shapes
         self._model, self._attention, self._adapters = model, attention, adapters
         self._device = input_device(model)
 
-    def allocate(self, num_pages: int) -> None:
-        self._attention.allocate(num_pages)
+    def allocate(self, size: CacheSize) -> None:
+        self._attention.allocate(size)
 
     def forward(self, batch: Batch) -> torch.Tensor:
         ids, positions = (upload(array, self._device).long() for array in (batch.ids, batch.positions))
@@ -113,7 +114,7 @@ class BridgedModel(PagedModel):
             return ids
         tokens: torch.Tensor = self._model.get_input_embeddings()(ids.clamp(min=0))
         ids = ids.to(tokens.device)
-        return tokens.where((ids >= 0)[:, None], given.to(tokens)[(-1 - ids).clamp(min=0)])
+        return tokens.where((ids >= 0)[:, None], given[:, 0].to(tokens)[(-1 - ids).clamp(min=0)])
 
     def run(
         self, tokens: torch.Tensor, positions: torch.Tensor, wanted: torch.Tensor | list[int], attend: LayerAttention

@@ -94,5 +94,5 @@ class VisionTower:
         inputs = {name: tensor.to(self._device) for name, tensor in tile.inputs.items()}
         inputs["pixel_values"] = inputs["pixel_values"].to(self._model.dtype)
         features = self._model.get_image_features(**inputs, return_dict=True).pooler_output
-        embeddings: torch.Tensor = features[0].reshape(tile.end - tile.start, -1)
+        embeddings: torch.Tensor = features[0].reshape(tile.end - tile.start, 1, -1)
         return embeddings

@@ -3,7 +3,7 @@
 import torch
 
 from worker.engine.batching.attention import AttentionShape, LayerAttention
-from worker.engine.batching.batch import Batch
+from worker.engine.batching.batch import Batch, CacheSize
 from worker.engine.cpu.library import PAGE_SIZE, CAttention, CBatch, Kernels, address, reserve
 from worker.engine.protocol import UnsupportedError
 
@@ -16,15 +16,16 @@ class CpuAttention:
         if any(shape.dim % 16 for shape in shapes):
             raise UnsupportedError("its heads' size is not a multiple of 16")
         self._kernels = kernels
-        self._shapes = shapes
+        self.shapes = shapes
         self._pools: list[torch.Tensor] = []
         self.layers: list[CAttention] = []
 
-    def allocate(self, num_pages: int) -> None:
-        page_bytes = [PAGE_SIZE * shape.values_per_token * self._kernels.dtype.itemsize for shape in self._shapes]
+    def allocate(self, size: CacheSize) -> None:
+        num_pages = size.pages
+        page_bytes = [PAGE_SIZE * shape.values_per_token * self._kernels.dtype.itemsize for shape in self.shapes]
         # Without the small start, a worker's warm-up request would commit a huge page in every layer.
         self._pools = [reserve(num_pages * size, small_start=size) for size in page_bytes]
-        self.layers = [_layer(pool, num_pages, shape) for pool, shape in zip(self._pools, self._shapes, strict=True)]
+        self.layers = [_layer(pool, num_pages, shape) for pool, shape in zip(self._pools, self.shapes, strict=True)]
 
     def prepare(self, batch: Batch) -> LayerAttention:
         kernels, tokens = self._kernels, CBatch.of(batch)

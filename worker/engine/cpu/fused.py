@@ -5,7 +5,7 @@ from itertools import accumulate, pairwise, starmap
 
 import torch
 
-from worker.engine.batching.batch import Batch, PagedModel
+from worker.engine.batching.batch import Batch, CacheSize, PagedModel
 from worker.engine.cpu.attention import CpuAttention
 from worker.engine.cpu.library import CDecoder, CLayer, CMatrix, CRope, address
 from worker.engine.cpu.packing import Packer
@@ -23,7 +23,7 @@ class FusedModel(PagedModel):
             raise UnsupportedError("its layers' attention differs in width")
         width = source[spec.layers[0].feed_forward.down.weights[0]].shape[1]
         self._attention = CpuAttention(packer.kernels, spec.shapes)
-        self.page_size = self._attention.page_size
+        self.page_size, self.shapes = self._attention.page_size, spec.shapes
         self._spec, self._packer = spec, packer
         self._kept: list[object] = []  # The structures hold bare addresses.
 
@@ -51,8 +51,8 @@ class FusedModel(PagedModel):
     def progress(self) -> int:
         return int(self._decoder.layers_done)
 
-    def allocate(self, num_pages: int) -> None:
-        self._attention.allocate(num_pages)
+    def allocate(self, size: CacheSize) -> None:
+        self._attention.allocate(size)
         for layer, attention in zip(self._layers, self._attention.layers, strict=True):
             layer.attention = attention
 

@@ -124,7 +124,7 @@ class Kernels:
         ids, rows = _ints("ids", batch.ids, len(batch.ids)), len(batch.wanted)
         given: tuple[int | None, int] = None, 0
         if batch.embeddings is not None:
-            embeddings = batch.embeddings.float().contiguous()
+            embeddings = batch.embeddings[:, 0].float().contiguous()
             given = address("embeddings", embeddings, torch.float32, len(embeddings), decoder.hidden), len(embeddings)
         wanted, logits = _ints("wanted", batch.wanted, rows), torch.empty(rows, decoder.head.outputs)
         self._decoder(decoder, CBatch.of(batch), ids, *given, wanted, rows, logits.data_ptr(), self.threads)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 
 from worker.engine.batching.attention import AttentionShape, LayerAttention
-from worker.engine.batching.batch import Batch, Ints, StepSize, padded
+from worker.engine.batching.batch import Batch, CacheSize, Ints, StepSize, padded
 from worker.engine.batching.transfer import Parcel
 from worker.engine.cuda.kernels.attention import Partials, attend, merge
 from worker.engine.cuda.kernels.cache import PAGE_SIZE, HeadNorms, Rotation, rotate_and_cache
@@ -53,9 +53,10 @@ class TritonAttention:
         """How far the device has got in its last long step, which the host launched well before."""
         return int(self._layer_reached)
 
-    def allocate(self, num_pages: int) -> None:
+    def allocate(self, size: CacheSize) -> None:
         self._caches = []
         for shape in self.shapes:
+            num_pages = size.pages_for(shape.window)
             pool = torch.empty(2, num_pages, shape.kv_heads, PAGE_SIZE, shape.dim, device=self.device, dtype=self.dtype)
             self._caches.append((pool[0], pool[1]))
 

@@ -123,7 +123,7 @@ class TritonDecoder(Forward):
             x = embedding(ids, self._embedding)
         else:  # An image's rows are not scaled, so they go straight into the stream.
             is_given = (ids < 0)[:, None]
-            residual += embedding((-1 - ids).clamp(min=0), step.embeddings.to(ids.device)).where(is_given, 0)
+            residual += embedding((-1 - ids).clamp(min=0), step.embeddings[:, 0].to(ids.device)).where(is_given, 0)
             x = embedding(ids.clamp(min=0), self._embedding).masked_fill_(is_given, 0)
         return residual, add_and_norm(residual, x, self._first_norm, spec.norm_epsilon, scale=spec.embedding_scale)
 

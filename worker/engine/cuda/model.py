@@ -9,7 +9,7 @@ from typing import NamedTuple, Protocol
 import numpy as np
 import torch
 
-from worker.engine.batching.batch import Batch, PagedModel, StepSize, padded
+from worker.engine.batching.batch import Batch, CacheSize, PagedModel, StepSize, padded
 from worker.engine.batching.transfer import Parcel
 from worker.engine.bridge.lora import NO_ADAPTER, Adapters
 from worker.engine.cuda import graphs
@@ -58,7 +58,7 @@ class CudaModel(PagedModel):
     def __init__(self, forward: Forward, adapters: Adapters) -> None:
         self._forward, self._attention, self._adapters = forward, forward.attention, adapters
         self.page_size, self._device = self._attention.page_size, self._attention.device
-        self._replays = 0
+        self.shapes, self._replays = self._attention.shapes, 0
         self._graphs: dict[StepSize, _Graph]
         self.forget_graphs()
 
@@ -66,9 +66,9 @@ class CudaModel(PagedModel):
     def progress(self) -> int:
         return self._replays + self._forward.progress + self._attention.layer_reached
 
-    def allocate(self, num_pages: int) -> None:
+    def allocate(self, size: CacheSize) -> None:
         self.forget_graphs()  # They hold the addresses of the old pages.
-        self._attention.allocate(num_pages)
+        self._attention.allocate(size)
 
     def graph_sizes(self, max_tokens: int, max_spans: int) -> list[StepSize]:
         if not graphs.can_record(self._device):

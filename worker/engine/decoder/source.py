@@ -1,12 +1,29 @@
 """Where a decoder's named weights come from."""
 
 from collections.abc import Iterable
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
 
 from worker.engine.bridge.lora import Pairs
 from worker.engine.decoder.spec import Norm
+
+
+class ExpertMatrices(NamedTuple):
+    """One projection of all a layer's experts."""
+
+    # A view of [expert, output, input] with any strides, or a PackedWeight of [expert * output, input].
+    weight: torch.Tensor
+    # [expert, output]
+    bias: torch.Tensor | None
+
+
+class ExpertWeights(NamedTuple):
+    gate: ExpertMatrices
+    up: ExpertMatrices
+    down: ExpertMatrices
+    # What to release.
+    names: tuple[str, ...]
 
 
 class WeightSource(Protocol):
@@ -26,9 +43,11 @@ class WeightSource(Protocol):
     def lora(self, name: str) -> Pairs:
         """What each adapter adds to this weight."""
 
+    def experts(self, name: str, count: int) -> ExpertWeights: ...
+
 
 def norm_weight(norm: Norm, source: WeightSource) -> torch.Tensor:
-    return source[norm.weight].float() + norm.offset
+    return (source[norm.weight].float() + norm.offset) * norm.factor
 
 
 class ModuleWeights:
@@ -66,6 +85,27 @@ class ModuleWeights:
 
     def lora(self, name: str) -> Pairs:
         return getattr(self._model.get_submodule(name.removesuffix(".weight")), "pairs", {})
+
+    def experts(self, name: str, count: int) -> ExpertWeights:
+        def biases(bias: str) -> torch.Tensor | None:
+            return self[bias].view(count, -1) if bias in self else None
+
+        if f"{name}.down_proj.weight" in self:  # They are packed.
+            parts = [f"{name}.{part}_proj" for part in ("gate", "up", "down")]
+            gate, up, down = (ExpertMatrices(self[f"{part}.weight"], biases(f"{part}.bias")) for part in parts)
+            return ExpertWeights(gate, up, down, ())
+        module, names = self._model.get_submodule(name), (f"{name}.gate_up_proj", f"{name}.down_proj")
+        both, down = (
+            ExpertMatrices(self[one].mT if module.is_transposed else self[one], biases(f"{one}_bias")) for one in names
+        )
+        width = both.weight.shape[1] // 2
+        halves = (
+            (slice(width), slice(width, None)) if module.is_concatenated else (slice(0, None, 2), slice(1, None, 2))
+        )
+        gate, up = (
+            ExpertMatrices(both.weight[:, half], None if both.bias is None else both.bias[:, half]) for half in halves
+        )
+        return ExpertWeights(gate, up, down, names)
 
     def _owner(self, name: str) -> tuple[Any, str]:
         path, _, attribute = name.rpartition(".")

@@ -22,7 +22,7 @@ from bench.gpu.shapes import config_of
 from tests.worker.engine.cuda.support import meta_model, spans_of
 from tests.worker.engine.quantized.support import FORMATS
 from worker.engine.batching.attention import AttentionShape
-from worker.engine.batching.batch import Batch
+from worker.engine.batching.batch import Batch, CacheSize
 from worker.engine.cuda import kernels as package
 from worker.engine.cuda.attention import TritonAttention
 from worker.engine.cuda.kernels import launch, sampling
@@ -68,7 +68,7 @@ def run_other_attention(dtype):
     capped = AttentionShape(16, 8, 256, 1 / 16, 4096, meta, soft_cap=50.0)
     for shape in (capped, AttentionShape(64, 8, 64, 1 / 8, 128, meta, sinks=torch.empty(64, device=meta))):
         attention = TritonAttention([shape], dtype)
-        attention.allocate(32)
+        attention.allocate(CacheSize(32))
         heads = (shape.heads, shape.kv_heads, shape.kv_heads)
         attention.prepare(batch)(0, *(torch.empty(301, count, shape.dim, dtype=dtype, device=meta) for count in heads))
 

@@ -9,6 +9,7 @@ import torch
 
 from bench.gpu.shapes import random_model
 from tests.worker.engine import support
+from worker.engine.batching.batch import CacheSize
 from worker.engine.batching.sequence import Sequence, Span
 from worker.engine.bridge.lora import Adapters
 from worker.engine.cuda.decoder import TritonDecoder
@@ -33,7 +34,7 @@ def meta_model(config, dtype=torch.bfloat16):
     model = random_model(config, "meta", dtype)
     source, adapters = ModuleWeights(model), Adapters(model, {})
     paged = CudaModel(TritonDecoder(describe(config, source), source, adapters), adapters)
-    paged.allocate(1024)
+    paged.allocate(CacheSize(1024))
     return paged
 
 

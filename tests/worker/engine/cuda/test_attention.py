@@ -9,7 +9,7 @@ import torch
 
 from tests.worker.engine.cuda.support import DEVICE, spans_of
 from worker.engine.batching.attention import AttentionShape, SdpaAttention
-from worker.engine.batching.batch import Batch, StepSize
+from worker.engine.batching.batch import Batch, CacheSize, StepSize
 from worker.engine.cuda.attention import TritonAttention
 from worker.engine.cuda.kernels import launch
 from worker.engine.cuda.kernels.attention import Tile
@@ -54,8 +54,8 @@ def test_prefill_decode_and_split_keys_equal_plain_attention_though_unwritten_sl
     pages = iter(random.Random(0).sample(range(num_pages), num_pages))
     sequences = [span.sequence for span in spans_of(lengths, pages=pages)]
     ours, plain = TritonAttention([shape], getattr(torch, dtype)), SdpaAttention([shape], torch.float32)
-    ours.allocate(num_pages)
-    plain.allocate(num_pages)
+    ours.allocate(CacheSize(num_pages))
+    plain.allocate(CacheSize(num_pages))
     for pool in ours._caches[0]:
         pool.fill_(math.nan)
 
