@@ -14,9 +14,10 @@ from transformers import PreTrainedModel
 from transformers.utils import logging as transformers_logging
 
 from shared.errors import FatalError, brief
-from worker.engine.files import Checkpoint
+from worker.engine.files import Checkpoint, read_tensors
 from worker.engine.options import EngineOptions
 from worker.engine.protocol import Report
+from worker.engine.quantized.experts import experts_in, with_experts_stacked
 from worker.engine.quantized.modules import StandIns, fill, slots_to_round
 from worker.engine.quantized.store import Store
 from worker.engine.quantized.weight import Products
@@ -24,6 +25,7 @@ from worker.loading.config import read_config
 from worker.loading.placement import Placement, check_fit
 
 _GIB = 2**30
+_MOST_TO_COPY = 2**20
 _PACKAGES = {"gptq": "optimum gptqmodel", "awq": "gptqmodel", "bitsandbytes": "bitsandbytes"}
 
 
@@ -60,10 +62,14 @@ class Weights:
             # In the type that they were saved in, the weights stay in their file until each is rounded.
             saved = self._config().dtype
             read_as = saved if saved in (torch.float16, torch.bfloat16) else dtype
-            model = self._load(tensors, replace(placement, dtype=read_as), unused)
-            slots = slots_to_round(model, quantize)
+            if experts_in(self.meta_model):
+                tensors = with_experts_stacked(tensors or read_tensors(self._checkpoint.shards), self.meta_model)
+            stand_ins = StandIns(tensors or {}, self.meta_model, read_as, packs_floats=False)
+            model = self._load(stand_ins.tensors or None, replace(placement, dtype=read_as), unused)
+            slots = slots_to_round(model, quantize, stand_ins.slots_of_experts(model))
         else:
             assert tensors
+            tensors = with_experts_stacked(tensors, self.meta_model)
             read_as, stand_ins = dtype, StandIns(tensors, self.meta_model, dtype, packs_floats=placement.packs_floats)
             model = self._load(stand_ins.tensors, replace(placement, dtype=dtype), unused)
             slots = stand_ins.slots(model)
@@ -126,8 +132,9 @@ class Weights:
 def _detach(model: PreTrainedModel, read_as: torch.dtype, dtype: torch.dtype) -> None:
     """Give what was not packed its final type, in memory of its own. It would keep all of its file mapped."""
     for tensor in (*model.parameters(), *model.buffers()):
-        # Experts are left in the file, since they are large and are packed later.
-        tensor.data = tensor.data.to(dtype if tensor.dtype == read_as else tensor.dtype, copy=tensor.ndim != 3)
+        # Experts that cannot be stacked are left in the file, since they are large.
+        stays = tensor.ndim == 3 and tensor.numel() > _MOST_TO_COPY
+        tensor.data = tensor.data.to(dtype if tensor.dtype == read_as else tensor.dtype, copy=not stays)
     model.config.dtype = model.config.get_text_config().dtype = dtype
 
 

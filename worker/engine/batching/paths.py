@@ -78,7 +78,7 @@ def _cpu_paths(config: Any, options: EngineOptions, placement: Placement) -> lis
     def packed(model: PreTrainedModel, adapters: Adapters) -> Built:
         packing = packer()
         attention = CpuAttention(packing.kernels, install_attention(model))
-        pack_modules(model, packing, options.quantize)
+        pack_modules(model, packing)
         return BridgedModel(model, attention, adapters), packing.kernels
 
     obstacle = why_no_kernels(placement, options)

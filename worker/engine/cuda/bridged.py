@@ -12,6 +12,7 @@ from worker.engine.cuda.attention import TritonAttention
 from worker.engine.cuda.graphs import MAX_TOKENS
 from worker.engine.cuda.kernels.launch import gpu_of
 from worker.engine.cuda.model import Forward, Step
+from worker.engine.quantized.experts import StackedExperts
 
 
 class TritonBridge(Forward):
@@ -26,6 +27,8 @@ class TritonBridge(Forward):
         if self._copies_experts:
             # A graph then gathers each token's expert weights, which is worthwhile only for a few tokens.
             self.max_graph_tokens = max(len(experts[0].down_proj) // (2 * model.config.num_experts_per_tok), 1)
+        if any(isinstance(module, StackedExperts) for module in model.modules()):
+            self.max_graph_tokens = 0  # They ask the host which experts a step uses.
 
     @property
     def progress(self) -> int:

@@ -71,7 +71,7 @@ class CudaModel(PagedModel):
         self._attention.allocate(size)
 
     def graph_sizes(self, max_tokens: int, max_spans: int) -> list[StepSize]:
-        if not graphs.can_record(self._device):
+        if not graphs.can_record(self._device) or not self._forward.max_graph_tokens:
             return []
         sizes, smallest = [], 1
         for tokens in graphs.token_counts(min(max_tokens, self._forward.max_graph_tokens)):

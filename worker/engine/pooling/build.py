@@ -51,7 +51,7 @@ def load_pooling(
             trial = [Request(None, sample[:context_length]), Request(None, sample[:3])]
             expected = engine.run(trial)
             try:
-                pack_modules(model, Packer(placement.kernels), options.quantize)
+                pack_modules(model, Packer(placement.kernels))
                 error = float((engine.run(trial) - expected).norm() / expected.norm())
             except Exception as failure:
                 raise UnsupportedError(brief(failure)) from None

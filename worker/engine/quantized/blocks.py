@@ -7,7 +7,7 @@ A group of weights along a row shares a scale and an offset. A block within the 
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -87,6 +87,22 @@ class LazyMatrix:
     def floats(self, rows: slice = slice(None)) -> torch.Tensor:
         """In float32, with the columns in the inputs' order."""
         return as_floats(self.read(slice(*rows.indices(self.shape[0])[:2])), self.format, self.shape[1], self.order)
+
+
+def stacked(matrices: list[LazyMatrix]) -> LazyMatrix:
+    """Matrices of one shape and format, each below the last."""
+    first, (height, depth) = matrices[0], matrices[0].shape
+
+    def read(rows: slice) -> Blocks | torch.Tensor:
+        tops = range(rows.start - rows.start % height, rows.stop, height)
+        spans = ((top // height, slice(max(rows.start - top, 0), min(rows.stop - top, height))) for top in tops)
+        parts: list[Any] = [matrices[number].read(span) for number, span in spans]
+        if isinstance(first.format, torch.dtype):
+            return torch.cat(parts)
+        columns: list[Any] = [None if same[0] is None else torch.cat(same) for same in zip(*parts, strict=True)]
+        return Blocks(*columns)
+
+    return LazyMatrix(first.format, (len(matrices) * height, depth), read, first.order)
 
 
 def as_floats(

@@ -2,6 +2,7 @@
 
 import re
 from collections import defaultdict
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -10,13 +11,22 @@ from transformers.pytorch_utils import Conv1D
 
 from worker.engine.protocol import UnsupportedError
 from worker.engine.quantized.blocks import FLOAT_NAMES, LazyMatrix
+from worker.engine.quantized.experts import (
+    PROJECTIONS,
+    Projection,
+    StackedExperts,
+    experts_in,
+    give_projections,
+    projections_of,
+    take_projections,
+)
 from worker.engine.quantized.layout import Packed
 from worker.engine.quantized.rounding import format_for, rounded
 from worker.engine.quantized.weight import PackedWeight, Products
 from worker.loading.config import is_multimodal
 
-# Small layers whose results are a choice or a score, which rounding would change.
-_DECIDING = re.compile(r"(^|\.)(gate|router|classifier|score)(\.|$)")
+# Small layers whose results are a choice, a score or a rate of decay, which rounding would change.
+_DECIDING = re.compile(r"(^|\.)(gate|router|classifier|score|shared_expert_gate|in_proj_a|in_proj_b)(\.|$)")
 _LARGE = 2**18
 
 
@@ -41,8 +51,15 @@ class StandIns:
         self.tensors, self._dtype = dict(tensors), dtype
         self._matrices: dict[int, LazyMatrix] = {}
         self._packs_floats = packs_floats
+        # A checkpoint gives a layer's experts as `<module>.gate_proj.weight` and so on, if it has stacked them.
+        self._experts: dict[str, dict[str, Projection]] = {}
+        for name, experts in experts_in(meta_model).items():
+            if any(f"{name}.{kind}.weight" in tensors for kind in PROJECTIONS):
+                self._experts[name] = take_projections(self.tensors, name, experts)
+                for own_name, weight in experts.named_parameters(prefix=name, recurse=False):
+                    self.tensors[own_name] = torch.zeros(1, dtype=dtype).expand(weight.shape)
         packable = {f"{name}.weight" for name, module in meta_model.named_modules() if _takes_packed(module)}
-        for name, value in tensors.items():
+        for name, value in list(self.tensors.items()):
             if packs_floats and name in packable and _is_large(value):
                 value = LazyMatrix.of_floats(value)  # Loading would otherwise convert it to `dtype`.
             if isinstance(value, LazyMatrix):
@@ -64,7 +81,13 @@ class StandIns:
                 slots.append(Slot(list(dict.fromkeys(modules)), matrix))
             else:
                 self._widen(matrix, modules)
-        return slots
+        for name, own in list(self._experts.items()):
+            if not self._packs_floats and any(isinstance(one.matrix.format, torch.dtype) for one in own.values()):
+                give_projections(model.get_submodule(name), self._experts.pop(name), self._dtype)
+        return slots + self.slots_of_experts(model)
+
+    def slots_of_experts(self, model: nn.Module) -> list[Slot]:
+        return [slot for name, own in self._experts.items() for slot in stack_experts(model, name, own)]
 
     def _widen(self, matrix: LazyMatrix, modules: list[nn.Module]) -> None:
         whole = nn.Parameter(matrix.floats().to(self._dtype), requires_grad=False)
@@ -74,16 +97,28 @@ class StandIns:
                     setattr(module, name, whole)
 
 
-def slots_to_round(model: Any, quantize: str) -> list[Slot]:
-    """For --quantize: the language model's linear layers, embeddings and output layer."""
+def stack_experts(model: nn.Module, name: str, projections: dict[str, Projection]) -> list[Slot]:
+    """Replaces the module of experts that has this name. The new one runs once its slots are filled."""
+    model.set_submodule(name, experts := StackedExperts(model.get_submodule(name), projections))
+    return [Slot([experts.get_submodule(kind)], projection.matrix) for kind, projection in projections.items()]
+
+
+def slots_to_round(model: Any, quantize: str, of_experts: Sequence[Slot] = ()) -> list[Slot]:
+    """For --quantize: the language model's linear layers, experts, embeddings and output layer. `of_experts` are the
+    slots of any experts that have been stacked already."""
     within = model.get_decoder() if is_multimodal(model.config) else model
     for name, module in list(within.named_modules()):
         if type(module) is Conv1D:
             within.set_submodule(name, _as_linear(module))
+    of_experts = list(of_experts)
+    for name, experts in experts_in(within).items():
+        of_experts += stack_experts(within, name, projections_of(experts))
     ends = [model.get_input_embeddings(), model.get_output_embeddings()]
+    ends += [one for name, one in within.named_modules() if name.endswith("embed_tokens_per_layer")]
     vocabularies = {id(module.weight) for module in ends if _takes_packed(module)}
     linears = (one for name, one in within.named_modules() if isinstance(one, nn.Linear) and not _DECIDING.search(name))
     chosen = vocabularies | {id(module.weight) for module in linears}
+    chosen -= {id(slot.modules[0].weight) for slot in of_experts}
     # Rounding costs the most in these, for their size.
     values = (one for name, one in within.named_modules() if name.endswith(".v_proj") and _takes_packed(one))
     sensitive = vocabularies | {id(module.weight) for module in values}
@@ -96,7 +131,7 @@ def slots_to_round(model: Any, quantize: str) -> list[Slot]:
         weight = modules[0].weight.detach()
         form = format_for(quantize, weight.shape[1], is_sensitive=identity in sensitive)
         slots.append(Slot(modules, rounded(weight, form)))
-    return slots
+    return slots + [Slot(own, rounded(matrix, format_for(quantize, matrix.shape[1]))) for own, matrix in of_experts]
 
 
 def fill(slots: list[Slot], packed: list[Packed], products: Products, dtype: torch.dtype) -> None:

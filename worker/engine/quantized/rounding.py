@@ -22,12 +22,13 @@ def format_for(quantize: str, depth: int, *, is_sensitive: bool = False) -> Form
     return Format(6, group, SLICE, zero=32) if is_sensitive else Format(4, group, SLICE, has_offsets=True)
 
 
-def rounded(weight: torch.Tensor, form: Format) -> LazyMatrix:
+def rounded(weight: torch.Tensor | LazyMatrix, form: Format) -> LazyMatrix:
     """`weight` is [rows, depth]. Nothing is rounded until it is read."""
-    rows, depth = weight.shape
+    source = weight if isinstance(weight, LazyMatrix) else LazyMatrix.of_floats(weight)
+    rows, depth = source.shape
 
     def read(wanted: slice) -> Blocks:
-        values = pad(weight[wanted].float(), (0, -depth % form.group)).contiguous()
+        values = pad(source.floats(wanted), (0, -depth % form.group)).contiguous()
         blocks = values.view(len(values), -1, form.group // (form.block or form.group), form.block or form.group)
         return _with_offsets(blocks, form) if form.has_offsets else _around_zero(blocks, form)
 

@@ -55,11 +55,21 @@ class PackedWeight(torch.Tensor):
 
     packed: Packed
     kernel: Kernel
+    _products: Products
+    _kernels_of_rows: dict[tuple[int, int], Kernel]
 
     def __new__(cls, packed: Packed, products: Products, dtype: torch.dtype) -> "PackedWeight":
         weight = torch.Tensor._make_wrapper_subclass(cls, packed.shape, dtype=dtype, device=packed.data.device)
         weight.packed, weight.kernel = packed, products.kernel_for(packed)
+        weight._products, weight._kernels_of_rows = products, {}
         return weight
+
+    def multiply_rows(self, x: torch.Tensor, start: int, stop: int) -> torch.Tensor:
+        """x @ self[start:stop].T, as a Kernel gives it. Only the panels that hold those rows are read."""
+        spare = start % self.packed.panel
+        if (start, stop) not in self._kernels_of_rows:
+            self._kernels_of_rows[start, stop] = self._products.kernel_for(self.packed.rows(start - spare, stop))
+        return self._kernels_of_rows[start, stop].linear(x)[..., spare:]
 
     @property
     def T(self) -> Any:  # type: ignore[override]  # noqa: N802

@@ -2,6 +2,8 @@
 
 import torch
 
+from tests.worker.engine.support import random_prompts, run
+from worker.engine.protocol import Request
 from worker.engine.quantized.blocks import Blocks, Format, LazyMatrix
 from worker.engine.quantized.layout import pack
 
@@ -56,6 +58,15 @@ def random_matrix(form, rows, depth, *, is_shuffled=False, is_extreme=False):
 
 def relative_error(found, expected):
     return float((found.float().cpu() - expected).norm() / expected.norm())
+
+
+def score_errors(engine, twin):
+    """For each token of a prompt, how far its log-probability is from the twin's."""
+    [prompt] = random_prompts(60)
+    [[output]] = run(engine, [Request(0, prompt, logprobs=0, score_prompt=True)], 1)
+    logprobs = twin(torch.tensor([prompt]), use_cache=False).logits[0, :-1].log_softmax(-1).detach()
+    expected = logprobs[range(len(logprobs)), prompt[1:]]
+    return (torch.tensor([score.logprob for score in output.prompt_scores]) - expected).abs()
 
 
 def check_cpu_products(packer, form):

@@ -1,0 +1,123 @@
+"""Mixtures and hybrids under --quantize, against twins in transformers that have the rounded weights."""
+
+import copy
+import re
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from bench.harness.checkpoints import write_tiny
+from shared.errors import FatalError, NoRoomError
+from tests.worker.engine.quantized.support import FORMATS, random_matrix, score_errors
+from tests.worker.engine.support import MIXTURES, engine_for, reference_model
+from worker.engine.quantized.blocks import stacked
+from worker.engine.quantized.layout import Packed
+from worker.engine.quantized.modules import slots_to_round
+from worker.engine.quantized.rounding import format_for, rounded
+from worker.engine.quantized.weight import PackedWeight, TorchProducts
+from worker.loading import placement
+
+DELTA = {"layer_types": ["linear_attention", "full_attention"], "linear_num_key_heads": 2, "linear_num_value_heads": 4}
+DELTA |= {"linear_key_head_dim": 16, "linear_value_head_dim": 16, "head_dim": 32}
+FAMILIES = {name: MIXTURES[name] for name in ("gpt_oss", "mixtral", "qwen3_moe")} | {
+    "granitemoe": {"num_local_experts": 4},
+    "qwen3_5_moe_text": DELTA
+    | {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32, "shared_expert_intermediate_size": 32},
+    "gemma4_text": {"enable_moe_block": True, "num_experts": 4, "top_k_experts": 2, "moe_intermediate_size": 32}
+    | {"layer_types": ["sliding_attention", "full_attention"], "head_dim": 16, "global_head_dim": 32}
+    | {"hidden_size_per_layer_input": 32, "vocab_size_per_layer_input": 320},
+}
+
+
+def rounded_twin(folder, quantize):
+    """Each row is rounded alone, so the twin's experts are rounded where transformers has them."""
+    twin = reference_model(folder).requires_grad_(False)
+    twin.set_experts_implementation("eager")  # The grouped product takes only some widths.
+    probe = copy.deepcopy(twin)
+    names = {module: name for name, module in probe.named_modules()}
+    for slot in slots_to_round(probe, quantize):
+        if slot.modules[0] in names:
+            twin.get_submodule(names[slot.modules[0]]).weight.copy_(slot.matrix.floats())
+    for experts in (module for module in twin.modules() if hasattr(module, "has_gate")):
+        for weight in (*experts.gate_up_proj, *experts.down_proj):
+            rows = weight.T if experts.is_transposed else weight
+            rows.copy_(rounded(rows, format_for(quantize, rows.shape[1])).floats())
+    return twin
+
+
+@pytest.fixture
+def exact_products(monkeypatch):
+    """They leave the activations in float32, so only a change in the weights could show."""
+    monkeypatch.setattr(placement, "_choose_products", lambda *_: TorchProducts())
+
+
+@pytest.mark.parametrize("model_type", FAMILIES)
+def test_experts_and_tables_are_rounded_and_what_decides_is_not(tmp_path, model_type, exact_products):
+    folder = write_tiny(tmp_path, model_type, **FAMILIES[model_type])
+    engine = engine_for(folder, quantize="int4", engine="stock")
+    assert score_errors(engine, rounded_twin(folder, "int4")).max() < 1e-3
+    plain = [name for name, weight in engine._model.named_parameters() if weight.ndim > 1]
+    assert plain
+    assert all(re.search(r"router|\.gate\.|shared_expert_gate|in_proj_[ab]|conv1d", name) for name in plain)
+    packed = [name for name, one in engine._model.named_modules() if type(getattr(one, "weight", 0)) is PackedWeight]
+    assert not any(re.search(r"router|shared_expert_gate|in_proj_[ab]", name) for name in packed)
+
+
+@pytest.mark.parametrize(("model_type", "inner"), [("gpt_oss", 96), ("mixtral", 96), ("gpt_oss", 38), ("mixtral", 38)])
+def test_the_kernels_run_experts_of_any_width_and_widen_none(tmp_path, model_type, inner, monkeypatch):
+    """The kernels round the activations, which the usual large weights would magnify."""
+    folder = write_tiny(tmp_path, model_type, intermediate_size=inner, initializer_range=0.1, **FAMILIES[model_type])
+    twin = rounded_twin(folder, "int8")
+    monkeypatch.delattr(Packed, "floats")
+    engine = engine_for(folder, quantize="int8", path="packed")
+    assert score_errors(engine, twin).median() < 0.03
+
+
+def test_a_step_reads_only_the_experts_that_it_uses(tmp_path):
+    folder = write_tiny(tmp_path, "mixtral", num_local_experts=4)
+    experts = engine_for(folder, quantize="int8", engine="stock")._model.model.layers[0].mlp.experts
+    inputs = torch.randn(3, 64), torch.tensor([[0, 3], [3, 0], [0, 3]]), torch.rand(3, 2)
+    before = experts(*inputs)
+    with torch.inference_mode():
+        for linear in experts.children():
+            linear.weight.packed.data.view(4, -1)[1:3] = 255  # Their scales are now NaN.
+    assert experts(*inputs).equal(before)
+    assert experts(inputs[0], inputs[1].clamp(max=2), inputs[2]).isnan().all()
+
+
+def test_separate_experts_are_never_joined_in_memory_and_are_packed_once(tmp_path, monkeypatch):
+    folder = write_tiny(tmp_path, "mixtral", num_local_experts=4)
+    assert any(".experts.3.w2." in name for name in load_file(folder / "model.safetensors"))
+    monkeypatch.setattr("transformers.core_model_loading.MergeModulelist.convert", None)
+    engine_for(folder, quantize="int4", engine="stock")
+    monkeypatch.setattr("worker.engine.quantized.store.pack_in_pieces", None)
+    engine_for(folder, quantize="int4", engine="stock")
+
+
+@pytest.mark.parametrize(
+    ("lost", "problem"), [("1.w1", "lacks expert 1 of"), ("3.w2", "down_proj does not have the shape")]
+)
+def test_a_missing_expert_is_named(tmp_path, lost, problem):
+    tensors = load_file(file := write_tiny(tmp_path, "mixtral", num_local_experts=4) / "model.safetensors")
+    del tensors[f"model.layers.0.block_sparse_moe.experts.{lost}.weight"]
+    save_file({name: tensor.clone() for name, tensor in tensors.items()}, file)
+    with pytest.raises(FatalError, match=problem):
+        engine_for(tmp_path, quantize="int4")
+
+
+def test_a_mixture_fits_if_its_rounded_experts_do(tmp_path, monkeypatch):
+    folder = write_tiny(tmp_path, "mixtral", num_local_experts=16, intermediate_size=128)
+    size = (folder / "model.safetensors").stat().st_size
+    monkeypatch.setattr(placement, "free_memory", lambda _: size // 5)
+    assert engine_for(folder, quantize="int4", engine="stock").info.dtype == "float32/int4"
+    with pytest.raises(NoRoomError):
+        engine_for(folder, quantize="int8", engine="stock")
+
+
+@pytest.mark.parametrize("kind", ["Q4_K", "Q8_0", "F16"])
+def test_any_rows_of_stacked_matrices_are_those_of_the_parts(kind):
+    parts = [random_matrix(FORMATS[kind], 5, 256, is_extreme=is_extreme) for is_extreme in (False, True, False)]
+    whole, tall = torch.cat([part.floats() for part in parts]), stacked(parts)
+    for start in range(15):
+        assert all(tall.floats(slice(start, stop)).equal(whole[start:stop]) for stop in range(start + 1, 16))
