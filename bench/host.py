@@ -15,8 +15,8 @@ import torch
 
 from bench.report import print_hardware, print_table, ratio, summary
 from worker.engine.batching.batch import Batch, CacheSize, PagedModel
+from worker.engine.batching.cache import Cache
 from worker.engine.batching.engine import BatchingEngine
-from worker.engine.batching.pages import PagePool
 from worker.engine.batching.scheduler import Scheduler
 from worker.engine.cpu.library import Kernels
 from worker.engine.options import EngineOptions
@@ -36,6 +36,7 @@ class Stub(PagedModel):
     page_size, progress, is_asynchronous = 16, 0, True
 
     def __init__(self, rows: int) -> None:
+        self.shapes = []
         self._logits = torch.randn(rows, VOCABULARY)
 
     def allocate(self, size: CacheSize) -> None:
@@ -62,7 +63,7 @@ class TimedKernels(Kernels):
 def step_times(rows: int, sampling: Sampling) -> Sequence[float]:
     """Milliseconds: the host's, and the sampler's kernels'."""
     kernels, generator = TimedKernels(torch.float32, EngineOptions()), random.Random(0)
-    scheduler = Scheduler(PagePool(rows * 80), page_size=16, budget=rows * CONTEXT, context_length=2048, spare_rows=32)
+    scheduler = Scheduler(Cache(CacheSize(rows * 80), 16), budget=rows * CONTEXT, context_length=2048, spare_rows=32)
     info = EngineInfo("batching", "stub", "cpu", "float32", 2048, VOCABULARY)
     engine = BatchingEngine(info, Stub(rows), scheduler, Sampler(kernels))
     for number in range(rows):

@@ -1,9 +1,9 @@
 """Attention over KV pages: the interface, and the back end in plain torch that the others are checked against."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from itertools import groupby
-from typing import Protocol
+from itertools import groupby, pairwise
+from typing import NamedTuple, Protocol
 
 import torch
 from torch.nn.functional import scaled_dot_product_attention
@@ -39,6 +39,11 @@ class AttentionShape:
         return 2 * self.kv_heads * self.dim if self.reads_from is None else 0
 
 
+def longest_window(shapes: list[AttentionShape]) -> int:
+    """0 if no layer has a window."""
+    return max(shape.window or 0 for shape in shapes)
+
+
 class AttentionBackend(Protocol):
     page_size: int
     shapes: list[AttentionShape]
@@ -49,6 +54,16 @@ class AttentionBackend(Protocol):
 
     def prepare(self, batch: Batch) -> LayerAttention:
         """Do once what every layer of this step would otherwise repeat."""
+
+
+class _Piece(NamedTuple):
+    """Some queries of one span, and the keys that they see."""
+
+    queries: slice
+    pages: torch.Tensor
+    # Among the tokens of `pages`.
+    keys: slice
+    mask: torch.Tensor | None
 
 
 class SdpaAttention:
@@ -62,8 +77,13 @@ class SdpaAttention:
 
     def allocate(self, size: CacheSize) -> None:
         self.pools = []
-        sizes = [(2, size.pages_for(shape.window), self.page_size, shape.kv_heads, shape.dim) for shape in self.shapes]
-        self.pools = [torch.empty(size, device=self.device, dtype=self.dtype) for size in sizes]
+        for shape in self.shapes:
+            sizes = (2, size.pages_for(shape.window), self.page_size, shape.kv_heads, shape.dim)
+            self.pools.append(
+                torch.empty(sizes, device=self.device, dtype=self.dtype)
+                if shape.reads_from is None
+                else self.pools[shape.reads_from]
+            )
 
     def write(self, layer: int, slots: torch.Tensor, key: torch.Tensor, value: torch.Tensor) -> None:
         keys, values = self.pools[layer].flatten(1, 2)
@@ -71,37 +91,42 @@ class SdpaAttention:
         values.index_copy_(0, slots, value.to(self.dtype))
 
     def prepare(self, batch: Batch) -> LayerAttention:
-        slots = torch.from_numpy(batch.slots).to(self.device, torch.int64)
-        table = torch.from_numpy(batch.page_table).to(self.device)
-        starts, spans = batch.span_starts.tolist(), []
-        for first, last, total, pages in zip(starts, starts[1:], batch.lengths.tolist(), table, strict=False):
-            size = max(_MAX_SCORES // total, 1)
-            for start in range(first, last, size):
-                end = min(start + size, last)
-                spans.append((start, end, total - (last - end), pages))
-        masks = {
-            window: [self._mask(end - start, length, batch.window(window)) for start, end, length, _ in spans]
-            for window in {shape.window for shape in self.shapes}
-        }
+        kinds = {(shape.window, shape.is_bidirectional) for shape in self.shapes}
+        pieces = {kind: list(self._pieces(batch, *kind)) for kind in kinds}
+        slots = {own: torch.from_numpy(batch.paged_for(own).slots).to(self.device, torch.int64) for own, _ in kinds}
 
         def attend(layer: int, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor) -> torch.Tensor:
-            self.write(layer, slots, key, value)
             shape, results = self.shapes[layer], []
-            for (start, end, length, pages), mask in zip(spans, masks[shape.window], strict=True):
-                gathered = self.pools[layer].index_select(1, pages[: -(-length // self.page_size)])
-                keys, values = gathered.flatten(1, 2)[:, None, :length].transpose(2, 3)  # [1, kv head, token, dim]
-                queries = query[None, start:end].transpose(1, 2).to(self.dtype)
-                results.append(_attention(queries, keys, values, mask, shape)[0].transpose(0, 1))
+            if shape.reads_from is None:
+                self.write(layer, slots[shape.window], key, value)
+            for piece in pieces[shape.window, shape.is_bidirectional]:
+                gathered = self.pools[layer].index_select(1, piece.pages)
+                keys, values = gathered.flatten(1, 2)[:, None, piece.keys].transpose(2, 3)  # [1, kv head, token, dim]
+                queries = query[None, piece.queries].transpose(1, 2).to(self.dtype)
+                results.append(_attention(queries, keys, values, piece.mask, shape)[0].transpose(0, 1))
             return torch.cat(results).to(query.dtype)
 
         return attend
 
-    def _mask(self, num_queries: int, length: int, window: int) -> torch.Tensor | None:
-        if num_queries == 1 and length <= window:
-            return None
-        positions = torch.arange(length, device=self.device)
-        distance = positions[-num_queries:, None] - positions
-        return (distance >= 0) & (distance < window)
+    def _pieces(self, batch: Batch, own_window: int | None, is_bidirectional: bool) -> Iterator[_Piece]:
+        """No piece has a key from behind the window. A mask would not hide one, since 0 x NaN is NaN."""
+        table = torch.from_numpy(batch.paged_for(own_window).page_table).to(self.device)
+        lasts = batch.horizons if is_bidirectional and batch.horizons is not None else batch.positions
+        firsts = (batch.positions + 1 - batch.window(own_window)).clip(min=0)
+        for (begin, stop), pages in zip(pairwise(batch.span_starts.tolist()), table, strict=True):
+            size = max(_MAX_SCORES // int(lasts[stop - 1] + 1 - firsts[begin]), 1)
+            for start in range(begin, stop, size):
+                queries = slice(start, min(start + size, stop))
+                first, end = int(firsts[start]), int(lasts[queries.stop - 1]) + 1
+                mask = None
+                if queries.stop - start > 1:
+                    keys = torch.arange(first, end, device=self.device)
+                    low, high = (torch.from_numpy(one[queries, None]).to(self.device) for one in (firsts, lasts))
+                    mask = (keys >= low) & (keys <= high)
+                page, offset = divmod(first, self.page_size)
+                yield _Piece(
+                    queries, pages[page : -(-end // self.page_size)], slice(offset, offset + end - first), mask
+                )
 
 
 def _attention(

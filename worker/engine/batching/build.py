@@ -6,13 +6,14 @@ from itertools import chain
 from typing import Any
 
 from shared.errors import FatalError, brief
+from worker.engine.batching.attention import longest_window
 from worker.engine.batching.batch import CacheSize, PagedModel, StepSize
+from worker.engine.batching.cache import Cache
 from worker.engine.batching.engine import BatchingEngine
-from worker.engine.batching.pages import PagePool
 from worker.engine.batching.paths import Path, paths_for
 from worker.engine.batching.scheduler import Scheduler
 from worker.engine.batching.selfcheck import SelfCheck, verify_sampling
-from worker.engine.batching.sizing import size_pool, step_budget
+from worker.engine.batching.sizing import size_cache, step_budget
 from worker.engine.bridge.lora import Adapters
 from worker.engine.bridge.vision import VisionTower, check_separable, take_language_model
 from worker.engine.fallbacks import Fallbacks
@@ -46,22 +47,21 @@ def load_batching(
 
     budget, max_spans = step_budget(options, placement.device), max(options.max_batch, path.spare_rows)
     graphs = paged.graph_sizes(budget, max_spans) if options.compile else []
-    num_pages, context_length = size_pool(paged, graphs, options, placement.dtype, context_length, weights.mapped_bytes)
+    size, context_length = size_cache(paged, graphs, options, placement.dtype, context_length, weights.mapped_bytes)
     if graphs:
         weights.report("recording and checking CUDA graphs")
-        _record(paged, graphs, num_pages, context_length, loaded.check, fallbacks)
+        _record(paged, graphs, size, context_length, loaded.check, fallbacks)
     else:
-        paged.allocate(CacheSize(num_pages))
+        paged.allocate(size)
     scheduler = Scheduler(
-        PagePool(num_pages),
-        page_size=paged.page_size,
+        Cache(size, paged.page_size, longest_window(paged.shapes)),
         budget=budget,
         context_length=context_length,
         spare_rows=path.spare_rows if options.speculate else 0,
         tile_budget=16 if placement.device.type == "cuda" else 1,
     )
     vocab_size = config.get_text_config().vocab_size
-    info = EngineInfo("batching", path.name, *placement.labels, context_length, vocab_size, num_pages)
+    info = EngineInfo("batching", path.name, *placement.labels, context_length, vocab_size, size.pages)
     return BatchingEngine(info, paged, scheduler, Sampler(kernels), loaded.vision)
 
 
@@ -121,13 +121,13 @@ def _first_that_works(
 def _record(
     paged: PagedModel,
     graphs: list[StepSize],
-    num_pages: int,
+    size: CacheSize,
     context_length: int,
     check: SelfCheck,
     fallbacks: Fallbacks,
 ) -> None:
     """Record the CUDA graphs and check them. They hold the KV cache's addresses, so that is allocated first."""
-    paged.allocate(CacheSize(*map(max, CacheSize(num_pages), check.cache_size(graphs[0].tokens))))
+    paged.allocate(CacheSize(*map(max, size, check.cache_size(graphs[0].tokens))))
     try:
         paged.record(graphs, max(context_length, check.length))
         check.verify_graphs(paged, graphs)

@@ -45,7 +45,7 @@ class BatchingEngine(Engine):
 
     @property
     def pages_used(self) -> int:
-        return self._scheduler.pool.num_pages - self._scheduler.pool.num_free
+        return self._scheduler.cache.pages_used
 
     @property
     def is_starved(self) -> bool:
@@ -78,8 +78,7 @@ class BatchingEngine(Engine):
             picks = drawn.collect() if drawn else []
         except Exception:
             self._ahead = None
-            # The scheduler put this step's pages in the prefix cache, and they may never have been written.
-            self._scheduler.pool.forget_cached()
+            self._scheduler.forget_cached()
             raise
         outputs, row = [], 0
         for span in spans:

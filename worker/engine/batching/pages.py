@@ -1,17 +1,12 @@
 """Who holds which page of the KV cache. Full pages are shared by a hash of all the tokens up to their end."""
 
-import hashlib
-from array import array
 from collections import OrderedDict
 from collections.abc import Iterable
 
 
-def extend_digest(previous: bytes, tokens: list[int], other: bytes) -> bytes:
-    # A collision would give one request another's context, so the hash is a cryptographic one.
-    return hashlib.blake2b(previous + array("i", tokens).tobytes() + other, digest_size=16).digest()
-
-
 class PagePool:
+    """Slots of recurrent state are kept in one too. A slot that is shared is a snapshot."""
+
     def __init__(self, num_pages: int) -> None:
         self.num_pages = num_pages
         self._holders = [0] * num_pages
@@ -26,6 +21,15 @@ class PagePool:
     def num_free(self) -> int:
         return len(self._blank) + len(self._idle)
 
+    def __contains__(self, digest: bytes) -> bool:
+        return digest in self._page_of
+
+    def is_shared(self, page: int) -> bool:
+        return page in self._digest_of
+
+    def num_holders(self, page: int) -> int:
+        return self._holders[page]
+
     def find(self, digests: Iterable[bytes]) -> list[int]:
         """The cached pages for as many of the digests, from the first, as there are."""
         pages = []
@@ -35,21 +39,29 @@ class PagePool:
             pages.append(page)
         return pages
 
-    def take(self, count: int, shared: Iterable[int] = ()) -> list[int] | None:
-        """Hold the `shared` pages and `count` new ones, or nothing at all if there are too few."""
-        pages = list(shared)
-        if count + sum(page in self._idle for page in pages) > self.num_free:
-            return None
+    def hold(self, pages: list[int]) -> list[int]:
+        """Hold pages that `find` gave."""
         for page in pages:
             self._idle.pop(page, None)
-        pages += [self._blank.pop() if self._blank else self._evict() for _ in range(count)]
-        for page in pages:
             self._holders[page] += 1
         return pages
 
+    def take(self, count: int) -> list[int]:
+        """Hold `count` new pages, which must be no more than `num_free`."""
+        return self.hold([self._blank.pop() if self._blank else self._evict() for _ in range(count)])
+
     def share(self, page: int, digest: bytes) -> None:
+        """Put a held page in the cache. It replaces an idle copy, which would be evicted sooner."""
+        if (copy := self._page_of.get(digest)) is not None and copy in self._idle:
+            self.unshare(copy)
         if digest not in self._page_of:
             self._page_of[digest], self._digest_of[page] = page, digest
+
+    def unshare(self, page: int) -> None:
+        del self._page_of[self._digest_of.pop(page)]
+        if page in self._idle:
+            del self._idle[page]
+            self._blank.append(page)
 
     def release(self, pages: Iterable[int]) -> None:
         # Last page first, so that a prefix is evicted from its end.

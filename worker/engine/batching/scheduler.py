@@ -1,9 +1,8 @@
 """Decides what each step computes. There is no prefill or decode phase: one token budget lets sequences catch up."""
 
 from collections import deque
-from collections.abc import Iterator
 
-from worker.engine.batching.pages import PagePool, extend_digest
+from worker.engine.batching.cache import Cache
 from worker.engine.batching.sequence import Sequence, Span
 
 # Scoring a prompt needs a vocabulary-wide row of logits for each token, so it has a smaller budget than prefill.
@@ -12,13 +11,12 @@ MAX_SCORED_TOKENS = 256
 
 class Scheduler:
     def __init__(
-        self, pool: PagePool, *, page_size: int, budget: int, context_length: int, spare_rows: int, tile_budget: int = 1
+        self, cache: Cache, *, budget: int, context_length: int, spare_rows: int, tile_budget: int = 1
     ) -> None:
         """`budget` is the most tokens in a step, and `tile_budget` the most image tiles. Draft tokens fill a step up to
         `spare_rows` tokens: a step that small is bound by reading the weights, so they are nearly free."""
-        self.pool = pool
+        self.cache = cache
         self.is_starved = False
-        self._page_size = page_size
         self._budget = budget
         self._tile_budget = tile_budget
         self._context_length = context_length
@@ -30,33 +28,41 @@ class Scheduler:
         self._waiting.append(sequence)
 
     def remove(self, sequence: Sequence) -> None:
-        (self._running if sequence in self._running else self._waiting).remove(sequence)
-        self._release(sequence)
+        if sequence in self._running:
+            self._running.remove(sequence)
+            self.cache.release(sequence)
+        else:
+            self._waiting.remove(sequence)
         self.is_starved &= bool(self._waiting)
+
+    def forget_cached(self) -> None:
+        """After a step that failed: what it was to write is in the cache already, and may never have been written."""
+        while self._running:
+            self._preempt(self._running.pop())
+        self.cache.forget_cached()
 
     def schedule(self) -> list[Span]:
         spans: list[Span] = []
         budget, scoring_budget, tile_budget = self._budget, MAX_SCORED_TOKENS, self._tile_budget
         self.is_starved = False
+        self.cache.begin_step()
         # The oldest go first. Only the youngest can be behind by many tokens, so the others never wait for a prompt.
-        while budget and scoring_budget and (sequence := self._next(len(spans))):
-            start = sequence.num_computed
-            count = min(sequence.length - start, budget)
-            if sequence.is_scoring_prompt:
-                count = min(count, scoring_budget)
-                scoring_budget -= count
-            budget -= count
+        while budget > 0 and scoring_budget > 0 and (sequence := self._next(len(spans))):
+            start, most = sequence.num_computed, min(budget, scoring_budget) if sequence.is_scoring_prompt else budget
+            end = sequence.step_end(min(sequence.length, start + most))
             # The vision tower makes an image tile cost far more than its tokens, so tiles have their own budget.
-            tiles = [tile for tile in sequence.tiles if start <= tile.start < start + count]
-            if len(tiles) > tile_budget:
-                count, budget = tiles[tile_budget].start - start, 0
-            tile_budget -= len(tiles)
-            if count == 0:
+            tiles = [tile for tile in sequence.tiles if start <= tile.start < end]
+            if len(tiles) > tile_budget and (end := tiles[tile_budget].start) == start:
                 break
-            spans.append(Span(sequence, start, start + count))
-            # Pages enter the prefix cache before they are computed, so that the choices of one prompt share them in
-            # this very step. That is safe because each layer writes all of a step's keys before it reads any.
-            self._share_full_pages(sequence, min(start + count, len(sequence.tokens)))
+            if not self.cache.reserve(span := Span(sequence, start, end)):
+                self._preempt(self._running.pop())
+                continue
+            spans.append(span)
+            budget, tile_budget = budget - (end - start), tile_budget - len(tiles)
+            if sequence.is_scoring_prompt:
+                scoring_budget -= end - start
+            if end < sequence.length:
+                budget = 0
         if limit := self._draft_limit(len(spans), self._budget - budget):
             for span in spans:
                 self._add_draft(span, limit)
@@ -81,47 +87,17 @@ class Scheduler:
         return 0 if self._waiting or not num_spans else max(self._spare_rows - num_tokens, 0) // num_spans
 
     def _next(self, index: int) -> Sequence | None:
-        """The index-th running sequence, with pages for all its tokens; after those, one that was waiting."""
-        while index < len(self._running):
-            sequence = self._running[index]
-            if self._grow(sequence, sequence.length):
-                return sequence
-            self._preempt(self._running.pop())
-        if self._waiting and not self.is_starved:
-            if self._admit(self._waiting[0]):
-                self._running.append(self._waiting.popleft())
-                return self._running[-1]
-            self.is_starved = True
-        return None
-
-    def _admit(self, sequence: Sequence) -> bool:
-        cached = self.pool.find(self._digests(sequence, sequence.first_wanted // self._page_size))
-        pages = self.pool.take(self._pages_for(len(sequence.tokens)) - len(cached), cached)
-        if pages is None:
-            return False
-        sequence.pages.extend(pages)
-        sequence.num_shared_pages = len(cached)
-        sequence.num_computed = len(cached) * self._page_size
-        if sequence.num_cached is None:
-            sequence.num_cached = min(sequence.num_computed, len(sequence.request.prompt))
-        return True
-
-    def _grow(self, sequence: Sequence, num_tokens: int) -> bool:
-        missing = self._pages_for(num_tokens) - len(sequence.pages)
-        if missing <= 0:
-            return True
-        pages = self.pool.take(missing)
-        sequence.pages.extend(pages or ())
-        return pages is not None
+        """The index-th running sequence; after those, one that was waiting."""
+        if index == len(self._running):
+            if self.is_starved or not self._waiting or not self.cache.admit(self._waiting[0]):
+                return None
+            self._running.append(self._waiting.popleft())
+        return self._running[index]
 
     def _preempt(self, sequence: Sequence) -> None:
-        self._release(sequence)
+        self.cache.release(sequence)
         self._waiting.appendleft(sequence)
         self.is_starved = True
-
-    def _release(self, sequence: Sequence) -> None:
-        self.pool.release(sequence.pages)
-        del sequence.pages[:]
 
     def _add_draft(self, span: Span, limit: int) -> None:
         sequence = span.sequence
@@ -130,25 +106,5 @@ class Scheduler:
             draft = sequence.lookup.propose(sequence.tokens, limit + num_pending)[num_pending:]
             if constraint := sequence.request.constraint:
                 draft = [] if num_pending else constraint.draft(draft)[:limit]
-            if self._grow(sequence, span.end + len(draft)):
-                span.set_draft(draft)
-
-    def _share_full_pages(self, sequence: Sequence, num_tokens: int) -> None:
-        num_full = num_tokens // self._page_size
-        for index in range(sequence.num_shared_pages, num_full):
-            self.pool.share(sequence.pages[index], self._digest(sequence, index))
-        sequence.num_shared_pages = num_full
-
-    def _digests(self, sequence: Sequence, count: int) -> Iterator[bytes]:
-        return (self._digest(sequence, index) for index in range(count))
-
-    def _digest(self, sequence: Sequence, index: int) -> bytes:
-        digests, size = sequence.page_digests, self._page_size
-        if index == len(digests):
-            previous, start = digests[-1] if digests else bytes(16), index * size
-            tokens, other = sequence.tokens[start : start + size], sequence.beside_tokens(start, start + size)
-            digests.append(extend_digest(previous, tokens, other))
-        return digests[index]
-
-    def _pages_for(self, num_tokens: int) -> int:
-        return -(-num_tokens // self._page_size)
+            if draft:
+                self.cache.add_draft(span, draft)

@@ -1,5 +1,6 @@
 """A request inside the engine."""
 
+import hashlib
 from array import array
 from dataclasses import dataclass
 from typing import Any
@@ -9,6 +10,8 @@ from worker.engine.protocol import Request, Score
 
 # In place of a slot of recurrent state: start from zeros, or keep nothing.
 NO_STATE = -1
+# A chat template may end a prompt with this many tokens that the next turn leaves out, as Qwen3.5's does with <think>.
+PROMPT_TAIL = 8
 
 
 @dataclass
@@ -38,7 +41,7 @@ class Sequence:
         self.num_shared_pages = 0
         # Prompt tokens that were found in the cache when it first ran.
         self.num_cached: int | None = None
-        self.page_digests: list[bytes] = []
+        self._page_digests: list[bytes] = []
         self.prompt_scores: list[Score] = []
         self.is_scoring_prompt = request.score_prompt
         self.lookup = PromptLookup()
@@ -56,10 +59,25 @@ class Sequence:
         """The first position whose logits are still needed. Nothing from here on can come from the cache."""
         return len(self.prompt_scores) if self.is_scoring_prompt else self.length - 1
 
-    def beside_tokens(self, start: int, end: int) -> bytes:
-        """What a page's prefix hash must cover besides its tokens: the adapter, the salt and any images."""
-        adapter = repr((self.request.adapter, self.request.salt)).encode() if start == 0 else b""
-        return adapter + b"".join(tile.digest for tile in self.tiles if start <= tile.start < end)
+    def step_end(self, end: int) -> int:
+        """Where a step stops that would stop at `end`: never inside a tile whose tokens see ahead."""
+        for tile in self.tiles:
+            if tile.is_bidirectional and tile.start < end < tile.end:
+                return tile.end
+        return end
+
+    def digest(self, page: int, page_size: int) -> bytes:
+        """A hash of all that decides a full page: the tokens up to its end, their images, the adapter and the salt."""
+        digests = self._page_digests
+        while len(digests) <= page:
+            start, end = len(digests) * page_size, (len(digests) + 1) * page_size
+            previous = digests[-1] if digests else bytes(16)
+            tokens = array("i", self.tokens[start:end]).tobytes()
+            adapter = b"" if digests else repr((self.request.adapter, self.request.salt)).encode()
+            images = b"".join(tile.digest for tile in self.tiles if start <= tile.start < end)
+            # A collision would give one request another's context, so the hash is a cryptographic one.
+            digests.append(hashlib.blake2b(previous + tokens + adapter + images, digest_size=16).digest())
+        return digests[page]
 
 
 class Span:

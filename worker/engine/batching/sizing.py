@@ -1,7 +1,8 @@
-"""How long a context, and how many KV pages, a worker can afford."""
+"""How long a context, and how large a cache, a worker can afford."""
 
 import logging
-from collections import Counter
+from bisect import bisect_left
+from collections.abc import Callable
 from contextlib import suppress
 from itertools import count, islice
 from typing import Any
@@ -9,9 +10,11 @@ from typing import Any
 import torch
 
 from shared.errors import FatalError, NoRoomError
+from worker.engine.batching.attention import longest_window
 from worker.engine.batching.batch import Batch, CacheSize, PagedModel, StepSize
 from worker.engine.batching.scheduler import MAX_SCORED_TOKENS
 from worker.engine.batching.sequence import Sequence, Span
+from worker.engine.batching.windows import most_window_pages
 from worker.engine.options import EngineOptions
 from worker.engine.protocol import Request
 from worker.loading.placement import free_memory
@@ -21,6 +24,12 @@ logger = logging.getLogger(__name__)
 _SHORTEST_USEFUL_CONTEXT = 256
 _USUAL_CONTEXT = 2048
 _LEAST_HEADROOM = 512 * 2**20
+# A step runs on to the end of an image whose tokens see ahead. Gemma 4's largest has 1,120 tokens.
+_LONGEST_IMAGE = 1280
+# For each sequence of a full batch: its own state, and snapshots at the ends of its prompt and its reply.
+_STATES_PER_SEQUENCE = 3
+# For drafts, and for the snapshots of a worker with a small batch.
+_SPARE_STATES = 24
 
 
 def context_limit(config: Any, max_model_len: int | None) -> int:
@@ -45,35 +54,99 @@ def step_budget(options: EngineOptions, device: torch.device) -> int:
     return options.max_step_tokens or (4096 if device.type == "cuda" else 256)
 
 
-def size_pool(
+def size_cache(
     model: PagedModel,
     graphs: list[StepSize],
     options: EngineOptions,
     dtype: torch.dtype,
     context_length: int,
     mapped_bytes: int = 0,
-) -> tuple[int, int]:
-    """The number of pages, and the context length, cut down if one sequence would not fit."""
-    page_size, device, shares = model.page_size, model.shapes[0].device, Counter[torch.device]()
-    for shape in model.shapes:
-        shares[shape.device] += shape.values_per_token * dtype.itemsize
-    token_bytes = shares.total()
-    if options.kv_cache_tokens:
-        num_pages = -(-options.kv_cache_tokens // page_size)
+) -> tuple[CacheSize, int]:
+    """The cache's size, and the context length, cut down if one sequence would not fit."""
+    device = model.shapes[0].device
+    if options.kv_cache_tokens and not model.state_bytes:
+        memory = {}
     elif device.type == "cuda":
         _run_largest_steps(model, graphs, options, context_length)
-        num_pages = min(spare_gpu_memory(gpu, options) // (share * page_size) for gpu, share in shares.items())
+        memory = {gpu: spare_gpu_memory(gpu, options) for gpu in {shape.device for shape in model.shapes}}
     else:
         free = free_memory(device) - mapped_bytes  # The system counts mapped weights as free.
-        affordable = int(free * options.cpu_memory_utilization) // (token_bytes * page_size)
-        num_pages = min(affordable, options.max_batch * -(-context_length // page_size))
-    capacity = max(num_pages, 0) * page_size
+        memory = {device: int(free * options.cpu_memory_utilization)}
+    size = divide_memory(model, options, dtype, context_length, memory)
+    capacity = size.pages * model.page_size
     if capacity < context_length:
-        sizes = f"{capacity} tokens ({capacity * token_bytes / 2**20:.0f} MiB)"
+        sizes = f"{capacity} tokens ({cache_bytes(model, size, dtype) / 2**20:.0f} MiB)"
         if options.max_model_len or (capacity < _SHORTEST_USEFUL_CONTEXT and not options.kv_cache_tokens):
             raise NoRoomError(f"The KV cache has room for {sizes}, less than one context of {context_length}.")
         logger.warning("The KV cache has room for %s, so that is the context, not %d.", sizes, context_length)
-    return num_pages, min(capacity, context_length)
+    if 0 < size.states < options.max_batch:
+        logger.warning(
+            "The cache has room for the recurrent state of %d sequences, so no more run at once.", size.states
+        )
+    return size, min(capacity, context_length)
+
+
+def cache_bytes(model: PagedModel, size: CacheSize, dtype: torch.dtype, device: torch.device | None = None) -> int:
+    """What a cache takes: in all, or on one device. A model with recurrent state is never split."""
+    shapes = [shape for shape in model.shapes if device in (None, shape.device)]
+    values = sum(size.pages_for(shape.window) * shape.values_per_token for shape in shapes)
+    return values * model.page_size * dtype.itemsize + size.states * model.state_bytes
+
+
+def divide_memory(
+    model: PagedModel, options: EngineOptions, dtype: torch.dtype, context_length: int, memory: dict[torch.device, int]
+) -> CacheSize:
+    """Divide each device's bytes among states, window pages and pages, in that order."""
+
+    def fits(size: CacheSize, share: float = 1) -> bool:
+        return all(cache_bytes(model, size, dtype, device) <= share * free for device, free in memory.items())
+
+    context_pages = -(-context_length // model.page_size)
+    given_pages = -(-(options.kv_cache_tokens or 0) // model.page_size)
+    most_pages = given_pages or options.max_batch * context_pages
+    least_windows, most_windows = _window_pages(model, options, context_pages, most_pages)
+    if not given_pages and model.shapes[0].device.type == "cuda" and not all(one.window for one in model.shapes):
+        most_pages = 2**31 // model.page_size  # Nothing else would use the rest of a GPU's share.
+
+    # A context that the operator asked for comes before all else. One that is only the model's limit may be cut.
+    needed = CacheSize(given_pages or (context_pages if options.max_model_len else 0), least_windows)
+    states = 0
+    if model.state_bytes:
+        most_states = _STATES_PER_SEQUENCE * options.max_batch + _SPARE_STATES
+        states = _most(1, most_states, lambda n: fits(CacheSize(0, 0, n), 1 / 2) and fits(needed._replace(states=n)))
+    if given_pages:
+        return CacheSize(given_pages, most_windows, states)
+
+    # Window pages serve many short sequences, and the others serve long ones, so neither kind may take it all.
+    share = 1 if all(shape.window for shape in model.shapes) else 1 / 2
+    windows = _most(
+        least_windows,
+        most_windows,
+        lambda n: fits(CacheSize(0, n), share) and fits(CacheSize(max(needed.pages, n), n, states)),
+    )
+    pages = _most(0, most_pages, lambda n: fits(CacheSize(n, windows, states)))
+    if pages <= windows:
+        return CacheSize(_most(0, most_pages, lambda n: fits(CacheSize(n, 0, states))), 0, states)
+    return CacheSize(pages, windows, states)
+
+
+def _window_pages(model: PagedModel, options: EngineOptions, context_pages: int, pages: int) -> tuple[int, int]:
+    """The fewest window pages on which one sequence runs, and the most that are of use beside `pages` of the others.
+    Both are 0 if a sequence would hold as many of them as of the others."""
+    window, step = longest_window(model.shapes), step_budget(options, model.shapes[0].device)
+    if any(shape.is_bidirectional for shape in model.shapes):
+        step += _LONGEST_IMAGE
+    least = most_window_pages(window, step, model.page_size)
+    if not window or least >= min(context_pages, pages):
+        return 0, 0
+    # Beyond a full batch, they keep the ends of prompts and replies for the prefix cache.
+    batch = least + (options.max_batch + 8) * most_window_pages(window, 1, model.page_size)
+    return least, min(max(batch, pages // 8), pages)
+
+
+def _most(least: int, most: int, fits: Callable[[int], bool]) -> int:
+    """The largest number up to `most` that fits, or else `least`."""
+    return least + bisect_left(range(least + 1, most + 1), True, key=lambda number: not fits(number))
 
 
 def _run_largest_steps(model: PagedModel, graphs: list[StepSize], options: EngineOptions, context_length: int) -> None:
@@ -86,7 +159,7 @@ def _run_largest_steps(model: PagedModel, graphs: list[StepSize], options: Engin
         sequence.pages.extend(islice(pages, -(-length // model.page_size)))
         spans.append(Span(sequence, 0, length))
     spans[0].wanted = range(lengths[0])[-(options.max_batch + MAX_SCORED_TOKENS) :]
-    model.allocate(CacheSize(next(pages)))
+    model.allocate(CacheSize(next(pages), states=1))
     if graphs:
         with suppress(Exception):  # The loader reports it, when it records them all.
             model.record(graphs[:1], context_length)

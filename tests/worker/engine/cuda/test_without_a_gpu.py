@@ -12,9 +12,9 @@ import triton
 from bench.gpu.shapes import config_of
 from tests.worker.engine.cuda.replay import PlainOperations, is_a_wait
 from tests.worker.engine.cuda.support import meta_model, spans_of
-from worker.engine.batching.batch import Batch
+from worker.engine.batching.batch import Batch, CacheSize
+from worker.engine.batching.cache import Cache
 from worker.engine.batching.engine import BatchingEngine
-from worker.engine.batching.pages import PagePool
 from worker.engine.batching.scheduler import Scheduler
 from worker.engine.batching.transfer import Download
 from worker.engine.cuda.kernels import sampling
@@ -87,7 +87,7 @@ class Anything:
 
 def test_a_step_waits_once_and_only_after_the_next_step_is_launched(monkeypatch):
     model = meta_model(config_of("Llama-3-8B", num_hidden_layers=2))
-    scheduler = Scheduler(PagePool(1024), page_size=16, budget=256, context_length=2048, spare_rows=0)
+    scheduler = Scheduler(Cache(CacheSize(1024), 16), budget=256, context_length=2048, spare_rows=0)
     engine = BatchingEngine(None, model, scheduler, Sampler(sampling))
     everything = Sampling(0.8, 0.9, 40, 0.01, 1.1, 0.5, 0.5, {5: 1.0})
     engine.add(Request("plain", [7] * 20))
