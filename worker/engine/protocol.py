@@ -52,7 +52,7 @@ class Images:
 
     # Tensors, by the names under which the model takes them. For llama.cpp, an ImagePrompt under "prompt".
     inputs: dict[str, Any]
-    # A hash of each tile's pixels.
+    # A hash of each tile, for the models whose images the batching engine takes.
     digests: list[bytes]
 
 

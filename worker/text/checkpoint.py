@@ -43,7 +43,7 @@ def load_profile(
     ends = [tokenizer.eos_token_id, saved.get("eos_token_id"), generation.get("eos_token_id")]
     source = chat_template or (processor and processor.chat_template) or tokenizer.chat_template
     images = processor and ImagePreprocessor(
-        processor, max_pixels=settings.max_image_pixels, max_tiles=settings.max_image_tiles
+        processor, config, max_pixels=settings.max_image_pixels, max_tiles=settings.max_image_tiles
     )
     return TextProfile(
         vocabulary=vocabulary,

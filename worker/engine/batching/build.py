@@ -72,10 +72,13 @@ class _Loaded:
         self, weights: Weights, placement: Placement, options: EngineOptions, context_length: int, sample: list[int]
     ) -> None:
         self._weights, self._placement, self._options = weights, placement, options
+        self.vision: VisionTower | None = None
         self.model: Any = self._read()
         weights.report("packing and checking weights")
         is_quantized = bool(placement.quantization)
-        self.check = SelfCheck(self.model, self._adapters, sample, context_length, is_quantized=is_quantized)
+        self.check = SelfCheck(
+            self.model, self._adapters, sample, context_length, is_quantized=is_quantized, vision=self.vision
+        )
 
     def build(self, path: Path, *, is_last: bool) -> tuple[PagedModel, SamplingKernels]:
         path.check_machine()

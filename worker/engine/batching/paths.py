@@ -12,6 +12,7 @@ from worker.engine.batching.attention import SdpaAttention, SplitAttention
 from worker.engine.batching.batch import PagedModel
 from worker.engine.bridge.lora import Adapters
 from worker.engine.bridge.model import BridgedModel, install_attention, why_no_bridge
+from worker.engine.bridge.vision import why_images_need_spec
 from worker.engine.cpu.attention import CpuAttention
 from worker.engine.cpu.fused import FusedModel
 from worker.engine.cpu.modules import pack_modules
@@ -53,7 +54,7 @@ def paths_for(meta_model: PreTrainedModel, options: EngineOptions, placement: Pl
     ]
     if options.path != "auto":
         paths = [path for path in paths if path.name == options.path]
-    if reason := why_no_bridge(meta_model):
+    if reason := why_no_bridge(meta_model) or (options.vision and why_images_need_spec(meta_model.config)):
         paths = [path for path in paths if path.runs_spec and not path.obstacle]
         if not paths:
             raise UnsupportedError(reason)

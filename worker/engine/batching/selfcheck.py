@@ -14,8 +14,10 @@ from torch.overrides import TorchFunctionMode
 from transformers import PreTrainedModel
 
 from worker.engine.batching.batch import NO_WINDOW, Batch, CacheSize, PagedModel, StepSize
-from worker.engine.batching.sequence import NO_STATE, Sequence, Span
+from worker.engine.batching.sequence import NO_STATE, Sequence, Span, Tile
+from worker.engine.batching.tiles import with_coordinates_and_horizons
 from worker.engine.bridge.lora import Adapters
+from worker.engine.bridge.vision import VisionTower
 from worker.engine.protocol import Request, UnsupportedError
 from worker.engine.sampling import drawing
 from worker.engine.sampling.drawing import GREEDY, Draw
@@ -49,6 +51,8 @@ class _Text(NamedTuple):
     adapter: str | None
     # transformers' own, after each token.
     logits: torch.Tensor
+    # Its tokens there have the positions and masks of an image.
+    tile: Tile | None = None
 
 
 _Step = list[tuple[Span, _Text]]
@@ -61,7 +65,9 @@ class _Probe:
         """It writes its recurrent state to two slots in turn, so that its last token can be repeated."""
         self.text, self.position, self._length = text, 0, length
         self._slots, self._state_at = cycle(list(islice(states, 2)) or [NO_STATE]), {0: NO_STATE}
-        self._sequence = Sequence(Request(None, text.tokens[:length], adapter=text.adapter))
+        self._sequence = Sequence(
+            Request(None, text.tokens[:length], adapter=text.adapter), [text.tile] if text.tile else None
+        )
         self._sequence.pages.extend(islice(pages, -(-length // _PAGE)))
 
     def advance(self, count: int, *, wanted: int | None = None) -> tuple[Span, _Text]:
@@ -77,7 +83,14 @@ class _Probe:
 
 class SelfCheck:
     def __init__(
-        self, model: PreTrainedModel, adapters: Adapters, sample: list[int], context_length: int, *, is_quantized: bool
+        self,
+        model: PreTrainedModel,
+        adapters: Adapters,
+        sample: list[int],
+        context_length: int,
+        *,
+        is_quantized: bool,
+        vision: VisionTower | None = None,
     ) -> None:
         """Call this while the model is still as transformers loaded it. `sample` is a few ids of ordinary text."""
         device, config = input_device(model), model.config.get_text_config()
@@ -101,6 +114,10 @@ class SelfCheck:
         is_slow = device.type == "cpu" and torch_dtype_for(device) != model.dtype
         with _narrowed(config, self._window), _InFloat32() if is_slow else nullcontext():
             self._plain = self._adapted = self._run_reference(model, texts, None)
+            self._tiled: list[_Text] = []
+            if trial := vision and vision.trial(model, (len(texts), self.length)):
+                tile, layout = trial
+                self._tiled = [text._replace(tile=tile) for text in self._run_reference(model, texts, None, **layout)]
             for name in adapters.names[-1:]:
                 adapters.use(name)
                 self._adapted = self._run_reference(model, texts, name)
@@ -143,6 +160,10 @@ class SelfCheck:
         yield [middle.advance(1), long.advance(length - 5), short.advance(1)]
         yield [short.advance(1), middle.advance(1), long.advance(1)]
         yield [long.advance(1), short.advance(1), middle.advance(1)]
+        if self._tiled:
+            tiled = _Probe(self._tiled[shift], _shuffled(self.cache_size().pages), length, _shuffled(_STATES))
+            yield [tiled.advance(length - 1)]
+            yield [tiled.advance(1)]
 
     def _graph_steps(self, sizes: list[StepSize], shift: int) -> Iterator[_Step]:
         """For each graph, a step that fills it: three sequences that decode, and new ones for the rest."""
@@ -162,8 +183,10 @@ class SelfCheck:
             step.append(_Probe(probe.text, pages, count).advance(count, wanted=min(wanted, count)))
         return step
 
-    def _run_reference(self, model: PreTrainedModel, texts: list[list[int]], adapter: str | None) -> list[_Text]:
-        logits = model(input_ids=torch.tensor(texts, device=input_device(model)), use_cache=False).logits
+    def _run_reference(
+        self, model: PreTrainedModel, texts: list[list[int]], adapter: str | None, **layout: Any
+    ) -> list[_Text]:
+        logits = model(input_ids=torch.tensor(texts, device=input_device(model)), use_cache=False, **layout).logits
         return [_Text(tokens, adapter, self._comparable(rows)) for tokens, rows in zip(texts, logits, strict=True)]
 
     def _comparable(self, logits: torch.Tensor) -> torch.Tensor:
@@ -171,7 +194,8 @@ class SelfCheck:
         return rows - rows.mean(dim=-1, keepdim=True)
 
     def _errors(self, model: PagedModel, step: _Step) -> torch.Tensor:
-        batch = Batch.of([span for span, _ in step], model.page_size, max_window=self._window)
+        spans = [span for span, _ in step]
+        batch = with_coordinates_and_horizons(Batch.of(spans, model.page_size, max_window=self._window), spans)
         logits = model.forward(_as_pending(batch, self._device) if model.is_asynchronous else batch)
         expected = torch.cat([text.logits[span.wanted.start : span.wanted.stop] for span, text in step])
         sizes = (expected - self._common).norm(dim=-1).maximum(expected.norm(dim=-1) / 2)

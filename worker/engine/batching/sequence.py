@@ -26,6 +26,8 @@ class Tile:
     embeddings: Any = None
     # Its tokens see one another in both directions, so a step that reaches it must go on to its end.
     is_bidirectional: bool = False
+    # The rows and columns of its tokens, where a position has coordinates.
+    grid: tuple[int, int] | None = None
 
 
 class Sequence:

@@ -1,42 +1,53 @@
 """Images in the batching engine: a vision model is split into its language model and the tower that embeds tiles."""
 
 import dataclasses
+import math
+from itertools import chain
 from typing import Any
 
 import numpy as np
 import torch
-from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoModelForCausalLM, PreTrainedModel
+from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, AutoModelForCausalLM, PreTrainedModel
 
 from worker.engine.batching.batch import Batch
 from worker.engine.batching.sequence import Span, Tile
+from worker.engine.batching.tiles import tiles_reached, with_coordinates_and_horizons
+from worker.engine.bridge.embedding_cache import EmbeddingCache
 from worker.engine.bridge.lora import Adapters
 from worker.engine.bridge.model import LayerCount
+from worker.engine.bridge.vision_families import vision_family
 from worker.engine.protocol import Request, UnsupportedError
 from worker.loading.placement import torch_dtype_for
 from worker.loading.weights import input_device
 
-# (model type, vision type) of the models whose tiles are embedded apart, as runs of plain tokens of equal length.
-_TILED = {
-    ("idefics3", "idefics3_vision"),
-    ("smolvlm", "smolvlm_vision"),
-    ("internvl", "internvl_vision"),
-    ("llava", "clip_vision_model"),
-    ("llava", "siglip_vision_model"),
-}
+# Language models with no class of their own. Qwen3's serves, as it only puts an output layer after its decoder.
+_IN_QWEN3_CLASS = ("qwen3_vl_text", "qwen3_vl_moe_text")
 
 
 def check_separable(config: Any, *, needs_images: bool) -> None:
-    if type(config.get_text_config()) not in MODEL_FOR_CAUSAL_LM_MAPPING:
+    text = config.get_text_config()
+    if type(text) not in MODEL_FOR_CAUSAL_LM_MAPPING and text.model_type not in _IN_QWEN3_CLASS:
         raise UnsupportedError("its language model has no class of its own")
-    if needs_images and (config.model_type, type(config.vision_config).model_type) not in _TILED:
+    if needs_images and not vision_family(config):
         raise UnsupportedError("its images are more than runs of plain tokens (--no-vision would leave them out)")
+
+
+def why_images_need_spec(config: Any) -> str | None:
+    family = vision_family(config)
+    if family and family.needs_spec:
+        return "its images run only on the fused and triton paths (--no-vision would leave them out)"
+    return None
 
 
 def take_language_model(model: Any) -> PreTrainedModel:
     """Moves the decoder and the output layer out of a vision model, into their own class."""
     decoder = model.get_decoder()
+    is_borrowed = decoder.config.model_type in _IN_QWEN3_CLASS
     with torch.device("meta"):
-        language: PreTrainedModel = AutoModelForCausalLM.from_config(decoder.config)
+        config = AutoConfig.for_model("qwen3", num_hidden_layers=1) if is_borrowed else decoder.config
+        language: PreTrainedModel = AutoModelForCausalLM.from_config(config)
+    if is_borrowed:
+        language.config = decoder.config
     language.set_submodule(language.base_model_prefix, decoder)
     language.set_output_embeddings(model.get_output_embeddings())
     model.set_submodule(next(name for name, module in model.named_modules() if module is decoder), torch.nn.Identity())
@@ -48,12 +59,16 @@ def take_language_model(model: Any) -> PreTrainedModel:
 class VisionTower:
     def __init__(self, model: Any, adapters: Adapters) -> None:
         """`model` is what `take_language_model` has left."""
-        self._adapters = adapters
+        family = vision_family(model.config)
+        assert family
+        for name in family.unused:
+            setattr(model.base_model, name, None)
+        self._family, self._adapters, self._recent = family, adapters, EmbeddingCache()
         self._device = input_device(model)
         if self._device.type == "cpu" and torch_dtype_for(self._device) == torch.float32:
             torch.nn.Module.float(model)
-        for tensor in model.parameters():
-            if type(tensor) is torch.nn.Parameter:
+        for tensor in chain(model.parameters(), model.buffers()):
+            if type(tensor) in (torch.nn.Parameter, torch.Tensor):
                 tensor.data = tensor.data.clone()  # A view would keep the checkpoint's whole file mapped.
         self._model = model
         self.progress = LayerCount(model)
@@ -61,38 +76,54 @@ class VisionTower:
     def tiles_of(self, request: Request) -> list[Tile]:
         if request.images is None:
             return []
-        inputs, digests = request.images.inputs, request.images.digests
-        positions = np.flatnonzero(np.array(request.prompt) == self._model.config.image_token_id)
-        leading = inputs["pixel_values"].shape[:-3]  # The dimensions before channel, height and width index tiles.
-        per_tile = {
-            name: tensor.reshape(len(digests), *[1] * len(leading), *tensor.shape[len(leading) :])
-            for name, tensor in inputs.items()
-            if name.startswith("pixel_")
-        }
+        family = self._family
+        inputs = family.cut(request.images.inputs)
+        positions = np.flatnonzero(np.array(request.prompt) == family.config.image_token_id)
+        areas = np.cumsum([family.area(one) for one in inputs])
+        runs = np.split(positions, areas[:-1] * len(positions) // areas[-1])
         return [
-            Tile(int(run[0]), int(run[-1]) + 1, digest, {name: tensor[index] for name, tensor in per_tile.items()})
-            for index, (run, digest) in enumerate(zip(np.split(positions, len(digests)), digests, strict=True))
+            Tile(int(run[0]), int(run[-1]) + 1, digest, one, None, family.is_bidirectional, family.grid(one))
+            for run, digest, one in zip(runs, request.images.digests, inputs, strict=True)
         ]
 
     def embed(self, batch: Batch, spans: list[Span]) -> Batch:
-        """Only tiles that the step reaches are embedded, so one that is in the prefix cache never is."""
+        """Adds its images' embeddings, positions and masks to a step. Only tiles that the step reaches are embedded."""
+        if not any(span.sequence.tiles for span in spans):
+            return batch
         pieces, count = [], 0
-        for span, offset in zip(spans, batch.span_starts.tolist(), strict=False):
-            for tile in span.sequence.tiles:
-                start, end = max(tile.start, span.start), min(tile.end, span.end)
-                if start < end:
-                    self._adapters.use(span.sequence.request.adapter)
-                    embeddings = self._embed(tile) if tile.embeddings is None else tile.embeddings
-                    tile.embeddings = embeddings if end < tile.end else None
-                    pieces.append(embeddings[start - tile.start : end - tile.start])
-                    first = offset + start - span.start
-                    batch.ids[first : first + end - start] = -1 - np.arange(count, count + end - start)
-                    count += end - start
+        for span, tile, start, end, rows in tiles_reached(batch, spans):
+            pieces.append(self._take(tile, start, end, span.sequence.request))
+            batch.ids[rows] = -1 - np.arange(count, count + end - start)
+            count += end - start
+        batch = with_coordinates_and_horizons(batch, spans)
         return dataclasses.replace(batch, embeddings=torch.cat(pieces)) if pieces else batch
+
+    def trial(self, language: PreTrainedModel, shape: tuple[int, int]) -> tuple[Tile, dict[str, Any]] | None:
+        """For the start-up check: a tile to lay over texts of this shape, whose tokens stay as they are, and the
+        arguments that give `language` transformers' own positions or masks for it. None if it changes neither."""
+        family, grid = self._family, (2, (shape[1] - 4) // 2)
+        if not (family.has_grid or family.is_bidirectional):
+            return None
+        tile = Tile(2, 2 + math.prod(grid), b"", {}, None, family.is_bidirectional, grid if family.has_grid else None)
+        is_image = torch.zeros(shape, dtype=torch.int64, device=input_device(language))
+        is_image[:, tile.start : tile.end] = 1
+        return tile, family.layout(self._model, language, is_image, grid)
+
+    def _take(self, tile: Tile, start: int, end: int, request: Request) -> torch.Tensor:
+        """The embeddings of the tile's tokens between these positions."""
+        key, count = (tile.digest, request.adapter, request.salt), tile.end - start
+        rest: torch.Tensor | None = tile.embeddings
+        if rest is None or len(rest) < count:  # After a preemption, it may start earlier than it did before.
+            rest = self._recent.last_rows(key, count)
+        if rest is None:
+            self._adapters.use(request.adapter)
+            rest = self._embed(tile)
+            self._recent.put(key, rest)
+        tile.embeddings = rest if end < tile.end else None
+        return rest[-count:][: end - start].to(self._device)
 
     def _embed(self, tile: Tile) -> torch.Tensor:
         inputs = {name: tensor.to(self._device) for name, tensor in tile.inputs.items()}
         inputs["pixel_values"] = inputs["pixel_values"].to(self._model.dtype)
-        features = self._model.get_image_features(**inputs, return_dict=True).pooler_output
-        embeddings: torch.Tensor = features[0].reshape(tile.end - tile.start, 1, -1)
-        return embeddings
+        features = self._family.features(self._model.get_image_features(**inputs, return_dict=True))
+        return torch.stack([one.reshape(tile.end - tile.start, -1) for one in features], dim=1)
