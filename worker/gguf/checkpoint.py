@@ -18,8 +18,8 @@ from tokenizers import Tokenizer
 from shared.errors import FatalError, brief
 from worker.engine.files import Checkpoint
 from worker.engine.protocol import UnsupportedError
-from worker.gguf.decoders import DECODERS
 from worker.gguf.encoders import ENCODERS, score_head
+from worker.gguf.families import DECODERS, decoder_for
 from worker.gguf.header import Header
 from worker.gguf.tokenizer import Tokens, build_tokenizer, frame_pairs
 from worker.gguf.translation import Translation
@@ -53,7 +53,7 @@ class GgufModel:
                 f"{header.shards[0]} is an adapter; give it to a model with --llama-arguments '--lora FILE'."
             )
         if model.architecture in DECODERS:
-            DECODERS[model.architecture].translate(model, max_model_len)
+            decoder_for(model).translate(model, max_model_len)
         elif model.architecture in ENCODERS:
             ENCODERS[model.architecture](model)
         else:

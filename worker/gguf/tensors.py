@@ -7,17 +7,18 @@ import torch
 from gguf.constants import GGML_QUANT_SIZES
 from gguf.constants import GGMLQuantizationType as Type
 
-from worker.engine.quantized.blocks import Blocks, Format, LazyMatrix
+from worker.engine.quantized.blocks import MXFP4, Blocks, Format, LazyMatrix, powers_of_two
 from worker.gguf.header import Stored, damaged
 
 # The parts of Blocks, in its order, with a row for each of ggml's blocks.
 _Parts = tuple[np.ndarray | None, ...]
 
 
-def lazy_matrix(stored: Stored, rows: np.ndarray | None = None) -> LazyMatrix:
-    """`rows` are the stored rows to take, in the order wanted. A vector reads as a matrix of one row."""
+def lazy_matrix(stored: Stored, rows: np.ndarray | None = None, columns: np.ndarray | None = None) -> LazyMatrix:
+    """`rows` are the stored rows to take, and `columns` all the stored columns, in the order wanted. A vector reads as
+    a matrix of one row, and a layer's experts as one tall matrix."""
     *outer, depth = stored.shape
-    chosen = np.arange(int(np.prod(outer))) if rows is None else rows
+    chosen = range(int(np.prod(outer))) if rows is None else rows
 
     def finite(values: torch.Tensor) -> torch.Tensor:
         if values.is_floating_point() and not values.isfinite().all():
@@ -25,18 +26,26 @@ def lazy_matrix(stored: Stored, rows: np.ndarray | None = None) -> LazyMatrix:
         return values
 
     def read(wanted: slice) -> Blocks | torch.Tensor:
-        numbers = chosen[wanted]
+        numbers = np.asarray(chosen[wanted])
         first = int(numbers.min())
         data = stored.rows(first, int(numbers.max()) + 1)
         if rows is not None:
             data = data[numbers - first]
         if stored.type in _FLOATS:
-            return finite(torch.from_numpy(data).view(_FLOATS[stored.type]))
+            values = finite(torch.from_numpy(data).view(_FLOATS[stored.type]))
+            return values if columns is None else values[:, columns]
         parts = _QUANTIZED[stored.type][1](data.reshape(-1, GGML_QUANT_SIZES[stored.type][1]))
         tensors = [None if part is None else finite(_as_rows(part, len(data))) for part in parts]
-        return Blocks(*tensors)  # type: ignore[arg-type]  # Codes and scales are never None.
+        blocks = Blocks(*tensors)  # type: ignore[arg-type]  # Codes and scales are never None.
+        if stored.type == Type.MXFP4:
+            finite(powers_of_two(blocks.scales))
+        return blocks
 
-    return LazyMatrix(_FLOATS.get(stored.type) or _QUANTIZED[stored.type][0], (len(chosen), depth), read)
+    if stored.type in _FLOATS:
+        return LazyMatrix(_FLOATS[stored.type], (len(chosen), depth), read)
+    # Columns that share a scale cannot be parted, so the inputs are reordered instead.
+    order = None if columns is None else torch.from_numpy(columns.argsort()).int()
+    return LazyMatrix(_QUANTIZED[stored.type][0], (len(chosen), depth), read, order)
 
 
 def floats(stored: Stored) -> torch.Tensor:
@@ -91,6 +100,11 @@ def _q8_0(blocks: np.ndarray) -> _Parts:
     return signed ^ 128, _half(scale)
 
 
+def _mxfp4(blocks: np.ndarray) -> _Parts:
+    exponent, codes = _fields(blocks, 1, 16)
+    return _spread(codes, 4, 16), exponent
+
+
 def _q2_k(blocks: np.ndarray) -> _Parts:
     multipliers, codes, scale, minimum = _fields(blocks, 16, 64, 2, 2)
     of_scale, of_minimum = (multipliers & 15).view(np.int8), (multipliers >> 4).view(np.int8)
@@ -134,6 +148,7 @@ _QUANTIZED: dict[Type, tuple[Format, Callable[[np.ndarray], _Parts]]] = {
     Type.Q5_0: (Format(5, zero=16), _q5_0),
     Type.Q5_1: (Format(5, has_offsets=True), _q5_1),
     Type.Q8_0: (Format(8, zero=128), _q8_0),
+    Type.MXFP4: (MXFP4, _mxfp4),
     Type.Q2_K: (Format(2, 256, 16, has_offsets=True), _q2_k),
     Type.Q3_K: (Format(3, 256, 16, zero=4), _q3_k),
     Type.Q4_K: (Format(4, 256, 32, has_offsets=True), _q4_k),

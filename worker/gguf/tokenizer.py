@@ -21,6 +21,7 @@ _SPACE = "▁"
 _ENDS = {"<|eot_id|>", "<|eom_id|>", "<|im_end|>", "<|end|>", "<end_of_turn>", "<|endoftext|>", "<|end_of_text|>"}
 _ENDS |= {"<eos>", "<EOT>", "▁<EOT>", "<|EOT|>", "<end_of_utterance>", "<\uff5cend▁of▁sentence\uff5c>"}
 _ENDS |= {"<|fim_pad|>", "<|repo_name|>", "<|file_sep|>", "<fim_pad>", "<reponame>"}
+_ENDS |= {"<turn|>", "<|tool_response>", "<|return|>", "<|call|>"}
 # The ids of a file that gives none.
 _USUAL_IDS = {
     "llama": {"bos": 1, "eos": 2, "unknown": 0},
@@ -39,13 +40,15 @@ class _Splitting(NamedTuple):
 
 _GPT2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
 _LLAMA3, _QWEN2, _TEKKEN, _GPT4O = (GGUF_PRE_TOKENIZER_SPLITS[name] for name in ("llama3", "qwen2", "tekken", "gpt-4o"))
+_QWEN35 = GGUF_PRE_TOKENIZER_SPLITS["qwen35"]
 _SPLITTINGS = {
     name: splitting
     for names, splitting in {
-        "llama3 llama-v3 llama-bpe falcon3": _Splitting((_LLAMA3,), takes_whole_words=True),
+        "llama3 llama-v3 llama-bpe falcon3 lfm2": _Splitting((_LLAMA3,), takes_whole_words=True),
         "tekken pixtral": _Splitting((_TEKKEN,), takes_whole_words=True),
         "dbrx smaug-bpe": _Splitting((_LLAMA3,)),
         "qwen2 deepseek-r1-qwen stablelm2 megrez": _Splitting((_QWEN2,)),
+        "qwen35": _Splitting((_QWEN35,)),
         "gpt-4o": _Splitting((_GPT4O,)),
         "gpt-2 phi-2 mpt olmo roberta-bpe": _Splitting((_GPT2,)),
         "smollm starcoder refact command-r": _Splitting((r"\p{N}", _GPT2)),
@@ -98,10 +101,12 @@ class Tokens:
     def end_ids(self) -> list[int]:
         named = {token for role in ("eos", "eot", "eom") if (token := self.id_of(role)) is not None}
         # In some vocabularies </s> is only a tag of HTML.
+        # In gpt-oss's, <|end|> ends only one message of a reply.
+        ends = _ENDS - {"<|end|>"} if "<|return|>" in self.texts and "<|call|>" in self.texts else _ENDS
         known = (
             token
             for token, text in enumerate(self.texts)
-            if text in _ENDS or (text == "</s>" and self.types[token] == TokenType.CONTROL)
+            if text in ends or (text == "</s>" and self.types[token] == TokenType.CONTROL)
         )
         return sorted({*named, *known})
 
@@ -147,10 +152,14 @@ def frame_pairs(tokenizer: Tokenizer, before: str, between: str, after: str) -> 
     tokenizer.post_processor = processors.TemplateProcessing("$A", "before $A between $B after", runs)
 
 
+def _listed_merges(tokens: Tokens, vocabulary: dict[str, int]) -> list[tuple[str, str]]:
+    pairs = (merge.partition(" ")[::2] for merge in tokens.header.strings("tokenizer.ggml.merges"))
+    return [pair for pair in pairs if pair[0] in vocabulary and pair[1] in vocabulary and "".join(pair) in vocabulary]
+
+
 def _byte_level(tokens: Tokens) -> Tokenizer:
     vocabulary = {text: token for token, text in enumerate(tokens.texts)}
-    pairs = (merge.partition(" ")[::2] for merge in tokens.header.strings("tokenizer.ggml.merges"))
-    merges = [pair for pair in pairs if pair[0] in vocabulary and pair[1] in vocabulary and "".join(pair) in vocabulary]
+    merges = _listed_merges(tokens, vocabulary)
     tokenizer = Tokenizer(models.BPE(vocabulary, merges, ignore_merges=tokens.splitting.takes_whole_words))
     if tokens.flag("normalizer.nfc", False):
         tokenizer.normalizer = normalizers.NFC()
@@ -162,13 +171,16 @@ def _byte_level(tokens: Tokens) -> Tokenizer:
 
 def _sentencepiece(tokens: Tokens) -> Tokenizer:
     vocabulary = {text: token for token, text in enumerate(tokens.texts)}
-    # Finding merges takes time by the square of a token's length, and no real token comes near this one.
-    scores = {text: score for text, score in zip(tokens.texts, tokens.scores, strict=True) if len(text) <= 256}
-    merges = generate_merges(vocabulary, scores)
+    if tokens.kind == "gemma4":
+        merges = _listed_merges(tokens, vocabulary)
+    else:
+        # Finding merges takes time by the square of a token's length, and no real token comes near this one.
+        scores = {text: score for text, score in zip(tokens.texts, tokens.scores, strict=True) if len(text) <= 256}
+        merges = generate_merges(vocabulary, scores)
     tokenizer = Tokenizer(models.BPE(vocabulary, merges, unk_token=tokens.text_of("unknown"), byte_fallback=True))
     encoding: list[normalizers.Normalizer] = [normalizers.Replace(" ", _SPACE)]
     decoding = [decoders.Replace(_SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
-    if tokens.flag("add_space_prefix", True):
+    if tokens.flag("add_space_prefix", tokens.kind == "llama"):
         encoding.insert(0, normalizers.Prepend(_SPACE))
         decoding.append(decoders.Strip(" ", left=1))
     tokenizer.normalizer, tokenizer.decoder = normalizers.Sequence(encoding), decoders.Sequence(decoding)
@@ -220,7 +232,7 @@ def _frame(tokens: Tokens) -> processors.TemplateProcessing:
     is_bert = tokens.kind == "bert"
     is_roberta = not is_bert and tokens.header.get("general.architecture", str).endswith("bert")
     usually_starts = tokens.kind == "llama" or is_roberta or tokens.splitting.takes_whole_words
-    starts = is_bert or tokens.flag("add_bos_token", usually_starts)
+    starts = is_bert or tokens.kind == "gemma4" or tokens.flag("add_bos_token", usually_starts)
     ends = is_bert or tokens.flag("add_eos_token", tokens.kind == "t5" or is_roberta)
     ids = {"start": tokens.id_of("bos") if starts else None}
     ids["end"] = tokens.id_of("seperator" if is_bert else "eos") if ends else None
@@ -233,6 +245,7 @@ def _frame(tokens: Tokens) -> processors.TemplateProcessing:
 _BUILDERS: dict[str, Callable[[Tokens], Tokenizer]] = {
     "gpt2": _byte_level,
     "llama": _sentencepiece,
+    "gemma4": _sentencepiece,
     "bert": _wordpiece,
     "t5": _unigram,
 }

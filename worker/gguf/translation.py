@@ -40,12 +40,27 @@ class Translation:
             raise self.header.wrong(f"its {self.architecture}.{name} is {value}")
         return value
 
-    def sizes(self) -> tuple[int, int, int, int]:
-        """Layers, width, heads and the feed-forward's width. They also go into the config."""
-        names = ("block_count", "embedding_length", "attention.head_count", "feed_forward_length")
-        layers, width, heads, inner = (self.positive(name, int) for name in names)
-        if layers > len(self.header.tensors):
-            raise self.header.wrong(f"it claims {layers} layers, and has {len(self.header.tensors)} tensors")
+    def for_each_layer(self, name: str) -> list[int]:
+        """A setting that is a list of whole numbers or of flags, or else one for all the layers."""
+        key, layers = f"{self.architecture}.{name}", self._layers()
+        if not isinstance(self.header.metadata.get(key), np.ndarray):
+            return [self.setting(name, int)] * layers
+        self._settings_taken.add(name)
+        if (values := self.header.numbers(key)).dtype.kind == "f" or len(values) != layers or values.min() < 0:
+            raise self.header.wrong(f"its {key} is not a count for each of {layers} layers")
+        return [int(value) for value in values]
+
+    def ignore(self, *settings: str) -> None:
+        self._settings_taken.update(settings)
+
+    def skip(self, *prefixes: str) -> None:
+        """Tensors that the model's output does not depend on."""
+        self._tensors_taken.update(name for name in self.header.tensors if name.startswith(prefixes))
+
+    def sizes(self, inner: int | None = None) -> tuple[int, int, int, int]:
+        """Layers, width, heads and the feed-forward's width, if `inner` is not that. They also go into the config."""
+        layers, inner = self._layers(), inner or self.positive("feed_forward_length", int)
+        width, heads = (self.positive(name, int) for name in ("embedding_length", "attention.head_count"))
         self.config |= {
             "num_hidden_layers": layers,
             "hidden_size": width,
@@ -75,12 +90,19 @@ class Translation:
         stored = self.take(theirs, *shape)
         self.weights[ours] = lambda: change(floats(stored))
 
-    def linear(self, ours: str, theirs: str, shape: tuple[int, int], rows: np.ndarray | None = None) -> None:
-        """`rows` are those to take, in the order wanted."""
+    def linear(
+        self,
+        ours: str,
+        theirs: str,
+        shape: tuple[int, ...],
+        rows: np.ndarray | None = None,
+        columns: np.ndarray | None = None,
+    ) -> None:
+        """The rest are as `lazy_matrix` takes them."""
         stored = self.take(f"{theirs}.weight", *shape)
-        if shape[1] % 2:
+        if shape[-1] % 2:
             raise UnsupportedError(f"its {theirs} has an odd width")
-        self.weights[f"{ours}.weight"] = lambda: lazy_matrix(stored, rows)
+        self.weights[f"{ours}.weight"] = lambda: lazy_matrix(stored, rows, columns)
 
     def bias(self, ours: str, theirs: str, size: int, rows: np.ndarray | None = None) -> None:
         self.small(f"{ours}.bias", f"{theirs}.bias", size, change=lambda bias: bias if rows is None else bias[rows])
@@ -93,6 +115,11 @@ class Translation:
             is_off = isinstance(value, int | float) and not value
             if name != key and name not in self._settings_taken and not is_off:
                 raise UnsupportedError(f"it has a setting that Baton does not know, {key[:64]!r}")
+
+    def _layers(self) -> int:
+        if (layers := self.positive("block_count", int)) > len(self.header.tensors):
+            raise self.header.wrong(f"it claims {layers} layers, and has {len(self.header.tensors)} tensors")
+        return layers
 
     def _find(self, name: str) -> Stored:
         if name not in self.header.tensors:

@@ -281,7 +281,7 @@ def _room(device: torch.device, options: EngineOptions, *, is_split: bool) -> in
 def _is_widened(placement: Placement) -> bool:
     """Whether transformers will dequantise the checkpoint on loading, for want of a kernel for its format."""
     is_on_gpu = placement.device != _CPU
-    if placement.quantization == "mxfp4":
+    if placement.quantization == "mxfp4" and not placement.products:
         return not (is_on_gpu and find_spec("kernels") and find_spec("triton"))
     return placement.quantization == "fp8" and not (is_on_gpu and torch.cuda.get_device_capability() >= (8, 9))
 

@@ -122,6 +122,7 @@ def write_model(
     kinds=("F32",),
     tokenizer="gpt2",
     auto_class="AutoModelForCausalLM",
+    tensors_of=None,
     **options,
 ):
     """`config` is for transformers, and `settings` say the same under the architecture's name in the file. The
@@ -143,7 +144,7 @@ def write_model(
         facts |= {"attention.head_count_kv": 2, "attention.layer_norm_rms_epsilon": 1e-5}
     described |= {f"{architecture}.{name}": value for name, value in (facts | dict(settings)).items()}
     described |= {"tokenizer.chat_template": TEMPLATE, **dict(metadata)}
-    stored = _tensors(twin, architecture, kinds) | dict(tensors)
+    stored = (tensors_of or _tensors)(twin, architecture, kinds) | dict(tensors)
     return Written(write_file(path, architecture, described, stored, **options), twin)
 
 

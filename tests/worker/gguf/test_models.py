@@ -106,7 +106,7 @@ def pooled(model, kind, texts, **fields):
     return torch.tensor(np.array([np.frombuffer(reply.vector, "<f4") for reply in run_jobs(model, *jobs)]))
 
 
-@pytest.mark.parametrize("kind", [*MIXED, "F32"])
+@pytest.mark.parametrize("kind", [*MIXED, "F32", "MXFP4"])
 def test_every_weight_keeps_its_exact_value(tmp_path, kind):
     data = blocks_of(np.random.default_rng(0).normal(size=(37, 512)).astype(np.float32), kind)
     stored = read_header([write_file(tmp_path / "one.gguf", "llama", {}, {"w": (data, kind)})]).tensors["w"]

@@ -13,6 +13,7 @@ from transformers import AutoConfig
 
 from shared.errors import FatalError
 from shared.settings import PullSettings, WorkerSettings
+from tests.worker.gguf.families import write_family
 from tests.worker.gguf.files import write_model
 from tests.worker.support import load
 from worker.backends import llama_cpp
@@ -214,11 +215,13 @@ def test_a_header_that_claims_too_much_takes_little_time_and_memory(tmp_path, re
         {"kinds": ["Q4_0", "F16"], "settings": {"rope.scaling.type": "yarn", "rope.scaling.factor": 2.0}},
         {"architecture": "gemma2", "tokenizer": "llama", "config": {"head_dim": 16}},
         {"architecture": "bert", "tokenizer": "bert", "auto_class": "AutoModel", "settings": {"pooling_type": 1}},
+        *({"name": name} for name in ("qwen35", "lfm2", "gemma4 large")),
     ],
-    ids=["llama", "gemma2", "bert"],
+    ids=["llama", "gemma2", "bert", "qwen35", "lfm2", "gemma4"],
 )
 def test_a_corrupted_header_is_refused_or_read_and_never_crashes(tmp_path, written):
-    path, generator = write_model(tmp_path / "m.gguf", **written).path, random.Random(0)
+    write = write_family if "name" in written else write_model
+    path, generator = write(tmp_path / "m.gguf", **written).path, random.Random(0)
     content, header = path.read_bytes(), read_header([path])
     names = [name.encode() for name in (*header.metadata, *header.tensors) if not name.startswith("GGUF.")]
     survivors = 0

@@ -70,6 +70,34 @@ def test_sentencepieces_bpe_comes_back_from_its_file(tmp_path):
         assert ours.decode(ours.encode(text).ids) == text
 
 
+def test_gemma_4s_merges_are_the_files_own_and_a_text_always_begins_with_bos(tmp_path):
+    texts = ["<bos>", "<turn|>", "<0xC3>", "<0xA9>", "▁", "a", "b", "\n", "ab", "▁a", "\n\n"]
+    types = [TokenType.CONTROL] * 2 + [TokenType.BYTE] * 2 + [TokenType.NORMAL] * 7
+    values = {"model": "gemma4", "tokens": texts, "token_type": list(map(int, types)), "scores": [-1000.0] * 11}
+    values |= {"merges": ["\n \n", "▁ a", "a b"], "bos_token_id": 0, "add_bos_token": False}
+    tokens = tokens_from(tmp_path, {f"tokenizer.ggml.{name}": value for name, value in values.items()})
+    found = (ours := build_tokenizer(tokens)).encode("ab ab\n\né<turn|>")
+    assert found.tokens == ["<bos>", "ab", "▁a", "b", "\n\n", "<0xC3>", "<0xA9>", "<turn|>"]
+    assert (ours.decode(found.ids), tokens.end_ids()) == ("ab ab\n\né", [1])
+
+
+@pytest.mark.parametrize(("name", "count"), [("qwen2", 5), ("qwen35", 4), ("lfm2", 3)])
+def test_pre_tokenisers_differ_on_combining_marks_and_digits(tmp_path, name, count):
+    ours = build_tokenizer(tokens_from(tmp_path, vocabulary("gpt2") | {"tokenizer.ggml.pre": name}))
+    assert len(ours.pre_tokenizer.pre_tokenize_str("e\u0301123")) == count
+
+
+@pytest.mark.parametrize(
+    ("more", "ends"), [([], ["<|end|>"]), (["<|return|>", "<|call|>"], ["<|return|>", "<|call|>"])]
+)
+def test_the_end_of_one_of_gpt_osss_messages_does_not_end_its_reply(tmp_path, more, ends):
+    metadata = vocabulary("gpt2")
+    metadata["tokenizer.ggml.tokens"] += ["<|end|>", *more]
+    metadata["tokenizer.ggml.token_type"] += [int(TokenType.CONTROL)] * (1 + len(more))
+    tokens = tokens_from(tmp_path, metadata)
+    assert [tokens.texts[token] for token in tokens.end_ids()] == ["<|im_end|>", "<|endoftext|>", *ends]
+
+
 def test_xlm_robertas_unigram_comes_back_from_its_file(tmp_path):
     ours, encode = build_tokenizer(tokens_from(tmp_path, vocabulary("t5"), "bert")), pieces("t5").encode
     for text in TEXTS:

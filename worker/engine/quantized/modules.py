@@ -58,6 +58,8 @@ class StandIns:
                 self._experts[name] = take_projections(self.tensors, name, experts)
                 for own_name, weight in experts.named_parameters(prefix=name, recurse=False):
                     self.tensors[own_name] = torch.zeros(1, dtype=dtype).expand(weight.shape)
+        if any(name.endswith(".experts.down_proj.weight") for name in self.tensors):
+            raise UnsupportedError("transformers keeps its experts in a form that cannot be packed")
         packable = {f"{name}.weight" for name, module in meta_model.named_modules() if _takes_packed(module)}
         for name, value in list(self.tensors.items()):
             if packs_floats and name in packable and _is_large(value):

@@ -39,6 +39,8 @@ class Store:
         self.mapped_bytes = 0
 
     def packed(self, matrices: list[LazyMatrix], device: torch.device) -> list[Packed]:
+        if not matrices:  # Only the CPU kernels pack plain floats, so a file of those may have none.
+            return []
         try:
             data = self._mapped(matrices)
         except OSError as error:

@@ -21,11 +21,27 @@ template <class T, int BYTES = 64>
 struct Lanes {
   typedef T Of __attribute__((vector_size(BYTES)));
 };
+using __m128i = Lanes<long long, 16>::Of;
 using __m256i = Lanes<long long, 32>::Of;
 using __m512i = Lanes<long long>::Of;
 
 static __m512i _mm512_cvtepi8_epi16(__m256i a) {
   return (__m512i)__builtin_convertvector((Lanes<int8_t, 32>::Of)a, Lanes<int16_t>::Of);
+}
+
+static __m512i _mm512_cvtepu8_epi32(__m128i a) {
+  return (__m512i)__builtin_convertvector((Lanes<uint8_t, 16>::Of)a, Lanes<int32_t>::Of);
+}
+
+static __m512i _mm512_broadcast_i32x4(__m128i a) { return __m512i{a[0], a[1], a[0], a[1], a[0], a[1], a[0], a[1]}; }
+
+static __m512i _mm512_shuffle_epi8(__m512i a, __m512i b) {
+  Lanes<int8_t>::Of out;
+  for (int i = 0; i < 64; i++) {
+    const int8_t place = ((Lanes<int8_t>::Of)b)[i];
+    out[i] = place < 0 ? 0 : ((Lanes<int8_t>::Of)a)[i / 16 * 16 + place % 16];
+  }
+  return (__m512i)out;
 }
 
 static Lanes<float>::Of _mm512_cvtph_ps(__m256i a) {

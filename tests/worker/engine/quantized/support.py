@@ -4,7 +4,7 @@ import torch
 
 from tests.worker.engine.support import random_prompts, run
 from worker.engine.protocol import Request
-from worker.engine.quantized.blocks import Blocks, Format, LazyMatrix
+from worker.engine.quantized.blocks import MXFP4, Blocks, Format, LazyMatrix
 from worker.engine.quantized.layout import pack
 
 FORMATS = {
@@ -22,6 +22,7 @@ FORMATS = {
     "int4": Format(4, 192, 32, has_offsets=True),
     "int4's vocabulary": Format(6, 64, 32, zero=32),
     "8-bit gptq": Format(8, 128, has_offsets=True, scale_type=torch.float32),
+    "MXFP4": MXFP4,
     "F16": torch.float16,
     "BF16": torch.bfloat16,
     "F32": torch.float32,
@@ -36,6 +37,8 @@ def random_matrix(form, rows, depth, *, is_shuffled=False, is_extreme=False):
     padded = form.padded(depth)
 
     def floats():
+        if form.is_mxfp4:
+            return torch.randint(118, 124, (rows, padded // form.group), dtype=torch.uint8)
         return (torch.randn(rows, padded // form.group) / 64).to(form.scale_type)
 
     def multipliers():
@@ -44,7 +47,7 @@ def random_matrix(form, rows, depth, *, is_shuffled=False, is_extreme=False):
 
     codes = torch.randint(2**form.bits, (rows, padded), dtype=torch.uint8)
     blocks = Blocks(
-        codes.fill_(2**form.bits - 1) if is_extreme else codes,
+        codes.fill_(7 if form.is_mxfp4 else 2**form.bits - 1) if is_extreme else codes,
         floats(),
         floats() if form.has_offsets else None,
         multipliers() if form.block else None,

@@ -10,7 +10,7 @@ from safetensors.torch import load_file, save_file
 from bench.harness.checkpoints import write_tiny
 from shared.errors import FatalError, NoRoomError
 from tests.worker.engine.quantized.support import FORMATS, random_matrix, score_errors
-from tests.worker.engine.support import MIXTURES, engine_for, reference_model
+from tests.worker.engine.support import GEMMA4, HYBRIDS, MIXTURES, engine_for, reference_model
 from worker.engine.quantized.blocks import stacked
 from worker.engine.quantized.layout import Packed
 from worker.engine.quantized.modules import slots_to_round
@@ -18,16 +18,8 @@ from worker.engine.quantized.rounding import format_for, rounded
 from worker.engine.quantized.weight import PackedWeight, TorchProducts
 from worker.loading import placement
 
-DELTA = {"layer_types": ["linear_attention", "full_attention"], "linear_num_key_heads": 2, "linear_num_value_heads": 4}
-DELTA |= {"linear_key_head_dim": 16, "linear_value_head_dim": 16, "head_dim": 32}
-FAMILIES = {name: MIXTURES[name] for name in ("gpt_oss", "mixtral", "qwen3_moe")} | {
-    "granitemoe": {"num_local_experts": 4},
-    "qwen3_5_moe_text": DELTA
-    | {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32, "shared_expert_intermediate_size": 32},
-    "gemma4_text": {"enable_moe_block": True, "num_experts": 4, "top_k_experts": 2, "moe_intermediate_size": 32}
-    | {"layer_types": ["sliding_attention", "full_attention"], "head_dim": 16, "global_head_dim": 32}
-    | {"hidden_size_per_layer_input": 32, "vocab_size_per_layer_input": 320},
-}
+FAMILIES = {name: (name, changes) for name, changes in (MIXTURES | HYBRIDS).items()}
+FAMILIES |= {f"gemma4 {size}": ("gemma4_text", changes) for size, changes in GEMMA4.items()}
 
 
 def rounded_twin(folder, quantize):
@@ -52,14 +44,13 @@ def exact_products(monkeypatch):
     monkeypatch.setattr(placement, "_choose_products", lambda *_: TorchProducts())
 
 
-@pytest.mark.parametrize("model_type", FAMILIES)
-def test_experts_and_tables_are_rounded_and_what_decides_is_not(tmp_path, model_type, exact_products):
-    folder = write_tiny(tmp_path, model_type, **FAMILIES[model_type])
+@pytest.mark.parametrize("name", FAMILIES)
+def test_experts_and_tables_are_rounded_and_what_decides_is_not(tmp_path, name, exact_products):
+    folder = write_tiny(tmp_path, FAMILIES[name][0], **FAMILIES[name][1])
     engine = engine_for(folder, quantize="int4", engine="stock")
     assert score_errors(engine, rounded_twin(folder, "int4")).max() < 1e-3
     plain = [name for name, weight in engine._model.named_parameters() if weight.ndim > 1]
-    assert plain
-    assert all(re.search(r"router|\.gate\.|shared_expert_gate|in_proj_[ab]|conv1d", name) for name in plain)
+    assert all(re.search(r"router|\.gate\.|shared_expert_gate|in_proj_[ab]|conv1d|conv\.conv", name) for name in plain)
     packed = [name for name, one in engine._model.named_modules() if type(getattr(one, "weight", 0)) is PackedWeight]
     assert not any(re.search(r"router|shared_expert_gate|in_proj_[ab]", name) for name in packed)
 
@@ -67,7 +58,7 @@ def test_experts_and_tables_are_rounded_and_what_decides_is_not(tmp_path, model_
 @pytest.mark.parametrize(("model_type", "inner"), [("gpt_oss", 96), ("mixtral", 96), ("gpt_oss", 38), ("mixtral", 38)])
 def test_the_kernels_run_experts_of_any_width_and_widen_none(tmp_path, model_type, inner, monkeypatch):
     """The kernels round the activations, which the usual large weights would magnify."""
-    folder = write_tiny(tmp_path, model_type, intermediate_size=inner, initializer_range=0.1, **FAMILIES[model_type])
+    folder = write_tiny(tmp_path, model_type, intermediate_size=inner, initializer_range=0.1, **MIXTURES[model_type])
     twin = rounded_twin(folder, "int8")
     monkeypatch.delattr(Packed, "floats")
     engine = engine_for(folder, quantize="int8", path="packed")

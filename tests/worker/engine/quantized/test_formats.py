@@ -67,7 +67,9 @@ def test_a_product_that_is_written_with_an_operator_widens_nothing(packer, monke
         assert relative_error(found, x @ matrix.floats().T) < 0.015
 
 
-@pytest.mark.parametrize("fields", [(7,), (4, 48), (4, 512), (4, 32, 32), (4, 32, 0, 8, True)])
+@pytest.mark.parametrize(
+    "fields", [(7,), (4, 48), (4, 512), (4, 32, 32), (4, 32, 0, 8, True), (8, 32, 0, 0, False, torch.uint8)]
+)
 def test_a_format_that_the_kernels_lack_is_refused(fields):
     with pytest.raises(ValueError, match="the kernels have no"):
         Format(*fields)

@@ -8,8 +8,9 @@
 
 constexpr int SLICE = 32, MAX_GROUP = 256;
 
-// BLOCK is the number of weights that share an integer multiplier, or 0 if there are none.
-template <int BITS, int BLOCK>
+// BLOCK is the number of weights that share an integer multiplier, or 0 if there are none. With IS_MXFP4, each
+// code is looked up as a whole number of five bits, whose zero is FLOAT_CODE_ZERO, and all else is as for Q5_0.
+template <int BITS, int BLOCK, bool IS_MXFP4 = false>
 class BlockFormat {
  public:
   static constexpr WeightFormat named(const char* name) { return {name, 2, convert, multiply, read_row}; }
@@ -21,7 +22,7 @@ class BlockFormat {
   // The vectors of outputs whose unpacked slice is held in registers while the rows pass by.
   static constexpr int HELD = LANES == 16 ? 2 : 1;
   static constexpr int PREFETCH_BYTES = 8192;
-  using RunDot = Dot<BITS, RUN / 4, BLOCK != 0>;
+  using RunDot = Dot<BITS + IS_MXFP4, RUN / 4, BLOCK != 0>;
 
   // Where the parts of a group begin, in a panel and in a tile of activations. A tile's group is [slice][row][SLICE]
   // values, and then a summary of each row: its scale, and its sum as a float, or each block's sum in 16 bits.
@@ -36,9 +37,13 @@ class BlockFormat {
     int64_t offsets, multipliers, offset_multipliers, codes, size, groups, summary_bytes;
   };
 
-  // Q4_0, Q5_0 and Q8_0. A group is one slice, so its products go straight into the result. The summary holds
+  // Q4_0, Q5_0, Q8_0, MXFP4. A group is one slice, so its products go straight into the result. The summary holds
   // -zero times the row's sum, as an integer, in place of that sum.
-  static INLINE bool is_simple(const Matrix& matrix) { return !BLOCK && matrix.group == SLICE && !matrix.has_offsets; }
+  static INLINE bool is_simple(const Matrix& matrix) {
+    return IS_MXFP4 || (!BLOCK && matrix.group == SLICE && !matrix.has_offsets);
+  }
+
+  static INLINE int64_t zero_of(const Matrix& matrix) { return IS_MXFP4 ? FLOAT_CODE_ZERO : matrix.zero; }
 
   static void convert(const Matrix& matrix, const Operand* x, char* tile, int64_t row, int64_t rows) {
     const Layout layout(matrix);
@@ -63,7 +68,7 @@ class BlockFormat {
         if (BLOCK && (i + LANES) % RUN == 0) store(summary + 4 + i / RUN * 2, int16_t(sum_of(sums))), sums = Floats{};
       }
       store(summary, scale);
-      if (is_simple(matrix)) store(summary + 4, int32_t(-matrix.zero * sum_of(sums)));
+      if (is_simple(matrix)) store(summary + 4, int32_t(-zero_of(matrix) * sum_of(sums)));
       else if (!BLOCK) store(summary + 4, sum_of(sums));
     }
   }
@@ -95,7 +100,8 @@ class BlockFormat {
 
   static INLINE Bits codes_at(const char* slice, int half, int step) {
     const char* words = slice + half * LANES * 4;
-    if constexpr (HIGH_BITS == 0) return plane<LOW_BITS, 0>(words, step);
+    if constexpr (IS_MXFP4) return look_up_floats(plane<LOW_BITS, 0>(words, step));
+    else if constexpr (HIGH_BITS == 0) return plane<LOW_BITS, 0>(words, step);
     else return plane<LOW_BITS, 0>(words, step) | plane<HIGH_BITS, LOW_BITS>(words + LOW_BITS * PANEL * 4, step);
   }
 
@@ -111,12 +117,13 @@ class BlockFormat {
   struct Scales {
     INLINE Scales(const Matrix& matrix, const Layout& layout, const char* group) {
       const auto read = [&](const char* from, int half) {
+        if constexpr (IS_MXFP4) return halved_powers(from + half * LANES);
         if (matrix.scale_bytes == 4) return load(from + half * LANES * 4);
         return widen(reinterpret_cast<const float16*>(from) + half * LANES);
       };
       for (int half = 0; half < 2; half++) {
         scale[half] = read(group, half);
-        offset[half] = matrix.has_offsets ? read(group + layout.offsets, half) : scale[half] * float(-matrix.zero);
+        offset[half] = matrix.has_offsets ? read(group + layout.offsets, half) : scale[half] * float(-zero_of(matrix));
       }
     }
 

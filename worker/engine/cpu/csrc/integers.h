@@ -30,6 +30,36 @@ INLINE Ints widen_pairs(const void* from) {
 #endif
 }
 
+// Twice a 4-bit float is a whole number from -12 to 12. With this added it is unsigned, as a weight must be.
+constexpr int FLOAT_CODE_ZERO = 12;
+
+// That number, for the 4-bit float in each byte.
+INLINE Bits look_up_floats(Bits codes) {
+  [[maybe_unused]] static constexpr uint8_t TABLE[16] = {12, 13, 14, 15, 16, 18, 20, 24, 12, 11, 10, 9, 8, 6, 4, 0};
+#if defined(__AVX512BW__)
+  return (Bits)_mm512_shuffle_epi8(_mm512_broadcast_i32x4(load<__m128i>(TABLE)), (__m512i)codes);
+#elif defined(__AVX2__) && !defined(__AVX512F__)
+  return (Bits)_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(load<__m128i>(TABLE)), (__m256i)codes);
+#else
+  using Codes = int8_t __attribute__((vector_size(4 * LANES)));
+  const Codes low = (Codes)codes & 7, is_negative = (Codes)codes > 7;
+  const Codes size = low + ((low > 4) & (low - 4)) + ((low == 7) & 2);
+  return (Bits)((size ^ is_negative) - is_negative + int8_t(FLOAT_CODE_ZERO));
+#endif
+}
+
+// Half of 2^(byte - 127) for each lane. The two smallest read as 0: they are subnormal, and slow to multiply.
+INLINE Floats halved_powers(const void* from) {
+#if defined(__AVX512F__)
+  const Ints exponents = (Ints)_mm512_cvtepu8_epi32(load<__m128i>(from));
+#elif defined(__AVX2__)
+  const Ints exponents = (Ints)_mm256_cvtepu8_epi32(_mm_loadl_epi64(static_cast<const __m128i*>(from)));
+#else
+  const Ints exponents = __builtin_convertvector(load<Bytes>(from), Ints) & 0xff;
+#endif
+  return (Floats)((exponents + (exponents > 0)) << 23);  // A comparison gives -1 where it holds.
+}
+
 // Unsigned bytes times signed ones, with neighbours added.
 INLINE Shorts multiply_bytes(Bits weights, Ints x) {
 #if defined(__AVX512BW__)

@@ -20,6 +20,7 @@ constexpr WeightFormat FORMATS[] = {
     BlockFormat<5, 32>::named("q5/32"),
     BlockFormat<6, 16>::named("q6/16"),
     BlockFormat<6, 32>::named("q6/32"),
+    BlockFormat<4, 0, true>::named("mxfp4"),
 };
 
 using Matrices = std::initializer_list<const Matrix*>;

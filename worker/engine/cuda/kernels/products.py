@@ -33,6 +33,7 @@ class _Layout(NamedTuple):
     low_bits: int
     zero: int
     has_offsets: bool
+    # 1 for MXFP4.
     scale_bytes: int
     # Slices of 32 weights in a group, and in a padded row.
     slices: int
@@ -78,6 +79,9 @@ def _factors(
     group, half = slices // FORM.slices * FORM.size, lanes % 2 * 16
     if FORM.scale_bytes == 4:
         values = tl.load(panels + (group + FLOATS + lanes)).to(tl.float32, bitcast=True)
+    elif FORM.scale_bytes == 1:
+        exponents = tl.load(panels + (group + FLOATS + lanes // 4)) >> lanes % 4 * 8 & 255
+        values = tl.maximum(exponents << 23, 1 << 22).to(tl.float32, bitcast=True)
     else:
         halves = tl.load(panels + (group + FLOATS + lanes // 2)) >> half
         values = halves.to(tl.int16).to(tl.float16, bitcast=True).to(tl.float32)
@@ -104,8 +108,13 @@ def _weights(
     # Split in this way, the codes land in the registers that the tensor cores read, with no trip through shared memory.
     pairs = steps[:, :, :, None] >> (tl.arange(0, 2) * 16)[None, None, None, :]
     codes = tl.join(pairs, pairs >> 8) & 255
-    # With these bits a code reads as the float 2^23 + code. A GPU is several times slower to convert an integer.
-    values = (codes | 0x4B000000).to(tl.float32, bitcast=True) - (2.0**23 + FORM.zero)
+    if FORM.scale_bytes == 1:
+        # With its bits in these places of a float16, a 4-bit float keeps its value but for a factor.
+        halves = ((codes & 7) << 9 | (codes & 8) << 12).to(tl.int16).to(tl.float16, bitcast=True)
+        values = halves.to(tl.float32) * 2.0**14
+    else:
+        # With these bits a code reads as the float 2^23 + code. A GPU is several times slower to convert an integer.
+        values = (codes | 0x4B000000).to(tl.float32, bitcast=True) - (2.0**23 + FORM.zero)
     values = tl.reshape(values, (lanes.shape[0], INPUTS // 32, 2, 16))
     values *= _factors(panels, lanes, slices, 0, FORM.multipliers, FORM)[:, :, :, None]
     if FORM.has_offsets:
