@@ -72,9 +72,9 @@ def _cpu_paths(config: Any, options: EngineOptions, placement: Placement) -> lis
         assert placement.kernels
         return Packer(placement.kernels)
 
-    def fused(model: PreTrainedModel, *_: object) -> Built:
+    def fused(model: PreTrainedModel, adapters: Adapters) -> Built:
         source, packing = ModuleWeights(model), packer()
-        return FusedModel(describe(model.config, source), source, packing), packing.kernels
+        return FusedModel(describe(model.config, source), source, packing, adapters), packing.kernels
 
     def packed(model: PreTrainedModel, adapters: Adapters) -> Built:
         packing = packer()
@@ -84,9 +84,7 @@ def _cpu_paths(config: Any, options: EngineOptions, placement: Placement) -> lis
 
     obstacle = why_no_kernels(placement, options)
     unfused = obstacle or _why_no_spec(config, placement, "packed")
-    if not unfused and options.adapters:
-        unfused = "that path takes no adapters; try --path packed"
-    elif not unfused and (config.hidden_size % 32 or config.intermediate_size % 16):
+    if not unfused and (config.hidden_size % 32 or getattr(config, "intermediate_size", 0) % 16):
         unfused = "this model's layers are not a multiple of 32 wide; try --path packed"
     rows = placement.kernels.lanes if placement.kernels else 0
     return [

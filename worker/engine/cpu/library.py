@@ -8,7 +8,7 @@ import ctypes
 import mmap
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from ctypes import POINTER, Structure, c_char_p, c_float, c_int64, c_void_p
+from ctypes import POINTER, Structure, c_char_p, c_int64, c_void_p
 from typing import Any
 
 import numpy as np
@@ -16,79 +16,19 @@ import torch
 from numpy.typing import NDArray
 
 from worker.engine.batching.batch import Batch
+from worker.engine.cpu import structs
 from worker.engine.cpu.build import build
+from worker.engine.cpu.structs import CAttention, CBatch, CDecoder, CMatrix, CTokens, address, fields, ints
 from worker.engine.options import EngineOptions
 from worker.engine.protocol import UnsupportedError
 from worker.engine.sampling.drawing import DRAW, Draw
 from worker.engine.sampling.penalties import ADJUSTMENT, Adjustment
 
-PAGE_SIZE = 16
 _HUGE_PAGE = 2 * 2**20
 
 
-def _fields(kind: Any, names: str) -> list[tuple[str, Any]]:
-    return [(name, kind) for name in names.split()]
-
-
-class CMatrix(Structure):
-    _fields_ = _fields(c_void_p, "weights bias order") + _fields(
-        c_int64, "format rows outputs depth group zero has_offsets scale_bytes"
-    )
-
-
-class CBatch(Structure):
-    _fields_ = _fields(c_void_p, "positions slots span_starts page_table") + _fields(
-        c_int64, "num_tokens num_spans table_width max_window"
-    )
-
-    @classmethod
-    def of(cls, batch: Batch) -> "CBatch":
-        tokens, (spans, width) = len(batch.ids), batch.page_table.shape
-        struct = cls(
-            _ints("positions", batch.positions, tokens),
-            _ints("slots", batch.slots, tokens),
-            _ints("span_starts", batch.span_starts, spans + 1),
-            _ints("page_table", batch.page_table, spans, width),
-            *(tokens, spans, width, batch.max_window),
-        )
-        struct.arrays = batch  # The fields are bare addresses, which would not keep the arrays alive.
-        return struct
-
-
-class CAttention(Structure):
-    _fields_ = (
-        _fields(c_void_p, "pages")
-        + _fields(c_int64, "num_pages heads kv_heads dim window")
-        + _fields(c_void_p, "sinks")
-        + _fields(c_float, "scale soft_cap")
-    )
-
-
-class CRope(Structure):
-    _fields_ = _fields(c_void_p, "frequencies") + _fields(c_int64, "pairs interleaved") + _fields(c_float, "scale")
-
-
-class CLayer(Structure):
-    _fields_ = (
-        _fields(CMatrix, "query key value out gate up down")
-        + _fields(c_void_p, "attention_norm query_norm key_norm post_attention_norm mlp_norm post_mlp_norm")
-        + _fields(CAttention, "attention")
-        + _fields(c_int64, "rope")
-    )
-
-
-class CDecoder(Structure):
-    _fields_ = (
-        _fields(c_void_p, "layers ropes final_norm")
-        + _fields(CMatrix, "embedding head")
-        + _fields(c_int64, "num_layers num_ropes hidden gelu")
-        + _fields(c_float, "epsilon embedding_scale")
-        + _fields(c_int64, "layers_done")
-    )
-
-
 class _Field(Structure):
-    _fields_ = _fields(c_char_p, "name") + _fields(c_int64, "offset size")
+    _fields_ = fields(c_char_p, "name") + fields(c_int64, "offset size")
 
 
 class Kernels:
@@ -111,7 +51,7 @@ class Kernels:
 
         array, size, matrix, batch = c_void_p, c_int64, POINTER(CMatrix), POINTER(CBatch)
         counted, logits = (array, size), (array, size, size, size)
-        self._decoder = self._bind("run_decoder", POINTER(CDecoder), batch, array, *counted, *counted, array, size)
+        self._decoder = self._bind("run_decoder", POINTER(CDecoder), batch, batch, POINTER(CTokens), array, size)
         self._linear = self._bind("run_linear", matrix, *counted, array, size)
         self._packing = self._bind("run_packing", *counted, size, array, size)
         self._embedding = self._bind("run_embedding", matrix, *counted, array)
@@ -119,15 +59,19 @@ class Kernels:
         self._adjustments = self._bind("run_adjustments", *logits, *counted, *counted, *counted, size)
         self._draws = self._bind("run_draws", *logits, array, array, size)
 
-    def decode(self, decoder: CDecoder, batch: Batch) -> torch.Tensor:
+    def decode(self, decoder: CDecoder, batch: Batch, adapters: NDArray[np.int32] | None) -> torch.Tensor:
         """A whole step. Gives the logits of the wanted tokens, [wanted, padded vocabulary]."""
-        ids, rows = _ints("ids", batch.ids, len(batch.ids)), len(batch.wanted)
-        given: tuple[int | None, int] = None, 0
+        count, rows = len(batch.ids), len(batch.wanted)
+        arrays = ints("ids", batch.ids, count), ints("adapters", adapters, count), ints("wanted", batch.wanted, rows)
+        tokens = CTokens(*arrays, num_wanted=rows)
         if batch.embeddings is not None:
-            embeddings = batch.embeddings[:, 0].float().contiguous()
-            given = address("embeddings", embeddings, torch.float32, len(embeddings), decoder.hidden), len(embeddings)
-        wanted, logits = _ints("wanted", batch.wanted, rows), torch.empty(rows, decoder.head.outputs)
-        self._decoder(decoder, CBatch.of(batch), ids, *given, wanted, rows, logits.data_ptr(), self.threads)
+            given = batch.embeddings.float().contiguous()
+            tokens.num_given, tokens.given_layers = len(given), max(given.shape[1], 1)
+            shape = (tokens.num_given, tokens.given_layers, decoder.hidden)
+            tokens.given = address("embeddings", given, torch.float32, *shape)
+        whole, logits = CBatch.of(batch), torch.empty(rows, decoder.head.outputs)
+        windowed = whole if batch.window_paging is None else CBatch.of(batch.paged_for(window=1))
+        self._decoder(decoder, whole, windowed, tokens, logits.data_ptr(), self.threads)
         return logits
 
     def linear(self, matrix: CMatrix, x: torch.Tensor) -> torch.Tensor:
@@ -169,7 +113,7 @@ class Kernels:
     ) -> None:
         table, rows, vocabulary = np.fromiter(adjustments, ADJUSTMENT), _logits(logits), logits.shape[1]
         counted = address("counts", counts, torch.int32, len(counts), vocabulary) if len(counts) else None
-        bits = _ints("masks", masks, len(masks), -(-vocabulary // 32))
+        bits = ints("masks", masks, len(masks), -(-vocabulary // 32))
         self._adjustments(*rows, table.ctypes.data, len(table), counted, len(counts), bits, len(masks), self.threads)
 
     def draw(self, logits: torch.Tensor, draws: Sequence[Draw]) -> torch.Tensor:
@@ -194,9 +138,10 @@ def _raise_error(error: Any, *_: object) -> Any:
 
 def _check_layout(library: ctypes.CDLL) -> None:
     """Compare the offset and size of every structure and field with what the compiler gave them."""
-    ours = {"PAGE": (0, PAGE_SIZE)}
-    structs = {one.__name__[1:]: np.dtype(one) for one in (CMatrix, CBatch, CAttention, CRope, CLayer, CDecoder)}
-    for name, struct in (structs | {"Draw": DRAW, "Adjustment": ADJUSTMENT}).items():
+    ours = {name: (0, getattr(structs, name)) for name in ("RANK_STEP", "MAX_TAPS", "MAX_KEY_DIM")}
+    ours["PAGE"] = 0, structs.PAGE_SIZE
+    mirrored = {name[1:]: np.dtype(one) for name, one in vars(structs).items() if hasattr(one, "_fields_")}
+    for name, struct in (mirrored | {"Draw": DRAW, "Adjustment": ADJUSTMENT}).items():
         ours[name] = 0, struct.itemsize
         ours |= {f"{name}.{field}": (about[1], about[0].itemsize) for field, about in (struct.fields or {}).items()}
     table = (_Field * c_int64.in_dll(library, "layout_size").value).in_dll(library, "layout")
@@ -205,21 +150,6 @@ def _check_layout(library: ctypes.CDLL) -> None:
         if ours.get(name) != theirs.get(name):
             places = f"{ours.get(name, 'missing')} in Python but {theirs.get(name, 'missing')} in C++"
             raise UnsupportedError(f"the compiled kernels do not match: the (offset, size) of {name} is {places}")
-
-
-def address(name: str, tensor: torch.Tensor, dtype: torch.dtype, *shape: int) -> int:
-    """Where a tensor's values start, if it is what the kernels will take it for."""
-    if tensor.dtype != dtype or tensor.shape != shape or not tensor.is_contiguous() or not tensor.is_cpu:
-        found = f"{tensor.dtype} {tuple(tensor.shape)} with strides {tensor.stride()} on {tensor.device}"
-        raise ValueError(f"the CPU kernels need {name} as contiguous {dtype} {shape}, not {found}")
-    return tensor.data_ptr()
-
-
-def _ints(name: str, array: NDArray[np.int32], *shape: int) -> int:
-    if array.dtype != np.int32 or array.shape != shape or not array.flags.c_contiguous:
-        found = f"{array.dtype} {array.shape} with strides {array.strides}"
-        raise ValueError(f"the CPU kernels need {name} as contiguous int32 {shape}, not {found}")
-    return array.ctypes.data
 
 
 def _logits(logits: torch.Tensor) -> tuple[int, int, int, int]:

@@ -7,13 +7,16 @@ import numpy as np
 import pytest
 import torch
 
-from tests.worker.engine.support import engine_for, random_prompts, reference_model
-from worker.engine.batching.batch import Batch
+from bench.harness.checkpoints import write_tiny
+from tests.worker.engine.support import HYBRIDS, engine_for, random_prompts, reference_model
+from worker.engine.batching.batch import Batch, CacheSize
 from worker.engine.batching.sequence import Sequence, Span
-from worker.engine.cpu import library
+from worker.engine.bridge.lora import Adapters
+from worker.engine.cpu import library, structs
 from worker.engine.cpu.fused import FusedModel
-from worker.engine.cpu.library import CAttention, CBatch, Kernels
+from worker.engine.cpu.library import Kernels
 from worker.engine.cpu.packing import Packer
+from worker.engine.cpu.structs import CAttention, CBatch
 from worker.engine.decoder.families import describe
 from worker.engine.decoder.source import ModuleWeights
 from worker.engine.options import EngineOptions
@@ -80,13 +83,37 @@ def test_a_bad_index_in_a_batch_is_refused_and_the_model_goes_on(models, path, a
 
 
 def test_an_image_token_must_name_a_row_of_embeddings_as_wide_as_the_model(models):
-    batch = dataclasses.replace(sound_batch(), embeddings=torch.ones(2, 64))
+    batch = dataclasses.replace(sound_batch(), embeddings=torch.ones(2, 1, 64))
     batch.ids[0] = -2
     models["fused"].forward(batch)
     with pytest.raises(ValueError, match="an id is outside"):
-        models["fused"].forward(dataclasses.replace(batch, embeddings=torch.ones(1, 64)))
+        models["fused"].forward(dataclasses.replace(batch, embeddings=torch.ones(1, 1, 64)))
     with pytest.raises(ValueError, match="need embeddings as"):
-        models["fused"].forward(dataclasses.replace(batch, embeddings=torch.ones(2, 32)))
+        models["fused"].forward(dataclasses.replace(batch, embeddings=torch.ones(2, 1, 32)))
+
+
+@pytest.mark.parametrize(("token", "horizon"), [(3, 2), (3, 6), (19, 20), (22, 40)])
+def test_a_token_sees_neither_past_its_span_nor_further_than_the_next(models, token, horizon):
+    batch = sound_batch()
+    batch = dataclasses.replace(batch, horizons=batch.positions.copy())
+    models["fused"].forward(batch)
+    batch.horizons[token] = horizon
+    with pytest.raises(ValueError, match="a horizon is"):
+        models["fused"].forward(batch)
+
+
+@pytest.mark.parametrize("array", ["state_reads", "state_writes"])
+@pytest.mark.parametrize("slot", [2, -2])
+def test_a_slot_outside_the_recurrent_state_is_refused(kernels, tmp_path, array, slot):
+    model = reference_model(write_tiny(tmp_path, "lfm2", **HYBRIDS["lfm2"])).requires_grad_(False)
+    source, batch = ModuleWeights(model), sound_batch()
+    fused = FusedModel(describe(model.config, source), source, Packer(kernels), Adapters(model, {}))
+    fused.allocate(CacheSize(PAGES, states=2))
+    getattr(batch, array)[-1] = 1
+    fused.forward(batch)
+    getattr(batch, array)[-1] = slot
+    with pytest.raises(ValueError, match="outside the recurrent state"):
+        fused.forward(batch)
 
 
 def test_a_window_of_no_tokens_is_refused(models):
@@ -156,17 +183,17 @@ def test_a_weight_smaller_than_the_spec_says_is_refused(kernels, tiny, name):
     source = ModuleWeights(model)
     spec, source[name].data = describe(model.config, source), source[name].data[:32]
     with pytest.raises(ValueError, match=f"need {name} as"):
-        FusedModel(spec, source, Packer(kernels))
+        FusedModel(spec, source, Packer(kernels), Adapters(model, {}))
 
 
-def test_a_layer_wider_than_the_first_is_refused(kernels, tiny):
+def test_a_layer_with_more_heads_than_its_weights_is_refused(kernels, tiny):
     model = reference_model(tiny)
     spec = describe(model.config, source := ModuleWeights(model))
     first, last = spec.layers
     wider = dataclasses.replace(last.mixer, shape=dataclasses.replace(last.mixer.shape, heads=8))
     spec = dataclasses.replace(spec, layers=(first, dataclasses.replace(last, mixer=wider)))
-    with pytest.raises(UnsupportedError, match="differs in width"):
-        FusedModel(spec, source, Packer(kernels))
+    with pytest.raises(ValueError, match="need model.layers.1.self_attn.q_proj.weight as"):
+        FusedModel(spec, source, Packer(kernels), Adapters(model, {}))
 
 
 @pytest.mark.parametrize(
@@ -208,22 +235,22 @@ def rope_with(fields):
     return type("CRope", (ctypes.Structure,), {"_fields_": fields})
 
 
-ROPE = library.CRope._fields_
+ROPE = structs.CRope._fields_
 
 
 @pytest.mark.parametrize(
     ("name", "planted", "words"),
     [
-        ("CRope", rope_with([ROPE[0], ROPE[2], ROPE[1], ROPE[3]]), r"Rope.interleaved is \(8, 8\) in Python but \(16"),
-        ("CRope", rope_with([*ROPE[:3], ("scale", ctypes.c_double)]), r"Rope.scale is \(24, 8\) in Python but \(24, 4"),
+        ("CRope", rope_with([*ROPE[:2], ROPE[3], ROPE[2], ROPE[4]]), r"interleaved is \(16, 8\) in Python but \(24"),
+        ("CRope", rope_with([*ROPE[:4], ("scale", ctypes.c_double)]), r"Rope.scale is \(32, 8\) in Python but \(32, 4"),
         ("CRope", rope_with([*ROPE, ("base", ctypes.c_float)]), "Rope.base is .* but missing in C"),
-        ("CRope", rope_with(ROPE[:3]), r"Rope is \(0, 24\) in Python but \(0, 32\)"),
+        ("CRope", rope_with(ROPE[:4]), r"Rope is \(0, 32\) in Python but \(0, 40\)"),
         ("DRAW", np.dtype(library.DRAW.descr[::-1]), "Draw.seed is"),
         ("ADJUSTMENT", np.dtype([("row", "i8"), *library.ADJUSTMENT.descr[1:]]), "Adjustment is"),
         ("PAGE_SIZE", 32, "PAGE is"),
     ],
 )
 def test_a_layout_that_differs_from_the_compiled_one_is_named_on_loading(monkeypatch, name, planted, words):
-    monkeypatch.setattr(library, name, planted)
+    monkeypatch.setattr(structs if hasattr(structs, name) else library, name, planted)
     with pytest.raises(UnsupportedError, match=words):
         Kernels(torch.float32, EngineOptions())

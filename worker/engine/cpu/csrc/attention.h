@@ -1,31 +1,32 @@
-// Causal attention that reads KV pages in place. Keys lie as [dim / DEPTH][token][DEPTH] and values as
+// Attention that reads KV pages in place. Keys lie as [dim / DEPTH][token][DEPTH] and values as
 // [token / DEPTH][dim][DEPTH]: each is then a packed matrix, and both products use the inner loop of simd.h.
 #pragma once
-#include "team.h"
-
-constexpr int PAGE = 16;
-
-// One step's tokens, as batch.py packs them. A span is a run of tokens from one sequence.
-struct Batch {
-  const int32_t* positions;    // [token]
-  const int32_t* slots;        // [token]: page * PAGE + offset
-  const int32_t* span_starts;  // [span + 1]
-  const int32_t* page_table;   // [span][table_width]
-  int64_t num_tokens, num_spans, table_width, max_window;
-};
+#include "batch.h"
+#include "elementwise.h"
 
 struct Attention {
   Stored* pages;  // [page][kv head][key, value][PAGE * dim]
   int64_t num_pages;
   int64_t heads, kv_heads, dim, window;  // A window of 0 sees everything.
+  int64_t has_gate, is_bidirectional;
+  int64_t is_reader;                     // Its pages are an earlier layer's, and it has no keys or values to store.
   const float* sinks;                    // Null, or for each head an extra score in the softmax's sum.
   float scale, soft_cap;                 // A cap of 0 is none.
 
-  int64_t width() const { return (heads + 2 * kv_heads) * dim; }
+  // A token's row is [queries | keys | values], and any gate follows its own query.
+  int64_t query_step() const { return (1 + has_gate) * dim; }
+  int64_t query_width() const { return heads * query_step(); }
+  int64_t width() const { return query_width() + (is_reader ? 0 : 2 * kv_heads * dim); }
+  bool has_the_sizes_of(const Attention& other) const {
+    return heads == other.heads && kv_heads == other.kv_heads && dim == other.dim;
+  }
   Stored* keys(int64_t page, int64_t head) const { return pages + (page * kv_heads + head) * 2 * PAGE * dim; }
   Stored* values(int64_t page, int64_t head) const { return keys(page, head) + PAGE * dim; }
-  int64_t first_visible(const Batch& batch, int64_t position) const {
-    return window ? std::max<int64_t>(position + 1 - std::min(window, batch.max_window), 0) : 0;
+  int64_t first_visible(const Batch& batch, int64_t token) const {
+    return window ? std::max<int64_t>(batch.positions[token] + 1 - std::min(window, batch.max_window), 0) : 0;
+  }
+  int64_t last_visible(const Batch& batch, int64_t token) const {
+    return (is_bidirectional && batch.horizons ? batch.horizons : batch.positions)[token];
   }
 };
 
@@ -37,7 +38,7 @@ inline void cache_token(const Attention& layer, const Batch& batch, int64_t toke
   const bool is_unpaired = DEPTH == 2 && offset % 2 == 0
                            && (token + 1 == batch.num_tokens || batch.slots[token + 1] != slot + 1);
   for (int64_t head = 0; head < layer.kv_heads; head++) {
-    const float* key = row + (layer.heads + head) * layer.dim;
+    const float* key = row + layer.query_width() + head * layer.dim;
     const float* value = key + layer.kv_heads * layer.dim;
     Stored* keys = layer.keys(page, head) + offset * DEPTH;
     Stored* values = layer.values(page, head) + offset / DEPTH * layer.dim * DEPTH + offset % DEPTH;
@@ -51,7 +52,7 @@ inline void cache_token(const Attention& layer, const Batch& batch, int64_t toke
   }
 }
 
-// Up to MAX_ROWS queries of one span that share a KV head. They are numbered token * group + head within the group.
+// Up to MAX_ROWS queries of one span that share a KV head. They are numbered row * group + head within the group.
 struct QueryTile {
   int32_t span, kv_head, first, count;
 };
@@ -59,18 +60,11 @@ struct QueryTile {
 // What attention needs in every layer of a step: its tiles, and working memory for each thread.
 class AttentionPlan {
  public:
-  // `wanted`, if given, lists in order the only tokens whose results will be read.
-  void prepare(const Batch& batch, const Attention& layer, int threads, const int32_t* wanted = nullptr,
-               int64_t num_wanted = 0) {
+  void prepare(const Batch& batch, const Attention& layer, const Rows& computed, int threads) {
     const int group = layer.heads / layer.kv_heads;
-    tiles.clear();
+    rows = computed, tiles.clear();
     for (int span = 0; span < batch.num_spans; span++) {
-      int begin = batch.span_starts[span];
-      const int end = batch.span_starts[span + 1];
-      if (wanted) {
-        const int32_t* first = std::lower_bound(wanted, wanted + num_wanted, begin);
-        begin = first == wanted + num_wanted ? end : std::min(*first, end);
-      }
+      const int begin = rows.first_from(batch.span_starts[span]), end = rows.first_from(batch.span_starts[span + 1]);
       for (int head = 0; head < layer.kv_heads; head++)
         for (int first = begin * group; first < end * group; first += MAX_ROWS)
           tiles.push_back({span, head, first, std::min(MAX_ROWS, end * group - first)});
@@ -81,6 +75,7 @@ class AttentionPlan {
     operands = operand_memory.reserve(threads * MAX_ROWS * (stride + layer.dim));
   }
 
+  Rows rows;
   std::vector<QueryTile> tiles;
   int64_t stride;
   float* scores;
@@ -125,15 +120,18 @@ void attend_tile(const Attention& layer, const Batch& batch, const AttentionPlan
   Operand* weights = plan.operands + thread * MAX_ROWS * (stride + dim);
   Operand* queries = weights + MAX_ROWS * stride;
 
-  int64_t token[ROWS], column[ROWS];
+  int64_t token[ROWS], head[ROWS];
+  const float* given[ROWS];
+  Operand* results[ROWS];
   for (int row = 0; row < ROWS; row++) {
-    token[row] = (tile.first + row) / group;
-    column[row] = (tile.kv_head * group + (tile.first + row) % group) * dim;
-    for (int64_t d = 0; d < dim; d += LANES)
-      store_as(queries + row * dim + d, load(qkv + token[row] * layer.width() + column[row] + d));
+    const int64_t source = (tile.first + row) / group;
+    token[row] = plan.rows.token(source), head[row] = tile.kv_head * group + (tile.first + row) % group;
+    given[row] = qkv + source * layer.width() + head[row] * layer.query_step();
+    results[row] = out + (source * layer.heads + head[row]) * dim;
+    scale_by(1, given[row], dim, queries + row * dim);
   }
-  const int64_t begin = layer.first_visible(batch, batch.positions[token[0]]) / PAGE * PAGE;
-  const int64_t last = batch.positions[token[ROWS - 1]], end = (last / LANES + 1) * LANES;
+  const int64_t begin = layer.first_visible(batch, token[0]) / PAGE * PAGE;
+  const int64_t last = layer.last_visible(batch, token[ROWS - 1]), end = (last / LANES + 1) * LANES;
   const auto page_at = [&](int64_t position) { return pages[std::min(position, last) / PAGE]; };
   const auto keys_at = [&](int64_t position) { return layer.keys(page_at(position), tile.kv_head); };
   const auto values_at = [&](int64_t position) { return layer.values(page_at(position), tile.kv_head); };
@@ -151,11 +149,10 @@ void attend_tile(const Attention& layer, const Batch& batch, const AttentionPlan
 
   float totals[ROWS];
   for (int row = 0; row < ROWS; row++) {
-    const int64_t position = batch.positions[token[row]];
     if (layer.soft_cap) apply_soft_cap(scores + row * stride, begin, end, layer.scale, layer.soft_cap);
     totals[row] = softmax(scores + row * stride, weights + row * stride, begin, end,
-                          layer.first_visible(batch, position), position, layer.scale,
-                          layer.sinks ? layer.sinks + column[row] / dim : nullptr);
+                          layer.first_visible(batch, token[row]), layer.last_visible(batch, token[row]), layer.scale,
+                          layer.sinks ? layer.sinks + head[row] : nullptr);
   }
 
   for (int64_t d = 0; d < dim; d += PANEL) {
@@ -167,13 +164,15 @@ void attend_tile(const Attention& layer, const Batch& batch, const AttentionPlan
                       blocks_of(DEPTH, std::min<int64_t>(PAGE, last + 1 - at)), {next, next + 64, dim * 4});
     }
     sums.each_row([&](int row, Floats left, Floats right) {
-      Operand* result = out + token[row] * layer.heads * dim + column[row];
-      store_as(result + d, left * (1 / totals[row])), store_as(result + other, right * (1 / totals[row]));
+      for (auto [at, sum] : {std::pair{d, left}, std::pair{other, right}}) {
+        sum *= 1 / totals[row];
+        store_as(results[row] + at, layer.has_gate ? times_sigmoid(sum, load(given[row] + dim + at)) : sum);
+      }
     });
   }
 }
 
-// out[token][head][dim], from rows of [queries | keys | values] whose keys and values are already in their pages.
+// out[row][head][dim], for the plan's rows of `qkv`. All the batch's keys and values are already in their pages.
 inline void attend(Team& team, const Attention& layer, const Batch& batch, const AttentionPlan& plan,
                    const float* qkv, Operand* out) {
   team.distribute(plan.tiles.size(), [&](int64_t task) {

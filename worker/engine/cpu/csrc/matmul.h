@@ -28,59 +28,87 @@ using Matrices = std::initializer_list<const Matrix*>;
 inline const WeightFormat& format_of(const Matrix& matrix) { return FORMATS[matrix.format]; }
 inline int64_t input_row_bytes(const Matrix& matrix) { return matrix.padded_depth() * format_of(matrix).input_bytes; }
 
-// The working memory that a Product of these needs for each row.
-inline int64_t converted_bytes(Matrices matrices) {
+// The working memory that a Product of these needs for each row. `is_gathered` says that its Input has sources.
+inline int64_t product_bytes(Matrices matrices, bool is_gathered = false) {
   int64_t bytes = 0;
-  for (const Matrix* matrix : matrices) bytes += format_of(*matrix).convert ? input_row_bytes(*matrix) : 0;
+  for (const Matrix* matrix : matrices) {
+    if (matrix->rows && (is_gathered || format_of(*matrix).convert)) bytes += input_row_bytes(*matrix);
+    bytes += matrix->max_rank * sizeof(float);
+  }
   return bytes;
 }
 
-// x . matrix^T + bias, for up to three matrices that read the same rows. The whole team makes one, and runs it once.
+// A run of rows that go through one expert. Its tiles follow those of the group before it.
+struct Group {
+  int64_t expert, first, count, first_tile;
+
+  int64_t tiles() const { return blocks_of(TILE_ROWS, count); }
+};
+
+struct Input {
+  const Operand* x;
+  int64_t rows;
+  const int32_t* adapters = nullptr;           // Null, or for each row its adapter's number or -1.
+  const int32_t* sources = nullptr;            // Null, or for each row the row of x that it reads.
+  const std::vector<Group>* groups = nullptr;  // Null unless the matrices are experts'.
+};
+
+// x . matrix^T + bias, for up to four matrices that read the same rows. Any that has no rows is passed over. The whole
+// team makes one, and runs it once.
 class Product {
  public:
-  Product(Team& team, Matrices matrices, const Operand* x, int64_t rows, char* memory)
-      : team(team), rows(rows), tiles(blocks_of(TILE_ROWS, rows)) {
+  Product(Team& team, Matrices matrices, const Input& input, char* memory)
+      : team(team), input(input), whole{0, 0, input.rows, 0} {
+    const bool has_groups = input.groups && input.rows;
+    groups = has_groups ? input.groups->data() : &whole, num_groups = has_groups ? input.groups->size() : 1;
     const char* start = memory;
     for (const Matrix* matrix : matrices) {
-      const char* input = reinterpret_cast<const char*>(x);
+      if (!matrix->rows) continue;
+      Part& part = parts[count] = {matrix, reinterpret_cast<const char*>(input.x), nullptr};
       if (count && takes_the_same(*parts[count - 1].matrix, *matrix)) {
-        input = parts[count - 1].input;
-      } else if (format_of(*matrix).convert) {
-        convert(*matrix, x, memory);
-        input = memory, memory += rows * input_row_bytes(*matrix);
+        part.x = parts[count - 1].x;
+      } else if (input.sources || format_of(*matrix).convert) {
+        convert(*matrix, memory);
+        part.x = memory, memory += input.rows * input_row_bytes(*matrix);
       }
-      parts[count++] = {matrix, input};
+      if (input.adapters && matrix->max_rank) {
+        project_low(*matrix, part.low = reinterpret_cast<float*>(memory));
+        memory += input.rows * matrix->max_rank * sizeof(float);
+      }
+      count++;
     }
     if (memory != start) team.barrier();
   }
 
-  // Writes the results side by side. Each is padded to whole vectors, not panels.
-  void into(float* out, int64_t stride) {
+  // Calls write(row, column, a vector of results). The matrices' results lie side by side, each as wide as its `width`.
+  template <class Write>
+  void each(Write write) {
     int64_t panels = 0;
-    for (int index = 0; index < count; index++) panels += parts[index].matrix->outputs / PANEL;
-    team.distribute(panels * tiles, [&](int64_t task) {
+    for (int index = 0; index < count; index++) panels += parts[index].matrix->panels();
+    distribute(panels, [&](const Group& group, int64_t panel, const RowTile& tile) {
       const Part* part = parts;
-      int64_t panel = task / tiles, start = 0;
-      for (; panel >= part->matrix->outputs / PANEL; part++)
-        panel -= part->matrix->outputs / PANEL, start += part->matrix->rows;
-      const RowTile tile(rows, tiles, task % tiles);
+      int64_t start = 0;
+      for (; panel >= part->matrix->panels(); part++) panel -= part->matrix->panels(), start += part->matrix->width();
       Sums sums[TILE_ROWS];
-      multiply(sums, *part, panel, tile);
-      each_vector(*part, panel, tile, [&](int row, int half, int64_t column) {
-        store(out + (tile.first + row) * stride + start + column, sums[row][half]);
+      multiply(sums, *part, group, panel, tile);
+      each_result(*part, panel, tile, [&](int row, int half, int64_t column) {
+        write(group.first + tile.first + row, start + column, sums[row][half]);
       });
     });
+  }
+
+  void into(float* out, int64_t stride) {
+    each([=](int64_t row, int64_t column, Floats sums) { store(out + row * stride + column, sums); });
   }
 
   // For two matrices of one shape: calls write(row, column, a vector of the first's results, the same of the second's).
   template <class Write>
   void in_pairs(Write write) {
-    team.distribute(parts[0].matrix->outputs / PANEL * tiles, [&](int64_t task) {
-      const RowTile tile(rows, tiles, task % tiles);
+    distribute(parts[0].matrix->panels(), [&](const Group& group, int64_t panel, const RowTile& tile) {
       Sums sums[2][TILE_ROWS];
-      for (int index = 0; index < 2; index++) multiply(sums[index], parts[index], task / tiles, tile);
-      each_vector(parts[0], task / tiles, tile, [&](int row, int half, int64_t column) {
-        write(tile.first + row, column, sums[0][row][half], sums[1][row][half]);
+      for (int index = 0; index < 2; index++) multiply(sums[index], parts[index], group, panel, tile);
+      each_result(parts[0], panel, tile, [&](int row, int half, int64_t column) {
+        write(group.first + tile.first + row, column, sums[0][row][half], sums[1][row][half]);
       });
     });
   }
@@ -88,7 +116,8 @@ class Product {
  private:
   struct Part {
     const Matrix* matrix;
-    const char* input;
+    const char* x;
+    float* low;  // Null, or [row][max_rank]: each row times its adapter's `down`.
   };
 
   // Must compare every field that `convert` reads.
@@ -97,30 +126,65 @@ class Product {
            && a.has_offsets == b.has_offsets;
   }
 
-  void convert(const Matrix& matrix, const Operand* x, char* out) const {
-    for (Range mine = team.share(rows); mine.begin < mine.end; mine.begin++) {
-      const RowTile tile(rows, tiles, ((mine.begin + 1) * tiles - 1) / rows);
-      format_of(matrix).convert(matrix, x + mine.begin * matrix.depth, out + tile.first * input_row_bytes(matrix),
-                                mine.begin - tile.first, tile.count);
+  // The last group whose `field` is at most `value`.
+  const Group& group_at(int64_t Group::*field, int64_t value) const {
+    return std::partition_point(groups, groups + num_groups, [=](const Group& one) { return one.*field <= value; })[-1];
+  }
+
+  // A panel's tiles follow one another, so that it is read from memory once.
+  template <class Body>
+  INLINE void distribute(int64_t panels, Body body) {
+    const Group& last = groups[num_groups - 1];
+    team.distribute(panels * (last.first_tile + last.tiles()), [&](int64_t task) {
+      const Group& group = group_at(&Group::first_tile, task / panels);
+      const int64_t own = task - group.first_tile * panels, tiles = group.tiles();
+      body(group, own / tiles, RowTile(group.count, tiles, own % tiles));
+    });
+  }
+
+  void convert(const Matrix& matrix, char* out) const {
+    const int64_t bytes = input_row_bytes(matrix);
+    for (auto [row, end] = team.share(input.rows); row < end; row++) {
+      const Operand* x = input.x + (input.sources ? input.sources[row] : row) * matrix.depth;
+      if (!format_of(matrix).convert) {
+        std::memcpy(out + row * bytes, x, bytes);
+        continue;
+      }
+      const Group& group = group_at(&Group::first, row);
+      const int64_t own = row - group.first;
+      const RowTile tile(group.count, group.tiles(), ((own + 1) * group.tiles() - 1) / group.count);
+      format_of(matrix).convert(matrix, x, out + (group.first + tile.first) * bytes, own - tile.first, tile.count);
     }
   }
 
-  static void multiply(Sums* sums, const Part& part, int64_t panel, const RowTile& tile) {
+  void project_low(const Matrix& matrix, float* low) const {
+    for (auto [row, end] = team.share(input.rows); row < end; row++)
+      if (const int32_t adapter = input.adapters[row]; adapter >= 0)
+        matrix.adapters[adapter].project(input.x + row * matrix.depth, matrix.depth, low + row * matrix.max_rank);
+  }
+
+  void multiply(Sums* sums, const Part& part, const Group& group, int64_t own_panel, const RowTile& tile) const {
     const Matrix& matrix = *part.matrix;
-    format_of(matrix).multiply(sums, matrix, panel, part.input + tile.first * input_row_bytes(matrix), tile);
+    const int64_t first = group.first + tile.first, panel = group.expert * matrix.panels() + own_panel;
+    format_of(matrix).multiply(sums, matrix, panel, part.x + first * input_row_bytes(matrix), tile);
     for (int row = 0; row < tile.count && matrix.bias; row++)
       for (int half = 0; half < 2; half++) sums[row][half] += load(matrix.bias + panel * PANEL + half * LANES);
+    for (int row = 0; row < tile.count && part.low; row++)
+      if (const int32_t adapter = input.adapters[first + row]; adapter >= 0)
+        matrix.adapters[adapter].add_to(sums[row], panel, part.low + (first + row) * matrix.max_rank);
   }
 
   template <class Body>
-  static INLINE void each_vector(const Part& part, int64_t panel, const RowTile& tile, Body body) {
+  static INLINE void each_result(const Part& part, int64_t panel, const RowTile& tile, Body body) {
     const int halves = panel * PANEL + LANES < part.matrix->rows ? 2 : 1;
     for (int row = 0; row < tile.count; row++)
       for (int half = 0; half < halves; half++) body(row, half, panel * PANEL + half * LANES);
   }
 
   Team& team;
-  const int64_t rows, tiles;
-  Part parts[3];
+  const Input input;
+  const Group whole, *groups;
+  int64_t num_groups;
+  Part parts[4];
   int count = 0;
 };

@@ -1,16 +1,21 @@
 // A packed matrix is a row of panels, each of PANEL outputs, so that a thread reads its share of memory once, from
 // front to back. What lies inside a panel is up to the matrix's format.
 #pragma once
+#include "lora.h"
 #include "team.h"
 
 struct Matrix {
   const void* weights;
   const float* bias;
   const int32_t* order;          // Null, or for each column the input that it multiplies.
+  const Lora* adapters;          // One for each of the model's, if `max_rank` is not 0.
   int64_t format;                // A row of FORMATS.
   int64_t rows, outputs, depth;  // `outputs` is `rows` padded to whole panels.
   int64_t group, zero, has_offsets, scale_bytes;  // As Format in quantized/blocks.py has them.
+  int64_t max_rank;
 
+  int64_t panels() const { return outputs / PANEL; }
+  int64_t width() const { return blocks_of(LANES, rows) * LANES; }
   int64_t padded_depth() const { return blocks_of(group, depth) * group; }
 };
 
