@@ -113,10 +113,14 @@ def take_projections(tensors: dict[str, Any], name: str, experts: Any) -> dict[s
 def with_experts_stacked(tensors: dict[str, Any], meta_model: nn.Module) -> dict[str, Any]:
     """Puts tall matrices in place of a checkpoint's separate experts, which transformers would join in memory."""
     tensors, modules = dict(tensors), experts_in(meta_model)
+    for module, experts in modules.items():  # Qwen3-VL's are saved transposed, and transformers would copy those too.
+        for name, weight in experts.named_parameters(prefix=module):
+            if name in tensors and weight.ndim == 3 and weight.shape != tensors[name].shape == weight.mT.shape:
+                tensors[name] = tensors[name].mT
     found: dict[str, dict[int, str]] = defaultdict(dict)
     for parts in filter(None, map(_ONE_EXPERT.fullmatch, tensors)):
-        module = parts[1] if parts[1] in modules else parts[1].replace(".block_sparse_moe.", ".mlp.")
-        if module in modules:
+        renamed = parts[1].replace(".block_sparse_moe.", ".mlp.").replace(".language_model.", ".")
+        if (module := parts[1] if parts[1] in modules else renamed) in modules:
             found[f"{module}.{_MIXTRAL.get(parts[3], parts[3])}"][int(parts[2])] = parts[0]
     for projection, names in found.items():
         if missing := set(range(len(names))) - names.keys():

@@ -76,7 +76,8 @@ def run_other_attention(dtype):
 def run_products(dtype):
     """Between them, these formats have every part. The sizes are those of Llama-3-8B's last projection."""
     shape, panel = (4096, 14336), TritonProducts.panel
-    for name, token_counts in (("Q5_K", (1, 64, 300)), ("Q6_K", (300,)), ("gptq", (1,)), ("Q8_0", (300,))):
+    counts = {"Q5_K": (1, 64, 300), "Q6_K": (300,), "gptq": (1,), "MXFP4": (1,), "Q8_0": (300,)}
+    for name, token_counts in counts.items():
         data = torch.empty(packed_shape(FORMATS[name], shape, panel), dtype=torch.uint8, device="meta")
         matrix = TritonProducts().kernel_for(Packed(FORMATS[name], shape, panel, data))
         for count in token_counts:

@@ -12,6 +12,7 @@ from shared.errors import FatalError, NoRoomError
 from tests.worker.engine.quantized.support import FORMATS, random_matrix, score_errors
 from tests.worker.engine.support import GEMMA4, HYBRIDS, MIXTURES, engine_for, reference_model
 from worker.engine.quantized.blocks import stacked
+from worker.engine.quantized.experts import with_experts_stacked
 from worker.engine.quantized.layout import Packed
 from worker.engine.quantized.modules import slots_to_round
 from worker.engine.quantized.rounding import format_for, rounded
@@ -84,6 +85,14 @@ def test_separate_experts_are_never_joined_in_memory_and_are_packed_once(tmp_pat
     engine_for(folder, quantize="int4", engine="stock")
     monkeypatch.setattr("worker.engine.quantized.store.pack_in_pieces", None)
     engine_for(folder, quantize="int4", engine="stock")
+
+
+def test_experts_that_were_saved_transposed_stay_in_their_file(tmp_path):
+    model = reference_model(write_tiny(tmp_path, "mixtral", num_local_experts=4))
+    name, weight = next((name, weight) for name, weight in model.named_parameters() if weight.ndim == 3)
+    saved = weight.mT.contiguous()
+    found = with_experts_stacked({name: saved}, model)[name]
+    assert (found.equal(weight), found.data_ptr()) == (True, saved.data_ptr())
 
 
 @pytest.mark.parametrize(
