@@ -15,6 +15,8 @@ class LossyProxy:
         self.port = self._listener.getsockname()[1]
         self.url = f"redis://{LOOPBACK}:{self.port}"
         self.is_refusing = False
+        # A client then learns that the server has closed a connection only by using it.
+        self.withholds_closes = False
         self.num_refused = self.num_dropped = 0
         # Bytes to replace in replies, and what with.
         self.rewrite = (b"", b"")
@@ -72,7 +74,8 @@ class LossyProxy:
                 time.sleep(self.delay + len(data) * self.seconds_per_byte)
                 if source not in self._silenced:
                     sink.sendall(data.replace(*self.rewrite))
-        _shut(sink)
+        if is_command or not self.withholds_closes:
+            _shut(sink)
         self._sockets.discard(source)
         self._doomed.discard(source)
 

@@ -5,6 +5,7 @@ import ssl
 from collections.abc import Iterator
 
 from redis import exceptions
+from redis.connection import DefaultParser
 
 from shared.errors import FatalError, RedisCallError, brief
 from shared.redis.url import RedisUrl
@@ -27,6 +28,10 @@ _REFUSALS = {
 }
 # Inside a script a denial is a plain ERR, worded one way by Redis 7.0 and another since.
 _DENIED_IN_SCRIPT = re.compile("ACL failure in script|The user executing the script")
+# A master that becomes a replica ends each blocked command with this error, and then closes its connection. Only for a
+# ConnectionError does redis-py close it too; otherwise the pool would hand it to the next command. All its parsers
+# share this table, so it holds for every topology, and for RQ.
+DefaultParser.EXCEPTION_CLASSES["UNBLOCKED"] = exceptions.ConnectionError
 
 
 class ScriptError(RedisCallError):
@@ -69,6 +74,8 @@ def diagnose(error: Exception, url: RedisUrl, key: str = "") -> ScriptError | Re
     # redis-py's own, once it has been told to try again many times, or is sent to a node that has no slots yet.
     if text == "TTL exhausted" or (isinstance(error, AttributeError) and "connection_kwargs" in text):
         code = "TRYAGAIN"
+    if code == "UNBLOCKED" and "instance state changed" in text:
+        return RedisUnavailableError(f"{place} {FAILING_OVER}", FAILING_OVER)
     if reason := _REFUSALS.get(code or ""):
         # Only Redis's own words tell a failing snapshot from a failing append-only file.
         return RedisUnavailableError(f"{place} {reason}" + (f": {text}" if code == "MISCONF" else ""), reason)

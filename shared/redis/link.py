@@ -220,6 +220,8 @@ class Link:
     def _failure(self, error: Exception, command: tuple[Any, ...] = (), *, is_stale: bool = False) -> RedisCallError:
         """A command that gets no answer after a later one was answered is no new outage."""
         failure = diagnose(error, self._url, _first_key(command))
+        if failure.reason == FAILING_OVER:  # A single event, not a state: the next write finds out what follows it.
+            return failure
         if failure.reason != UNREACHABLE:
             self._incidents.failed(failure, _kind_of(command))
         elif not is_stale:

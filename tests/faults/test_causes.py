@@ -16,7 +16,7 @@ from cli.connection import with_link
 from cli.embedded_redis import free_port
 from shared.api_keys import hashed
 from shared.errors import FatalError
-from shared.redis.link import Link, ScriptError
+from shared.redis.link import Link, RedisUnavailableError, ScriptError
 from shared.redis.names import API_KEYS, OPEN_BATCHES, batch_keys
 from shared.redis.scripts import Script
 from shared.redis.url import RedisUrl
@@ -114,6 +114,31 @@ def test_a_refusal_is_named_logged_once_and_waited_out_by_running_replies(fleet,
     for log in (gateway.process.log, worker.log):
         assert sum(cause in text for text in log.splitlines()) == 1
         assert "is unavailable" not in log
+
+
+@pytest.mark.parametrize("program", ["redis-server", "valkey-server"])
+@pytest.mark.parametrize("is_idle", [False, True])
+def test_a_demotion_that_ends_a_blocked_read_is_not_taken_for_an_outage(stack, caplog, program, is_idle):
+    """Redis answers such a read with an error and then closes its connection, which the next command must not get."""
+    server = stack.redis(program=program)
+    proxy = stack.proxy(server.port)
+    proxy.withholds_closes = True
+
+    async def demote():
+        link = Link(proxy.url)
+        read = asyncio.create_task(link.call("XREAD", "BLOCK", 0, "STREAMS", "jobs", "$"))
+        await asyncio.to_thread(wait_until, lambda: server.client.info("clients")["blocked_clients"])
+        if not is_idle:
+            await link.call("PING")
+        with CONDITIONS["READONLY"](server):
+            with pytest.raises(RedisUnavailableError, match="failing over"):
+                await read
+            with pytest.raises(RedisUnavailableError, match="READONLY"):
+                await link.call("SET", "key", "value")
+        await link.close()
+
+    asyncio.run(demote())
+    assert (caplog.text.count("READONLY"), "is unavailable" in caplog.text) == (1, False)
 
 
 def test_a_server_that_is_loading_says_so(stack):
