@@ -2,13 +2,14 @@
 
 import argparse
 import asyncio
+import json
 import random
 import re
 import tempfile
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from functools import partial
-from itertools import pairwise
+from itertools import pairwise, product
 from pathlib import Path
 from typing import NamedTuple
 
@@ -17,8 +18,8 @@ import uvloop
 from bench import contenders
 from bench.contenders import Contender
 from bench.harness.stack import Stack
-from bench.load import Load, complete, measure, percentile, random_prompt, session
-from bench.report import print_hardware, print_table, ratio, summary
+from bench.load import Load, Reply, complete, measure, percentile, random_prompt, session
+from bench.report import print_hardware, print_progress, print_table, ratio, summary
 from worker.loading.checkpoint import locate
 
 BASELINE = "Baton"
@@ -28,6 +29,7 @@ LOADS = {
     "16-sampled": Load(clients=16, requests_each=2, temperature=0.8, top_p=0.9),
     "1-sampled": Load(clients=1, requests_each=4, temperature=0.8, top_p=0.9),
     "16-once": Load(clients=16, requests_each=1),
+    "8-once": Load(clients=8, requests_each=1),
     "1-twice": Load(clients=1, requests_each=2),
     "2000": Load(clients=1, requests_each=1, prompt_tokens=2000, new_tokens=1),
     "4000": Load(clients=2, requests_each=1, prompt_tokens=4000),
@@ -39,6 +41,7 @@ VARIANTS: dict[str, dict[str, object]] = {
     "int4": {"quantize": "int4"},
     "avx2": {"simd": "avx2"},
     "eager": {"compile": False},
+    "fixed-steps": {"max_step_tokens": 256},
 }
 # The option that names each program, and its flags. Which is fastest depends on the processor and the load.
 GGUF_PEERS = {
@@ -55,22 +58,39 @@ class Entrant(NamedTuple):
     start: Callable[[], Contender]
     # The entrant that it is compared with.
     rival: str = BASELINE
+    only_load: str | None = None
 
 
 async def interruption(server: Contender, seed: int) -> dict[str, float]:
-    """The pauses in four streams when a 2,000-token prompt arrives among them."""
-    generator = random.Random(f"interruption {seed}")
+    """The pauses in four streams when a 2,000-token prompt arrives among them. They outlast it, however it is read."""
+    generator, replies = random.Random(f"interruption {seed}"), [Reply() for _ in range(_INTERRUPTION.clients - 1)]
 
     def body(prompt_tokens: int, new_tokens: int) -> dict[str, object]:
         prompt = random_prompt(generator, prompt_tokens)
         return server.fields | {"prompt": prompt, "max_tokens": new_tokens, "temperature": 0}
 
-    async with session() as http:
-        streams = asyncio.gather(*(complete(http, server.url, body(16, 128)) for _ in range(4)))
-        await complete(http, server.url, body(16, 16))
-        await complete(http, server.url, body(2000, 1))
-        gaps = [(b - a) * 1000 for reply in await streams for a, b in pairwise(reply.event_times)]
-    return {"p99 between tokens, ms": percentile(gaps, 0.99), "longest pause, ms": max(gaps)}
+    async def until_each_has(events: int) -> None:
+        while min(len(reply.event_times) for reply in replies) < events:
+            if (await asyncio.wait(streams, timeout=0.02))[0]:
+                raise RuntimeError("a stream ended before the measurement did")
+
+    async with session() as http, asyncio.TaskGroup() as group:
+        streams = [group.create_task(complete(http, server.url, body(16, 2000), reply)) for reply in replies]
+        await until_each_has(24)
+        long = await complete(http, server.url, body(_INTERRUPTION.prompt_tokens, 1))
+        await until_each_has(max(128, *(len(reply.event_times) + 2 for reply in replies)))
+        for stream in streams:
+            stream.cancel()
+    gaps = [(later, (later - earlier) * 1000) for reply in replies for earlier, later in pairwise(reply.event_times)]
+    ordinary = percentile([gap for end, gap in gaps if end < long.sent_at], 0.5)
+    p99 = percentile([gap for _, gap in gaps], 0.99)
+    return {
+        "an ordinary step, ms": ordinary,
+        "p99 between tokens, ms": p99,
+        "p99 over an ordinary step": p99 / ordinary,
+        "longest pause, ms": max(gap for _, gap in gaps),
+        "the long prompt's first token, ms": (long.event_times[0] - long.sent_at) * 1000,
+    }
 
 
 async def figures(server: Contender, load: str, seed: int) -> dict[str, float]:
@@ -84,26 +104,35 @@ async def figures(server: Contender, load: str, seed: int) -> dict[str, float]:
 
 
 def entrants(arguments: argparse.Namespace, stack: Stack) -> Iterator[Entrant]:
-    baton = partial(contenders.baton, stack, speculate=False)
+    baton = partial(contenders.baton, stack, **({"speculate": False} | arguments.settings))
     if arguments.model:
         folder = locate(arguments.model, lambda _: None).absolute()
         yield Entrant(BASELINE, partial(baton, folder))
         yield from (Entrant(f"Baton, {name}", partial(baton, folder, **VARIANTS[name])) for name in arguments.variants)
+        yield from (Entrant(f"Baton, {other.name}", partial(baton, other)) for other in arguments.against)
         if arguments.vllm:
             yield Entrant("vLLM", partial(contenders.vllm, stack, arguments.vllm, folder))
         if program := arguments.transformers:
             yield Entrant("transformers serve", partial(contenders.transformers_serve, stack, program, folder))
-    # llama.cpp is fastest with no more slots, nor context, than the loads need.
-    loads = [LOADS.get(name, _INTERRUPTION) for name in arguments.loads]
-    slots, longest = max(load.clients for load in loads), max(load.prompt_tokens + load.new_tokens for load in loads)
+        if arguments.converted:
+            yield from gguf_peers(arguments, stack, arguments.converted, BASELINE)
     for gguf in arguments.gguf:
-        kind, context = re.split(r"[.-]", gguf.stem)[-1], longest // 256 * 256 + 256
-        yield Entrant(ours := f"Baton, {kind}", partial(baton, gguf))
-        for name in arguments.peers:
-            option, flags = GGUF_PEERS[name]
-            if program := getattr(arguments, option):
-                start = partial(contenders.llama_cpp, stack, program, gguf, slots, context, flags)
-                yield Entrant(f"{name}, {kind}", start, ours)
+        yield Entrant(ours := f"Baton, {type_of(gguf)}", partial(baton, gguf))
+        yield from gguf_peers(arguments, stack, gguf, ours)
+
+
+def gguf_peers(arguments: argparse.Namespace, stack: Stack, gguf: Path, rival: str) -> Iterator[Entrant]:
+    """llama.cpp is fastest with no more slots, nor context, than a load needs, so each load has its own server."""
+    for name, load_name in product(arguments.peers, arguments.loads):
+        (option, flags), load = GGUF_PEERS[name], LOADS.get(load_name, _INTERRUPTION)
+        if program := getattr(arguments, option):
+            context = (load.prompt_tokens + load.new_tokens) // 256 * 256 + 256
+            start = partial(contenders.llama_cpp, stack, program, gguf, load.clients, context, flags)
+            yield Entrant(f"{name}, {type_of(gguf)}", start, rival, load_name)
+
+
+def type_of(gguf: Path) -> str:
+    return re.split(r"[.-]", gguf.stem)[-1]
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -114,16 +143,21 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("model", nargs="?", help="a hub id or a folder")
     parser.add_argument("--loads", nargs="+", default=["16", "1"], choices=[*LOADS, "interruption"])
     parser.add_argument("--variants", nargs="+", default=[], choices=VARIANTS, help="other settings of Baton to run")
+    parser.add_argument("--settings", type=json.loads, default={}, help="JSON: settings for every Baton in the run")
+    parser.add_argument("--against", type=path, nargs="+", default=[], help="folders of other models for Baton to run")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--llama-server", type=path, help="llama.cpp's server, built for this processor")
     parser.add_argument("--ik-server", type=path, help="ik_llama.cpp's")
     parser.add_argument("--peers", nargs="+", default=GGUF_PEERS, choices=GGUF_PEERS, help="their settings to run")
     parser.add_argument("--gguf", type=path, nargs="+", default=[], help="the model as NAME.TYPE.gguf, for each type")
+    parser.add_argument("--converted", type=path, help="such a file for the peers alone, against Baton on the model")
     parser.add_argument("--vllm", type=path, help="the vllm program")
     parser.add_argument("--transformers", type=path, help="the transformers program, with its serving extra")
     arguments = parser.parse_args()
-    if not arguments.gguf and (not arguments.model or arguments.llama_server or arguments.ik_server):
-        parser.error("name a model, or GGUF files; llama.cpp and ik_llama.cpp need those")
+    if not arguments.model and (not arguments.gguf or arguments.converted or arguments.against):
+        parser.error("name a model; only --gguf runs without one")
+    if (arguments.llama_server or arguments.ik_server) and not (arguments.gguf or arguments.converted):
+        parser.error("llama.cpp and ik_llama.cpp need --gguf or --converted")
     return arguments
 
 
@@ -132,17 +166,21 @@ def main() -> None:
     print_hardware()
     results: dict[str, dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
     with tempfile.TemporaryDirectory() as folder, Stack(Path(folder)) as stack:
-        servers, rivals = {}, {}
-        for name, start, rival in entrants(arguments, stack):
-            servers[name], rivals[name] = start(), rival if rival in servers else name
-            with servers[name].turn():
-                uvloop.run(measure(servers[name].url, servers[name].fields, Load(2, 1, 40, 8), "warm-up"))
-        for seed in range(arguments.rounds):
-            for load in arguments.loads:
-                for name, server in servers.items():
-                    with server.turn():
-                        for figure, value in uvloop.run(figures(server, load, seed)).items():
-                            results[f"{load}: {figure}"][name].append(value)
+        servers: list[tuple[Entrant, Contender]] = []
+        rivals: dict[str, str] = {}
+        for entrant in entrants(arguments, stack):
+            rivals[entrant.name] = entrant.rival if entrant.rival in rivals else entrant.name
+            servers.append((entrant, server := entrant.start()))
+            with server.turn():
+                uvloop.run(measure(server.url, server.fields, Load(2, 1, 40, 8), "warm-up"))
+            print_progress(f"{entrant.name} is ready. {server.description}")
+        for seed, load, (entrant, server) in product(range(arguments.rounds), arguments.loads, servers):
+            if entrant.only_load in (None, load):
+                with server.turn():
+                    found = uvloop.run(figures(server, load, seed))
+                for figure, value in found.items():
+                    results[f"{load}: {figure}"][entrant.name].append(value)
+                print_progress(f"{load}, {entrant.name}: " + "; ".join(f"{x} {y:.1f}" for x, y in found.items()))
     for figure, by_server in results.items():
         rows = (
             [name, summary(values), rivals[name], ratio(by_server[rivals[name]], values)]

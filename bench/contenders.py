@@ -1,6 +1,7 @@
 """Starts Baton and its peers on loopback. Each peer is installed apart, and named by the path of its program."""
 
 import json
+import re
 import signal
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -30,6 +31,11 @@ class Contender:
     url: str
     # What each request must hold for this server to name the model and to ignore the end of the text.
     fields: dict[str, Any]
+
+    @property
+    def description(self) -> str:
+        """Baton's own words for the engine and the path that it chose, since a slow one fails nothing."""
+        return found[0] if (found := re.search(r"Serving .*", self.process.log)) else ""
 
     @contextmanager
     def turn(self) -> Iterator[None]:

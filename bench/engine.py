@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from transformers import AutoModelForCausalLM
 
-from bench.harness.checkpoints import write_large
+from bench.harness.checkpoints import SHAPES, write_shaped
 from bench.report import print_hardware, print_table, ratio, summary
 from worker.engine.build import load_engine
 from worker.engine.files import Checkpoint
@@ -73,7 +73,8 @@ def main() -> None:
     arguments = parser.parse_args()
     print_hardware()
     with tempfile.TemporaryDirectory() as scratch:
-        compare(arguments.folder or write_large(Path(scratch)), arguments.batches, arguments.rounds)
+        folder = arguments.folder or write_shaped(Path(scratch), **SHAPES["llama-1.5b"])
+        compare(folder, arguments.batches, arguments.rounds)
 
 
 if __name__ == "__main__":

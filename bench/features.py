@@ -8,7 +8,8 @@ import tempfile
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from itertools import count
+from itertools import count, takewhile
+from operator import eq
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +21,7 @@ from bench.contenders import NAME, Contender
 from bench.harness.processes import wait_until
 from bench.harness.stack import Stack
 from bench.load import random_prompt
-from bench.report import print_hardware, print_table, ratio, summary
+from bench.report import print_hardware, print_progress, print_table, ratio, summary
 from worker.engine.cpu.library import reserve
 from worker.loading.checkpoint import locate
 
@@ -67,31 +68,43 @@ def print_against_first(figure: str, results: dict[str, list[float]]) -> None:
 
 
 def chat_cache(stack: Stack, folder: Path, rounds: int) -> None:
-    """Four 8-turn chats at once on two workers. A turn can reuse the whole of the turn before it."""
+    """Four 8-turn chats at once on two workers. A turn can reuse as much of the turn before it as it begins with: all
+    of it, unless the template rewrites a reply, as those that drop its reasoning do."""
     server = contenders.baton(stack, folder, workers=2)
     wait_until(lambda: server.process.log.count("Serving") == 2 and server.answers(), timeout=300)
 
-    def chat(seed: int) -> tuple[int, int]:
-        generator, messages = random.Random(seed), []
-        cached = reusable = previous = 0
-        for turn in range(8):
+    def chat(seed: int) -> tuple[list[Any], list[Any]]:
+        generator, messages, usages = random.Random(seed), [], []
+        for _ in range(8):
             messages.append(
                 {"role": "user", "content": f"Write a story with these words: {random_prompt(generator, 30)}"}
             )
             reply = ask(server, "chat/completions", messages=messages, max_tokens=48)
             messages.append(reply["choices"][0]["message"])
-            cached += reply["usage"]["prompt_tokens_details"]["cached_tokens"] if turn else 0
-            reusable, previous = reusable + previous, reply["usage"]["total_tokens"]
-        return cached, reusable
+            usages.append(reply["usage"])
+        return messages, usages
 
-    shares = []
+    def reusable(messages: list[Any]) -> int:
+        def tokens(**body: Any) -> list[int]:
+            return list(ask(server, "tokenize", add_special_tokens=False, **body)["tokens"])
+
+        prompts = [tokens(messages=messages[:end]) for end in range(1, len(messages), 2)]
+        replies = [tokens(prompt=reply["content"]) if reply["content"] else [] for reply in messages[1::2]]
+        turns = zip(prompts, replies, prompts[1:], strict=False)
+        return sum(sum(takewhile(bool, map(eq, prompt + reply, following))) for prompt, reply, following in turns)
+
     with ThreadPoolExecutor(4) as pool:
-        for number in range(rounds):
-            cached, reusable = zip(*pool.map(chat, range(4 * number, 4 * number + 4)), strict=True)
-            shares.append(100 * sum(cached) / sum(reusable))
+        chats = [list(pool.map(chat, range(4 * number, 4 * number + 4))) for number in range(rounds)]
     served = [worker["served"] for worker in httpx.get(f"{server.url}/v1/fleet").json()["models"][0]["workers"]]
+    shares, shares_of_all = [], []
+    for four in chats:
+        cached = sum(usage["prompt_tokens_details"]["cached_tokens"] for _, usages in four for usage in usages[1:])
+        shares.append(100 * cached / sum(reusable(messages) for messages, _ in four))
+        shares_of_all.append(100 * cached / sum(usage["total_tokens"] for _, usages in four for usage in usages[:-1]))
+    print_progress(server.description)
     print_table(
-        ["Reusable prompt tokens that came from cache, %", "Requests by worker"], [[summary(shares), str(served)]]
+        ["Reusable prompt tokens that came from cache, %", "Of all the turn before, %", "Requests by worker"],
+        [[summary(shares), summary(shares_of_all), str(served)]],
     )
 
 

@@ -35,7 +35,7 @@ class Load:
 
 @dataclass
 class Reply:
-    sent_at: float
+    sent_at: float = field(default_factory=time.perf_counter)
     event_times: list[float] = field(default_factory=list)
     text: str = ""
     usage: dict[str, Any] = field(default_factory=dict)
@@ -63,8 +63,9 @@ def session() -> aiohttp.ClientSession:
     return aiohttp.ClientSession(connector=connector, timeout=aiohttp.ClientTimeout(total=1800))
 
 
-async def complete(http: aiohttp.ClientSession, url: str, body: dict[str, Any]) -> Reply:
-    reply = Reply(time.perf_counter())
+async def complete(http: aiohttp.ClientSession, url: str, body: dict[str, Any], reply: Reply | None = None) -> Reply:
+    """A caller that brings its own `reply` can watch it grow."""
+    reply = reply or Reply()
     body = {"stream": True, "stream_options": {"include_usage": True}} | body
     async with http.post(f"{url}/v1/completions", json=body) as response:
         if response.status != 200:

@@ -4,6 +4,8 @@ import os
 import platform
 import re
 import statistics
+import sys
+import time
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -24,6 +26,11 @@ def table(header: list[str], rows: Iterable[list[str]]) -> str:
 
 def print_table(header: list[str], rows: Iterable[list[str]]) -> None:
     print(f"\n{table(header, rows)}", flush=True)
+
+
+def print_progress(text: str) -> None:
+    """Apart from the tables, so that a run that is cut short still leaves its figures."""
+    print(time.strftime("%H:%M:%S"), text, file=sys.stderr, flush=True)
 
 
 def print_hardware() -> None:
