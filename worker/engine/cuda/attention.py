@@ -6,37 +6,39 @@ from typing import NamedTuple
 import torch
 
 from worker.engine.batching.attention import AttentionShape, LayerAttention
-from worker.engine.batching.batch import Batch, CacheSize, Ints, StepSize, padded
+from worker.engine.batching.batch import Batch, CacheSize, Ints, StepSize
 from worker.engine.batching.transfer import Parcel
 from worker.engine.cuda.kernels.attention import Partials, attend, merge
-from worker.engine.cuda.kernels.cache import PAGE_SIZE, HeadNorms, Rotation, rotate_and_cache
-from worker.engine.cuda.plan import Planner
+from worker.engine.cuda.kernels.cache import PAGE_SIZE, Heads, Rotation, rotate_and_cache
+from worker.engine.cuda.plan import Planner, Tables, page_tables
 
 # From this many tokens, a slow GPU with a long context may take long enough to be mistaken for hung.
 _LONG_STEP = 512
+_PLAIN_HEADS = Heads()
 
 
 class Plan(NamedTuple):
     """A step's attention, on the device."""
 
-    slots: torch.Tensor
     page_table: torch.Tensor
-    # For each planner: decode tiles, prefill tiles and merges.
-    tables: list[list[torch.Tensor]]
+    # For each planner.
+    tables: list[Tables[torch.Tensor]]
 
     @classmethod
     def of(cls, tensors: list[torch.Tensor]) -> "Plan":
         """`tensors` are the arrays from `TritonAttention.plan`, now on the device."""
-        slots, *tables, page_table = tensors
-        return cls(slots, page_table, [tables[start : start + 3] for start in range(0, len(tables), 3)])
+        (*tables, page_table), count = tensors, len(Tables._fields)
+        return cls(page_table, [Tables(*tables[start : start + count]) for start in range(0, len(tables), count)])
 
 
 class TritonAttention:
     page_size = PAGE_SIZE
 
-    def __init__(self, shapes: list[AttentionShape], dtype: torch.dtype) -> None:
+    def __init__(self, shapes: list[AttentionShape], dtype: torch.dtype, *, last_for_wanted: int = 0) -> None:
+        """The last `last_for_wanted` layers get only the tokens whose logits are wanted."""
         self.shapes, self.device, self.dtype = shapes, shapes[0].device, dtype
-        planners = [Planner.of(shape, dtype) for shape in shapes]
+        first = len(shapes) - last_for_wanted
+        planners = [Planner.of(shape, dtype, is_for_wanted=layer >= first) for layer, shape in enumerate(shapes)]
         self._planners = list(dict.fromkeys(planners))
         self._planner_of = [self._planners.index(planner) for planner in planners]
         # For each layer, keys and values as [page, kv head, offset, dim].
@@ -56,14 +58,16 @@ class TritonAttention:
     def allocate(self, size: CacheSize) -> None:
         self._caches = []
         for shape in self.shapes:
+            if shape.reads_from is not None:
+                self._caches.append(self._caches[shape.reads_from])
+                continue
             num_pages = size.pages_for(shape.window)
             pool = torch.empty(2, num_pages, shape.kv_heads, PAGE_SIZE, shape.dim, device=self.device, dtype=self.dtype)
             self._caches.append((pool[0], pool[1]))
 
     def plan(self, batch: Batch, graph: StepSize | None = None) -> list[Ints]:
         """The arrays that a step's attention needs. The page table is last, as only its size varies in a graph."""
-        slots = batch.slots if graph is None else padded(batch.slots, graph.tokens, -1)
-        return [slots, *(table for planner in self._planners for table in planner.plan(batch, graph)), batch.page_table]
+        return [*(table for planner in self._planners for table in planner.plan(batch, graph)), page_tables(batch)]
 
     def run(
         self,
@@ -71,16 +75,16 @@ class TritonAttention:
         plan: Plan,
         qkv: torch.Tensor,
         rotation: Rotation | None = None,
-        norms: HeadNorms | None = None,
+        heads: Heads = _PLAIN_HEADS,
     ) -> torch.Tensor:
         """One layer's attention, from rows of [queries | keys | values]."""
         shape, cache, index = self.shapes[layer], self._caches[layer], self._planner_of[layer]
-        planner, (decode, prefill, merges) = self._planners[index], plan.tables[index]
-        queries = rotate_and_cache(qkv, cache, plan.slots, shape, rotation, norms)
+        planner, (decode, prefill, merges, slots, horizons) = self._planners[index], plan.tables[index]
+        queries = rotate_and_cache(qkv, cache, slots, shape, rotation, heads)
         out = torch.empty_like(queries)
         for tiles, tiling in ((prefill, planner.prefill), (decode, planner.decode)):
             if len(tiles):
-                attend(queries, cache, out, self._partials, tiles, plan.page_table, shape, tiling.blocks)
+                attend(queries, cache, out, self._partials, tiles, plan.page_table, horizons, shape, tiling.blocks)
         merge(out, self._partials, merges, shape)
         if len(qkv) >= _LONG_STEP:
             self._layer_reached.copy_(self._layer_numbers[layer], non_blocking=True)
@@ -92,7 +96,8 @@ class TritonAttention:
         def attend_layer(layer: int, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor) -> torch.Tensor:
             # Triton launches on the current GPU, and a split model has several.
             with torch.cuda.device(self.device) if self.device.type == "cuda" else nullcontext():
-                out = self.run(layer, plan, torch.cat([query, key, value], dim=1).flatten(1).contiguous())
+                parts = [query, key, value] if self.shapes[layer].reads_from is None else [query]
+                out = self.run(layer, plan, torch.cat(parts, dim=1).flatten(1).contiguous())
             return out.view(query.shape).to(query.dtype)
 
         return attend_layer

@@ -10,10 +10,12 @@ import numpy as np
 import torch
 
 from worker.engine.batching.batch import Batch, CacheSize, PagedModel, StepSize, padded
+from worker.engine.batching.sequence import NO_STATE
 from worker.engine.batching.transfer import Parcel
 from worker.engine.bridge.lora import NO_ADAPTER, Adapters
 from worker.engine.cuda import graphs
 from worker.engine.cuda.attention import Plan, TritonAttention
+from worker.engine.cuda.kernels.recurrent import Spans
 from worker.engine.cuda.kernels.sampling import take_drawn
 from worker.engine.cuda.plan import MAX_DECODE_SPAN
 
@@ -24,9 +26,12 @@ class Step(NamedTuple):
     ids: torch.Tensor
     pending_rows: torch.Tensor
     positions: torch.Tensor
+    # [token, 3]
+    coordinates: torch.Tensor
     wanted: torch.Tensor
     # Each token's adapter by its number, if any token has one.
     adapters: torch.Tensor | None
+    spans: Spans
     plan: Plan
     embeddings: torch.Tensor | None
 
@@ -38,10 +43,14 @@ class Forward(Protocol):
     vocab_size: int
     # The largest step that is worth a graph.
     max_graph_tokens: int
+    state_bytes: int = 0
 
     @property
     def progress(self) -> int:
         """Layers launched so far."""
+
+    def allocate(self, size: CacheSize) -> None:
+        self.attention.allocate(size)
 
     def run(self, step: Step, logits: torch.Tensor, *, is_graph: bool) -> None:
         """Fill `logits`, which is float32 [wanted token, vocabulary]."""
@@ -58,7 +67,7 @@ class CudaModel(PagedModel):
     def __init__(self, forward: Forward, adapters: Adapters) -> None:
         self._forward, self._attention, self._adapters = forward, forward.attention, adapters
         self.page_size, self._device = self._attention.page_size, self._attention.device
-        self.shapes, self._replays = self._attention.shapes, 0
+        self.shapes, self.state_bytes, self._replays = self._attention.shapes, forward.state_bytes, 0
         self._graphs: dict[StepSize, _Graph]
         self.forget_graphs()
 
@@ -68,7 +77,7 @@ class CudaModel(PagedModel):
 
     def allocate(self, size: CacheSize) -> None:
         self.forget_graphs()  # They hold the addresses of the old pages.
-        self._attention.allocate(size)
+        self._forward.allocate(size)
 
     def graph_sizes(self, max_tokens: int, max_spans: int) -> list[StepSize]:
         if not graphs.can_record(self._device) or not self._forward.max_graph_tokens:
@@ -85,7 +94,7 @@ class CudaModel(PagedModel):
         padding = replace(Batch.of([], self.page_size), page_table=np.zeros((1, 1), np.int32))
         parcels, rows = [self._pack(padding, size) for size in sizes], max(size.wanted for size in sizes)
         self._table_size = rows * (context_length // self.page_size + 1)
-        room = max(parcel.size for parcel in parcels) + self._table_size
+        room = max(parcel.size for parcel in parcels) + 2 * self._table_size + 4
         self._inputs = torch.zeros(room, dtype=torch.int32, device=self._device)
         self._logits = torch.empty(rows, self._forward.vocab_size, device=self._device)
         with graphs.recording(self._device) as record:
@@ -97,7 +106,7 @@ class CudaModel(PagedModel):
 
     def forget_graphs(self) -> None:
         self._graphs = {}
-        # The buffers that every graph reads and writes, and the room that the first has for a page table.
+        # The buffers that every graph reads and writes, and the room that the first has for each page table.
         self._inputs, self._logits, self._table_size = torch.empty(0), torch.empty(0), 0
 
     def forward(self, batch: Batch) -> torch.Tensor:
@@ -129,16 +138,26 @@ class CudaModel(PagedModel):
 
     def _pack(self, batch: Batch, graph: StepSize | None) -> Parcel:
         tokens, wanted = graph[:2] if graph else (len(batch.ids), max(len(batch.wanted), 1))
+        spans, starts = wanted if graph else len(batch.adapters), batch.span_starts
+        coordinates = batch.positions.repeat(3) if batch.coordinates is None else batch.coordinates.ravel()
         arrays = [
             padded(batch.ids, tokens, 0),
             padded(batch.pending_rows, tokens, -1),
             padded(batch.positions, tokens, 0),
+            padded(coordinates, 3 * tokens, 0).reshape(tokens, 3),
             padded(batch.wanted, wanted, 0),
             padded(self._adapters.numbers_of(batch), tokens, NO_ADAPTER),
+            padded(starts, spans + 1, starts[-1]),
+            padded(np.arange(len(starts) - 1, dtype=np.int32).repeat(starts[1:] - starts[:-1]), tokens, -1),
+            padded(batch.state_reads, spans, NO_STATE),
+            padded(batch.state_reads.clip(0), spans, 0),
+            padded(batch.state_writes, tokens, NO_STATE),
         ]
         return Parcel([*arrays, *self._attention.plan(batch, graph)], self._device)
 
 
 def _unpack(tensors: list[torch.Tensor], *, has_adapters: bool, embeddings: torch.Tensor | None = None) -> Step:
-    ids, pending_rows, positions, wanted, adapters, *plan = tensors
-    return Step(ids, pending_rows, positions, wanted, adapters if has_adapters else None, Plan.of(plan), embeddings)
+    ids, pending_rows, positions, coordinates, wanted, adapters, *rest = tensors
+    spans, plan = Spans(*rest[: len(Spans._fields)]), Plan.of(rest[len(Spans._fields) :])
+    numbers = adapters if has_adapters else None
+    return Step(ids, pending_rows, positions, coordinates, wanted, numbers, spans, plan, embeddings)

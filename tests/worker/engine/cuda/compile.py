@@ -51,12 +51,12 @@ def all_kernels():
 
 
 def run_steps(shape, dtype):
-    config = config_of(shape, num_hidden_layers=6)  # Gemma's sixth is its first with no window.
+    config = config_of(shape)
     model = meta_model(config, dtype)
     drawn = torch.empty(1, dtype=torch.int64, device="meta")
     for lengths in ([1], [1, 300]):
         logits = model.forward(Batch.of(spans_of(lengths), model.page_size, drawn=drawn))
-    counts, masks = logits.to(torch.int32), np.zeros((1, config.vocab_size // 32), np.int32)
+    counts, masks = logits.to(torch.int32), np.zeros((1, -(-config.vocab_size // 32)), np.int32)
     sampling.adjust(logits, [Adjustment(0, 0, 0, 1.1, 0, 0)], counts, masks)
     for rule in (GREEDY, Draw(1.0, 0.9)):
         sampling.draw(logits, [rule] * len(logits))

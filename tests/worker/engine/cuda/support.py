@@ -32,6 +32,9 @@ def engine_for(folder, **settings):
 
 def meta_model(config, dtype=torch.bfloat16):
     model = random_model(config, "meta", dtype)
+    for layer in model.model.layers:
+        if hasattr(layer, "layer_scalar"):  # Its value is read, and the meta device has none.
+            layer.layer_scalar = torch.ones(1)
     source, adapters = ModuleWeights(model), Adapters(model, {})
     paged = CudaModel(TritonDecoder(describe(config, source), source, adapters), adapters)
     paged.allocate(CacheSize(1024))

@@ -72,7 +72,7 @@ def test_prefill_decode_and_split_keys_equal_plain_attention_though_unwritten_sl
         expected = plain.prepare(batch)(0, *(tensor.float() for tensor in inputs))
         errors = (ours.prepare(batch)(0, *inputs) - expected).norm(dim=-1) / expected.norm(dim=-1)
         assert errors.max() < TOLERANCES[dtype]
-        has_split |= ours.plan(batch)[3][:, 1].max() > 1
+        has_split |= ours.plan(batch)[2][:, 1].max() > 1
     assert has_split
 
 

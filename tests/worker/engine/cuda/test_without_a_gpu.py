@@ -29,8 +29,9 @@ SHARED_KIB = {75: 64, 80: 163, 89: 99, 90: 227}
 @pytest.mark.timeout(600)
 @pytest.mark.parametrize("capability", SHARED_KIB)
 def test_every_kernel_compiles_without_spills_and_fits_shared_memory(capability):
+    shapes = [*SHAPES, "Qwen3.5-35B-A3B"]
     dtype = "float16" if capability < 80 else "bfloat16"
-    command = [sys.executable, "-m", "tests.worker.engine.cuda.compile", str(capability), dtype, *SHAPES]
+    command = [sys.executable, "-m", "tests.worker.engine.cuda.compile", str(capability), dtype, *shapes]
     output = subprocess.check_output(command, env=os.environ | {"TRITON_INTERPRET": "0"}, text=True)
     all_kernels, *kernels = map(json.loads, output.splitlines())
     assert {kernel["name"] for kernel in kernels} == set(all_kernels)

@@ -1,4 +1,4 @@
-"""Causal attention that reads KV pages in place, for prefill and decode alike.
+"""Attention that reads KV pages in place, for prefill and decode alike.
 
 A program takes one tile: some tokens of one span, with all the query heads that share one KV head, against a range of
 keys. So a page is read once for the whole group. A tile whose keys were split leaves a partial result, which `merge`
@@ -14,7 +14,7 @@ import triton.language as tl
 
 from worker.engine.batching.attention import AttentionShape
 from worker.engine.cuda.kernels.cache import PAGE_SIZE
-from worker.engine.cuda.kernels.launch import IS_INTERPRETED, Gpu, await_inputs, check, jit, launch, steps
+from worker.engine.cuda.kernels.launch import IS_INTERPRETED, Gpu, await_inputs, check, jit, launch, operand_type, steps
 
 _LOG2_E = tl.constexpr(math.log2(math.e))
 # Lower than any score, yet finite, so that a row that sees no key gives no NaN.
@@ -78,6 +78,7 @@ def _attend(
     partial_log_sums: tl.tensor,
     tiles: tl.tensor,
     page_table: tl.tensor,
+    horizons: tl.tensor,
     sinks: tl.tensor,
     SCALE: tl.constexpr,
     SOFT_CAP: tl.constexpr,
@@ -107,6 +108,7 @@ def _attend(
     is_real = (token < num_tokens)[:, None] & (columns < DIM)
     own = ((first_token + token) * HEADS + head).to(tl.int64)[:, None] * DIM + columns
     query = tl.load(queries + own, is_real, other=0.0).to(OPERAND)
+    last_seen = positions if horizons is None else tl.load(horizons + first_token + token, token < num_tokens, other=0)
 
     # The softmax is online, and in base 2.
     peak, total = tl.full([ROWS], _FLOOR, tl.float32), tl.full([ROWS], 0, tl.float32)
@@ -118,16 +120,16 @@ def _attend(
         at = start + tl.arange(0, KEYS)
         page = tl.load(pages + at // PAGE, at < key_end, other=0).to(tl.int64)
         places = ((page * KV_HEADS + kv_head) * PAGE + at % PAGE)[:, None] * DIM + columns
-        # What lies past the end may be another request's NaN, which a weight of 0 would not hide.
-        is_written = (at < key_end)[:, None] & (columns < DIM)
+        # What lies past the end or behind the window may be another request's NaN, which a weight of 0 would not hide.
+        is_written = ((at < key_end) & (at > first_position - window))[:, None] & (columns < DIM)
         key = tl.load(keys + places, is_written, other=0.0).to(OPERAND)
         value = tl.load(values + places, is_written, other=0.0).to(OPERAND)
         scores = tl.dot(query, tl.trans(key), input_precision="ieee")
         if SOFT_CAP != 0:
             scores = (1 - 2 / (tl.exp(scores * (2 * SCALE / SOFT_CAP)) + 1)) * (SOFT_CAP / SCALE)
         if (start + KEYS > first_position + 1) | (start + window < first_position + num_tokens):
-            distance = positions[:, None] - at[None, :]
-            scores = tl.where((distance >= 0) & (distance < window), scores, -float("inf"))
+            is_seen = (at[None, :] <= last_seen[:, None]) & (at[None, :] > positions[:, None] - window)
+            scores = tl.where(is_seen, scores, -float("inf"))
         new_peak = tl.maximum(peak, tl.max(scores, 1) * (SCALE * _LOG2_E))
         weights, decay = tl.exp2(scores * (SCALE * _LOG2_E) - new_peak[:, None]), tl.exp2(peak - new_peak)
         total, peak = total * decay + tl.sum(weights, 1), new_peak
@@ -150,18 +152,27 @@ def attend(
     partials: Partials,
     tiles: torch.Tensor,
     page_table: torch.Tensor,
+    horizons: torch.Tensor,
     shape: AttentionShape,
     blocks: Blocks,
 ) -> None:
     check(queries, len(out), shape.heads * shape.dim, dtype=cache[0].dtype)
     check(out, *queries.shape)
     check(tiles, len(tiles), len(Tile._fields), dtype=torch.int32)
-    # The interpreter multiplies bfloat16 wrongly, and raises no error.
-    operand = tl.float32 if IS_INTERPRETED else getattr(tl, str(queries.dtype).removeprefix("torch."))
+    check(horizons, len(out), dtype=torch.int32)
     launch(
         _attend,
         (len(tiles) * shape.kv_heads,),
-        *(queries, *cache, out, *partials, tiles, page_table, shape.sinks),
+        *(
+            queries,
+            *cache,
+            out,
+            *partials,
+            tiles,
+            page_table,
+            horizons if shape.is_bidirectional else None,
+            shape.sinks,
+        ),
         SCALE=shape.scale,
         SOFT_CAP=shape.soft_cap or 0,
         HEADS=shape.heads,
@@ -172,7 +183,7 @@ def attend(
         ROWS=blocks.rows,
         KEYS=blocks.keys,
         BLOCK=_padded(shape.dim),
-        OPERAND=operand,
+        OPERAND=operand_type(queries.dtype),
         num_warps=blocks.warps,
         num_stages=blocks.stages,
     )

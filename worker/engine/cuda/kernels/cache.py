@@ -20,15 +20,28 @@ class Rotation(NamedTuple):
     sin: torch.Tensor
 
 
-class HeadNorms(NamedTuple):
-    # [2, dim]: the queries' weights, then the keys'.
-    weights: torch.Tensor
-    epsilon: float
+class Heads(NamedTuple):
+    """How a layer's heads lie in its product, and their norms. The flags are those of spec.py's `Attention`."""
+
+    # [2, dim]: the queries' weights, then the keys' if there are keys.
+    norms: torch.Tensor | None = None
+    epsilon: float = 0.0
+    has_gate: bool = False
+    values_are_keys: bool = False
+    normalizes_values: bool = False
 
 
 def signed_frequencies(rope: Rope) -> torch.Tensor:
     """One for each of a head's values, such that it becomes `value * cos + its partner * sin`."""
-    pairs = torch.tensor([[-frequency, frequency] for frequency in rope.frequencies])
+    return _by_value(rope, torch.tensor([[-frequency, frequency] for frequency in rope.frequencies]))
+
+
+def axes_by_value(rope: Rope) -> torch.Tensor:
+    """The coordinate that each of `signed_frequencies` follows."""
+    return _by_value(rope, torch.tensor([[axis, axis] for axis in rope.axes]))
+
+
+def _by_value(rope: Rope, pairs: torch.Tensor) -> torch.Tensor:
     turned = (pairs if rope.is_interleaved else pairs.T).flatten()
     return torch.nn.functional.pad(turned, (0, rope.dim - len(turned)))
 
@@ -49,6 +62,10 @@ def _rotate_and_cache(
     HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
     DIM: tl.constexpr,
+    WIDTH: tl.constexpr,
+    HAS_GATE: tl.constexpr,
+    VALUES_ARE_KEYS: tl.constexpr,
+    NORMALIZES_VALUES: tl.constexpr,
     PAIRS: tl.constexpr,
     IS_INTERLEAVED: tl.constexpr,
     PAGE: tl.constexpr,
@@ -65,7 +82,12 @@ def _rotate_and_cache(
     mask = (token < num_tokens) & (columns < DIM)
     slot = tl.load(slots + token, token < num_tokens, other=-1).to(tl.int64)
     await_inputs(EARLY)
-    source = qkv + rows.to(tl.int64) * DIM
+    given = head
+    if HAS_GATE:
+        given += tl.minimum(head, HEADS)
+    if VALUES_ARE_KEYS:
+        given -= tl.where(is_value, KV_HEADS, 0)
+    source = qkv + token.to(tl.int64) * WIDTH + given * DIM
     x = tl.load(source + columns, mask, other=0.0).to(tl.float32)
     if PAIRS > 0:
         if IS_INTERLEAVED:
@@ -82,11 +104,14 @@ def _rotate_and_cache(
             partner *= factor * tl.load(weights + partners, mask)
         angles, is_turned = token * DIM + columns, mask & ~is_value
         turned = own * tl.load(cos + angles, is_turned) + partner * tl.load(sin + angles, is_turned)
+        if NORMALIZES_VALUES:
+            x *= tl.rsqrt(tl.sum(x * x, 1)[:, None] / DIM + epsilon)
         x = tl.where(is_value, x, tl.where(columns < 2 * PAIRS, turned * rope_scale, own))
     tl.store(queries + (token * HEADS + head).to(tl.int64) * DIM + columns, x, mask & is_query)
-    place = ((slot // PAGE * KV_HEADS + (head + KV_HEADS - HEADS) % KV_HEADS) * PAGE + slot % PAGE) * DIM + columns
-    tl.store(keys + place, x, mask & (slot >= 0) & ~is_query & ~is_value)
-    tl.store(values + place, x, mask & (slot >= 0) & is_value)
+    if KV_HEADS > 0:
+        place = ((slot // PAGE * KV_HEADS + (head + KV_HEADS - HEADS) % KV_HEADS) * PAGE + slot % PAGE) * DIM + columns
+        tl.store(keys + place, x, mask & (slot >= 0) & ~is_query & ~is_value)
+        tl.store(values + place, x, mask & (slot >= 0) & is_value)
 
 
 def rotate_and_cache(
@@ -94,25 +119,29 @@ def rotate_and_cache(
     cache: tuple[torch.Tensor, torch.Tensor],
     slots: torch.Tensor,
     shape: AttentionShape,
-    rotation: Rotation | None = None,
-    norms: HeadNorms | None = None,
+    rotation: Rotation | None,
+    heads: Heads,
 ) -> torch.Tensor:
     """Gives the queries, and writes keys and values to their slots. A slot of -1 is padding, and is not written."""
-    num_tokens, num_heads, (keys, values) = len(qkv), shape.heads + 2 * shape.kv_heads, cache
-    check(qkv, num_tokens, num_heads * shape.dim)
+    num_tokens, kv_heads, (keys, values) = len(qkv), shape.kv_heads if shape.reads_from is None else 0, cache
+    width = (shape.heads * (1 + heads.has_gate) + kv_heads * (2 - heads.values_are_keys)) * shape.dim
+    check(qkv, num_tokens, width)
     check(slots, num_tokens, dtype=torch.int32)
     check(keys, len(values), shape.kv_heads, PAGE_SIZE, shape.dim, dtype=values.dtype)
     rope, cos, sin = rotation or (Rope(shape.dim, (), 1.0, False), None, None)
-    weights, epsilon = norms or (None, 0.0)
     queries, block = keys.new_empty(num_tokens, shape.heads * shape.dim), triton.next_power_of_2(shape.dim)
     rows = rows_per_program(max(1024 // block, 1))
     launch(
         _rotate_and_cache,
-        (triton.cdiv(num_tokens * num_heads, rows),),
-        *(qkv, queries, keys, values, slots, cos, sin, weights, num_tokens, rope.scale, epsilon),
+        (triton.cdiv(num_tokens * (shape.heads + 2 * kv_heads), rows),),
+        *(qkv, queries, keys, values, slots, cos, sin, heads.norms, num_tokens, rope.scale, heads.epsilon),
         HEADS=shape.heads,
-        KV_HEADS=shape.kv_heads,
+        KV_HEADS=kv_heads,
         DIM=shape.dim,
+        WIDTH=width,
+        HAS_GATE=heads.has_gate,
+        VALUES_ARE_KEYS=heads.values_are_keys,
+        NORMALIZES_VALUES=heads.normalizes_values,
         PAIRS=len(rope.frequencies),
         IS_INTERLEAVED=rope.is_interleaved,
         PAGE=PAGE_SIZE,

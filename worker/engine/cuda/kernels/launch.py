@@ -42,6 +42,11 @@ def rows_per_program(on_a_gpu: int) -> int:
     return max(on_a_gpu, 128) if IS_INTERPRETED else on_a_gpu
 
 
+def operand_type(dtype: torch.dtype) -> Any:
+    """What to give `tl.dot`. The interpreter multiplies bfloat16 wrongly, and raises no error."""
+    return tl.float32 if IS_INTERPRETED else getattr(tl, str(dtype).removeprefix("torch."))
+
+
 def jit(function: Callable[..., Any]) -> Any:
     """Triton would compile again for an integer that is 1 or a multiple of 16, and so stall a step that serves."""
     counts = [name for name, kind in function.__annotations__.items() if kind is int]
@@ -74,7 +79,7 @@ def await_inputs(EARLY: tl.constexpr) -> None:
         gdc_launch_dependents()
 
 
-def _interpreted_range(start: Any, stop: Any, step: Any) -> Iterator[Any]:
+def _interpreted_range(start: Any, stop: Any, step: Any, num_stages: int = 1) -> Iterator[Any]:
     while start < stop:
         yield start
         start = start + step
