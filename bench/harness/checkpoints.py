@@ -115,6 +115,9 @@ def stirred(model: Any) -> Any:
     for parameter in model.parameters():
         if parameter.ndim == 1 or not parameter.any():
             parameter += 0.2 * torch.randn_like(parameter)
+    for name, buffer in model.named_buffers():
+        if name.endswith("layer_scalar"):
+            buffer.uniform_(0.6, 1.4)
     return model.eval()
 
 

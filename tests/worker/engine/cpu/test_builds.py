@@ -12,9 +12,9 @@ import torch
 
 from bench.harness.checkpoints import write_tiny
 from tests.worker.engine.quantized.support import FORMATS, check_cpu_products
-from tests.worker.engine.support import FAMILIES, engine_for, generate, reference_model
+from tests.worker.engine.support import FAMILIES, GEMMA4, HYBRIDS, engine_for, generate, reference_model
 from tests.worker.engine.test_parity import MIXED, check_parity, expected_of
-from worker.engine.cpu import attention, build, library, packing
+from worker.engine.cpu import attention, build, fused, library, packing
 from worker.engine.options import EngineOptions
 from worker.engine.protocol import Sampling
 
@@ -23,7 +23,8 @@ PASSED = "Parity holds."
 
 
 def check_both_paths(scratch, monkeypatch):
-    """Gemma 2 has a window and a soft cap, and Qwen2 has biases and a tied embedding."""
+    """Gemma 2 has a window and a soft cap, and Qwen2 has biases and a tied embedding. The others have between them all
+    the kinds of layer that there are."""
     for path, family in (("fused", "gemma2"), ("packed", "qwen2")):
         folder = write_tiny(scratch / family, family, **FAMILIES[family])
         settings = {"path": path, "cache_dir": scratch, "kv_cache_tokens": 176}
@@ -34,6 +35,11 @@ def check_both_paths(scratch, monkeypatch):
         for quantize in (None, "int8", "int4"):
             engine = engine_for(folder, dtype="bfloat16", quantize=quantize, **settings)
             generate(engine, MIXED, 4, sampling=Sampling(top_k=20, top_p=0.9, repetition_penalty=1.2))
+    others = [(family, HYBRIDS[family]) for family in ("qwen3_5_moe_text", "lfm2")]
+    for number, (family, config) in enumerate(others + [("gemma4_text", config) for config in GEMMA4.values()]):
+        folder = write_tiny(scratch / str(number), family, **config)
+        for numerics in ({}, {"dtype": "bfloat16", "quantize": "int8"}):
+            generate(engine_for(folder, path="fused", cache_dir=scratch, threads=2, **numerics), MIXED, 4)
     packer = packing.Packer(library.Kernels(torch.bfloat16, EngineOptions(cache_dir=scratch)))
     for form in FORMATS.values():
         check_cpu_products(packer, form)
@@ -90,7 +96,7 @@ def run_sanitized(scratch):
     patches.setattr(build, "_FLAGS", [*build._FLAGS, "-O1"])  # With sanitizers, -O3 is slow to compile.
     # ASan guards the ends of heap blocks only, so each matrix and each layer's pages get a block of their own.
     patches.setattr(packing, "_BLOCK_BYTES", 0)
-    for module in (attention, packing):
+    for module in (attention, fused, packing):
         patches.setattr(module, "reserve", lambda size, **_: torch.zeros(size, dtype=torch.uint8))
     check_both_paths(scratch, patches)
     print(PASSED, file=sys.stderr, flush=True)
