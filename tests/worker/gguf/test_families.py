@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from shared.errors import FatalError
-from tests.worker.engine.quantized.support import score_errors
+from tests.worker.engine.quantized.support import check_fused, score_errors
 from tests.worker.gguf.families import FAMILIES, write_family
 from tests.worker.support import load
 from worker.engine.protocol import UnsupportedError
@@ -24,11 +24,24 @@ def test_each_family_is_read_without_changing_any_weight(tmp_path, name):
     assert score_errors(load(path, engine="stock", compile=False).engine, twin).max() < 1e-3
 
 
-@pytest.mark.parametrize("name", ["gpt-oss", "qwen35moe"])
-@pytest.mark.parametrize("has_kernels", [True, False])
-def test_experts_in_16_bits_are_read_too(tmp_path, name, has_kernels):
+@pytest.mark.parametrize("name", FAMILIES)
+def test_each_family_in_16_bits_runs_fused_and_equals_its_twin(tmp_path, name):
     path, twin = write_family(tmp_path / "m.gguf", name, kinds=FLOATS)
-    assert score_errors(load(path, engine="stock", compile=has_kernels).engine, twin).max() < 1e-3
+    engine = load(path).engine
+    assert (engine.info.name, engine.info.fallback) == ("fused", "")
+    assert score_errors(engine, twin).max() < 1e-3
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+def test_each_family_quantised_runs_fused_and_agrees_with_its_twin(tmp_path, name):
+    path, twin = write_family(tmp_path / "m.gguf", name, kinds=QUANTIZED)
+    check_fused(load(path).engine, load(path, engine="stock").engine, twin)
+
+
+@pytest.mark.parametrize("name", ["gpt-oss", "qwen35moe"])
+def test_experts_in_16_bits_run_where_no_kernel_packs_those(tmp_path, name):
+    path, twin = write_family(tmp_path / "m.gguf", name, kinds=FLOATS)
+    assert score_errors(load(path, engine="stock", compile=False).engine, twin).max() < 1e-3
 
 
 @pytest.mark.parametrize("kinds", [QUANTIZED, FLOATS])

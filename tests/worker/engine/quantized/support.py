@@ -72,6 +72,14 @@ def score_errors(engine, twin):
     return (torch.tensor([score.logprob for score in output.prompt_scores]) - expected).abs()
 
 
+def check_fused(engine, stock, twin):
+    """The kernels round the activations, which moves a random model's scores by a few hundredths, and now and then
+    sends a token to another expert. transformers' own layers on the same kernels show how much that comes to."""
+    assert (engine.info.name, engine.info.fallback) == ("fused", "")
+    ours, unavoidable = (score_errors(one, twin).median() for one in (engine, stock))
+    assert ours < 1.5 * unavoidable < 0.1
+
+
 def check_cpu_products(packer, form):
     """Whole activations that just reach the limit lose nothing in int8, so only float32's rounding is left."""
     for rows, depth, options in ((70, 512, {}), (33, 330, {"is_shuffled": True}), (32, 256, {"is_extreme": True})):

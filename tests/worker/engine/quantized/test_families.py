@@ -2,6 +2,7 @@
 
 import copy
 import re
+from itertools import cycle
 
 import pytest
 import torch
@@ -9,7 +10,7 @@ from safetensors.torch import load_file, save_file
 
 from bench.harness.checkpoints import write_tiny
 from shared.errors import FatalError, NoRoomError
-from tests.worker.engine.quantized.support import FORMATS, random_matrix, score_errors
+from tests.worker.engine.quantized.support import FORMATS, check_fused, random_matrix, score_errors
 from tests.worker.engine.support import GEMMA4, HYBRIDS, MIXTURES, engine_for, reference_model
 from worker.engine.quantized.blocks import stacked
 from worker.engine.quantized.experts import with_experts_stacked
@@ -56,9 +57,17 @@ def test_experts_and_tables_are_rounded_and_what_decides_is_not(tmp_path, name, 
     assert not any(re.search(r"router|shared_expert_gate|in_proj_[ab]", name) for name in packed)
 
 
-@pytest.mark.parametrize(("model_type", "inner"), [("gpt_oss", 96), ("mixtral", 96), ("gpt_oss", 38), ("mixtral", 38)])
-def test_the_kernels_run_experts_of_any_width_and_widen_none(tmp_path, model_type, inner, monkeypatch):
+@pytest.mark.parametrize(("name", "quantize"), list(zip(FAMILIES, cycle(["int4", "int8"]))))
+def test_each_family_runs_fused_and_agrees_with_its_twin(tmp_path, name, quantize, monkeypatch):
     """The kernels round the activations, which the usual large weights would magnify."""
+    folder = write_tiny(tmp_path, FAMILIES[name][0], initializer_range=0.1, **FAMILIES[name][1])
+    twin = rounded_twin(folder, quantize)
+    monkeypatch.delattr(Packed, "floats")
+    check_fused(engine_for(folder, quantize=quantize), engine_for(folder, quantize=quantize, engine="stock"), twin)
+
+
+@pytest.mark.parametrize(("model_type", "inner"), [("mixtral", 96), ("gpt_oss", 38)])
+def test_the_kernels_run_experts_of_any_width_and_widen_none(tmp_path, model_type, inner, monkeypatch):
     folder = write_tiny(tmp_path, model_type, intermediate_size=inner, initializer_range=0.1, **MIXTURES[model_type])
     twin = rounded_twin(folder, "int8")
     monkeypatch.delattr(Packed, "floats")
