@@ -7,11 +7,14 @@ from itertools import cycle
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
 from bench.harness.checkpoints import write_tiny
 from shared.errors import FatalError, NoRoomError
 from tests.worker.engine.quantized.support import FORMATS, check_fused, random_matrix, score_errors
 from tests.worker.engine.support import GEMMA4, HYBRIDS, MIXTURES, engine_for, reference_model
+from tests.worker.support import about, assert_same_reply, job_of, load, noise, run_jobs, saved
+from tests.worker.vision_checkpoints import write_vision
 from worker.engine.quantized.blocks import stacked
 from worker.engine.quantized.experts import with_experts_stacked
 from worker.engine.quantized.layout import Packed
@@ -19,15 +22,16 @@ from worker.engine.quantized.modules import slots_to_round
 from worker.engine.quantized.rounding import format_for, rounded
 from worker.engine.quantized.weight import PackedWeight, TorchProducts
 from worker.loading import placement
+from worker.text.processor import load_processor
 
 FAMILIES = {name: (name, changes) for name, changes in (MIXTURES | HYBRIDS).items()}
 FAMILIES |= {f"gemma4 {size}": ("gemma4_text", changes) for size, changes in GEMMA4.items()}
 
 
-def rounded_twin(folder, quantize):
+def rounded_twin(folder, quantize, auto_class=AutoModelForCausalLM):
     """Each row is rounded alone, so the twin's experts are rounded where transformers has them."""
-    twin = reference_model(folder).requires_grad_(False)
-    twin.set_experts_implementation("eager")  # The grouped product takes only some widths.
+    ways = {"attn_implementation": "eager", "experts_implementation": "eager"}  # Grouped products take few widths.
+    twin = auto_class.from_pretrained(folder, dtype=torch.float32, **ways).eval().requires_grad_(False)
     probe = copy.deepcopy(twin)
     names = {module: name for name, module in probe.named_modules()}
     for slot in slots_to_round(probe, quantize):
@@ -73,6 +77,17 @@ def test_the_kernels_run_experts_of_any_width_and_widen_none(tmp_path, model_typ
     monkeypatch.delattr(Packed, "floats")
     engine = engine_for(folder, quantize="int8", path="packed")
     assert score_errors(engine, twin).median() < 0.03
+
+
+@pytest.mark.parametrize("family", ["qwen3_vl_moe", "qwen3_5_moe", "gemma4_small"])
+def test_a_vision_model_is_rounded_as_it_is_published_and_still_sees(tmp_path, family, exact_products):
+    folder = write_vision(tmp_path, family)
+    job = job_of(messages=[about(None, "What is this?")], images=[saved(noise(70, 40))], logprobs=0, max_tokens=4)
+    [reply] = run_jobs(load(folder, quantize="int8", engine="stock"), job)
+    processor = load_processor(folder, AutoConfig.from_pretrained(folder))
+    text = processor.apply_chat_template(job.messages, add_generation_prompt=True)
+    twin = rounded_twin(folder, "int8", AutoModelForImageTextToText)
+    assert_same_reply(reply, twin, processor(text=text, images=[[noise(70, 40)]], return_tensors="pt"))
 
 
 def test_a_step_reads_only_the_experts_that_it_uses(tmp_path):
