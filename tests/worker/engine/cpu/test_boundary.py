@@ -192,7 +192,7 @@ def test_a_layer_with_more_heads_than_its_weights_is_refused(kernels, tiny):
     first, last = spec.layers
     wider = dataclasses.replace(last.mixer, shape=dataclasses.replace(last.mixer.shape, heads=8))
     spec = dataclasses.replace(spec, layers=(first, dataclasses.replace(last, mixer=wider)))
-    with pytest.raises(ValueError, match="need model.layers.1.self_attn.q_proj.weight as"):
+    with pytest.raises(ValueError, match=r"need model.layers.1.self_attn.q_proj.weight as"):
         FusedModel(spec, source, Packer(kernels), Adapters(model, {}))
 
 
