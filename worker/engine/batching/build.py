@@ -10,6 +10,7 @@ from worker.engine.batching.attention import longest_window
 from worker.engine.batching.batch import CacheSize, PagedModel, StepSize
 from worker.engine.batching.cache import Cache
 from worker.engine.batching.engine import BatchingEngine
+from worker.engine.batching.pacing import Pacer
 from worker.engine.batching.paths import Path, paths_for
 from worker.engine.batching.scheduler import Scheduler
 from worker.engine.batching.selfcheck import SelfCheck, verify_sampling
@@ -59,10 +60,19 @@ def load_batching(
         context_length=context_length,
         spare_rows=path.spare_rows if options.speculate else 0,
         tile_budget=16 if placement.device.type == "cuda" else 1,
+        pacer=_pacer(paged, placement, options, budget),
     )
     vocab_size = config.get_text_config().vocab_size
     info = EngineInfo("batching", path.name, *placement.labels, context_length, vocab_size, size.pages)
     return BatchingEngine(info, paged, scheduler, Sampler(kernels), loaded.vision)
+
+
+def _pacer(paged: PagedModel, placement: Placement, options: EngineOptions, budget: int) -> Pacer | None:
+    # On a GPU, `forward` returns before the work is done, so the host's clock does not show what a step costs.
+    if options.max_step_tokens or paged.is_asynchronous or placement.device.type != "cpu":
+        return None
+    has_avx512 = placement.kernels is not None and placement.kernels.lanes == 16
+    return Pacer(budget, row_tile=8 if has_avx512 else 6)  # MAX_ROWS in simd.h
 
 
 class _Loaded:

@@ -5,6 +5,7 @@ caller detokenises one step, and the engine prepares the one after the next, whi
 """
 
 from collections.abc import Hashable
+from contextlib import nullcontext
 from typing import NamedTuple
 
 import torch
@@ -91,4 +92,7 @@ class BatchingEngine(Engine):
         if not spans:
             return None
         batch = Batch.of(spans, self._model.page_size, drawn=drawn)
-        return _Launched(spans, self._model.forward(self._vision.embed(batch, spans) if self._vision else batch))
+        if self._vision:
+            batch = self._vision.embed(batch, spans)
+        with pacer.timing(spans) if (pacer := self._scheduler.pacer) else nullcontext():
+            return _Launched(spans, self._model.forward(batch))

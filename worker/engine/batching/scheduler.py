@@ -3,6 +3,7 @@
 from collections import deque
 
 from worker.engine.batching.cache import Cache
+from worker.engine.batching.pacing import Pacer
 from worker.engine.batching.sequence import Sequence, Span
 
 # Scoring a prompt needs a vocabulary-wide row of logits for each token, so it has a smaller budget than prefill.
@@ -11,10 +12,18 @@ MAX_SCORED_TOKENS = 256
 
 class Scheduler:
     def __init__(
-        self, cache: Cache, *, budget: int, context_length: int, spare_rows: int, tile_budget: int = 1
+        self,
+        cache: Cache,
+        *,
+        budget: int,
+        context_length: int,
+        spare_rows: int,
+        tile_budget: int = 1,
+        pacer: Pacer | None = None,
     ) -> None:
         """`budget` is the most tokens in a step, and `tile_budget` the most image tiles. Draft tokens fill a step up to
         `spare_rows` tokens: a step that small is bound by reading the weights, so they are nearly free."""
+        self.pacer = pacer
         self.cache = cache
         self.is_starved = False
         self._budget = budget
@@ -49,10 +58,14 @@ class Scheduler:
         # The oldest go first. Only the youngest can be behind by many tokens, so the others never wait for a prompt.
         while budget > 0 and scoring_budget > 0 and (sequence := self._next(len(spans))):
             start, most = sequence.num_computed, min(budget, scoring_budget) if sequence.is_scoring_prompt else budget
-            end = sequence.step_end(min(sequence.length, start + most))
+            if self.pacer and sequence.length - start > 1:
+                most = min(most, self.pacer.limit(spans, sequence))
+            end = sequence.step_end(min(sequence.length, start + most)) if most else start
             # The vision tower makes an image tile cost far more than its tokens, so tiles have their own budget.
             tiles = [tile for tile in sequence.tiles if start <= tile.start < end]
-            if len(tiles) > tile_budget and (end := tiles[tile_budget].start) == start:
+            if len(tiles) > tile_budget:
+                end = tiles[tile_budget].start
+            if end == start:
                 break
             if not self.cache.reserve(span := Span(sequence, start, end)):
                 self._preempt(self._running.pop())

@@ -114,10 +114,19 @@ def with_images(request, *places):
 
 
 def engine_with(
-    num_pages=64, budget=16, spare_rows=0, is_asynchronous=False, *, states=0, window=0, window_pages=0, page_size=PAGE
+    num_pages=64,
+    budget=16,
+    spare_rows=0,
+    is_asynchronous=False,
+    *,
+    states=0,
+    window=0,
+    window_pages=0,
+    page_size=PAGE,
+    pacer=None,
 ):
     size = CacheSize(num_pages, window_pages, states)
     model, cache = PageModel(size, page_size, window, is_asynchronous), Cache(size, page_size, window)
     context_length = CONTEXT if page_size == PAGE else num_pages * page_size
-    scheduler = Scheduler(cache, budget=budget, context_length=context_length, spare_rows=spare_rows)
+    scheduler = Scheduler(cache, budget=budget, context_length=context_length, spare_rows=spare_rows, pacer=pacer)
     return BatchingEngine(None, model, scheduler, Sampler(drawing), Tower()), model
