@@ -164,11 +164,19 @@ class WorkerSettings(RedisSettings, ModelsSettings, PullSettings):
     max_batch: int = Field(32, ge=1, description="Sequences, or texts to embed, that a worker runs at once.")
     max_model_len: int | None = Field(None, ge=2, description="A context length below the model's own.")
     max_step_tokens: int | None = Field(
-        None, ge=1, description="The token budget of one step. By default 256 on a CPU and 4096 on a GPU."
+        None,
+        ge=1,
+        description="A fixed token budget for each step. By default 4096 on a GPU; on a CPU 256, "
+        "and fewer while replies stream.",
     )
-    kv_cache_tokens: int | None = Field(None, ge=16, description="The KV cache's size, in place of a share of memory.")
+    kv_cache_tokens: int | None = Field(
+        None, ge=16, description="How many tokens the KV cache holds, in place of a share of memory."
+    )
     cpu_memory_utilization: float = Field(
-        0.4, gt=0, le=1, description="The share of the memory free after loading that a CPU worker's KV cache may take."
+        0.4,
+        gt=0,
+        le=1,
+        description="The share of the memory free after loading that a CPU worker's cache may take.",
     )
     gpu_memory_utilization: float = Field(0.9, gt=0, le=1, description="The share of its GPU that a worker fills.")
     compile: bool = Field(True, description="Use compiled kernels on a CPU, and CUDA graphs on a GPU.")

@@ -2,6 +2,7 @@
 
 import copy
 import logging
+from dataclasses import replace
 from itertools import chain
 from typing import Any
 
@@ -48,6 +49,7 @@ def load_batching(
 
     budget, max_spans = step_budget(options, placement.device), max(options.max_batch, path.spare_rows)
     graphs = paged.graph_sizes(budget, max_spans) if options.compile else []
+    options = replace(options, vision=loaded.vision is not None)
     size, context_length = size_cache(paged, graphs, options, placement.dtype, context_length, weights.mapped_bytes)
     if graphs:
         weights.report("recording and checking CUDA graphs")

@@ -65,15 +65,15 @@ class Pacer:
 
         def tokens_within(seconds: float) -> int:
             def cost(count: int) -> float:
-                return float(costs @ (work + (0, count, _keys(start, count))))
+                return float(costs @ np.add(work, (0, count, _keys(start, count))))
 
             return bisect_right(range(1, self._budget + 1), seconds, key=cost)
 
-        rows, tile = int(work[1]), self._row_tile
-        most = tokens_within(_MOST_SLOWDOWN * ordinary)
-        least = max(tokens_within(loss / _MOST_LOSS), tile + 1 if len(decoding) == len(spans) else 0)
-        # In whole tiles of rows: down from the most, or else up from the least.
-        return max(most - (rows + most) % tile, least and least + -(rows + least) % tile)
+        least = self._row_tile + 1 if len(decoding) == len(spans) else 0
+        count = max(tokens_within(_MOST_SLOWDOWN * ordinary), tokens_within(loss / _MOST_LOSS), least)
+        # A part of a tile costs a little more for each row, but less than a much smaller step would.
+        odd = (int(work[1]) + count) % self._row_tile
+        return count - odd if 8 * odd <= count < self._budget else count
 
     def _ordinary(self, num_sequences: int) -> float:
         """The seconds of a step that only decodes. If the latest had other numbers of sequences, it errs low."""

@@ -134,7 +134,7 @@ def _window_pages(model: PagedModel, options: EngineOptions, context_pages: int,
     """The fewest window pages on which one sequence runs, and the most that are of use beside `pages` of the others.
     Both are 0 if a sequence would hold as many of them as of the others."""
     window, step = longest_window(model.shapes), step_budget(options, model.shapes[0].device)
-    if any(shape.is_bidirectional for shape in model.shapes):
+    if options.vision:
         step += _LONGEST_IMAGE
     least = most_window_pages(window, step, model.page_size)
     if not window or least >= min(context_pages, pages):
