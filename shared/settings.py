@@ -147,7 +147,12 @@ class WorkerSettings(RedisSettings, ModelsSettings, PullSettings):
     llama_arguments: str | None = Field(None, description="Run a GGUF file on llama-server, with these arguments.")
     vision: bool = Field(True, description="Take images, if the model can. Without, only its language model runs.")
     max_image_pixels: int = Field(64_000_000, ge=1, description="The most pixels that an image may have.")
-    max_image_tiles: int = Field(16, ge=1, description="The most tiles that an image is cut into, beside its overview.")
+    max_image_tiles: int = Field(
+        16,
+        ge=1,
+        description="The most tiles that an image is cut into, beside its overview. For Qwen3-VL and Qwen3.5, the "
+        "most squares of 256 by 256 pixels.",
+    )
     device: str = Field("auto", description="auto, cpu, cuda or cuda:N. auto takes a GPU where there is one.")
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = Field(
         "auto",

@@ -28,6 +28,8 @@ def write_vision(folder, family):
     tokenizer = byte_tokenizer()
     config, image_processor, options, image_token = FAMILIES[family](tokenizer)
     model = stirred(hf.AutoModelForImageTextToText.from_config(config))
+    if family.startswith("gemma4"):  # A trained one never writes a placeholder, which transformers reads as padding.
+        model.lm_head.weight.data[[config.image_token_id, config.audio_token_id, config.video_token_id]] = 0
     model.save_pretrained(folder)
     if family.startswith("qwen3"):
         save_file(as_qwen_publishes(model.state_dict(), family), folder / "model.safetensors", {"format": "pt"})

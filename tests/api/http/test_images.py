@@ -12,6 +12,7 @@ from bench.harness.stack import Stack
 from bench.harness.workers import Quirks
 from tests.client import Stream, outcome, post, story
 from tests.worker.support import data_url, noise, saved
+from tests.worker.vision_checkpoints import write_vision
 
 PICTURE = noise(48, 48)
 PNG = saved(PICTURE)
@@ -119,12 +120,15 @@ def test_only_listed_hosts_are_ever_asked(fleet, host):
     assert host.asked == ["/away"]
 
 
-def test_a_reply_about_images_survives_its_worker(stack, tiny_llava):
+@pytest.mark.parametrize("family", ["llava", "qwen3_5", "gemma4_large"])
+def test_a_reply_about_images_survives_its_worker(stack, family, tmp_path):
+    folder = write_vision(tmp_path / family, family)
     stack.redis()
     body = asking(data_url(PNG), data_url(saved(noise(60, 30))), max_tokens=100)
-    first, gateway = stack.worker(tiny_llava, Quirks(0.02), speculate=False), stack.gateway()
+    first, gateway = stack.worker(folder, Quirks(0.02), speculate=False), stack.gateway()
     stream = Stream(gateway, body).started()
     first.kill()
-    second = stack.worker(tiny_llava)
+    second = stack.worker(folder)
     assert stream.outcome == outcome(post(gateway, body).json())
     assert "taking over" in second.log
+    assert post(gateway, body).json()["usage"]["prompt_tokens_details"]["cached_tokens"], "on the batching engine"

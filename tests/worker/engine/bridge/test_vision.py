@@ -91,7 +91,7 @@ def test_tiles_are_capped_and_a_step_embeds_only_one(tmp_path):
     assert len(steps) == 5
 
 
-def test_without_vision_a_stock_vision_model_runs_its_text_on_the_batching_engine(tmp_path):
+def test_without_vision_a_vision_model_runs_only_its_text(tmp_path):
     model = load(write_vision(tmp_path, "gemma3"), vision=False)
     assert model.engine.info.name == "fused"
     check(run_jobs(model, asking([about("Hello")]))[0], tmp_path, [about("Hello")], [])
