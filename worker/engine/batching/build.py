@@ -73,8 +73,7 @@ def _pacer(paged: PagedModel, placement: Placement, options: EngineOptions, budg
     # On a GPU, `forward` returns before the work is done, so the host's clock does not show what a step costs.
     if options.max_step_tokens or paged.is_asynchronous or placement.device.type != "cpu":
         return None
-    has_avx512 = placement.kernels is not None and placement.kernels.lanes == 16
-    return Pacer(budget, row_tile=8 if has_avx512 else 6)  # MAX_ROWS in simd.h
+    return Pacer(budget, row_tile=placement.kernels.max_rows if placement.kernels else 1)
 
 
 class _Loaded:

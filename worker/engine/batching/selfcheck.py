@@ -39,11 +39,23 @@ class _InFloat32(TorchFunctionMode):
     """torch is very slow to multiply a 16-bit type that the processor lacks, so this widens a slice at a time."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func is not linear or kwargs or type(args[1]) is not torch.nn.Parameter or args[1].dtype == torch.float32:
+        is_plain = func in (linear, torch.Tensor.matmul) and type(args[1]) in (torch.nn.Parameter, torch.Tensor)
+        if not is_plain or kwargs or args[1].ndim != 2 or args[1].dtype == torch.float32:
             return func(*args, **kwargs or {})
-        x, weight, bias = args[0], args[1], args[2] if len(args) > 2 else None
+        x, weight, bias = args[0], args[1] if func is linear else args[1].T, args[2] if len(args) > 2 else None
         out = torch.cat([linear(x.float(), rows.float()) for rows in weight.split(512)], dim=-1)
         return (out if bias is None else out + bias).to(x.dtype)
+
+
+@contextmanager
+def _in_float32(model: PreTrainedModel) -> Iterator[None]:
+    chosen = model.get_experts_implementation()
+    model.set_experts_implementation("eager")  # One plain product for each expert, which can be widened.
+    try:
+        with _InFloat32():
+            yield
+    finally:
+        model.set_experts_implementation(chosen)
 
 
 class _Text(NamedTuple):
@@ -112,7 +124,7 @@ class SelfCheck:
         has_soft_cap = getattr(config, "attn_logit_softcapping", None)
         model.set_attn_implementation("eager" if has_soft_cap else model.get_correct_attn_implementation(None))
         is_slow = device.type == "cpu" and torch_dtype_for(device) != model.dtype
-        with _narrowed(config, self._window), _InFloat32() if is_slow else nullcontext():
+        with _narrowed(config, self._window), _in_float32(model) if is_slow else nullcontext():
             self._plain = self._adapted = self._run_reference(model, texts, None)
             self._tiled: list[_Text] = []
             if trial := vision and vision.trial(model, (len(texts), self.length)):

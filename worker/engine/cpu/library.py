@@ -45,6 +45,8 @@ class Kernels:
         self.dtype = dtype
         self.lanes = c_int64.in_dll(self._library, "lanes").value
         self.panel = 2 * self.lanes
+        # A product takes this many rows at a time.
+        self.max_rows = c_int64.in_dll(self._library, "max_rows").value
         # The type in which activations are multiplied.
         self.operand = {2: torch.bfloat16, 4: torch.float32}[c_int64.in_dll(self._library, "operand_bytes").value]
         self.threads = torch.get_num_threads()

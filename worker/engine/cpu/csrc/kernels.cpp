@@ -88,7 +88,7 @@ struct Field {
 
 extern "C" {
 
-extern const int64_t lanes = LANES, operand_bytes = sizeof(Operand);
+extern const int64_t lanes = LANES, max_rows = MAX_ROWS, operand_bytes = sizeof(Operand);
 
 // What this compiler made of each structure that Python fills. library.py compares it with its own on loading.
 extern const Field layout[] = {
