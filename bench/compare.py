@@ -104,7 +104,7 @@ async def figures(server: Contender, load: str, seed: int) -> dict[str, float]:
 
 
 def entrants(arguments: argparse.Namespace, stack: Stack) -> Iterator[Entrant]:
-    baton = partial(contenders.baton, stack, **({"speculate": False} | arguments.settings))
+    baton = partial(contenders.baton, stack, speculate=False)
     if arguments.model:
         folder = locate(arguments.model, lambda _: None).absolute()
         yield Entrant(BASELINE, partial(baton, folder))
@@ -165,7 +165,7 @@ def main() -> None:
     arguments = parse_arguments()
     print_hardware()
     results: dict[str, dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
-    with tempfile.TemporaryDirectory() as folder, Stack(Path(folder)) as stack:
+    with tempfile.TemporaryDirectory() as folder, Stack(Path(folder), arguments.settings) as stack:
         servers: list[tuple[Entrant, Contender]] = []
         rivals: dict[str, str] = {}
         for entrant in entrants(arguments, stack):

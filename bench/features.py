@@ -1,20 +1,25 @@
 """What single features are worth, each against its absence in the same run: `python -m bench.features MODEL`."""
 
 import argparse
+import ctypes
+import json
 import random
 import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from itertools import count, takewhile
 from operator import eq
 from pathlib import Path
 from typing import Any
 
 import httpx
+import psutil
 import torch
+from transformers import AutoConfig, AutoModelForCausalLM
 
 from bench import contenders
 from bench.contenders import NAME, Contender
@@ -25,6 +30,8 @@ from bench.report import print_hardware, print_progress, print_table, ratio, sum
 from worker.engine.cpu.library import reserve
 from worker.loading.checkpoint import locate
 
+_LONG = 32_000
+_PR_SET_THP_DISABLE = 41
 _PASSAGE = (
     "The ferry leaves the north pier at seven each morning and reaches the island fifty minutes later. In winter the "
     "crossing is often cancelled, because the wind drives the water over the landing stage. The islanders keep a "
@@ -106,6 +113,44 @@ def chat_cache(stack: Stack, folder: Path, rounds: int) -> None:
         ["Reusable prompt tokens that came from cache, %", "Of all the turn before, %", "Requests by worker"],
         [[summary(shares), summary(shares_of_all), str(served)]],
     )
+
+
+def long_cache(stack: Stack, folder: Path, rounds: int) -> None:
+    """All that a new worker's memory grows by for one long sequence, so also what it keeps for the prefix cache."""
+    config = AutoConfig.from_pretrained(folder).get_text_config()
+    with torch.device("meta"):
+        modules = AutoModelForCausalLM.from_config(config).named_modules()
+    values_per_token = sum(2 * module.out_features for name, module in modules if name.endswith(".k_proj"))
+    results: dict[str, list[float]] = {"full pages for every layer, by arithmetic": [], "Baton's worker": []}
+    for seed in range(rounds):
+        with small_pages():
+            server = contenders.baton(stack, folder, speculate=False)
+        with server.turn():
+            [status] = httpx.get(f"{server.url}/v1/fleet").json()["models"][0]["workers"]
+            worker, prompt = psutil.Process(status["pid"]), random.Random(seed).choices(range(100, 200), k=_LONG)
+            before = worker.memory_info().rss
+            body = {"model": NAME, "prompt": prompt, "max_tokens": 64, "ignore_eos": True, "stream": True}
+            with httpx.stream("POST", f"{server.url}/v1/completions", json=body, timeout=3600) as response:
+                sizes = [
+                    worker.memory_info().rss for line in response.raise_for_status().iter_lines() if "text" in line
+                ]
+        full = _LONG * values_per_token * getattr(torch, status["dtype"]).itemsize
+        for values, size in zip(results.values(), (full, max(sizes) - before), strict=True):
+            values.append(size / 2**20)
+        print_progress(server.description)
+        server.process.kill()
+    print_against_first(f"Memory for {_LONG:,} tokens, MiB", results)
+
+
+@contextmanager
+def small_pages() -> Iterator[None]:
+    """For the processes started inside. A narrow model's layer would fill only a part of one huge page."""
+    prctl = ctypes.CDLL(None).prctl
+    prctl(_PR_SET_THP_DISABLE, 1, 0, 0, 0)
+    try:
+        yield
+    finally:
+        prctl(_PR_SET_THP_DISABLE, 0, 0, 0, 0)
 
 
 def rewriting(stack: Stack, folder: Path, rounds: int) -> None:
@@ -198,19 +243,22 @@ def bandwidth(stack: Stack, folder: Path, rounds: int) -> None:
     print_against_first("Times a second", results)
 
 
-FEATURES = {run.__name__.replace("_", "-"): run for run in (chat_cache, rewriting, constraints, start_up, bandwidth)}
+USUAL = {run.__name__.replace("_", "-"): run for run in (chat_cache, rewriting, constraints, start_up, bandwidth)}
+# This one needs a model with a long context.
+FEATURES = USUAL | {"long-cache": long_cache}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model", help="a hub id, a folder or a GGUF file")
-    parser.add_argument("--only", nargs="+", default=list(FEATURES), choices=FEATURES)
+    parser.add_argument("--only", nargs="+", default=list(USUAL), choices=FEATURES)
+    parser.add_argument("--settings", type=json.loads, default={}, help="JSON: settings for every Baton in the run")
     parser.add_argument("--rounds", type=int, default=3)
     arguments = parser.parse_args()
     print_hardware()
     model = locate(arguments.model, lambda _: None).absolute()
     for name in arguments.only:
-        with tempfile.TemporaryDirectory() as folder, Stack(Path(folder)) as stack:
+        with tempfile.TemporaryDirectory() as folder, Stack(Path(folder), arguments.settings) as stack:
             FEATURES[name](stack, model, arguments.rounds)
 
 

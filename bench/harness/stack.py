@@ -34,9 +34,10 @@ class Gateway:
 class Stack(ExitStack):
     """Leaving its `with` block ends every process that it started."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, settings: dict[str, Any] | None = None) -> None:
+        """`settings` are for every subcommand that it runs, and win over that one's own."""
         super().__init__()
-        self.folder = folder
+        self.folder, self._settings = folder, settings or {}
         self.redis_url = ""
         self._numbers = count(1)
 
@@ -61,7 +62,7 @@ class Stack(ExitStack):
 
     def baton(self, *arguments: str, forked: bool = True, **settings: Any) -> Process:
         """Run a subcommand. A forked one starts at once, but has torch in its memory whether it needs it or not."""
-        words = [*arguments, *flags(settings)]
+        words = [*arguments, *flags(settings | self._settings)]
         if not forked:
             return self.run([*BATON, *words])
         return self._own(Process.fork(_run_baton, (words,), self._log_file(arguments[0])))

@@ -10,6 +10,7 @@ from bench.harness.processes import wait_until
 from bench.harness.workers import Quirks
 from tests.client import Stream, http, post, story
 from tests.faults.conftest import KINDS, SLOW
+from tests.worker.engine.support import HYBRIDS
 
 
 def start(gateway, bodies):
@@ -60,6 +61,23 @@ def test_a_reply_waits_for_the_only_worker_to_be_replaced_far_longer_than_its_tt
     fleet.worker()
     fleet.assert_whole(streams, KINDS)
     fleet.assert_clean()
+
+
+def test_a_hybrids_replies_are_the_same_after_a_takeover_greedy_or_seeded(stack, tmp_path):
+    """The recurrent state dies with the worker. The next builds it again from the tokens, in steps of another size."""
+    hybrid = write_tiny(tmp_path / "hybrid", "qwen3_5_text", **HYBRIDS["qwen3_5_text"])
+    stack.redis()
+    gateway, victim = stack.gateway(), stack.worker(hybrid, SLOW, worker_ttl=600, hang_timeout=600)
+    prompt = "Once upon a time, " * 4
+    bodies = [story(prompt, 120, temperature=0), story(prompt, 120), story(f"{prompt}a ferry", 120, n=2, top_p=0.9)]
+    expected = [stream.outcome for stream in start(gateway, bodies)]
+    streams = [stream.started(10) for stream in start(gateway, bodies)]
+    victim.signal(signal.SIGUSR1)  # It makes no more tokens, however long the survivor takes to start.
+    survivor = stack.worker(hybrid, worker_ttl=600, max_step_tokens=24)
+    assert {(worker.engine, worker.path) for worker in stack.status().workers} == {("batching", "fused")}
+    victim.kill()
+    assert [stream.outcome for stream in streams] == expected
+    assert survivor.log.count("taking over") == len(bodies)
 
 
 def test_a_real_models_reply_is_the_same_after_a_takeover_even_in_bfloat16(stack, smol):
