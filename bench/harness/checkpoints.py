@@ -158,6 +158,9 @@ def write_shaped(folder: Path, model_type: str, **sizes: Any) -> Path:
     scales = torch.full((sizes["vocab_size"], 1), 0.25, dtype=torch.bfloat16)
     scales[whole_words(tokenizer)] = 1
     model.get_output_embeddings().weight *= scales
+    if model_type == "gemma4_text":  # It does not scale its attention scores, so rounding would grow at every layer.
+        for layer in model.model.layers:
+            layer.self_attn.q_norm.weight *= layer.self_attn.head_dim**-0.5
     model.save_pretrained(folder)
     tokenizer.save_pretrained(folder)
     return folder
