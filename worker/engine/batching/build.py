@@ -141,7 +141,10 @@ def _record(
     fallbacks: Fallbacks,
 ) -> None:
     """Record the CUDA graphs and check them. They hold the KV cache's addresses, so that is allocated first."""
-    paged.allocate(CacheSize(*map(max, size, check.cache_size(graphs[0].tokens))))
+    least = check.cache_size(graphs[0].tokens)
+    if size.window_pages:  # The check uses one page table for all layers.
+        least = least._replace(window_pages=least.pages)
+    paged.allocate(CacheSize(*map(max, size, least)))
     try:
         paged.record(graphs, max(context_length, check.length))
         check.verify_graphs(paged, graphs)

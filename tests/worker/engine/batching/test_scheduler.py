@@ -1,103 +1,98 @@
 """The scheduler and its cache, under a model that knows only what its pages and states hold."""
 
-from contextlib import suppress
+import random
 from dataclasses import replace
 
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
 from tests.worker.engine.batching.support import CONTEXT, PAGE, StepFailedError, engine_with, next_token, with_images
 from tests.worker.engine.support import generate, run
 from worker.engine.batching.windows import most_window_pages
 from worker.engine.protocol import Request
 
-prompts = st.builds(
-    lambda shared, own: [1, 2, 0, 1] * shared + own,
-    st.integers(0, 4),
-    st.lists(st.integers(0, 2), min_size=1, max_size=14),
-)
 IMAGE = 6
-# A prompt, or the number of an earlier request to go on from; new tokens; whether it is scored; where an image starts.
-arrivals = st.tuples(prompts | st.integers(0, 8), st.integers(1, 16), st.booleans(), st.none() | st.integers(0, 12))
 
 
-@pytest.mark.parametrize("has_states", [False, True])
-@pytest.mark.parametrize("has_window", [False, True])
-@settings(max_examples=250, derandomize=True)
-@given(
-    events=st.lists(arrivals | st.integers(0, 30) | st.sampled_from(["step"] * 7 + ["steps", "fail"]), max_size=40),
-    num_pages=st.integers(CONTEXT // PAGE, 40),
-    budget=st.integers(1, 20),
-    spare_rows=st.integers(0, 12),
-    is_asynchronous=st.booleans(),
-    states=st.integers(1, 12),
-    window=st.integers(1, 13),
-    spare_window_pages=st.integers(0, 16),
-)
-def test_any_mix_of_arrivals_aborts_failures_and_preemptions_gives_the_right_tokens_and_leaks_nothing(
-    has_states, has_window, events, num_pages, budget, spare_rows, is_asynchronous, states, window, spare_window_pages
-):
-    more = {"states": states} if has_states else {}
-    if has_window:
-        least = most_window_pages(window, budget + IMAGE - 1, PAGE)
-        more |= {"window": window, "window_pages": least + spare_window_pages}
-    engine, model = engine_with(num_pages, budget, spare_rows, is_asynchronous, **more)
-    live, history = {}, []
+class Caller:
+    """Drives an engine at random as a worker might, and checks every token that comes back."""
 
-    def step():
-        num_steps = len(model.step_sizes) - bool(engine._ahead)
-        for output in engine.step():
-            request, tokens, length, num_scores = live[output.id]
-            assert len(output.prompt_scores) == num_scores
-            live[output.id] = (request, tokens, length, 0)
+    def __init__(self, seed, has_states, has_window):
+        self.random = pick = random.Random(seed)
+        self.budget, self.has_images = pick.randint(1, 20), pick.random() < 0.3
+        self.most_tokens = self.budget + (IMAGE - 1 if self.has_images else 0)
+        more = {"states": pick.choice([1, 2, 3, 4, 6, 12, 30])} if has_states else {}
+        if has_window:
+            window = pick.randint(1, 13)
+            least = most_window_pages(window, self.most_tokens, PAGE)
+            more |= {"window": window, "window_pages": least + pick.choice([0, 2, 8, 30])}
+        num_pages, spare_rows = CONTEXT // PAGE + pick.choice([0, 4, 12, 40]), pick.choice([0, 4, 12])
+        self.engine, self.model = engine_with(num_pages, self.budget, spare_rows, pick.random() < 0.5, **more)
+        # By id: the request, its tokens so far, and the length at which it ends.
+        self.live, self.history = {}, [[]]
+
+    def add(self):
+        """Most prompts repeat an earlier one, go on from its reply, or part from it somewhere."""
+        pick = self.random
+        shared = pick.choice(self.history[-4:])[: pick.choice([30, pick.randint(0, 30)])]
+        prompt = [*shared, *pick.choices(range(3), k=pick.choice([0, 1, 9]))][:30] or [1]
+        is_scored = pick.random() < 0.15
+        for _ in range(pick.choice([1, 1, 3])):
+            request = Request(len(self.history), prompt, logprobs=0 if is_scored else None, score_prompt=is_scored)
+            if self.has_images and (start := pick.choice([2, 9, 99])) + IMAGE <= len(prompt):
+                request = with_images(request, (start, start + IMAGE))
+            self.history.append(list(prompt))
+            self.live[request.id] = (request, self.history[-1], len(prompt) + pick.randint(1, 16))
+            self.engine.add(request)
+
+    def abort(self):
+        self._end(self.random.choice(list(self.live)))
+
+    def step(self):
+        num_steps = len(self.model.step_sizes) - bool(self.engine._ahead)
+        for output in self.engine.step():
+            request, tokens, length = self.live[output.id]
+            is_scored = request.score_prompt and tokens == request.prompt
+            assert len(output.prompt_scores) == (len(tokens) - 1 if is_scored else 0)
             for token in output.tokens:
                 assert token == next_token(tokens)
                 tokens.append(token)
             if len(tokens) >= length:
-                engine.abort(output.id)
-                del live[output.id]
-        assert len(model.step_sizes) > num_steps, "a step with work to do must do some"
+                self._end(output.id)
+        assert len(self.model.step_sizes) > num_steps, "a step with work to do must do some"
 
-    def fail():
-        model.fails = True
-        with suppress(StepFailedError):
-            step()
-            return
-        for number, (request, tokens, _, num_scores) in live.items():
-            engine.abort(number)
-            output = tokens[len(request.prompt) :]
-            engine.add(replace(request, output=output, score_prompt=num_scores > 0))
+    def fail(self):
+        self.model.fails = True
+        try:
+            self.step()
+        except StepFailedError:
+            for number in self.live:
+                self.engine.abort(number)
+            for request, tokens, _ in self.live.values():
+                output = tokens[len(request.prompt) :]
+                self.engine.add(replace(request, output=output, score_prompt=request.score_prompt and not output))
+        self.model.fails = False
 
-    for number, event in enumerate(events):
-        if isinstance(event, tuple):
-            prompt, new_tokens, is_scored, image = event
-            if isinstance(prompt, int):
-                prompt = [*history[prompt % len(history)][:29], 1] if history else [1]
-            request = Request(number, prompt, logprobs=0 if is_scored else None, score_prompt=is_scored)
-            if image is not None and image + IMAGE <= len(prompt):
-                request = with_images(request, (image, image + IMAGE))
-            history.append(list(prompt))
-            live[number] = (request, history[-1], len(prompt) + new_tokens, len(prompt) - 1 if is_scored else 0)
-            engine.add(request)
-        elif isinstance(event, int):
-            engine.abort(event)
-            live.pop(event, None)
-        elif event == "fail" and live:
-            fail()
-            model.fails = False
-        else:
-            for _ in range(8 if event == "steps" else 1):
-                if live:
-                    step()
-    for _ in range(5000):
-        if live:
-            step()
-    assert not live
-    assert engine.pages_used == 0
-    assert not engine.is_starved
-    has_images = any(isinstance(event, tuple) and event[3] is not None for event in events)
-    assert max(model.step_sizes, default=0) <= budget + (IMAGE - 1 if has_images else 0)
+    def _end(self, number):
+        self.engine.abort(number)
+        del self.live[number]
+
+
+@pytest.mark.parametrize("has_states", [False, True])
+@pytest.mark.parametrize("has_window", [False, True])
+def test_any_mix_of_arrivals_aborts_failures_and_preemptions_gives_the_right_tokens_and_leaks_nothing(
+    has_states, has_window
+):
+    for seed in range(40):
+        caller = Caller(seed, has_states, has_window)
+        for event in caller.random.choices([caller.step, caller.add, caller.abort, caller.fail], [30, 5, 2, 1], k=100):
+            (event if caller.live else caller.add)()
+        for _ in range(2000):
+            if caller.live:
+                caller.step()
+        assert not caller.live
+        assert caller.engine.pages_used == 0
+        assert not caller.engine.is_starved
+        assert max(caller.model.step_sizes) <= caller.most_tokens
 
 
 def test_a_step_runs_past_its_budget_to_the_end_of_an_image_whose_tokens_see_ahead():
