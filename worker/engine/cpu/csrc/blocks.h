@@ -13,7 +13,7 @@ constexpr int SLICE = 32, MAX_GROUP = 256;
 template <int BITS, int BLOCK, bool IS_MXFP4 = false>
 class BlockFormat {
  public:
-  static constexpr WeightFormat named(const char* name) { return {name, 2, convert, multiply, read_row}; }
+  static constexpr WeightFormat named(const char* name) { return {name, 2, false, convert, copy, multiply, read_row}; }
 
  private:
   static constexpr int LOW_BITS = BITS == 8 ? 8 : BITS >= 4 ? 4 : 2, HIGH_BITS = BITS - LOW_BITS;
@@ -45,7 +45,8 @@ class BlockFormat {
 
   static INLINE int64_t zero_of(const Matrix& matrix) { return IS_MXFP4 ? FLOAT_CODE_ZERO : matrix.zero; }
 
-  static void convert(const Matrix& matrix, const Operand* x, char* tile, int64_t row, int64_t rows) {
+  static void convert(const Matrix& matrix, const Operand* x, Place place) {
+    auto [tile, row, rows] = place;
     const Layout layout(matrix);
     const int64_t group = matrix.group;
     for (int64_t start = 0; start < matrix.depth; start += group, tile += rows * (group + layout.summary_bytes)) {
@@ -73,6 +74,18 @@ class BlockFormat {
     }
   }
 
+  static void copy(const Matrix& matrix, Place from, Place to) {
+    const Layout layout(matrix);
+    const auto copy_part = [&](int64_t bytes) {
+      std::memcpy(to.tile + to.row * bytes, from.tile + from.row * bytes, bytes);
+      from.tile += from.rows * bytes, to.tile += to.rows * bytes;
+    };
+    for (int64_t group = 0, slices = matrix.group / SLICE; group < layout.groups; group++) {
+      for (int64_t slice = 0; slice < slices; slice++) copy_part(SLICE);
+      copy_part(layout.summary_bytes);
+    }
+  }
+
   // The size that must fit SUM_LIMIT. Among values that share a 16-bit sum, it is the total of the positive ones or of
   // the negative ones, whichever is larger: (sum of |x| + |sum of x|) / 2. Comparing as integers keeps a NaN.
   static INLINE float peak_of(const float* values, int64_t count) {
@@ -90,7 +103,7 @@ class BlockFormat {
     return reduce(peak, larger) / 2;
   }
 
-  // Step `step` of a plane of WIDTH bits, moved up by SHIFT bits. `words` is the plane's first, for a vector of outputs.
+  // Step `step` of a plane of WIDTH bits, moved up by SHIFT bits. `words` is its first, for a vector of outputs.
   template <int WIDTH, int SHIFT>
   static INLINE Bits plane(const char* words, int step) {
     const Bits word = load<Bits>(words + step % WIDTH * PANEL * 4);
@@ -201,7 +214,8 @@ class BlockFormat {
       } else {
         for (int slice = 0; slice < slices; slice++)
           multiply_slice(codes + slice * SLICE_BYTES, group + layout.multipliers, slice * RUNS,
-                         x + slice * rows * SLICE, rows, [&](int row, int half, Ints own) { products[row][half] += own; });
+                         x + slice * rows * SLICE, rows,
+                         [&](int row, int half, Ints own) { products[row][half] += own; });
         finish_group(result, products, matrix, layout, group, summaries, rows);
       }
       group += layout.size, x = summaries + rows * layout.summary_bytes;

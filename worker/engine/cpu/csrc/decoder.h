@@ -70,13 +70,14 @@ class Step {
     for (int64_t index = 0; index < model->num_layers; index++) {
       const Layer& layer = model->layers[index];
       const auto& [first, second, third, fourth] = layer.inputs;
-      Product(team, {&first, &second, &third, &fourth}, rows.of(normed), scratch).into(projected, layer.projected_width());
+      Product(team, {&first, &second, &third, &fourth}, rows.of(normed), scratch)
+          .into(projected, layer.projected_width());
       team.barrier();
       if (layer.has_attention()) attention(team, index, rows);
       else recurrence(team, index, rows);
       Product(team, {&layer.out}, rows.of(inner), scratch).into(update, hidden);
       team.barrier();
-      each_row(team, rows, [&](int64_t row) { norm_into(normed, row, add_update(row, layer.post_mixer_norm), layer.mlp_norm); });
+      each_row(team, rows, [&](int64_t row) { feed(row, add_update(row, layer.post_mixer_norm), layer.mlp_norm); });
       feed_forward(team, index, rows);
       if (team.rank == 0) model->layers_done++;
     }
@@ -123,7 +124,8 @@ class Step {
       const Experts& mixture = one->experts;
       active = std::max(active, mixture.active), experts = std::max(experts, mixture.count());
       projected_width = std::max({projected_width, one->projected_width(), mixture.score_width()});
-      inner_width = std::max({inner_width, one->out.depth, one->dense.down.depth, mixture.active * mixture.each.down.depth});
+      inner_width = std::max({inner_width, one->out.depth, one->dense.down.depth,
+                              mixture.active * mixture.each.down.depth});
       bytes = std::max({bytes, product_bytes({one->inputs, one->inputs + 1, one->inputs + 2, one->inputs + 3}),
                         product_bytes({&one->out}), one->dense.scratch_bytes(false),
                         product_bytes({&mixture.router, &mixture.shared_gate}),
@@ -145,16 +147,20 @@ class Step {
     routing.prepare(rows * active, experts);
   }
 
-  float* angles_of(int64_t token, int64_t rope) const { return angles + (token * model->num_ropes + rope) * angle_width; }
+  float* angles_of(int64_t token, int64_t rope) const {
+    return angles + (token * model->num_ropes + rope) * angle_width;
+  }
 
   const float* given_row(int64_t token, int64_t layer) const {
     const int64_t id = tokens.ids[token];
-    return id < 0 && layer < tokens.given_layers ? tokens.given + ((-1 - id) * tokens.given_layers + layer) * hidden : nullptr;
+    if (id >= 0 || layer >= tokens.given_layers) return nullptr;
+    return tokens.given + ((-1 - id) * tokens.given_layers + layer) * hidden;
   }
 
-  void norm_into(Operand* out, int64_t row, const float* x, const float* weight) const {
-    if (weight) rms_norm(x, weight, hidden, model->epsilon, out + row * hidden);
-    else scale_by(1, x, hidden, out + row * hidden);
+  // Makes `x`, under a norm if there is one, the row's input to the next product.
+  void feed(int64_t row, const float* x, const float* weight) const {
+    if (weight) rms_norm(x, weight, hidden, model->epsilon, normed + row * hidden);
+    else scale_by(1, x, hidden, normed + row * hidden);
   }
 
   void norm_in_place(float* x, const float* weight) const {
@@ -180,7 +186,7 @@ class Step {
         format_of(model->embedding).read_row(model->embedding, tokens.ids[token], x);
         scale_by(model->embedding_scale, x, hidden, x);
       }
-      norm_into(normed, token, x, has_layer_inputs ? nullptr : first_norm);
+      feed(token, x, has_layer_inputs ? nullptr : first_norm);
       const int32_t* coordinates = batch.coordinates ? batch.coordinates + 3 * token : nullptr;
       for (int64_t rope = 0; rope < model->num_ropes; rope++)
         model->ropes[rope].fill(angles_of(token, rope), batch.positions[token], coordinates);
@@ -192,12 +198,14 @@ class Step {
     team.barrier();
     each_row(team, rows, [&](int64_t token) {
       float *own = layer_inputs + token * width, *x = projected + token * width;
-      format_of(extra.embedding).read_row(extra.embedding, tokens.ids[token] < 0 ? extra.image_id : tokens.ids[token], own);
+      const int64_t id = tokens.ids[token] < 0 ? extra.image_id : tokens.ids[token];
+      format_of(extra.embedding).read_row(extra.embedding, id, own);
       scale_by(extra.projection_scale, x, width, x);
-      for (int64_t at = 0; at < width; at += extra.size) rms_norm(x + at, extra.norm, extra.size, model->epsilon, x + at);
+      for (int64_t at = 0; at < width; at += extra.size)
+        rms_norm(x + at, extra.norm, extra.size, model->epsilon, x + at);
       add_scaled(extra.embedding_scale, own, width, x);
       scale_by(std::sqrt(0.5f), x, width, own);
-      norm_into(normed, token, residual + token * hidden, first_norm);
+      feed(token, residual + token * hidden, first_norm);
     });
   }
 
@@ -258,7 +266,7 @@ class Step {
     each_row(team, rows, [&](int64_t row) {
       if (layer.experts.active) add_experts(layer, row);
       const float* x = add_update(row, layer.post_mlp_norm);
-      if (has_input) norm_into(normed, row, x, nullptr);
+      if (has_input) feed(row, x, nullptr);
       else leave_layer(index, row, rows.token(row));
     });
     if (has_input) add_layer_input(team, index, rows);
@@ -266,9 +274,10 @@ class Step {
 
   // Leaves the router's scores in `projected`, and each choice's result in `expert_results`.
   void run_experts(Team& team, const Experts& experts, const Active& rows) {
-    const auto norm_again = [&](int64_t row, const float* weight) { norm_into(normed, row, residual + row * hidden, weight); };
+    const auto norm_again = [&](int64_t row, const float* weight) { feed(row, residual + row * hidden, weight); };
     if (experts.router_norm) each_row(team, rows, [&](int64_t row) { norm_again(row, experts.router_norm); });
-    Product(team, {&experts.router, &experts.shared_gate}, rows.of(normed), scratch).into(projected, experts.score_width());
+    Product(team, {&experts.router, &experts.shared_gate}, rows.of(normed), scratch)
+        .into(projected, experts.score_width());
     team.barrier();
     each_row(team, rows, [&](int64_t row) {
       routing.choose(experts, row, projected + row * experts.score_width());
@@ -276,7 +285,7 @@ class Step {
     });
     if (team.rank == 0) routing.sort(experts, rows.count);
     team.barrier();
-    experts.each.run(team, routing.input(normed), inner, scratch, expert_results);
+    experts.each.run(team, routing.input(experts, normed), inner, scratch, expert_results);
   }
 
   // `update` holds the shared expert's result, if there is one.
@@ -302,14 +311,17 @@ class Step {
     team.barrier();
     Product(team, {&layer.input_out}, rows.of(inner), scratch).into(update, hidden);
     team.barrier();
-    each_row(team, rows, [&](int64_t row) { add_update(row, layer.input_norm), leave_layer(index, row, rows.token(row)); });
+    each_row(team, rows, [&](int64_t row) {
+      add_update(row, layer.input_norm);
+      leave_layer(index, row, rows.token(row));
+    });
   }
 
   void leave_layer(int64_t index, int64_t row, int64_t token) const {
     float* x = residual + row * hidden;
     if (const float scale = model->layers[index].output_scale; scale != 1) scale_by(scale, x, hidden, x);
     if (const float* given = given_row(token, index + 1)) add_scaled(1, given, hidden, x);
-    norm_into(normed, row, x, index + 1 == model->num_layers ? model->final_norm : model->layers[index + 1].mixer_norm);
+    feed(row, x, index + 1 == model->num_layers ? model->final_norm : model->layers[index + 1].mixer_norm);
   }
 
   Decoder* model;

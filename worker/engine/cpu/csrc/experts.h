@@ -18,7 +18,7 @@ struct FeedForward {
       store_as(inner + row * down.depth + column, activation(one, other));
     });
     team.barrier();
-    input.x = inner, input.sources = nullptr;
+    input.x = inner, input.places = nullptr;
     Product(team, {&down}, input, scratch).into(out, down.rows);
     team.barrier();
   }
@@ -39,7 +39,7 @@ struct Experts {
 class Routing {
  public:
   void prepare(int64_t most_choices, int64_t most_experts) {
-    for (auto* list : {&chosen, &places, &sources}) list->resize(most_choices);
+    for (auto* list : {&chosen, &places}) list->resize(most_choices);
     weights.resize(most_choices), next_place.resize(most_experts), groups.reserve(most_experts);
   }
 
@@ -71,13 +71,12 @@ class Routing {
         first += count, tiles += groups.back().tiles();
       }
     }
-    for (int64_t choice = 0; choice < choices; choice++) {
-      places[choice] = next_place[chosen[choice]]++;
-      sources[places[choice]] = choice / experts.active;
-    }
+    for (int64_t choice = 0; choice < choices; choice++) places[choice] = next_place[chosen[choice]]++;
   }
 
-  Input input(const Operand* x) const { return {x, choices, nullptr, sources.data(), &groups}; }
+  Input input(const Experts& experts, const Operand* x) const {
+    return {x, choices, nullptr, &groups, places.data(), experts.active};
+  }
 
   // A row's weighted sum, in the order of its own choices so that other rows have no say. It overwrites one of them.
   float* combine(const Experts& experts, int64_t row, float* results) const {
@@ -93,7 +92,6 @@ class Routing {
   int64_t choices;
   std::vector<int32_t> chosen, places;  // [choice]: its expert, and its place once sorted.
   std::vector<float> weights;           // [choice]
-  std::vector<int32_t> sources;         // [place]: its row.
   std::vector<int64_t> next_place;      // [expert]
   std::vector<Group> groups;
 };

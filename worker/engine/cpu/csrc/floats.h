@@ -8,12 +8,18 @@ struct FloatFormat {
   static constexpr int STEP = DEPTH_OF<Weight>;
 
   static constexpr WeightFormat named(const char* name) {
-    return {name, sizeof(X), std::is_same_v<X, Operand> ? nullptr : convert, multiply, read_row};
+    return {name, sizeof(X), std::is_same_v<X, Operand>, convert, copy, multiply, read_row};
   }
 
-  static void convert(const Matrix& matrix, const Operand* x, char* tile, int64_t row, int64_t) {
-    float* out = reinterpret_cast<float*>(tile) + row * matrix.depth;
-    for (int64_t i = 0; i < matrix.depth; i++) out[i] = to_float(x[i]);
+  static X* row_at(const Matrix& matrix, Place at) { return reinterpret_cast<X*>(at.tile) + at.row * matrix.depth; }
+
+  static void convert(const Matrix& matrix, const Operand* x, Place place) {
+    if constexpr (std::is_same_v<X, Operand>) std::copy_n(x, matrix.depth, row_at(matrix, place));
+    else std::transform(x, x + matrix.depth, row_at(matrix, place), [](Operand value) { return to_float(value); });
+  }
+
+  static void copy(const Matrix& matrix, Place from, Place to) {
+    std::copy_n(row_at(matrix, from), matrix.depth, row_at(matrix, to));
   }
 
   static void multiply(Sums* result, const Matrix& matrix, int64_t panel, const char* x, const RowTile& tile) {

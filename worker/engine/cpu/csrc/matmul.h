@@ -28,11 +28,11 @@ using Matrices = std::initializer_list<const Matrix*>;
 inline const WeightFormat& format_of(const Matrix& matrix) { return FORMATS[matrix.format]; }
 inline int64_t input_row_bytes(const Matrix& matrix) { return matrix.padded_depth() * format_of(matrix).input_bytes; }
 
-// The working memory that a Product of these needs for each row. `is_gathered` says that its Input has sources.
+// The working memory that a Product of these needs for each row. `is_gathered` says that its Input has places.
 inline int64_t product_bytes(Matrices matrices, bool is_gathered = false) {
   int64_t bytes = 0;
   for (const Matrix* matrix : matrices) {
-    if (matrix->rows && (is_gathered || format_of(*matrix).convert)) bytes += input_row_bytes(*matrix);
+    if (matrix->rows && (is_gathered || !format_of(*matrix).takes_operands)) bytes += input_row_bytes(*matrix);
     bytes += matrix->max_rank * sizeof(float);
   }
   return bytes;
@@ -49,8 +49,9 @@ struct Input {
   const Operand* x;
   int64_t rows;
   const int32_t* adapters = nullptr;           // Null, or for each row its adapter's number or -1.
-  const int32_t* sources = nullptr;            // Null, or for each row the row of x that it reads.
   const std::vector<Group>* groups = nullptr;  // Null unless the matrices are experts'.
+  const int32_t* places = nullptr;             // Null, or [row of x][copies]: the rows that read it.
+  int64_t copies = 0;
 };
 
 // x . matrix^T + bias, for up to four matrices that read the same rows. Any that has no rows is passed over. The whole
@@ -67,7 +68,7 @@ class Product {
       Part& part = parts[count] = {matrix, reinterpret_cast<const char*>(input.x), nullptr};
       if (count && takes_the_same(*parts[count - 1].matrix, *matrix)) {
         part.x = parts[count - 1].x;
-      } else if (input.sources || format_of(*matrix).convert) {
+      } else if (input.places || !format_of(*matrix).takes_operands) {
         convert(*matrix, memory);
         part.x = memory, memory += input.rows * input_row_bytes(*matrix);
       }
@@ -142,18 +143,21 @@ class Product {
     });
   }
 
+  Place place_of(int64_t row, char* out, int64_t row_bytes) const {
+    const Group& group = group_at(&Group::first, row);
+    const int64_t own = row - group.first;
+    const RowTile tile(group.count, group.tiles(), ((own + 1) * group.tiles() - 1) / group.count);
+    return {out + (group.first + tile.first) * row_bytes, own - tile.first, tile.count};
+  }
+
+  // A row that several experts read is converted once.
   void convert(const Matrix& matrix, char* out) const {
-    const int64_t bytes = input_row_bytes(matrix);
-    for (auto [row, end] = team.share(input.rows); row < end; row++) {
-      const Operand* x = input.x + (input.sources ? input.sources[row] : row) * matrix.depth;
-      if (!format_of(matrix).convert) {
-        std::memcpy(out + row * bytes, x, bytes);
-        continue;
-      }
-      const Group& group = group_at(&Group::first, row);
-      const int64_t own = row - group.first;
-      const RowTile tile(group.count, group.tiles(), ((own + 1) * group.tiles() - 1) / group.count);
-      format_of(matrix).convert(matrix, x, out + (group.first + tile.first) * bytes, own - tile.first, tile.count);
+    const int64_t bytes = input_row_bytes(matrix), copies = input.places ? input.copies : 1;
+    for (auto [row, end] = team.share(input.rows / copies); row < end; row++) {
+      const Place first = place_of(input.places ? input.places[row * copies] : row, out, bytes);
+      format_of(matrix).convert(matrix, input.x + row * matrix.depth, first);
+      for (int64_t copy = 1; copy < copies; copy++)
+        format_of(matrix).copy(matrix, first, place_of(input.places[row * copies + copy], out, bytes));
     }
   }
 

@@ -29,6 +29,12 @@ struct RowTile {
   int64_t first, count, number, tiles;
 };
 
+// Where one row of activations lies: in a tile of `rows`, which starts at `tile`.
+struct Place {
+  char* tile;
+  int64_t row, rows;
+};
+
 // One row's results for a panel.
 using Sums = Floats[2];
 
@@ -36,8 +42,11 @@ struct WeightFormat {
   const char* name;
   // The bytes that an activation takes at most, in the form that this format multiplies.
   int64_t input_bytes;
-  // Writes `x` in that form, as one row of a tile. Null if the format multiplies Operands as they are.
-  void (*convert)(const Matrix&, const Operand* x, char* tile, int64_t row, int64_t rows);
+  // If so, that form is rows of Operands, which need not be converted.
+  bool takes_operands;
+  // Writes `x` in that form.
+  void (*convert)(const Matrix&, const Operand* x, Place);
+  void (*copy)(const Matrix&, Place from, Place to);
   void (*multiply)(Sums* result, const Matrix&, int64_t panel, const char* tile, const RowTile&);
   // One row of the matrix as it was before packing. Tied embeddings are read this way, so they need no copy.
   void (*read_row)(const Matrix&, int64_t row, float* out);
