@@ -19,6 +19,7 @@ from worker.loading.weights import Weights
 
 _FIELDS = "hidden_size intermediate_size num_hidden_layers num_attention_heads num_key_value_heads head_dim vocab_size"
 _SMALL_HYBRID = {"linear_num_value_heads": 16, "tie_word_embeddings": True}
+_GPT_OSS = {"num_local_experts": 32, "max_position_embeddings": 131072}
 _GRANITE = {"num_local_experts": 32, "num_experts_per_tok": 8, "tie_word_embeddings": True}
 _SMALL_GEMMA4 = {
     "layer_types": (["sliding_attention"] * 4 + ["full_attention"]) * 7,
@@ -42,7 +43,7 @@ _SHAPES: dict[str, tuple[str, tuple[int, ...], dict[str, Any]]] = {
     "Qwen3.5-0.8B": ("qwen3_5_text", (1024, 3584, 24, 8, 2, 256, 248320), _SMALL_HYBRID),
     "Qwen3.5-35B-A3B": ("qwen3_5_moe_text", (2048, 512, 40, 16, 2, 256, 248320), {}),
     "Granite-3.1-1B-A400M": ("granitemoe", (1024, 512, 24, 16, 8, 64, 49155), _GRANITE),
-    "gpt-oss-20B": ("gpt_oss", (2880, 2880, 24, 64, 8, 64, 201088), {"num_local_experts": 32}),
+    "gpt-oss-20B": ("gpt_oss", (2880, 2880, 24, 64, 8, 64, 201088), _GPT_OSS),
     "LFM2-1.2B": ("lfm2", (2048, 12288, 16, 32, 8, 64, 65536), {"full_attn_idxs": [2, 5, 8, 10, 12, 14]}),
     "Gemma-4-E2B": ("gemma4_text", (1536, 6144, 35, 8, 1, 256, 262144), _SMALL_GEMMA4),
     "Gemma-4-26B-A4B": ("gemma4_text", (2816, 2112, 30, 16, 8, 256, 262144), _LARGE_GEMMA4),

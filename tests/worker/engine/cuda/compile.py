@@ -26,8 +26,13 @@ from worker.engine.batching.batch import Batch, CacheSize
 from worker.engine.cuda import kernels as package
 from worker.engine.cuda.attention import TritonAttention
 from worker.engine.cuda.kernels import launch, sampling
+from worker.engine.cuda.kernels.experts import Stack, multiply_experts
+from worker.engine.cuda.kernels.routing import route
 from worker.engine.cuda.products import TritonProducts
+from worker.engine.decoder.source import ExpertMatrices
+from worker.engine.decoder.spec import Clamp, Experts
 from worker.engine.quantized.layout import Packed, packed_shape
+from worker.engine.quantized.weight import PackedWeight
 from worker.engine.sampling.drawing import GREEDY, Draw
 from worker.engine.sampling.penalties import Adjustment
 
@@ -51,12 +56,15 @@ def all_kernels():
 
 
 def run_steps(shape, dtype):
-    config = config_of(shape)
-    model = meta_model(config, dtype)
+    model = meta_model(config_of(shape), dtype)
     drawn = torch.empty(1, dtype=torch.int64, device="meta")
     for lengths in ([1], [1, 300]):
-        logits = model.forward(Batch.of(spans_of(lengths), model.page_size, drawn=drawn))
-    counts, masks = logits.to(torch.int32), np.zeros((1, -(-config.vocab_size // 32)), np.int32)
+        model.forward(Batch.of(spans_of(lengths), model.page_size, drawn=drawn))
+
+
+def run_sampler(vocab_size):
+    logits = torch.empty(2, vocab_size, device="meta")
+    counts, masks = logits.to(torch.int32), np.zeros((1, -(-vocab_size // 32)), np.int32)
     sampling.adjust(logits, [Adjustment(0, 0, 0, 1.1, 0, 0)], counts, masks)
     for rule in (GREEDY, Draw(1.0, 0.9)):
         sampling.draw(logits, [rule] * len(logits))
@@ -73,13 +81,31 @@ def run_other_attention(dtype):
         attention.prepare(batch)(0, *(torch.empty(301, count, shape.dim, dtype=dtype, device=meta) for count in heads))
 
 
+def empty_packed(name, shape):
+    data = torch.empty(packed_shape(FORMATS[name], shape, TritonProducts.panel), dtype=torch.uint8, device="meta")
+    return Packed(FORMATS[name], shape, TritonProducts.panel, data)
+
+
+def run_packed_experts(dtype):
+    """gpt-oss-20B's as they are published, and Qwen3.5-35B-A3B's from a GGUF file."""
+    for name, count, active, outputs, depth, activation in (
+        ("MXFP4", 32, 4, 2880, 2880, Clamp(7.0, 1.702)),
+        ("Q4_K", 256, 8, 512, 2048, "silu"),
+    ):
+        weight = PackedWeight(empty_packed(name, (count * outputs, depth)), TritonProducts(), dtype)
+        bias = torch.empty(count, outputs, dtype=dtype, device="meta") if name == "MXFP4" else None
+        stack, spec = Stack.of(ExpertMatrices(weight, bias), count), Experts("", count, active, activation, None)
+        for tokens in (1, 300):
+            x, spans = torch.empty(tokens, depth, dtype=dtype, device="meta"), torch.empty(tokens, device="meta").int()
+            multiply_experts(x, route(spec, x.new_empty(tokens, count), spans, None), stack, stack, activation)
+
+
 def run_products(dtype):
     """Between them, these formats have every part. The sizes are those of Llama-3-8B's last projection."""
-    shape, panel = (4096, 14336), TritonProducts.panel
+    shape = (4096, 14336)
     counts = {"Q5_K": (1, 64, 300), "Q6_K": (300,), "gptq": (1,), "MXFP4": (1,), "Q8_0": (300,)}
     for name, token_counts in counts.items():
-        data = torch.empty(packed_shape(FORMATS[name], shape, panel), dtype=torch.uint8, device="meta")
-        matrix = TritonProducts().kernel_for(Packed(FORMATS[name], shape, panel, data))
+        matrix = TritonProducts().kernel_for(empty_packed(name, shape))
         for count in token_counts:
             matrix.linear(torch.empty(count, shape[1], dtype=dtype, device="meta"))
     matrix.embed(torch.empty(1, dtype=torch.int32, device="meta"))
@@ -99,7 +125,11 @@ def main(capability, dtype, *shapes):
     triton.JITFunction.run = compile_only
     for shape in shapes:
         run_steps(shape, getattr(torch, dtype))
+    vocabularies = [config_of(shape).vocab_size for shape in shapes]
+    for size in {min(vocabularies), max(vocabularies)}:
+        run_sampler(size)
     run_other_attention(getattr(torch, dtype))
+    run_packed_experts(getattr(torch, dtype))
     run_products(getattr(torch, dtype))
     print(json.dumps(all_kernels()))
     for kernel in kernels.values():

@@ -4,12 +4,14 @@ import dataclasses
 import math
 import random
 
+import numpy as np
 import pytest
 import torch
 
 from tests.worker.engine.cuda.support import DEVICE, spans_of
 from worker.engine.batching.attention import AttentionShape, SdpaAttention
 from worker.engine.batching.batch import Batch, CacheSize, StepSize
+from worker.engine.batching.sequence import Span
 from worker.engine.cuda.attention import TritonAttention
 from worker.engine.cuda.kernels import launch
 from worker.engine.cuda.kernels.attention import Tile
@@ -76,6 +78,25 @@ def test_prefill_decode_and_split_keys_equal_plain_attention_though_unwritten_sl
     assert has_split
 
 
+def test_an_image_sees_ahead_in_a_sliding_layer_whose_pages_behind_the_window_hold_nan():
+    torch.manual_seed(0)
+    shape, size = dataclasses.replace(PLAIN, window=45, is_bidirectional=True), CacheSize(20, window_pages=12)
+    ours, plain = TritonAttention([shape], torch.float32), SdpaAttention([shape], torch.float32)
+    ours.allocate(size)
+    plain.allocate(size)
+    [span] = spans_of([160], [0])
+    span.sequence.window_pages.extend(range(11, 1, -1))
+    for start, end in ((0, 100), (100, 150), (150, 160)):
+        batch = Batch.of([Span(span.sequence, start, end)], 16)
+        horizons = batch.positions.copy()
+        horizons[2:-3] = end - 4
+        batch = dataclasses.replace(batch, horizons=horizons)
+        inputs = [torch.randn(end - start, heads, shape.dim, device=DEVICE) for heads in (4, 2, 2)]
+        torch.testing.assert_close(ours.prepare(batch)(0, *inputs), plain.prepare(batch)(0, *inputs))
+        for pool in ours._caches[0]:
+            pool[12 - (end - 44) // 16 :] = math.nan
+
+
 @pytest.mark.parametrize("seed", range(40))
 def test_a_plan_covers_each_visible_key_once_and_fits_its_graph(seed, monkeypatch):
     draw = random.Random(seed)
@@ -85,21 +106,29 @@ def test_a_plan_covers_each_visible_key_once_and_fits_its_graph(seed, monkeypatc
     shape = dataclasses.replace(PLAIN, heads=heads, kv_heads=kv_heads, window=window, device=torch.device("meta"))
     counts = [draw.choice([1, 1, 1, 2, 5, 16, 17, 90]) for _ in range(draw.randint(1, 12))]
     batch = Batch.of(spans_of(counts, [int(draw.expovariate(draw.choice([0.1, 0.0003]))) for _ in counts]), 16)
-    planner = Planner.of(shape, torch.bfloat16)
-    graph = StepSize(sum(counts) + draw.randint(0, 3), len(counts), max(counts) > MAX_DECODE_SPAN, False)
+    planner, tokens, rows = (
+        Planner.of(shape, torch.bfloat16, is_for_wanted=seed % 3 == 0),
+        range(sum(counts)),
+        len(counts),
+    )
+    if planner.is_for_wanted:
+        ends = zip(batch.span_starts[1:], counts, strict=True)
+        tokens = [token for end, count in ends for token in range(end - draw.choice([0, 1, count]), end)] or [0]
+        batch, rows = dataclasses.replace(batch, wanted=np.array(tokens, np.int32)), max(rows, len(tokens))
+    graph = StepSize(sum(counts) + draw.randint(0, 3), rows, max(counts) > MAX_DECODE_SPAN, False)
     tables = planner.plan(batch, graph)
     assert [table.shape for table in tables] == [table.shape for table in planner.plan(Batch.of([], 16), graph)]
 
-    ranges, rows = [[] for _ in batch.ids], []
+    ranges, rows = [[] for _ in tokens], []
     for tile in (Tile(*row) for table in tables[:2] for row in table.tolist()):
         for index in range(tile.num_tokens):
             ranges[tile.first_token + index].append((tile.key_start, tile.key_end))
             first = tile.partials + index * tile.num_splits
             assert tables[2][tile.first_token + index].tolist() == [first * (tile.num_splits > 1), tile.num_splits]
             rows += [first + tile.split] * (tile.num_splits > 1)
-    for position, covered in zip(batch.positions, map(sorted, ranges), strict=True):
+    for position, covered in zip(batch.positions[tokens], map(sorted, ranges), strict=True):
         assert [start for start, _ in covered[1:]] == [end for _, end in covered[:-1]]
         assert covered[0][0] <= max(position + 1 - (window or 2**30), 0) <= position < covered[-1][1]
     assert len(set(rows)) == len(rows)
     assert max(rows, default=0) < planner.partial_rows
-    assert not tables[2][len(batch.ids) :].any()
+    assert not tables[2][len(tokens) :].any()

@@ -1,21 +1,15 @@
 """Steps that replay a graph: a real one on a GPU, and replay.py's on a CPU. Every graph is recorded on padding alone,
 so a right answer shows that it reads nothing but its fixed buffers."""
 
-import json
 
 import pytest
-import torch
-from safetensors.torch import save_file
 
 from bench.harness.checkpoints import write_tiny
 from shared.errors import FatalError
-from tests.worker.engine.cuda import replay
-from tests.worker.engine.cuda.support import DEVICE, engine_for
+from tests.worker.engine.cuda.support import engine_for, replayed_graphs, write_adapter
 from tests.worker.engine.support import generate, random_prompts, reference_model, reference_tokens, run, tokens_of
 from worker.engine.batching import paths
-from worker.engine.cuda import graphs
 from worker.engine.cuda.attention import TritonAttention
-from worker.engine.cuda.model import CudaModel
 from worker.engine.protocol import Request
 from worker.engine.quantized.layout import Packed
 from worker.engine.quantized.modules import slots_to_round
@@ -26,31 +20,11 @@ ONE_LAYER = {"num_hidden_layers": 1, "num_key_value_heads": 1}
 
 @pytest.fixture(autouse=True)
 def replayed(monkeypatch):
-    """The graph of each step, or None for one that had none."""
-    if DEVICE == "cpu":
-        replay.install(monkeypatch)
-        monkeypatch.setattr(graphs, "token_counts", lambda most: sorted({min(4, most), most}))
-    sizes, choose = [], CudaModel._graph_for
-    monkeypatch.setattr(CudaModel, "_graph_for", lambda *given: (sizes.append(choose(*given)), sizes[-1])[1])
-    return sizes
+    return replayed_graphs(monkeypatch)
 
 
 def expected_of(folder, length=5):
     return [reference_tokens(reference_model(folder), prompt, length) for prompt in PROMPTS]
-
-
-def write_adapter(folder, base, targets, rank):
-    """In PEFT's format. Gives the model with the adapter merged in."""
-    model, tensors = reference_model(base).requires_grad_(False), {}
-    for name, layer in model.named_modules():
-        if name.endswith(targets):
-            down, up = torch.randn(rank, layer.in_features) * 0.2, torch.randn(layer.out_features, rank) * 0.2
-            tensors |= {f"base_model.model.{name}.lora_A.weight": down, f"base_model.model.{name}.lora_B.weight": up}
-            layer.weight += 2 * up @ down
-    folder.mkdir()
-    save_file(tensors, folder / "adapter_model.safetensors")
-    (folder / "adapter_config.json").write_text(json.dumps({"lora_alpha": 2 * rank}))
-    return model
 
 
 @pytest.mark.parametrize("path", ["triton", "triton-attention"])

@@ -12,7 +12,7 @@ import triton.language as tl
 
 from worker.engine.cuda.kernels.launch import IS_INTERPRETED, await_inputs, check, gpu_of, jit, launch, operand_type
 from worker.engine.cuda.kernels.layers import activated
-from worker.engine.cuda.kernels.products import _INPUTS, PANEL, _constants, _weights
+from worker.engine.cuda.kernels.products import PANEL, TILE_INPUTS, constants_of, widened
 from worker.engine.cuda.kernels.routing import Routes
 from worker.engine.decoder.source import ExpertMatrices
 from worker.engine.decoder.spec import Activation, Clamp
@@ -42,7 +42,7 @@ class Stack(NamedTuple):
         packed = weight.packed
         if packed.order is not None:
             raise ValueError("the Triton kernels take no experts in act-order")
-        form, (rows, depth) = _constants(packed)["FORM"], packed.shape
+        form, (rows, depth) = constants_of(packed)["FORM"], packed.shape
         return cls(packed.data.view(torch.int32), bias, form, None, rows // count, depth)
 
 
@@ -73,7 +73,7 @@ def _expert_weights(
         else:  # An expert may begin in the middle of a panel.
             rows = (expert * OUTPUTS + tl.minimum(first + lanes, OUTPUTS - 1))[:, None, None]
             panels, places = rows // PANEL, (rows % PANEL).to(tl.int32)
-        weights = _weights(data + panels * (FORM.row_slices // FORM.slices * FORM.size), places, tile, FORM, INPUTS)
+        weights = widened(data + panels * (FORM.row_slices // FORM.slices * FORM.size), places, tile, FORM, INPUTS)
     return weights
 
 
@@ -176,7 +176,7 @@ def multiply_experts(
         EXPERTS=triton.next_power_of_2(count),
         TOKENS=tokens,
         PANEL=PANEL,
-        INPUTS=_INPUTS,
+        INPUTS=TILE_INPUTS,
         OPERAND=operand_type(x.dtype),
         num_warps=4,
         num_stages=3 if has_tensor_cores else 1,

@@ -14,13 +14,13 @@ import torch
 import triton
 import triton.language as tl
 
-from worker.engine.cuda.kernels.launch import IS_INTERPRETED, await_inputs, check, gpu_of, jit, launch
+from worker.engine.cuda.kernels.launch import IS_INTERPRETED, await_inputs, check, gpu_of, jit, launch, operand_type
 from worker.engine.quantized.blocks import Format
 from worker.engine.quantized.layout import Packed, part_bytes, planes
 
 # The outputs of one program. Hopper's tensor cores take no fewer.
 PANEL = 64
-_INPUTS = 64
+TILE_INPUTS = 64
 _MOST_SPLIT_TOKENS = 64
 _LEAST_SPLIT_INPUTS = 512
 
@@ -93,7 +93,7 @@ def _factors(
 
 
 @jit
-def _weights(
+def widened(
     panels: tl.tensor, lanes: tl.tensor, tile: tl.tensor, FORM: tl.constexpr, INPUTS: tl.constexpr
 ) -> tl.tensor:
     """In float32, [row, input]. A row is given by its panel's address and its place in that, as [row, 1, 1]."""
@@ -154,7 +154,7 @@ def _multiply(
             if DEPTH % INPUTS != 0:
                 is_given &= tile * INPUTS + inputs < DEPTH
             given = tl.load(x + tokens * DEPTH + (tile * INPUTS + inputs), is_given, other=0.0).to(OPERAND)
-            weights = _weights(panel, lanes[:, None, None], tile, FORM, INPUTS).to(OPERAND)
+            weights = widened(panel, lanes[:, None, None], tile, FORM, INPUTS).to(OPERAND)
             part = tl.dot(weights, given, part, input_precision="ieee")
         total += part
     outputs = tl.program_id(1) * FORM.panel + lanes[:, None]
@@ -196,7 +196,7 @@ def multiply(packed: Packed, x: torch.Tensor, out: torch.Tensor, bias: torch.Ten
         raise ValueError(f"a product of {num_tokens} tokens was given room for {len(out)}")
     if bias is not None:
         check(bias, outputs)
-    panels, tiles = len(packed.data), triton.cdiv(depth, _INPUTS)
+    panels, tiles = len(packed.data), triton.cdiv(depth, TILE_INPUTS)
     most = min(4 * gpu.multiprocessors // panels, depth // _LEAST_SPLIT_INPUTS, 8)
     splits = max(count for count in range(1, max(most, 1) + 1) if tiles % count == 0)
     has_tensor_cores = gpu.capability >= 80 and x.dtype != torch.float32
@@ -204,10 +204,13 @@ def multiply(packed: Packed, x: torch.Tensor, out: torch.Tensor, bias: torch.Ten
         tokens = 16
     else:  # Only Hopper has the registers for 128, since it leaves the activations in shared memory.
         tokens = 128 if num_tokens > 64 and (gpu.capability == 90 or IS_INTERPRETED) else 64
-    # The interpreter multiplies bfloat16 wrongly.
-    operand = tl.float32 if IS_INTERPRETED else getattr(tl, str(x.dtype).removeprefix("torch."))
-    constants = {"OUTPUTS": outputs, "TOKENS": tokens, "INPUTS": _INPUTS, "TILES": tiles // splits, "OPERAND": operand}
-    constants |= {**_constants(packed), "num_warps": 4, "num_stages": 3 if has_tensor_cores else 1}
+    constants = constants_of(packed) | {
+        "OUTPUTS": outputs,
+        "TOKENS": tokens,
+        "INPUTS": TILE_INPUTS,
+        "TILES": tiles // splits,
+    }
+    constants |= {"OPERAND": operand_type(x.dtype), "num_warps": 4, "num_stages": 3 if has_tensor_cores else 1}
     # Programs that follow one another share a panel, which is then read from memory once.
     grid, data = (triton.cdiv(num_tokens, tokens), panels), packed.data.view(torch.int32)
     if splits == 1 or num_tokens > _MOST_SPLIT_TOKENS:
@@ -240,7 +243,7 @@ def _look_up(
     rows = tl.load(ids + tokens, tokens < num_tokens, other=0).to(tl.int64)[:, None, None]
     rows = tl.minimum(tl.maximum(rows, 0), ROWS - 1)  # A wrong id must not read outside the matrix.
     panels = data + rows // FORM.panel * (FORM.row_slices // FORM.slices * FORM.size)
-    values = _weights(panels, (rows % FORM.panel).to(tl.int32), tl.program_id(1), FORM, INPUTS)
+    values = widened(panels, (rows % FORM.panel).to(tl.int32), tl.program_id(1), FORM, INPUTS)
     if order is not None:
         columns = tl.load(order + columns, columns < DEPTH, other=0)
     tl.store(out + tokens[:, None] * DEPTH + columns, values, mask)
@@ -254,10 +257,10 @@ def look_up(packed: Packed, ids: torch.Tensor, out: torch.Tensor) -> None:
     tokens, inputs = 128 if IS_INTERPRETED else 4, 256
     grid, sizes = (triton.cdiv(num_tokens, tokens), triton.cdiv(depth, inputs)), {"TOKENS": tokens, "INPUTS": inputs}
     data = packed.data.view(torch.int32)
-    launch(_look_up, grid, ids, data, packed.order, out, num_tokens, ROWS=rows, **sizes, **_constants(packed))
+    launch(_look_up, grid, ids, data, packed.order, out, num_tokens, ROWS=rows, **sizes, **constants_of(packed))
 
 
-def _constants(packed: Packed) -> dict[str, Any]:
+def constants_of(packed: Packed) -> dict[str, Any]:
     if not isinstance(packed.format, Format) or packed.panel != PANEL:
         raise ValueError(f"the Triton kernels need quantised panels of {PANEL}, not {packed.format} in {packed.panel}")
     check(packed.data, *packed.data.shape, dtype=torch.uint8)
