@@ -6,8 +6,9 @@ import torch
 
 from worker.engine.cuda.attention import TritonAttention
 from worker.engine.cuda.kernels.cache import Heads, Rotation
+from worker.engine.cuda.kernels.convolution import convolve
+from worker.engine.cuda.kernels.delta import delta_rule, norm_and_gate
 from worker.engine.cuda.kernels.layers import gate
-from worker.engine.cuda.kernels.recurrent import convolve, delta_rule, norm_and_gate
 from worker.engine.cuda.parts import Loader, Tokens
 from worker.engine.decoder.source import norm_weight
 from worker.engine.decoder.spec import Attention, Convolution, GatedDelta, ShortConvolution

@@ -10,14 +10,13 @@ import numpy as np
 import torch
 
 from worker.engine.batching.batch import Batch, CacheSize, PagedModel, StepSize, padded
-from worker.engine.batching.sequence import NO_STATE
 from worker.engine.batching.transfer import Parcel
 from worker.engine.bridge.lora import NO_ADAPTER, Adapters
 from worker.engine.cuda import graphs
 from worker.engine.cuda.attention import Plan, TritonAttention
-from worker.engine.cuda.kernels.recurrent import Spans
 from worker.engine.cuda.kernels.sampling import take_drawn
 from worker.engine.cuda.plan import MAX_DECODE_SPAN
+from worker.engine.cuda.spans import Spans, plan_spans
 
 
 class Step(NamedTuple):
@@ -31,7 +30,7 @@ class Step(NamedTuple):
     wanted: torch.Tensor
     # Each token's adapter by its number, if any token has one.
     adapters: torch.Tensor | None
-    spans: Spans
+    spans: Spans[torch.Tensor]
     plan: Plan
     embeddings: torch.Tensor | None
 
@@ -94,7 +93,7 @@ class CudaModel(PagedModel):
         padding = replace(Batch.of([], self.page_size), page_table=np.zeros((1, 1), np.int32))
         parcels, rows = [self._pack(padding, size) for size in sizes], max(size.wanted for size in sizes)
         self._table_size = rows * (context_length // self.page_size + 1)
-        room = max(parcel.size for parcel in parcels) + 2 * self._table_size + 4
+        room = max(parcel.size for parcel in parcels) + 2 * self._table_size + 4  # A parcel is padded to 4.
         self._inputs = torch.zeros(room, dtype=torch.int32, device=self._device)
         self._logits = torch.empty(rows, self._forward.vocab_size, device=self._device)
         with graphs.recording(self._device) as record:
@@ -138,7 +137,6 @@ class CudaModel(PagedModel):
 
     def _pack(self, batch: Batch, graph: StepSize | None) -> Parcel:
         tokens, wanted = graph[:2] if graph else (len(batch.ids), max(len(batch.wanted), 1))
-        spans, starts = wanted if graph else len(batch.adapters), batch.span_starts
         coordinates = batch.positions.repeat(3) if batch.coordinates is None else batch.coordinates.ravel()
         arrays = [
             padded(batch.ids, tokens, 0),
@@ -147,11 +145,7 @@ class CudaModel(PagedModel):
             padded(coordinates, 3 * tokens, 0).reshape(tokens, 3),
             padded(batch.wanted, wanted, 0),
             padded(self._adapters.numbers_of(batch), tokens, NO_ADAPTER),
-            padded(starts, spans + 1, starts[-1]),
-            padded(np.arange(len(starts) - 1, dtype=np.int32).repeat(starts[1:] - starts[:-1]), tokens, -1),
-            padded(batch.state_reads, spans, NO_STATE),
-            padded(batch.state_reads.clip(0), spans, 0),
-            padded(batch.state_writes, tokens, NO_STATE),
+            *plan_spans(batch, graph),
         ]
         return Parcel([*arrays, *self._attention.plan(batch, graph)], self._device)
 

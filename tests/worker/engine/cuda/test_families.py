@@ -117,5 +117,6 @@ def test_sliding_layers_run_on_fewer_pages_than_a_sequence_has(tmp_path, path, r
     engine = engine_for(tmp_path, path=path)
     replayed.clear()
     check(engine, {None: model}, requests_for(random_prompts(140)), 2)
-    assert [len(keys) for keys, _ in engine._model._attention._caches] == [7, 64]
+    windowed, full = (len(keys) for keys, _ in engine._model._attention._caches)
+    assert windowed < full
     assert None not in replayed

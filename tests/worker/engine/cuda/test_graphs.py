@@ -1,7 +1,6 @@
 """Steps that replay a graph: a real one on a GPU, and replay.py's on a CPU. Every graph is recorded on padding alone,
 so a right answer shows that it reads nothing but its fixed buffers."""
 
-
 import pytest
 
 from bench.harness.checkpoints import write_tiny

@@ -7,31 +7,37 @@ import pytest
 import torch
 from torch.nn.functional import conv1d, normalize, silu, softplus
 
-from tests.worker.engine.cuda.support import DEVICE
+from tests.worker.engine.cuda.support import DEVICE, spans_of
+from worker.engine.batching.batch import Batch, StepSize
 from worker.engine.batching.sequence import NO_STATE
-from worker.engine.cuda.kernels.recurrent import Spans, convolve, delta_rule
+from worker.engine.cuda.kernels.convolution import convolve
+from worker.engine.cuda.kernels.delta import delta_rule
+from worker.engine.cuda.spans import Spans, plan_spans
 from worker.engine.decoder.spec import GatedDelta
 
 # Each span's length, the slot that it reads, and the slots that it writes by its tokens' places.
 STEP = [
-    (37, 1, {15: 2, 36: 1}),  # A prompt with a snapshot.
+    (90, 1, {15: 2, 88: 1, 89: 10}),  # A prompt with a snapshot and a draft.
     (1, 3, {0: 3}),
     (3, 4, {0: 4, 1: 5, 2: 6}),  # A token and its draft.
     (2, NO_STATE, {1: 7}),
     (19, 8, {}),
+    (17, NO_STATE, {16: 11}),
     (1, 8, {0: 9}),
 ]
-SLOTS, PADDING = 11, 2
+SLOTS, PADDING = 13, 2
 STARTS = list(accumulate((length for length, _, _ in STEP), initial=0))
 TOKENS = STARTS[-1] + PADDING
 
 
-def spans():
-    reads = [read for _, read, _ in STEP] + [NO_STATE]
-    of_token = [span for span, (length, _, _) in enumerate(STEP) for _ in range(length)] + [-1] * PADDING
-    writes = [own.get(place, NO_STATE) for length, _, own in STEP for place in range(length)] + [NO_STATE] * PADDING
-    arrays = ([*STARTS, STARTS[-1]], of_token, reads, [max(read, 0) for read in reads], writes)
-    return Spans(*(torch.tensor(array, dtype=torch.int32, device=DEVICE) for array in arrays))
+def spans(has_prefill=True):
+    """As a graph has them. One that is only for decoding has no room for chunks."""
+    own = spans_of([length for length, _, _ in STEP])
+    for span, (_, read, writes) in zip(own, STEP, strict=True):
+        span.state_read, span.state_writes = read, writes
+    planned = plan_spans(Batch.of(own, 16), StepSize(TOKENS, len(STEP) + 1, has_prefill, False))
+    assert planned.first_chunks[-1] == 6 * has_prefill
+    return Spans(*(torch.from_numpy(array).to(DEVICE) for array in planned))
 
 
 def check(kernel, advance, state_shape, tolerance=1e-4):
@@ -68,22 +74,31 @@ def test_a_convolution_leaves_its_last_inputs_after_any_token(width, is_gated):
     check(lambda states: convolve(*given, states, spans(), is_gated=is_gated), advance, (width - 1, channels))
 
 
-@pytest.mark.parametrize("sizes", [(2, 6, 24, 20), (1, 2, 128, 128)], ids=str)
-def test_the_delta_rule_leaves_its_state_after_any_token(sizes):
+@pytest.mark.parametrize(
+    ("sizes", "dtype", "has_chunks"),
+    [
+        ((2, 6, 24, 20), torch.float32, False),
+        ((2, 6, 24, 20), torch.float32, True),
+        ((1, 2, 128, 128), torch.bfloat16, True),
+    ],
+)
+def test_the_delta_rule_leaves_its_state_after_any_token(sizes, dtype, has_chunks):
     torch.manual_seed(0)
     key_heads, heads, key_dim, value_dim = sizes
     widths = [key_heads * key_dim] * 2 + [heads * value_dim]
     qkv, gates, rates = torch.randn(TOKENS, sum(widths)), 3 * torch.randn(TOKENS, 2 * heads), torch.randn(2, heads)
     rates[0], gates[5] = -rates[0].exp() / 8, 100
-    qkv[20:30] = qkv[20]  # Equal keys, as a repeated token gives.
+    qkv[20:70], gates[20:70, :heads], gates[20:70, heads:] = qkv[20], 5, -9  # Equal keys that hardly decay.
+    qkv, gates = qkv.to(dtype), gates.to(dtype)
 
     def advance(state, token):
-        *both, value = qkv[token].split(widths)
+        *both, value = qkv[token].float().split(widths)
         query, key = (normalize(one.view(key_heads, -1, 1)).repeat_interleave(heads // key_heads, 0) for one in both)
-        b, a = gates[token].chunk(2)
+        b, a = gates[token].float().chunk(2)
         state = state * (rates[0] * softplus(a + rates[1])).exp()[:, None, None]
         state = state + b.sigmoid()[:, None, None] * (value.view(heads, -1, 1) - state @ key) @ key.mT
         return state, state @ query * key_dim**-0.5
 
     spec, given = GatedDelta(*sizes, *[None] * 6), [one.to(DEVICE) for one in (qkv, gates, rates)]
-    check(lambda states: delta_rule(spec, *given, states, spans()), advance, (heads, value_dim, key_dim))
+    planned, tolerance = spans(has_chunks), 1e-4 if dtype == torch.float32 else 0.04
+    check(lambda states: delta_rule(spec, *given, states, planned), advance, (heads, value_dim, key_dim), tolerance)

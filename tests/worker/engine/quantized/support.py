@@ -1,11 +1,16 @@
 """Random matrices in every format, and what any device's products must do with them."""
 
+import copy
+
 import torch
+from transformers import AutoModelForCausalLM
 
 from tests.worker.engine.support import random_prompts, run
 from worker.engine.protocol import Request
 from worker.engine.quantized.blocks import MXFP4, Blocks, Format, LazyMatrix
 from worker.engine.quantized.layout import pack
+from worker.engine.quantized.modules import slots_to_round
+from worker.engine.quantized.rounding import format_for, rounded
 
 FORMATS = {
     "Q4_0": Format(4, zero=8),
@@ -61,6 +66,22 @@ def random_matrix(form, rows, depth, *, is_shuffled=False, is_extreme=False):
 
 def relative_error(found, expected):
     return float((found.float().cpu() - expected).norm() / expected.norm())
+
+
+def rounded_twin(folder, quantize, auto_class=AutoModelForCausalLM):
+    """Each row is rounded alone, so the twin's experts are rounded where transformers has them."""
+    ways = {"attn_implementation": "eager", "experts_implementation": "eager"}  # Grouped products take few widths.
+    twin = auto_class.from_pretrained(folder, dtype=torch.float32, **ways).eval().requires_grad_(False)
+    probe = copy.deepcopy(twin)
+    names = {module: name for name, module in probe.named_modules()}
+    for slot in slots_to_round(probe, quantize):
+        if slot.modules[0] in names:
+            twin.get_submodule(names[slot.modules[0]]).weight.copy_(slot.matrix.floats())
+    for experts in (module for module in twin.modules() if hasattr(module, "has_gate")):
+        for weight in (*experts.gate_up_proj, *experts.down_proj):
+            rows = weight.T if experts.is_transposed else weight
+            rows.copy_(rounded(rows, format_for(quantize, rows.shape[1])).floats())
+    return twin
 
 
 def score_errors(engine, twin):

@@ -1,47 +1,28 @@
 """Mixtures and hybrids under --quantize, against twins in transformers that have the rounded weights."""
 
-import copy
 import re
 from itertools import cycle
 
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
-from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
+from transformers import AutoConfig, AutoModelForImageTextToText
 
 from bench.harness.checkpoints import write_tiny
 from shared.errors import FatalError, NoRoomError
-from tests.worker.engine.quantized.support import FORMATS, check_fused, random_matrix, score_errors
+from tests.worker.engine.quantized.support import FORMATS, check_fused, random_matrix, rounded_twin, score_errors
 from tests.worker.engine.support import GEMMA4, HYBRIDS, MIXTURES, engine_for, reference_model
 from tests.worker.support import about, assert_same_reply, job_of, load, noise, run_jobs, saved
 from tests.worker.vision_checkpoints import write_vision
 from worker.engine.quantized.blocks import stacked
 from worker.engine.quantized.experts import with_experts_stacked
 from worker.engine.quantized.layout import Packed
-from worker.engine.quantized.modules import slots_to_round
-from worker.engine.quantized.rounding import format_for, rounded
 from worker.engine.quantized.weight import PackedWeight, TorchProducts
 from worker.loading import placement
 from worker.text.processor import load_processor
 
 FAMILIES = {name: (name, changes) for name, changes in (MIXTURES | HYBRIDS).items()}
 FAMILIES |= {f"gemma4 {size}": ("gemma4_text", changes) for size, changes in GEMMA4.items()}
-
-
-def rounded_twin(folder, quantize, auto_class=AutoModelForCausalLM):
-    """Each row is rounded alone, so the twin's experts are rounded where transformers has them."""
-    ways = {"attn_implementation": "eager", "experts_implementation": "eager"}  # Grouped products take few widths.
-    twin = auto_class.from_pretrained(folder, dtype=torch.float32, **ways).eval().requires_grad_(False)
-    probe = copy.deepcopy(twin)
-    names = {module: name for name, module in probe.named_modules()}
-    for slot in slots_to_round(probe, quantize):
-        if slot.modules[0] in names:
-            twin.get_submodule(names[slot.modules[0]]).weight.copy_(slot.matrix.floats())
-    for experts in (module for module in twin.modules() if hasattr(module, "has_gate")):
-        for weight in (*experts.gate_up_proj, *experts.down_proj):
-            rows = weight.T if experts.is_transposed else weight
-            rows.copy_(rounded(rows, format_for(quantize, rows.shape[1])).floats())
-    return twin
 
 
 @pytest.fixture

@@ -10,7 +10,15 @@ import torch
 import triton
 import triton.language as tl
 
-from worker.engine.cuda.kernels.launch import IS_INTERPRETED, await_inputs, check, gpu_of, jit, launch, operand_type
+from worker.engine.cuda.kernels.launch import (
+    IS_INTERPRETED,
+    await_inputs,
+    check,
+    has_tensor_cores,
+    jit,
+    launch,
+    operand_type,
+)
 from worker.engine.cuda.kernels.layers import activated
 from worker.engine.cuda.kernels.products import PANEL, TILE_INPUTS, constants_of, widened
 from worker.engine.cuda.kernels.routing import Routes
@@ -147,14 +155,18 @@ def multiply_experts(
 ) -> torch.Tensor:
     """[pair, output], unwritten for padding. With a gate, `x` has a row for each token, and the result is
     activation(gate) * up. Without one it has a row for each pair."""
-    (num_tokens, active), count, gpu = routes.experts.shape, len(routes.counts), gpu_of(x.device)
+    (num_tokens, active), count = routes.experts.shape, len(routes.counts)
     num_pairs = num_tokens * active
     check(x, num_tokens if gate else num_pairs, stack.depth)
     if gate and (gate.outputs, gate.depth) != (stack.outputs, stack.depth):
         raise ValueError("the experts' gate and what it gates differ in size")
-    has_tensor_cores = gpu.capability >= 80 and x.dtype != torch.float32
     is_few = num_pairs <= 8 * count and num_tokens <= _MOST_FEW_TOKENS
-    tokens = 16 if is_few or not (has_tensor_cores or IS_INTERPRETED) else 64
+    if has_tensor_cores(x) or IS_INTERPRETED:
+        # Weights that are interleaved with others need a register for each address.
+        warps = 8 if stack.strides and 1 not in stack.strides else 4
+        tokens, inputs, stages = 16 if is_few else 64, TILE_INPUTS, 3
+    else:
+        tokens, inputs, warps, stages = 16, 32, 8, 1
     used, out = min(count, num_pairs), x.new_empty(num_pairs, stack.outputs)
     clamp = activation if isinstance(activation, Clamp) else None
     launch(
@@ -176,9 +188,9 @@ def multiply_experts(
         EXPERTS=triton.next_power_of_2(count),
         TOKENS=tokens,
         PANEL=PANEL,
-        INPUTS=TILE_INPUTS,
+        INPUTS=inputs,
         OPERAND=operand_type(x.dtype),
-        num_warps=4,
-        num_stages=3 if has_tensor_cores else 1,
+        num_warps=warps,
+        num_stages=stages,
     )
     return out

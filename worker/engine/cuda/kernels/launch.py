@@ -38,6 +38,11 @@ def gpu_of(device: torch.device) -> Gpu:
     return Gpu(10 * properties.major + properties.minor, properties.multi_processor_count)
 
 
+def has_tensor_cores(x: torch.Tensor) -> bool:
+    """Whether Triton multiplies this tensor on them."""
+    return gpu_of(x.device).capability >= 80 and x.dtype != torch.float32
+
+
 def rows_per_program(on_a_gpu: int) -> int:
     return max(on_a_gpu, 128) if IS_INTERPRETED else on_a_gpu
 

@@ -14,7 +14,16 @@ import torch
 import triton
 import triton.language as tl
 
-from worker.engine.cuda.kernels.launch import IS_INTERPRETED, await_inputs, check, gpu_of, jit, launch, operand_type
+from worker.engine.cuda.kernels.launch import (
+    IS_INTERPRETED,
+    await_inputs,
+    check,
+    gpu_of,
+    has_tensor_cores,
+    jit,
+    launch,
+    operand_type,
+)
 from worker.engine.quantized.blocks import Format
 from worker.engine.quantized.layout import Packed, part_bytes, planes
 
@@ -199,8 +208,7 @@ def multiply(packed: Packed, x: torch.Tensor, out: torch.Tensor, bias: torch.Ten
     panels, tiles = len(packed.data), triton.cdiv(depth, TILE_INPUTS)
     most = min(4 * gpu.multiprocessors // panels, depth // _LEAST_SPLIT_INPUTS, 8)
     splits = max(count for count in range(1, max(most, 1) + 1) if tiles % count == 0)
-    has_tensor_cores = gpu.capability >= 80 and x.dtype != torch.float32
-    if num_tokens <= 16 or not (has_tensor_cores or IS_INTERPRETED):
+    if num_tokens <= 16 or not (has_tensor_cores(x) or IS_INTERPRETED):
         tokens = 16
     else:  # Only Hopper has the registers for 128, since it leaves the activations in shared memory.
         tokens = 128 if num_tokens > 64 and (gpu.capability == 90 or IS_INTERPRETED) else 64
@@ -210,7 +218,7 @@ def multiply(packed: Packed, x: torch.Tensor, out: torch.Tensor, bias: torch.Ten
         "INPUTS": TILE_INPUTS,
         "TILES": tiles // splits,
     }
-    constants |= {"OPERAND": operand_type(x.dtype), "num_warps": 4, "num_stages": 3 if has_tensor_cores else 1}
+    constants |= {"OPERAND": operand_type(x.dtype), "num_warps": 4, "num_stages": 3 if has_tensor_cores(x) else 1}
     # Programs that follow one another share a panel, which is then read from memory once.
     grid, data = (triton.cdiv(num_tokens, tokens), panels), packed.data.view(torch.int32)
     if splits == 1 or num_tokens > _MOST_SPLIT_TOKENS:
