@@ -28,6 +28,7 @@ ROOT = Path(__file__).parents[2]
 SAMPLED = Sampling(temperature=0.8, top_k=40, top_p=0.9, repetition_penalty=1.1)
 DECODE = ["Decoding", "Sequences", "Step, ms", "Tokens/s", "Reading once, ms", "Share", "`generate`, ms", "Ratio"]
 PREFILL = ["Prefill", "Tokens", "First token, ms", "Products alone, ms", "Share", "`generate`, ms", "Ratio"]
+BRIEF = ["Hybrids and mixtures", "Load", "Step or first token, ms", "Tokens/s", "`generate`, ms", "Ratio"]
 
 
 def run_tests() -> tuple[bool, str]:
@@ -123,6 +124,30 @@ def measure_shape(
     return rows, [name, str(sizes.prefill), milliseconds(prefills), milliseconds(alone), *shares], start
 
 
+@torch.inference_mode()
+def measure_briefly(name: str, batches: list[int], sizes: Sizes) -> list[list[str]]:
+    """Its rows against `generate` alone. What a mixture's step must read depends on its routing."""
+    model = random_model(config_of(name), sizes.device, torch.bfloat16)
+    engine = engine_on(model, options_for(max(batches), sizes))
+    ours = [[measure.decode_step(engine, count, sizes) for _ in range(sizes.rounds)] for count in batches]
+    ours.append([measure.prefill(engine, sizes) for _ in range(sizes.rounds + 1)][1:])
+    del engine
+    release_memory()
+
+    model.set_attn_implementation("sdpa")
+    theirs = [
+        *(measure.generate_step(model, count, sizes) for count in batches),
+        measure.generate_prefill(model, sizes),
+    ]
+    loads, rows = [*((f"{count} decoding", count) for count in batches), ("Prefill", sizes.prefill)], []
+    for (load, tokens), times, peer in zip(loads, ours, theirs, strict=True):
+        own = statistics.median(times)
+        rows.append(
+            [name, load, milliseconds(times), f"{tokens / own:,.0f}", f"{1000 * peer:.1f}", f"{peer / own:.1f}x"]
+        )
+    return rows
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--report", type=Path, default=Path("gpu-report.md"))
@@ -131,10 +156,10 @@ def main() -> None:
     configure_cuda()
     if torch.cuda.is_available():
         sizes, names, batches = Sizes(), ["Llama-3-8B", "Qwen3-0.6B"], [1, 32, 256]
-        machine = torch.cuda.get_device_name()
+        machine, others = torch.cuda.get_device_name(), ["Qwen3.5-0.8B", "Granite-3.1-1B-A400M"]
     elif os.environ.get("TRITON_INTERPRET") == "1":
         sizes, names, batches = Sizes("cpu", 20, 2, 40, 1, 2**24), ["tiny"], [1, 2]
-        machine = "A rehearsal in Triton's interpreter, whose times mean nothing"
+        machine, others = "A rehearsal in Triton's interpreter, whose times mean nothing", ["tiny hybrid mixture"]
     else:
         sys.exit("torch sees no GPU. To rehearse on a CPU at tiny sizes, set TRITON_INTERPRET=1.")
 
@@ -157,6 +182,9 @@ def main() -> None:
             add(f"{table(DECODE, decoding)}\n\n{table(PREFILL, [prefill])}\n\n{start}")
             release_memory()
         add(table(DECODE[:-2], measure_int4(names[0], batches[:2], sizes, bandwidth)))
+        for name in others:
+            release_memory()
+            add(table(BRIEF, measure_briefly(name, batches[:2], sizes)))
     add(f"All this took {time.perf_counter() - started:.0f} s.")
     sys.exit(0 if has_passed else "Some tests failed.")
 

@@ -36,6 +36,8 @@ _LARGE_GEMMA4 = {
     "top_k_experts": 8,
     "moe_intermediate_size": 704,
 }
+_TINY_HYBRID = {"linear_num_key_heads": 1, "linear_num_value_heads": 2, "num_experts": 4, "num_experts_per_tok": 2}
+_TINY_HYBRID |= {"moe_intermediate_size": 32, "shared_expert_intermediate_size": 32}
 _SHAPES: dict[str, tuple[str, tuple[int, ...], dict[str, Any]]] = {
     "Llama-3-8B": ("llama", (4096, 14336, 32, 32, 8, 128, 128256), {}),
     "Qwen3-0.6B": ("qwen3", (1024, 3072, 28, 16, 8, 128, 151936), {"tie_word_embeddings": True}),
@@ -47,6 +49,7 @@ _SHAPES: dict[str, tuple[str, tuple[int, ...], dict[str, Any]]] = {
     "LFM2-1.2B": ("lfm2", (2048, 12288, 16, 32, 8, 64, 65536), {"full_attn_idxs": [2, 5, 8, 10, 12, 14]}),
     "Gemma-4-E2B": ("gemma4_text", (1536, 6144, 35, 8, 1, 256, 262144), _SMALL_GEMMA4),
     "Gemma-4-26B-A4B": ("gemma4_text", (2816, 2112, 30, 16, 8, 256, 262144), _LARGE_GEMMA4),
+    "tiny hybrid mixture": ("qwen3_5_moe_text", (64, 96, 4, 4, 2, 16, 258), _TINY_HYBRID),
     "tiny": ("llama", (64, 96, 2, 4, 2, 16, 258), {}),
 }
 

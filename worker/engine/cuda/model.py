@@ -14,6 +14,7 @@ from worker.engine.batching.transfer import Parcel
 from worker.engine.bridge.lora import NO_ADAPTER, Adapters
 from worker.engine.cuda import graphs
 from worker.engine.cuda.attention import Plan, TritonAttention
+from worker.engine.cuda.kernels.delta import takes_chunks
 from worker.engine.cuda.kernels.sampling import take_drawn
 from worker.engine.cuda.plan import MAX_DECODE_SPAN
 from worker.engine.cuda.spans import Spans, plan_spans
@@ -67,6 +68,7 @@ class CudaModel(PagedModel):
         self._forward, self._attention, self._adapters = forward, forward.attention, adapters
         self.page_size, self._device = self._attention.page_size, self._attention.device
         self.shapes, self.state_bytes, self._replays = self._attention.shapes, forward.state_bytes, 0
+        self._in_chunks = bool(self.state_bytes) and takes_chunks(self._device, self._attention.dtype)
         self._graphs: dict[StepSize, _Graph]
         self.forget_graphs()
 
@@ -145,7 +147,7 @@ class CudaModel(PagedModel):
             padded(coordinates, 3 * tokens, 0).reshape(tokens, 3),
             padded(batch.wanted, wanted, 0),
             padded(self._adapters.numbers_of(batch), tokens, NO_ADAPTER),
-            *plan_spans(batch, graph),
+            *plan_spans(batch, graph, in_chunks=self._in_chunks),
         ]
         return Parcel([*arrays, *self._attention.plan(batch, graph)], self._device)
 

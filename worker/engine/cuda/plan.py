@@ -91,7 +91,7 @@ class Planner:
         prefill.reverse()  # A prompt's last tiles see the most keys, and should not be the last to start.
         counts = self._most_tiles(graph) if graph else (len(decode), len(prefill))
         return Tables(
-            *(_table(decode, counts[0]), _table(prefill, counts[1]), np.array(merges, np.int32).reshape(-1, 2)),
+            *(table(decode, counts[0]), table(prefill, counts[1]), np.array(merges, np.int32).reshape(-1, 2)),
             slots=padded(batch.slots, tokens, -1),
             horizons=padded(horizons, tokens, 0),
         )
@@ -153,7 +153,8 @@ def _cut(
     return tiles, partials
 
 
-def _table(tiles: list[tuple[int, ...]], count: int) -> Ints:
-    table, num_values = np.zeros((count, len(Tile._fields)), np.int32), len(tiles) * len(Tile._fields)
-    table.ravel()[:num_values] = np.fromiter(chain.from_iterable(tiles), np.int32, num_values)
-    return table
+def table(rows: list[tuple[int, ...]], count: int, width: int = len(Tile._fields)) -> Ints:
+    """Padded with zeros to `count` rows."""
+    values = np.zeros((count, width), np.int32)
+    values.ravel()[: len(rows) * width] = np.fromiter(chain.from_iterable(rows), np.int32, len(rows) * width)
+    return values

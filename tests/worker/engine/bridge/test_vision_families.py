@@ -13,6 +13,7 @@ from shared.chunks import Delta
 from shared.errors import RequestError
 from tests.worker.engine.bridge.test_lora import adapted
 from tests.worker.engine.bridge.test_vision import ONE, TWO, asking
+from tests.worker.engine.cuda.support import replayed_graphs
 from tests.worker.support import about, admitted, assert_same_reply, load, noise, prompt_of, run_jobs
 from tests.worker.vision_checkpoints import write_vision
 from worker.engine.batching.scheduler import Scheduler
@@ -134,12 +135,14 @@ def test_a_reply_about_images_is_the_same_after_a_takeover_and_after_rejected_dr
 
 
 @pytest.mark.parametrize("family", ["qwen3_vl", "qwen3_5", "gemma4_large"])
-def test_images_equal_transformers_on_triton(folder_of, family):
+def test_images_equal_transformers_on_triton_and_decode_on_its_graphs(folder_of, family, monkeypatch):
+    replayed = replayed_graphs(monkeypatch)
     folder, cases = folder_of(family), [(ONE, [TALL]), (TEXT, [])]
     model = batching(folder, "triton", max_step_tokens=32)
     replies = run_jobs(model, *(asking(one, *images, max_tokens=3) for one, images in cases))
     for reply, case in zip(replies, cases, strict=True):
         check(reply, folder, *case)
+    assert None not in replayed[-2:]
 
 
 @pytest.mark.parametrize(("family", "field"), [("qwen3_vl", "coordinates"), ("gemma3", "horizons")])

@@ -3,6 +3,7 @@ a run that waits for the device or copies from the host."""
 
 from contextlib import contextmanager
 
+import numpy as np
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
@@ -49,6 +50,7 @@ class Recording(PlainOperations):
         self.calls.append(again)
         return result
 
+    @np.errstate(all="ignore")  # As `launch` has it.
     def replay(self):
         for call in self.calls:
             call()

@@ -13,6 +13,8 @@ import triton
 from bench.harness.checkpoints import write_tiny
 from tests.worker.engine.cuda.support import engine_for, needs_a_gpu
 from tests.worker.engine.support import (
+    GEMMA4,
+    HYBRIDS,
     MIXTURES,
     generate,
     random_prompts,
@@ -36,10 +38,14 @@ def reserved():
 
 
 @pytest.mark.parametrize(
-    ("family", "path"), [("llama", "triton"), ("gpt2", "triton-attention"), ("qwen3_moe", "triton-attention")]
+    ("family", "path"),
+    [(family, "triton") for family in ("llama", "qwen3_moe", "qwen3_5_text", "lfm2", "gemma4_text")]
+    + [("gpt2", "triton-attention")],
 )
 def test_a_busy_worker_at_its_defaults_scores_as_transformers_does_and_never_compiles_or_stalls(tmp_path, family, path):
-    folder = write_tiny(tmp_path, family, **WIDE, **MIXTURES.get(family, {}))
+    folder = write_tiny(
+        tmp_path, family, **(MIXTURES | HYBRIDS | {"gemma4_text": GEMMA4["small"]}).get(family, {}) | WIDE
+    )
     engine = engine_for(folder, path="auto", dtype="auto", max_step_tokens=None, kv_cache_tokens=16384)
     assert (engine.info.name, engine.info.fallback) == (path, "")
     prompts, model = random_prompts(1500, 300, 250, 1, 17, 5, *range(20, 60)), reference_model(folder)

@@ -1,6 +1,7 @@
 """The convolution and the delta rule keep the right state in the right slots, and touch no other."""
 
 import math
+import random
 from itertools import accumulate
 
 import pytest
@@ -11,8 +12,8 @@ from tests.worker.engine.cuda.support import DEVICE, spans_of
 from worker.engine.batching.batch import Batch, StepSize
 from worker.engine.batching.sequence import NO_STATE
 from worker.engine.cuda.kernels.convolution import convolve
-from worker.engine.cuda.kernels.delta import delta_rule
-from worker.engine.cuda.spans import Spans, plan_spans
+from worker.engine.cuda.kernels.delta import delta_rule, takes_chunks
+from worker.engine.cuda.spans import CHUNK, Spans, plan_spans
 from worker.engine.decoder.spec import GatedDelta
 
 # Each span's length, the slot that it reads, and the slots that it writes by its tokens' places.
@@ -30,13 +31,13 @@ STARTS = list(accumulate((length for length, _, _ in STEP), initial=0))
 TOKENS = STARTS[-1] + PADDING
 
 
-def spans(has_prefill=True):
-    """As a graph has them. One that is only for decoding has no room for chunks."""
+def spans(in_chunks=False):
+    """As a graph has them."""
     own = spans_of([length for length, _, _ in STEP])
     for span, (_, read, writes) in zip(own, STEP, strict=True):
         span.state_read, span.state_writes = read, writes
-    planned = plan_spans(Batch.of(own, 16), StepSize(TOKENS, len(STEP) + 1, has_prefill, False))
-    assert planned.first_chunks[-1] == 6 * has_prefill
+    planned = plan_spans(Batch.of(own, 16), StepSize(TOKENS, len(STEP) + 1, True, False), in_chunks=in_chunks)
+    assert (planned.chunks[:, 1] > 0).sum() == 6 * in_chunks
     return Spans(*(torch.from_numpy(array).to(DEVICE) for array in planned))
 
 
@@ -100,5 +101,27 @@ def test_the_delta_rule_leaves_its_state_after_any_token(sizes, dtype, has_chunk
         return state, state @ query * key_dim**-0.5
 
     spec, given = GatedDelta(*sizes, *[None] * 6), [one.to(DEVICE) for one in (qkv, gates, rates)]
-    planned, tolerance = spans(has_chunks), 1e-4 if dtype == torch.float32 else 0.04
+    planned, tolerance = (
+        spans(has_chunks and takes_chunks(torch.device(DEVICE), dtype)),
+        1e-4 if dtype == torch.float32 else 0.04,
+    )
     check(lambda states: delta_rule(spec, *given, states, planned), advance, (heads, value_dim, key_dim), tolerance)
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_a_plan_fits_its_graph_covers_each_token_once_and_ends_a_chunk_wherever_state_is_kept(seed):
+    draw = random.Random(seed)
+    own = spans_of([draw.choice([1, 5, 17, 64, 200]) for _ in range(draw.randint(1, 20))])
+    for span in own:
+        share = draw.choice([0.01, 0.05, 1])
+        span.state_writes = {place: 0 for place in range(span.end) if draw.random() < share}
+    batch = Batch.of(own, 16)
+    graph = StepSize(len(batch.ids) + draw.randint(0, 3), len(own), True, False)
+    plan, padding = (plan_spans(one, graph, in_chunks=True) for one in (batch, Batch.of([], 16)))
+    assert [array.shape for array in plan] == [array.shape for array in padding]
+    chunks = [chunk for _, start, end in plan.cut for chunk in plan.chunks[start:end]]
+    runs = [*chunks, *zip(plan.starts, plan.counts, strict=True)]
+    assert sorted(token for first, count in runs for token in range(first, first + count)) == [*range(len(batch.ids))]
+    for first, count in chunks:
+        assert 0 < count <= CHUNK
+        assert (plan.writes[first : first + count - 1] == NO_STATE).all()

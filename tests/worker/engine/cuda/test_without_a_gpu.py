@@ -17,11 +17,13 @@ from worker.engine.batching.cache import Cache
 from worker.engine.batching.engine import BatchingEngine
 from worker.engine.batching.scheduler import Scheduler
 from worker.engine.batching.transfer import Download
+from worker.engine.cuda.attention import TritonAttention
 from worker.engine.cuda.kernels import sampling
 from worker.engine.protocol import Request, Sampling
 from worker.engine.sampling.sampler import Sampler
 
 SHAPES = ["Llama-3-8B", "Qwen3-0.6B", "Gemma-3-4B"]
+MORE_SHAPES = ["gpt-oss-20B", "LFM2-1.2B", "Gemma-4-26B-A4B"]
 # The most that one program may have, by compute capability.
 SHARED_KIB = {75: 64, 80: 163, 89: 99, 90: 227}
 
@@ -29,7 +31,7 @@ SHARED_KIB = {75: 64, 80: 163, 89: 99, 90: 227}
 @pytest.mark.timeout(600)
 @pytest.mark.parametrize("capability", SHARED_KIB)
 def test_every_kernel_compiles_without_spills_and_fits_shared_memory(capability):
-    shapes = [*SHAPES, "Qwen3.5-35B-A3B"]
+    shapes = [*SHAPES, "Qwen3.5-35B-A3B", *(MORE_SHAPES if capability in (80, 90) else [])]
     dtype = "float16" if capability < 80 else "bfloat16"
     command = [sys.executable, "-m", "tests.worker.engine.cuda.compile", str(capability), dtype, *shapes]
     output = subprocess.check_output(command, env=os.environ | {"TRITON_INTERPRET": "0"}, text=True)
@@ -79,6 +81,28 @@ def test_a_layer_launches_at_most_14_kernels(shape, lengths, kernels, monkeypatc
     few, more = launches(6), launches(12)
     assert (more - few) / 6 == kernels <= 14
     assert few - 6 * kernels <= 20, "what a step launches beside its layers"
+
+
+@pytest.mark.parametrize(
+    ("shape", "kernels"), [("Granite-3.1-1B-A400M", 13), ("Qwen3.5-0.8B", 11), ("Qwen3.5-35B-A3B", 18)]
+)
+def test_a_layer_of_a_mixture_or_a_hybrid_decodes_in_a_few_kernels_and_never_waits(shape, kernels, monkeypatch):
+    def launches(layers):
+        model = meta_model(config_of(shape, num_hidden_layers=layers))
+        with Trace(monkeypatch) as trace:
+            model.forward(Batch.of(spans_of([1] * 32, [400] * 32), 16))
+        assert "wait" not in trace.events
+        return len(trace.events)
+
+    assert launches(8) - launches(4) == 4 * kernels
+
+
+def test_layers_that_store_nothing_take_only_the_wanted_tokens(monkeypatch):
+    model, rows, run = meta_model(config_of("Gemma-4-E2B")), [], TritonAttention.run
+    monkeypatch.setattr(TritonAttention, "run", lambda *given: (rows.append(len(given[3])), run(*given))[1])
+    with Trace(monkeypatch):
+        model.forward(Batch.of(spans_of([1, 300]), 16))
+    assert rows == [301] * 15 + [2] * 20
 
 
 class Anything:

@@ -57,7 +57,7 @@ def choose_blocks(shape: AttentionShape, dtype: torch.dtype, gpu: Gpu, *, is_pre
     if IS_INTERPRETED:
         blocks = Blocks(128 if is_prefill else 16, 32, 4, 1)
     elif dim == 512 and dtype != torch.float32 and gpu.capability in (80, 90):
-        blocks = Blocks(64 if is_prefill else 16, 32, 8, 2)
+        blocks = Blocks(64, 16, 8, 2) if is_prefill else Blocks(16, 32, 8, 2)
     elif dtype == torch.float32 or gpu.capability < 80 or dim > 256:
         # Triton uses no tensor cores in float32 or before Ampere, and a very wide head needs many registers.
         blocks = Blocks(16, 16, 8, 1)

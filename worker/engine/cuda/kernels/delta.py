@@ -43,9 +43,9 @@ def _delta_by_token(
     states: tl.tensor,
     out: tl.tensor,
     starts: tl.tensor,
+    counts: tl.tensor,
     reads: tl.tensor,
     writes: tl.tensor,
-    first_chunks: tl.tensor,
     KEY_HEADS: tl.constexpr,
     HEADS: tl.constexpr,
     KEY_DIM: tl.constexpr,
@@ -56,11 +56,9 @@ def _delta_by_token(
     EARLY: tl.constexpr,
 ) -> None:
     span = tl.program_id(1)
-    start, end, read = tl.load(starts + span), tl.load(starts + span + 1), tl.load(reads + span).to(tl.int64)
-    if first_chunks is not None:
-        end = tl.where(tl.load(first_chunks + span) == tl.load(first_chunks + span + 1), end, start)
+    start, count, read = tl.load(starts + span), tl.load(counts + span), tl.load(reads + span).to(tl.int64)
     await_inputs(EARLY)
-    if start == end:
+    if count == 0:
         return
 
     values: tl.constexpr = HEADS * VALUE_DIM
@@ -70,7 +68,7 @@ def _delta_by_token(
     own, key_columns = states + rows * KEY_DIM + columns, head // (HEADS // KEY_HEADS) * KEY_DIM + columns
     state = tl.load(own + read * (values * KEY_DIM), is_row & is_column & (read >= 0), other=0.0)
     rate, rate_bias = tl.load(rates + head), tl.load(rates + HEADS + head)
-    for token in steps(start.to(tl.int64), end.to(tl.int64), 1, num_stages=3):
+    for token in steps(start.to(tl.int64), (start + count).to(tl.int64), 1, num_stages=3):
         given, own_gates = qkv + token * (2 * KEY_HEADS * KEY_DIM + values), gates + token * GATES_STRIDE + head
         query = tl.load(given + key_columns, is_column, other=0.0).to(tl.float32)
         key = tl.load(given + KEY_HEADS * KEY_DIM + key_columns, is_column, other=0.0).to(tl.float32)
@@ -154,8 +152,7 @@ def _delta_by_chunk(
     states: tl.tensor,
     out: tl.tensor,
     chunks: tl.tensor,
-    first_chunks: tl.tensor,
-    reads: tl.tensor,
+    cut: tl.tensor,
     writes: tl.tensor,
     KEY_HEADS: tl.constexpr,
     HEADS: tl.constexpr,
@@ -167,8 +164,8 @@ def _delta_by_chunk(
     OPERAND: tl.constexpr,
     EARLY: tl.constexpr,
 ) -> None:
-    span, head = tl.program_id(2), tl.program_id(1)
-    start, end, read = tl.load(first_chunks + span), tl.load(first_chunks + span + 1), tl.load(reads + span)
+    span, head = cut + 3 * tl.program_id(2), tl.program_id(1)
+    read, start, end = tl.load(span), tl.load(span + 1), tl.load(span + 2)
     await_inputs(EARLY)
     if start == end:
         return
@@ -205,6 +202,11 @@ def _delta_by_chunk(
             tl.store(own_state + write * (values * KEY_DIM), state, is_state)
 
 
+def takes_chunks(device: torch.device, dtype: torch.dtype) -> bool:
+    """Without tensor cores, chunks are only more arithmetic."""
+    return IS_INTERPRETED or has_tensor_cores(device, dtype)
+
+
 def delta_rule(
     spec: GatedDelta,
     qkv: torch.Tensor,
@@ -226,8 +228,7 @@ def delta_rule(
     )
     sizes = {"KEY_HEADS": spec.key_heads, "HEADS": heads, "KEY_DIM": spec.key_dim, "VALUE_DIM": spec.value_dim}
     sizes["BLOCK"] = max(triton.next_power_of_2(spec.key_dim), 16)
-    takes_chunks = IS_INTERPRETED or has_tensor_cores(qkv)
-    if takes_chunks and len(spans.chunks):
+    if len(spans.cut):
         matrices, factors = qkv.new_empty(len(qkv), heads, 2, CHUNK), out.new_empty(len(qkv), heads, 4)
         constants = sizes | {"CHUNK": CHUNK, "OPERAND": operand_type(qkv.dtype)}
         launch(
@@ -237,11 +238,12 @@ def delta_rule(
             **constants,
             GATES_STRIDE=gates.stride(0),
             LEVELS=CHUNK.bit_length() - 1,
+            num_warps=8,
         )
         launch(
             _delta_by_chunk,
-            (triton.cdiv(spec.value_dim, chunk_rows), heads, len(spans.reads)),
-            *(qkv, matrices, factors, states, out, spans.chunks, spans.first_chunks, spans.reads, spans.writes),
+            (triton.cdiv(spec.value_dim, chunk_rows), heads, len(spans.cut)),
+            *(qkv, matrices, factors, states, out, spans.chunks, spans.cut, spans.writes),
             **constants,
             ROWS=chunk_rows,
             num_warps=8,
@@ -250,8 +252,7 @@ def delta_rule(
     launch(
         _delta_by_token,
         (triton.cdiv(values, rows), len(spans.reads)),
-        *(qkv, gates, rates, states, out, spans.starts, spans.reads, spans.writes),
-        spans.first_chunks if takes_chunks else None,
+        *(qkv, gates, rates, states, out, spans.starts, spans.counts, spans.reads, spans.writes),
         **sizes,
         GATES_STRIDE=gates.stride(0),
         ROWS=rows,

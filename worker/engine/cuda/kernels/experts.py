@@ -161,7 +161,7 @@ def multiply_experts(
     if gate and (gate.outputs, gate.depth) != (stack.outputs, stack.depth):
         raise ValueError("the experts' gate and what it gates differ in size")
     is_few = num_pairs <= 8 * count and num_tokens <= _MOST_FEW_TOKENS
-    if has_tensor_cores(x) or IS_INTERPRETED:
+    if has_tensor_cores(x.device, x.dtype) or IS_INTERPRETED:
         # Weights that are interleaved with others need a register for each address.
         warps = 8 if stack.strides and 1 not in stack.strides else 4
         tokens, inputs, stages = 16 if is_few else 64, TILE_INPUTS, 3

@@ -38,9 +38,9 @@ def gpu_of(device: torch.device) -> Gpu:
     return Gpu(10 * properties.major + properties.minor, properties.multi_processor_count)
 
 
-def has_tensor_cores(x: torch.Tensor) -> bool:
-    """Whether Triton multiplies this tensor on them."""
-    return gpu_of(x.device).capability >= 80 and x.dtype != torch.float32
+def has_tensor_cores(device: torch.device, dtype: torch.dtype) -> bool:
+    """As far as Triton uses them."""
+    return gpu_of(device).capability >= 80 and dtype != torch.float32
 
 
 def rows_per_program(on_a_gpu: int) -> int:

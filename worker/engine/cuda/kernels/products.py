@@ -208,7 +208,8 @@ def multiply(packed: Packed, x: torch.Tensor, out: torch.Tensor, bias: torch.Ten
     panels, tiles = len(packed.data), triton.cdiv(depth, TILE_INPUTS)
     most = min(4 * gpu.multiprocessors // panels, depth // _LEAST_SPLIT_INPUTS, 8)
     splits = max(count for count in range(1, max(most, 1) + 1) if tiles % count == 0)
-    if num_tokens <= 16 or not (has_tensor_cores(x) or IS_INTERPRETED):
+    is_fast = has_tensor_cores(x.device, x.dtype)
+    if num_tokens <= 16 or not (is_fast or IS_INTERPRETED):
         tokens = 16
     else:  # Only Hopper has the registers for 128, since it leaves the activations in shared memory.
         tokens = 128 if num_tokens > 64 and (gpu.capability == 90 or IS_INTERPRETED) else 64
@@ -218,7 +219,7 @@ def multiply(packed: Packed, x: torch.Tensor, out: torch.Tensor, bias: torch.Ten
         "INPUTS": TILE_INPUTS,
         "TILES": tiles // splits,
     }
-    constants |= {"OPERAND": operand_type(x.dtype), "num_warps": 4, "num_stages": 3 if has_tensor_cores(x) else 1}
+    constants |= {"OPERAND": operand_type(x.dtype), "num_warps": 4, "num_stages": 3 if is_fast else 1}
     # Programs that follow one another share a panel, which is then read from memory once.
     grid, data = (triton.cdiv(num_tokens, tokens), panels), packed.data.view(torch.int32)
     if splits == 1 or num_tokens > _MOST_SPLIT_TOKENS:
