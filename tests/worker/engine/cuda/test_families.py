@@ -100,7 +100,7 @@ def test_a_mixed_batch_with_an_adapter_on_every_linear_layer(tmp_path, name):
 
 @pytest.mark.parametrize("name", ["qwen3_moe", *(["gpt_oss", "qwen3_5_moe_text"] if DEVICE == "cuda" else [])])
 def test_quantised_experts_stay_packed_inside_the_graphs(tmp_path, name, replayed, monkeypatch):
-    twin = rounded_twin(written(tmp_path, name), "int4")
+    twin = rounded_twin(written(tmp_path, name, **{} if name in HYBRIDS else {"num_hidden_layers": 1}), "int4")
     monkeypatch.setattr(Packed, "floats", lambda _: pytest.fail("a weight was widened"))
     engine = engine_for(tmp_path, quantize="int4", max_step_tokens=16)
     replayed.clear()

@@ -99,6 +99,7 @@ def _solve_chunks(
     GATES_STRIDE: tl.constexpr,
     CHUNK: tl.constexpr,
     LEVELS: tl.constexpr,
+    HALF: tl.constexpr,
     BLOCK: tl.constexpr,
     OPERAND: tl.constexpr,
     EARLY: tl.constexpr,
@@ -137,10 +138,11 @@ def _solve_chunks(
     lower = tl.dot(keys, tl.trans(keys)) * decays * (strengths * key_scales)[:, None]
     # The inverses of the blocks on the diagonal give those of blocks twice as wide. A power series would be shorter,
     # but its terms grow huge when keys repeat.
-    inverse = tl.where(i == j, 1.0, tl.where((i ^ j == 1) & (j < i), -lower, 0.0))
+    lower = tl.where(j < i, lower, 0.0).to(HALF)
+    inverse = tl.where(i == j, 1.0, tl.where(i // 2 == j // 2, -lower, 0.0)).to(HALF)
     for level in range(1, LEVELS):
-        corners = tl.where(((i ^ j) >> level == 1) & (j < i), lower, 0.0)
-        inverse -= tl.dot(tl.dot(inverse, corners), inverse)
+        corners = tl.where((i >> level) ^ 1 == j >> level, lower, 0.0).to(HALF)
+        inverse -= tl.dot(tl.dot(inverse, corners).to(HALF), inverse).to(HALF)
     tl.store(rows, inverse * strengths[None, :], i < count)
 
 
@@ -238,7 +240,7 @@ def delta_rule(
             **constants,
             GATES_STRIDE=gates.stride(0),
             LEVELS=CHUNK.bit_length() - 1,
-            num_warps=8,
+            HALF=operand_type(torch.float16),  # The inverse's entries are small, and bfloat16 is too coarse for them.
         )
         launch(
             _delta_by_chunk,
