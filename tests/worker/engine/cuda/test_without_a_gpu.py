@@ -36,7 +36,8 @@ def test_every_kernel_compiles_without_spills_and_fits_shared_memory(capability)
     command = [sys.executable, "-m", "tests.worker.engine.cuda.compile", str(capability), dtype, *shapes]
     output = subprocess.check_output(command, env=os.environ | {"TRITON_INTERPRET": "0"}, text=True)
     all_kernels, *kernels = map(json.loads, output.splitlines())
-    assert {kernel["name"] for kernel in kernels} == set(all_kernels)
+    unused = {"_solve_chunks", "_delta_by_chunk"} if capability < 80 else set()  # They need tensor cores.
+    assert {kernel["name"] for kernel in kernels} == set(all_kernels) - unused
     assert [kernel for kernel in kernels if kernel["stack"] or kernel["local"]] == []
     assert [kernel for kernel in kernels if kernel["shared"] > SHARED_KIB[capability] * 1024] == []
 
