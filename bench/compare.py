@@ -83,11 +83,12 @@ async def interruption(server: Contender, seed: int) -> dict[str, float]:
             stream.cancel()
     gaps = [(later, (later - earlier) * 1000) for reply in replies for earlier, later in pairwise(reply.event_times)]
     ordinary = percentile([gap for end, gap in gaps if end < long.sent_at], 0.5)
-    p99 = percentile([gap for _, gap in gaps], 0.99)
+    # A server that stops the streams once, for the whole prompt, has too few long gaps to move the p99 of them all.
+    meanwhile = [gap for end, gap in gaps if end > long.sent_at and end - gap / 1000 < long.event_times[0]]
     return {
         "an ordinary step, ms": ordinary,
-        "p99 between tokens, ms": p99,
-        "p99 over an ordinary step": p99 / ordinary,
+        "p99 between tokens, ms": percentile([gap for _, gap in gaps], 0.99),
+        "while the prompt is read, p99 over an ordinary step": percentile(meanwhile, 0.99) / ordinary,
         "longest pause, ms": max(gap for _, gap in gaps),
         "the long prompt's first token, ms": (long.event_times[0] - long.sent_at) * 1000,
     }
@@ -158,6 +159,8 @@ def parse_arguments() -> argparse.Namespace:
         parser.error("name a model; only --gguf runs without one")
     if (arguments.llama_server or arguments.ik_server) and not (arguments.gguf or arguments.converted):
         parser.error("llama.cpp and ik_llama.cpp need --gguf or --converted")
+    if arguments.converted and type_of(arguments.converted) in map(type_of, arguments.gguf):
+        parser.error("--converted and --gguf name files of one type, whose figures could not be told apart")
     return arguments
 
 

@@ -27,6 +27,7 @@ FAMILIES = {
         "tie_word_embeddings": False,
     },
     "glm": {},
+    "granite": {"embedding_multiplier": 3.0, "attention_multiplier": 0.3, "residual_multiplier": 0.6},
     "phi3": {"num_key_value_heads": 4},
 }
 MIXTURES = {
