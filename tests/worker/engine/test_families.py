@@ -114,6 +114,13 @@ def test_in_bfloat16_scores_are_the_same_to_the_bit_however_tokens_are_batched(f
     assert scores(PROMPTS[:1], max_step_tokens=1, speculate=False) == scores(PROMPTS, max_step_tokens=29, threads=3)
 
 
+def test_a_hybrid_that_cannot_be_batched_says_what_stands_in_the_way(tmp_path):
+    engine = engine_for(write_tiny(tmp_path, "lfm2", **HYBRIDS["lfm2"]), compile=False)
+    assert engine.info.kind == "stock"
+    assert "it has conv layers" in engine.info.fallback
+    assert "--no-compile" in engine.info.fallback
+
+
 def test_an_adapter_on_every_linear_layer_stays_on_the_fused_path(folder, replies, tmp_path):
     torch.manual_seed(0)
     model = reference_model(folder)

@@ -17,6 +17,7 @@ from worker.engine.batching.scheduler import Scheduler
 from worker.engine.batching.selfcheck import SelfCheck, verify_sampling
 from worker.engine.batching.sizing import size_cache, step_budget
 from worker.engine.bridge.lora import Adapters
+from worker.engine.bridge.model import install_attention
 from worker.engine.bridge.vision import VisionTower, check_separable, take_language_model
 from worker.engine.fallbacks import Fallbacks
 from worker.engine.options import EngineOptions
@@ -43,6 +44,10 @@ def load_batching(
         check_separable(config, needs_images=options.vision)
     paths = paths_for(weights.meta_model, options, placement)
     loaded = _Loaded(weights, placement, options, context_length, sample)
+    if not paths[0].runs_spec:
+        install_attention(
+            loaded.model
+        )  # What it refuses, it would refuse on each path, after reading the weights again.
     path, paged, kernels = _first_that_works(paths, loaded, fallbacks)
     loaded.model = None
     release_memory()

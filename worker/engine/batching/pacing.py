@@ -30,6 +30,8 @@ class Pacer:
     def __init__(self, budget: int, row_tile: int, clock: Callable[[], float] = time.perf_counter) -> None:
         """`budget` is the most tokens in any step. The kernels multiply `row_tile` rows at a time."""
         self._budget, self._row_tile, self._clock = budget, row_tile, clock
+        # A smaller step is bound by reading the weights. Nothing is learnt from one, so none is planned.
+        self._least = 2 * row_tile
         # The latest steps without a prompt: their sequences, and their seconds.
         self._decode_steps: deque[tuple[int, float]] = deque(maxlen=7)
         # The latest with one: their work, over their seconds.
@@ -41,10 +43,10 @@ class Pacer:
         started = self._clock()
         yield
         seconds = self._clock() - started
-        if all(map(_is_decoding, spans)):
+        if all(_is_decoding(span) and not span.draft for span in spans):
             self._decode_steps.append((len(spans), seconds))
-        # A smaller step is bound by reading the weights, and scoring adds logits: neither shows what a prompt costs.
-        elif (work := _work(spans))[1] >= 2 * self._row_tile and all(len(span.wanted) <= 1 for span in spans):
+        # Drafts and scoring add logits, so such steps do not show what a prompt costs.
+        elif (work := _work(spans))[1] >= self._least and all(len(span.wanted) <= 1 for span in spans):
             self._prompt_steps.append(work / max(seconds, 1e-9))
             self._costs = None
 
@@ -69,7 +71,7 @@ class Pacer:
 
             return bisect_right(range(1, self._budget + 1), seconds, key=cost)
 
-        least = self._row_tile + 1 if len(decoding) == len(spans) else 0
+        least = self._least if len(decoding) == len(spans) else 0
         count = max(tokens_within(_MOST_SLOWDOWN * ordinary), tokens_within(loss / _MOST_LOSS), least)
         # A part of a tile costs a little more for each row, but less than a much smaller step would.
         odd = (int(work[1]) + count) % self._row_tile

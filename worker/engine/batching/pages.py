@@ -21,6 +21,11 @@ class PagePool:
     def num_free(self) -> int:
         return len(self._blank) + len(self._idle)
 
+    @property
+    def num_blank(self) -> int:
+        """Those that can be taken without evicting any."""
+        return len(self._blank)
+
     def __contains__(self, digest: bytes) -> bool:
         return digest in self._page_of
 

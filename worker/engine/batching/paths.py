@@ -55,8 +55,11 @@ def paths_for(meta_model: PreTrainedModel, options: EngineOptions, placement: Pl
     if options.path != "auto":
         paths = [path for path in paths if path.name == options.path]
     if reason := why_no_bridge(meta_model) or (options.vision and why_images_need_spec(meta_model.config)):
-        paths = [path for path in paths if path.runs_spec and not path.obstacle]
-        if not paths:
+        paths = [path for path in paths if path.runs_spec]
+        if all(path.obstacle for path in paths):
+            if paths and has_spec(config):
+                path = paths[-1 if placement.device.type == "cuda" else 0]
+                reason += f", which here need the {path.name} path, and {str(path.obstacle).partition(';')[0]}"
             raise UnsupportedError(reason)
     if options.path == "auto":
         return [path for path in paths if not path.obstacle]

@@ -49,6 +49,7 @@ class _InFloat32(TorchFunctionMode):
 
 @contextmanager
 def _in_float32(model: PreTrainedModel) -> Iterator[None]:
+    model = model.base_model  # The class around it may be borrowed from a family without experts.
     chosen = model.get_experts_implementation()
     model.set_experts_implementation("eager")  # One plain product for each expert, which can be widened.
     try:

@@ -71,7 +71,9 @@ def size_cache(
         memory = {gpu: spare_gpu_memory(gpu, options) for gpu in {shape.device for shape in model.shapes}}
     else:
         free = free_memory(device) - mapped_bytes  # The system counts mapped weights as free.
-        memory = {device: int(free * options.cpu_memory_utilization)}
+        # Pages that the operator has counted out are not taken from the share.
+        given = cache_bytes(model, CacheSize((options.kv_cache_tokens or 0) // model.page_size), dtype)
+        memory = {device: min(int(free * options.cpu_memory_utilization) + given, free)}
     size = divide_memory(model, options, dtype, context_length, memory)
     capacity = size.pages * model.page_size
     if capacity < context_length:

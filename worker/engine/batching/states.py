@@ -78,7 +78,8 @@ class States:
                     self._coming.add(self._digest(sequence, length))
 
     def room_for_draft(self, span: Span) -> int:
-        return self.pool.num_free
+        # A long draft could evict every snapshot, and the next turn would then read its whole chat again.
+        return max(self.pool.num_blank, self.pool.num_free - self.pool.num_pages // 2)
 
     def reserve_draft(self, span: Span) -> None:
         for length in range(span.end + 1, span.end + len(span.draft) + 1):

@@ -6,6 +6,7 @@ import pytest
 
 from tests.worker.engine.batching.support import StepFailedError, engine_with, next_token, with_images
 from tests.worker.engine.support import generate, run, tokens_of
+from worker.engine.batching.speculation import PromptLookup
 from worker.engine.protocol import Request
 
 PAGE, WINDOW = 16, 64
@@ -62,6 +63,15 @@ def test_a_next_turn_hits_though_the_template_drops_the_end_of_the_prompt_and_a_
     engine, _ = engine_of(kind, **{"states": {"states": 8}, "windows": {"window_pages": 36}}[kind])
     kept = text(length - 4, seed=0)
     ask(engine, [*kept, 0, 0, 0, 0], 450)
+    assert ask(engine, [*kept, 1, *text(40, seed=1)])[0] == whole_pages(len(kept))
+
+
+def test_long_drafts_do_not_evict_the_snapshot_that_the_next_turn_needs(monkeypatch):
+    monkeypatch.setattr(PromptLookup, "propose", lambda _, tokens, limit: [0] * limit)
+    engine, model = engine_of("states", states=8, spare_rows=16)
+    kept = text(300, seed=0)
+    ask(engine, [*kept, 0, 0, 0, 0], 100)
+    assert max(model.step_sizes[-10:]) > 2
     assert ask(engine, [*kept, 1, *text(40, seed=1)])[0] == whole_pages(len(kept))
 
 

@@ -28,7 +28,6 @@ class Worker:
         pacer = Pacer(BUDGET, TILE, lambda: self.now) if is_paced else None
         self.engine, self.model = engine_with(1000, BUDGET, page_size=16, pacer=pacer)
         self._forward, self.model.forward = self.model.forward, self._timed
-        self.read(40)  # As a worker warms up.
         for number in range(streams):
             self.engine.add(Request(number, self._random.choices(range(3), k=20)))
         self.ordinary = [self.step()[0] for _ in range(streams + 8)][-1]
@@ -66,7 +65,6 @@ def test_a_long_prompt_slows_the_streams_threefold_at_most_however_deep_it_gets(
 @pytest.mark.parametrize(("cost", "streams"), [(dense, 1), (dense, 4), (dense, 15), (mixture, 1), (mixture, 4)])
 def test_small_steps_waste_under_15_percent_beyond_what_the_streams_take(cost, streams):
     def own_time(worker):
-        worker.read(700)  # It learns the costs from steps of several sizes.
         times = worker.read(2000)
         return sum(times) - len(times) * worker.ordinary
 

@@ -33,7 +33,9 @@ def bytes_of(model, size):
 def sized(model, memory, context, **options):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(sizing, "free_memory", lambda _: memory)
-        return sizing.size_cache(model, [], EngineOptions(cpu_memory_utilization=1, **options), torch.bfloat16, context)
+        return sizing.size_cache(
+            model, [], EngineOptions(**{"cpu_memory_utilization": 1} | options), torch.bfloat16, context
+        )
 
 
 @pytest.mark.parametrize("model", [GEMMA_1B, GEMMA_12B, MISTRAL])
@@ -59,10 +61,15 @@ def test_snapshots_do_not_grow_with_the_machine():
     assert sized(QWEN_08B, 2**40, 8192)[0].states == sized(QWEN_08B, 2**36, 8192)[0].states <= 4 * 32
 
 
-def test_a_given_number_of_tokens_leaves_the_states_the_rest_of_the_share(caplog):
+def test_a_given_number_of_tokens_leaves_the_states_the_rest_of_the_memory(caplog):
     size, _ = sized(QWEN_08B, 1000 * MIB, 8192, kv_cache_tokens=65536)
     assert size == CacheSize(4096, 0, (1000 - 768) // 19)
     assert "recurrent state of 12 sequences" in caplog.text
+
+
+def test_a_given_number_of_tokens_past_the_share_does_not_leave_a_single_state():
+    size, _ = sized(QWEN_08B, 1800 * MIB, 8192, kv_cache_tokens=65536, cpu_memory_utilization=0.4)
+    assert size.states >= 32
 
 
 def test_too_little_memory_for_one_state_is_an_error():
