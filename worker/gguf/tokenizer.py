@@ -72,6 +72,11 @@ class Tokens:
             if (name := header.get("tokenizer.ggml.pre", str, "default")) not in _SPLITTINGS:
                 raise UnsupportedError(f"its pre-tokeniser is {name[:32]!r}")
             self.splitting = _SPLITTINGS[name]
+        if (
+            self.kind in ("gpt2", "gemma4")
+            and header.get("tokenizer.ggml.metaspace.prepend_scheme", str, "") == "first"
+        ):
+            raise UnsupportedError("its tokeniser puts a space before a text's first word")
         self.texts = header.strings("tokenizer.ggml.tokens")
         self.count = len(self.texts)
         self.types = self._for_each("token_type", TokenType.NORMAL)

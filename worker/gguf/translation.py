@@ -13,6 +13,9 @@ from worker.gguf.tensors import TYPES, floats, lazy_matrix
 # Settings that repeat what the tensors show, or that change nothing.
 _IDLE = {"vocab_size", "tensor_data_layout", "rope.scaling.finetuned", "rope.scaling.original_context_length"}
 _IDLE |= {"classifier.output_labels", "attention.layer_norm_epsilon", "attention.layer_norm_rms_epsilon"}
+# Outside the architecture's settings, publishers add notes of their own, so not every strange key can be refused. These
+# are the ones that change llama.cpp's arithmetic: they say that the weights are rotated.
+_OF_ANY_ARCHITECTURE = "prism.hadamard."
 
 
 class Translation:
@@ -113,7 +116,8 @@ class Translation:
         for key, value in self.header.metadata.items():
             name = key.removeprefix(f"{self.architecture}.")
             is_off = isinstance(value, int | float) and not value
-            if name != key and name not in self._settings_taken and not is_off:
+            is_setting = name != key or key.startswith(_OF_ANY_ARCHITECTURE)
+            if is_setting and name not in self._settings_taken and not is_off:
                 raise UnsupportedError(f"it has a setting that Baton does not know, {key[:64]!r}")
 
     def _layers(self) -> int:

@@ -30,8 +30,10 @@ NOT_OURS = {
     "IQ4_NL weights": {"tensors": {"blk.1.attn_q.weight": (np.zeros((64, 36), np.uint8), "IQ4_NL")}},
     "pre-tokeniser is 'new'": {"metadata": {"tokenizer.ggml.pre": "new"}},
     "tokeniser is of the kind 'rwkv'": {"metadata": {"tokenizer.ggml.model": "rwkv"}},
+    "puts a space before": {"metadata": {"tokenizer.ggml.metaspace.prepend_scheme": "first"}},
     "mixture of experts": {"settings": {"expert_count": 8}},
     "setting that Baton does not know, 'llama.attention.clamp_kqv'": {"settings": {"attention.clamp_kqv": 8.0}},
+    "setting that Baton does not know, 'prism.hadamard.version'": {"metadata": {"prism.hadamard.version": 1}},
     "tensor that Baton does not know, 'blk.0.ffn_down.bias'": {"tensors": {"blk.0.ffn_down.bias": ONES}},
     "differs from layer to layer": {"settings": {"attention.head_count_kv": [2, 1]}},
 }
@@ -61,6 +63,11 @@ def test_a_file_that_we_cannot_run_goes_to_llama_cpp_with_the_reason(tmp_path, h
     path = write_model(tmp_path / "m.gguf", **NOT_OURS[reason]).path
     assert reason in load(path).engine.info.fallback
     assert (handed_over, reason in caplog.text) == ([path], True)
+
+
+def test_a_publishers_own_notes_do_not_send_a_file_to_llama_cpp(tmp_path):
+    notes = {"quantize.imatrix.entries_count": 14, "someone.quantized_by": "someone"}
+    assert GgufModel(read_header([write_model(tmp_path / "m.gguf", metadata=notes).path])).format == "F32"
 
 
 @pytest.mark.parametrize(
