@@ -214,7 +214,8 @@ _SIGNS = {
     "<|python_tag|>": LLAMA3,
     "[gMASK]": GLM4,
 }
-_THOUGHTS = (("<think>", "</think>"), ("[THINK]", "[/THINK]"))
+# The marker that opens reasoning, any plain text that belongs to it, and the marker that closes it.
+_THOUGHTS = (("<think>", "", "</think>"), ("[THINK]", "", "[/THINK]"), ("<|channel>", "thought", "<channel|>"))
 
 
 def known_format(template: str) -> Format | None:
@@ -222,7 +223,8 @@ def known_format(template: str) -> Format | None:
 
 
 def with_thought(known: Format, template: str, is_token: Callable[[str], bool]) -> Format:
-    thought = next((pair for pair in _THOUGHTS if pair[1] in template or is_token(pair[1])), None)
+    thought = next((one for one in _THOUGHTS if one[-1] in template or is_token(one[-1])), None)
     if known.thought or not thought:
         return known
-    return dataclasses.replace(known, thought=thought, markers=known.markers + thought)
+    opening, label, closing = thought
+    return dataclasses.replace(known, thought=(opening + label, closing), markers=(*known.markers, opening, closing))

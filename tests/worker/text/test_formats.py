@@ -14,7 +14,8 @@ from bench.harness.checkpoints import write_tiny
 from shared.chunks import merge
 from shared.errors import RequestError
 from shared.jobs import Constraint, Sampling, Tool
-from tests.worker.support import job_of, load, prompt_of, run_jobs
+from tests.worker.support import admitted, job_of, load, prompt_of, run_jobs
+from worker.engine.protocol import Output
 from worker.text.formats import known_format, with_thought
 from worker.text.parsing import DeclaredParser, Parser
 
@@ -77,6 +78,7 @@ REPLIES = [
         f"[THINK]Hm.[/THINK]Sure.[TOOL_CALLS]book[ARGS]{ARGUMENTS}[TOOL_CALLS]wait[CALL_ID]a1b2c3d4e[ARGS]{{}}",
         ("Hm.", "Sure.", [BOOK, WAIT]),
     ),
+    ("<tool_call><channel|>", "<|channel>thought\nHm.\n<channel|>Sure.", ("Hm.", "Sure.", [])),
     ("[gMASK]", f"book\n{ARGUMENTS}<|assistant|>wait\n{{}}", ("", "", [BOOK, WAIT])),
     ("[gMASK]", "\nbooks are good", ("", "books are good", [])),
     (
@@ -175,6 +177,29 @@ def test_a_forced_call_is_written_in_the_models_own_format_with_its_special_toke
     assert ("You can call" in prompt, "Books a trip." in prompt) == (False, True)
     assert ("call_1" in prompt) == (family in ("Hermes", "Llama 3", "Harmony"))
     assert ('"role": "observation"' if family == "GLM-4" else '"arguments": {"for": 1}') in prompt
+
+
+@pytest.mark.parametrize("is_special", [True, False], ids=["as in a checkpoint", "as in a GGUF file"])
+@pytest.mark.parametrize(
+    ("ending", "reply", "reasoning"),
+    [
+        ("", "<|channel>thought\nHm.<channel|>yes", "Hm."),
+        ("", "yes", ""),
+        ("<|channel>thought\n", "Hm.<channel|>yes", "Hm."),
+        ("<|channel>thought\n<channel|>", "yes", ""),
+    ],
+)
+def test_gemma_4s_thought_channel_is_reasoning_and_a_grammar_allows_it(tmp_path, is_special, ending, reply, reasoning):
+    tokenizer = AutoTokenizer.from_pretrained(write_tiny(tmp_path, vocab_size=264))
+    tokenizer.add_tokens(["<|channel>", "<channel|>"], special_tokens=is_special)
+    tokenizer.chat_template = "{{ messages[0].content }}{{ " + repr(ending) + " }}"
+    tokenizer.save_pretrained(tmp_path)
+    model, ids = load(tmp_path), tokenizer.encode(reply, add_special_tokens=False)
+    asked = {"messages": [{"role": "user", "content": "Go"}], "max_tokens": 50, "ignore_eos": False}
+    job = job_of(constraint=Constraint("f", "choice", ["yes", "no"]), **asked)
+    [choice] = admitted(job, model).choices
+    delta = choice.advance(Output(choice, ids))
+    assert (delta.reasoning, delta.text) == (reasoning, "yes")
 
 
 @pytest.mark.parametrize(
