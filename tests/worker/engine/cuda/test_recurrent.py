@@ -9,6 +9,7 @@ import torch
 from torch.nn.functional import conv1d, normalize, silu, softplus
 
 from tests.worker.engine.cuda.support import DEVICE, spans_of
+from tests.worker.engine.quantized.support import relative_error
 from worker.engine.batching.batch import Batch, StepSize
 from worker.engine.batching.sequence import NO_STATE
 from worker.engine.cuda.kernels.convolution import convolve
@@ -106,6 +107,28 @@ def test_the_delta_rule_leaves_its_state_after_any_token(sizes, dtype, has_chunk
         1e-4 if dtype == torch.float32 else 0.04,
     )
     check(lambda states: delta_rule(spec, *given, states, planned), advance, (heads, value_dim, key_dim), tolerance)
+
+
+@pytest.mark.parametrize(("spread", "strength", "size"), [(0, 3, 1), (0.1, 9, 1e6), (0.1, 3, 1e-6)])
+def test_chunks_in_bfloat16_stay_close_where_keys_repeat_and_nothing_decays(spread, strength, size):
+    """Each token then undoes the last, so the sums nearly cancel. The values may be outside float16's range."""
+    torch.manual_seed(0)
+    length, dim = 3 * CHUNK, 128
+    keys, values = torch.randn(dim) + spread * torch.randn(length, dim), torch.randn(dim) + torch.randn(length, dim)
+    qkv = torch.cat([keys + torch.randn(length, dim) / 2, keys, size * values], dim=1).bfloat16()
+    gates, rates = torch.tensor([[strength, -12]] * length).bfloat16(), torch.tensor([[-1.0], [0.0]])
+    [span] = spans_of([length])
+    span.state_read, span.state_writes = NO_STATE, {length - 1: 0}
+
+    def run(in_chunks):
+        planned = plan_spans(Batch.of([span], 16), None, in_chunks=in_chunks)
+        given, state = [one.to(DEVICE) for one in (qkv, gates, rates)], torch.zeros(1, 1, dim, dim, device=DEVICE)
+        spans = Spans(*(torch.from_numpy(array).to(DEVICE) for array in planned))
+        return delta_rule(GatedDelta(1, 1, dim, dim, *[None] * 6), *given, state, spans).cpu(), state.cpu()
+
+    (found, state), (expected, expected_state) = run(takes_chunks(torch.device(DEVICE), torch.bfloat16)), run(False)
+    assert relative_error(found, expected) < 0.012
+    assert relative_error(state, expected_state) < 0.03
 
 
 @pytest.mark.parametrize("seed", range(20))

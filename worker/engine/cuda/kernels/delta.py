@@ -21,9 +21,10 @@ from worker.engine.cuda.kernels.launch import (
     has_tensor_cores,
     jit,
     launch,
-    operand_type,
+    rounded,
     rows_per_program,
     steps,
+    triton_type,
 )
 from worker.engine.cuda.kernels.layers import activated, normed
 from worker.engine.cuda.spans import CHUNK, Spans
@@ -115,8 +116,8 @@ def _solve_chunks(
     tokens, is_real, i, j = first + places, places < count, places[:, None], places[None, :]
     given = qkv + tokens[:, None] * (2 * KEY_HEADS * KEY_DIM + HEADS * VALUE_DIM)
     given += head // (HEADS // KEY_HEADS) * KEY_DIM + columns
-    queries = tl.load(given, (i < count) & (columns < KEY_DIM), other=0.0).to(OPERAND)
-    keys = tl.load(given + KEY_HEADS * KEY_DIM, (i < count) & (columns < KEY_DIM), other=0.0).to(OPERAND)
+    queries = rounded(tl.load(given, (i < count) & (columns < KEY_DIM), other=0.0), OPERAND)
+    keys = rounded(tl.load(given + KEY_HEADS * KEY_DIM, (i < count) & (columns < KEY_DIM), other=0.0), OPERAND)
     query_scales = tl.rsqrt((tl.sum(queries.to(tl.float32) * queries.to(tl.float32), 1) + 1e-6) * KEY_DIM)
     key_scales = tl.rsqrt(tl.sum(keys.to(tl.float32) * keys.to(tl.float32), 1) + 1e-6)
     own_gates = gates + tokens * GATES_STRIDE + head
@@ -162,6 +163,7 @@ def _delta_by_chunk(
     VALUE_DIM: tl.constexpr,
     CHUNK: tl.constexpr,
     ROWS: tl.constexpr,
+    HALF: tl.constexpr,
     BLOCK: tl.constexpr,
     OPERAND: tl.constexpr,
     EARLY: tl.constexpr,
@@ -185,20 +187,22 @@ def _delta_by_chunk(
         tokens, is_real, last = first + places[:, None], places[:, None] < count, first + count - 1
         given, is_key = qkv + tokens * (2 * KEY_HEADS * KEY_DIM + values), is_real & (columns[None, :] < KEY_DIM)
         own_rows = matrices + (tokens * HEADS + head) * (2 * CHUNK) + places[None, :]
-        own_factors, before = factors + (tokens * HEADS + head) * 4, state.to(OPERAND)
+        own_factors, before = factors + (tokens * HEADS + head) * 4, rounded(state, OPERAND)
 
-        keys = tl.load(given + KEY_HEADS * KEY_DIM + key_columns, is_key, other=0.0).to(OPERAND)
+        keys = rounded(tl.load(given + KEY_HEADS * KEY_DIM + key_columns, is_key, other=0.0), OPERAND)
         errors = tl.load(given + 2 * KEY_HEADS * KEY_DIM + rows, is_real & is_row, other=0.0).to(tl.float32)
         errors -= tl.dot(keys, before) * tl.load(own_factors, is_real, other=0.0)
-        updates = tl.dot(tl.load(own_rows, is_real, other=0.0).to(OPERAND), errors.to(OPERAND))
+        sizes = tl.maximum(tl.max(tl.abs(errors), 0), 1e-30)[None, :]  # They bring any model into float16's range.
+        updates = tl.dot(tl.load(own_rows, is_real, other=0.0), (errors * (1 / sizes)).to(HALF))
 
-        queries = tl.load(given + key_columns, is_key, other=0.0).to(OPERAND)
+        queries = rounded(tl.load(given + key_columns, is_key, other=0.0), OPERAND)
         results = tl.dot(queries, before) * tl.load(own_factors + 1, is_real, other=0.0)
-        results = tl.dot(tl.load(own_rows + CHUNK, is_real, other=0.0).to(OPERAND), updates.to(OPERAND), results)
+        results += tl.dot(tl.load(own_rows + CHUNK, is_real, other=0.0), updates.to(HALF)) * sizes
         tl.store(out + tokens * values + rows, results, is_real & is_row)
 
-        updates *= tl.load(own_factors + 2, is_real, other=0.0)
-        state = tl.dot(tl.trans(keys), updates.to(OPERAND), state * tl.load(factors + (last * HEADS + head) * 4 + 3))
+        updates *= sizes * tl.load(own_factors + 2, is_real, other=0.0)
+        state *= tl.load(factors + (last * HEADS + head) * 4 + 3)
+        state = tl.dot(tl.trans(keys), rounded(updates, OPERAND), state)
         write = tl.load(writes + last).to(tl.int64)
         if write >= 0:
             tl.store(own_state + write * (values * KEY_DIM), state, is_state)
@@ -231,8 +235,10 @@ def delta_rule(
     sizes = {"KEY_HEADS": spec.key_heads, "HEADS": heads, "KEY_DIM": spec.key_dim, "VALUE_DIM": spec.value_dim}
     sizes["BLOCK"] = max(triton.next_power_of_2(spec.key_dim), 16)
     if len(spans.cut):
-        matrices, factors = qkv.new_empty(len(qkv), heads, 2, CHUNK), out.new_empty(len(qkv), heads, 4)
-        constants = sizes | {"CHUNK": CHUNK, "OPERAND": operand_type(qkv.dtype)}
+        # Where keys repeat, the terms of a product with these matrices nearly cancel, and bfloat16 is too coarse.
+        half = torch.float32 if qkv.dtype == torch.float32 else torch.float16
+        matrices, factors = qkv.new_empty(len(qkv), heads, 2, CHUNK, dtype=half), out.new_empty(len(qkv), heads, 4)
+        constants = sizes | {"CHUNK": CHUNK, "OPERAND": triton_type(qkv.dtype), "HALF": triton_type(half)}
         launch(
             _solve_chunks,
             (len(spans.chunks), heads),
@@ -240,7 +246,6 @@ def delta_rule(
             **constants,
             GATES_STRIDE=gates.stride(0),
             LEVELS=CHUNK.bit_length() - 1,
-            HALF=operand_type(torch.float16),  # The inverse's entries are small, and bfloat16 is too coarse for them.
         )
         launch(
             _delta_by_chunk,

@@ -49,7 +49,11 @@ def rows_per_program(on_a_gpu: int) -> int:
 
 def operand_type(dtype: torch.dtype) -> Any:
     """What to give `tl.dot`. The interpreter multiplies bfloat16 wrongly, and raises no error."""
-    return tl.float32 if IS_INTERPRETED else getattr(tl, str(dtype).removeprefix("torch."))
+    return tl.float32 if IS_INTERPRETED else triton_type(dtype)
+
+
+def triton_type(dtype: torch.dtype) -> Any:
+    return getattr(tl, str(dtype).removeprefix("torch."))
 
 
 def jit(function: Callable[..., Any]) -> Any:
@@ -82,6 +86,22 @@ def await_inputs(EARLY: tl.constexpr) -> None:
     if EARLY:
         gdc_wait()
         gdc_launch_dependents()
+
+
+def _interpreted_rounding(x: Any, kind: Any) -> Any:
+    if kind != tl.bfloat16:
+        return x.to(kind).to(tl.float32)
+    bits = x.to(tl.float32).to(tl.int32, bitcast=True)  # The interpreter's own cast would cut the low bits off.
+    return (bits + 0x7FFF + (bits >> 16 & 1) >> 16 << 16).to(tl.float32, bitcast=True)
+
+
+@jit
+def _cast(x: tl.tensor, TYPE: tl.constexpr) -> tl.tensor:
+    return x.to(TYPE)
+
+
+# An operand for `tl.dot`, where its rounding matters: the interpreter gets a GPU's values, though in float32.
+rounded: Any = _interpreted_rounding if IS_INTERPRETED else _cast
 
 
 def _interpreted_range(start: Any, stop: Any, step: Any, num_stages: int = 1) -> Iterator[Any]:
