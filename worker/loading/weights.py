@@ -1,5 +1,6 @@
 """Reads a checkpoint into its transformers class."""
 
+import math
 import mmap
 import os
 import re
@@ -13,10 +14,11 @@ import torch
 from transformers import PreTrainedModel
 from transformers.utils import logging as transformers_logging
 
-from shared.errors import FatalError, brief
+from shared.errors import FatalError, NoRoomError, brief
 from worker.engine.files import Checkpoint, read_tensors
 from worker.engine.options import EngineOptions
 from worker.engine.protocol import Report
+from worker.engine.quantized.blocks import LazyMatrix
 from worker.engine.quantized.experts import experts_in, with_experts_stacked
 from worker.engine.quantized.modules import StandIns, fill, slots_to_round
 from worker.engine.quantized.store import Store
@@ -42,17 +44,21 @@ class Weights:
     def read(self, placement: Placement, *, unused: tuple[str, ...] = ()) -> PreTrainedModel:
         """Weights whose names begin with one of `unused` may be missing."""
         checkpoint, file_bytes = self._checkpoint, sum(shard.stat().st_size for shard in self._checkpoint.shards)
-        check_fit(self.meta_model, file_bytes, placement, self._options)
         tensors = checkpoint.tensors() if checkpoint.tensors else None
-        if placement.products:
-            model = self._read_packed(tensors, placement, placement.products, unused)
-        else:
+        check_fit(self.meta_model, file_bytes + _growth(tensors or {}, placement), placement, self._options)
+        try:
+            if placement.products:
+                return self._read_packed(tensors, placement, placement.products, unused)
             if file_bytes < os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE / 2:
                 self._read_ahead()
             model = self._load(tensors, placement, unused)
-        if not placement.is_split and model.device != placement.device:
-            torch.nn.Module.to(model, placement.device)
-        return model
+            if not placement.is_split and model.device != placement.device:
+                torch.nn.Module.to(model, placement.device)
+            return model
+        except torch.OutOfMemoryError as error:  # The check is an estimate, and other programs may share the GPU.
+            cause = brief(error)
+        # Raised here, it keeps no hold on what was loaded, and so leaves the room to llama.cpp.
+        raise NoRoomError(f"The model's weights do not fit on {placement.labels[0]}: {cause}.")
 
     def _read_packed(
         self, tensors: dict[str, Any] | None, placement: Placement, products: Products, unused: tuple[str, ...]
@@ -72,12 +78,13 @@ class Weights:
             tensors = with_experts_stacked(tensors, self.meta_model)
             read_as, stand_ins = dtype, StandIns(tensors, self.meta_model, dtype, packs_floats=placement.packs_floats)
             model = self._load(stand_ins.tensors, replace(placement, dtype=dtype), unused)
-            slots = stand_ins.slots(model)
+            slots = stand_ins.slots(model, placement.device)
         variant = f"{type(model).__name__} {placement.quantization} {read_as if quantize else placement.packs_floats}"
         store = Store(self._options.cache_dir, self._checkpoint.shards, variant, products.panel, self.report)
         fill(slots, store.packed([slot.matrix for slot in slots], placement.device), products, dtype)
         self.mapped_bytes = store.mapped_bytes
-        _detach(model, read_as, dtype)
+        _detach(model, read_as, dtype, placement.device, stand_ins.widened)
+        torch.nn.Module.to(model, placement.device)
         return model
 
     def _load(self, tensors: dict[str, Any] | None, placement: Placement, unused: tuple[str, ...]) -> PreTrainedModel:
@@ -129,11 +136,24 @@ class Weights:
         return reporting(list(arguments[0])) if is_ours else new_bar(*arguments, **options)
 
 
-def _detach(model: PreTrainedModel, read_as: torch.dtype, dtype: torch.dtype) -> None:
+def _growth(tensors: dict[str, Any], placement: Placement) -> int:
+    """The bytes that a file's plain matrices gain, or lose, by taking the model's type."""
+    if placement.packs_floats:
+        return 0
+    return sum(
+        math.prod(one.shape) * (placement.dtype.itemsize - one.format.itemsize)
+        for one in tensors.values()
+        if isinstance(one, LazyMatrix) and isinstance(one.format, torch.dtype)
+    )
+
+
+def _detach(
+    model: PreTrainedModel, read_as: torch.dtype, dtype: torch.dtype, device: torch.device, done: set[torch.Tensor]
+) -> None:
     """Give what was not packed its final type, in memory of its own. It would keep all of its file mapped."""
-    for tensor in (*model.parameters(), *model.buffers()):
-        # Experts that cannot be stacked are left in the file, since they are large.
-        stays = tensor.ndim == 3 and tensor.numel() > _MOST_TO_COPY
+    for tensor in {*model.parameters(), *model.buffers()} - done:
+        # Experts that cannot be stacked are left in the file, since they are large. The move to a GPU is a copy itself.
+        stays = device.type != "cpu" or (tensor.ndim == 3 and tensor.numel() > _MOST_TO_COPY)
         tensor.data = tensor.data.to(dtype if tensor.dtype == read_as else tensor.dtype, copy=not stays)
     model.config.dtype = model.config.get_text_config().dtype = dtype
 

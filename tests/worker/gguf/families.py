@@ -1,6 +1,7 @@
 """Mixtures, hybrids and Gemma 4 as llama.cpp's converter writes them: their settings, names and orders of rows."""
 
 import re
+from functools import partial
 from itertools import cycle
 
 import gguf
@@ -120,12 +121,14 @@ FAMILIES = {
 }
 
 
-def write_family(path, name, *, settings=(), **options):
+def write_family(path, name, *, settings=(), plain=(), **options):
+    """The matrices whose names have any of `plain` are in BF16, as in a dynamic mix."""
     architecture, config, own = FAMILIES[name]
-    return write_model(path, architecture, config=config, settings=own | dict(settings), tensors_of=_tensors, **options)
+    options |= {"config": config, "settings": own | dict(settings), "tensors_of": partial(_tensors, plain=plain)}
+    return write_model(path, architecture, **options)
 
 
-def _tensors(twin, architecture, kinds):
+def _tensors(twin, architecture, kinds, plain):
     """The matrices take each of `kinds` in turn, and the twin gets their rounded values."""
     stored, turns = {}, cycle(kinds)
     for weight in twin.state_dict().values():
@@ -136,6 +139,7 @@ def _tensors(twin, architecture, kinds):
         values = weights[places]
         is_packed = values.ndim > 1 and not re.search(r"gate_inp|conv1d|conv\.conv|bias", their_name)
         kind = next(turns) if is_packed else "F32"
+        kind = "BF16" if is_packed and any(part in their_name for part in plain) else kind
         data = blocks_of(values.numpy(), kind)
         weights[places] = torch.from_numpy(gguf.dequantize(data, Type[kind]).copy())
         if their_name.endswith("ssm_a"):
@@ -169,7 +173,7 @@ def _arranged(twin, architecture):
         if architecture not in ("gemma4", "gpt-oss", "qwen35", "qwen35moe"):
             name = name.replace("post_attention_norm", "ffn_norm")
         if architecture in ("llama", "granitemoe") and re.search(r"attn_[qk]\.", name):
-            places = places.view(-1, 2, 8, 64).swapaxes(1, 2).flatten(0, 2)
+            places = places.view(-1, 2, places.shape[1] // 8, places.shape[1]).swapaxes(1, 2).flatten(0, 2)
         if architecture == "gpt-oss" and name.endswith("exps.weight"):
             places = places.mT
         if "conv" in name or "gate_inp_shexp" in name:

@@ -42,11 +42,11 @@ def blocks_of(values, kind):
     """As the file holds them. For a K-quant, they are random."""
     if kind not in _K_SCALES:
         return gguf.quantize(values, Type[kind])
-    generator, size = np.random.default_rng(abs(int(values[-1, -1] * 1e6))), gguf.GGML_QUANT_SIZES[Type[kind]][1]
+    generator, size = np.random.default_rng(abs(int(values.flat[-1] * 1e6))), gguf.GGML_QUANT_SIZES[Type[kind]][1]
     blocks = generator.integers(0, 256, (values.size // 256, size), np.uint8)
     for place, scale in _K_SCALES[kind].items():
         blocks[:, place : place + 2] = (generator.uniform(0.9, 1.1, (len(blocks), 1)) * scale).astype("<f2").view("u1")
-    return blocks.reshape(len(values), -1)
+    return blocks.reshape(*values.shape[:-1], -1)
 
 
 @cache

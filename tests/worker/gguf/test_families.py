@@ -4,16 +4,19 @@ import numpy as np
 import pytest
 
 from shared.errors import FatalError
+from tests.worker.engine.cuda.support import DEVICE
 from tests.worker.engine.quantized.support import check_fused, score_errors
 from tests.worker.gguf.families import FAMILIES, write_family
 from tests.worker.support import load
 from worker.engine.protocol import UnsupportedError
 from worker.engine.quantized.blocks import LazyMatrix
 from worker.engine.quantized.layout import Packed
+from worker.engine.quantized.weight import PackedWeight
 from worker.gguf.checkpoint import GgufModel
 from worker.gguf.header import read_header
 
 QUANTIZED = ("Q8_0", "Q4_1", "MXFP4", "Q5_0")
+K_QUANTS = ("Q4_K", "Q6_K", "Q5_K", "Q3_K", "Q2_K")
 FLOATS = ("BF16", "F16")
 
 
@@ -42,6 +45,30 @@ def test_each_family_quantised_runs_fused_and_agrees_with_its_twin(tmp_path, nam
 def test_experts_in_16_bits_run_where_no_kernel_packs_those(tmp_path, name):
     path, twin = write_family(tmp_path / "m.gguf", name, kinds=FLOATS)
     assert score_errors(load(path, engine="stock", compile=False).engine, twin).max() < 1e-3
+
+
+@pytest.mark.parametrize(
+    ("name", "kinds", "plain"),
+    [
+        ("mixtral", K_QUANTS, ["0.ffn_down_exps", "1.ffn_gate_exps"]),
+        ("gpt-oss", QUANTIZED, ["0.ffn_up_exps", "1.ffn_down_exps"]),
+    ],
+)
+def test_quantised_experts_stay_packed_beside_a_plain_projection(tmp_path, name, kinds, plain):
+    path, twin = write_family(tmp_path / "m.gguf", name, kinds=kinds, plain=plain)
+    check_fused(load(path).engine, load(path, engine="stock").engine, twin)
+    engine = load(path, engine="stock", compile=False).engine
+    assert score_errors(engine, twin).max() < 1e-3
+    for layer in engine._model.model.layers:
+        assert sum(isinstance(one.weight, PackedWeight) for one in layer.mlp.experts.children()) == 2
+
+
+def test_a_plain_projection_runs_beside_packed_experts_on_the_triton_kernels(tmp_path):
+    plain = ["0.ffn_down_exps", "1.ffn_gate_exps"]
+    path, twin = write_family(tmp_path / "m.gguf", "qwen3moe", kinds=QUANTIZED, plain=plain)
+    engine = load(path, device=DEVICE, path="triton").engine
+    assert (engine.info.name, engine.info.fallback) == ("triton", "")
+    assert score_errors(engine, twin).max() < 2e-3
 
 
 @pytest.mark.parametrize("kinds", [QUANTIZED, FLOATS])

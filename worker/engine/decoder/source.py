@@ -90,9 +90,12 @@ class ModuleWeights:
         def biases(bias: str) -> torch.Tensor | None:
             return self[bias].view(count, -1) if bias in self else None
 
-        if f"{name}.down_proj.weight" in self:  # They are packed.
+        def weights(tall: torch.Tensor) -> torch.Tensor:
+            return tall.unflatten(0, (count, -1)) if isinstance(tall, torch.nn.Parameter) else tall
+
+        if f"{name}.down_proj.weight" in self:  # They are stacked, and at least one projection is packed.
             parts = [f"{name}.{part}_proj" for part in ("gate", "up", "down")]
-            gate, up, down = (ExpertMatrices(self[f"{part}.weight"], biases(f"{part}.bias")) for part in parts)
+            gate, up, down = (ExpertMatrices(weights(self[f"{one}.weight"]), biases(f"{one}.bias")) for one in parts)
             return ExpertWeights(gate, up, down, ())
         module, names = self._model.get_submodule(name), (f"{name}.gate_up_proj", f"{name}.down_proj")
         both, down = (

@@ -10,6 +10,7 @@ from torch import nn
 
 from shared.errors import FatalError
 from worker.engine.quantized.blocks import LazyMatrix, stacked
+from worker.engine.quantized.layout import widen_into
 from worker.engine.quantized.weight import PackedWeight
 
 PROJECTIONS = ("gate_proj", "up_proj", "down_proj")
@@ -26,7 +27,7 @@ class Projection(NamedTuple):
 
 
 class StackedExperts(nn.Module):
-    """Stands in for transformers' module of experts. Its children await packed weights, and only hold them."""
+    """Stands in for transformers' module of experts. Its children await their weights, and only hold them."""
 
     gate_proj: nn.Linear
     up_proj: nn.Linear
@@ -56,10 +57,12 @@ class StackedExperts(nn.Module):
         return out.to(x.dtype)
 
     def _project(self, linear: nn.Linear, expert: int, x: torch.Tensor) -> torch.Tensor:
-        assert isinstance(linear.weight, PackedWeight)
         outputs = linear.out_features // self.num_experts
         start, stop = expert * outputs, (expert + 1) * outputs
-        out = linear.weight.multiply_rows(x, start, stop)
+        if isinstance(weight := linear.weight, PackedWeight):
+            out = weight.multiply_rows(x, start, stop)
+        else:
+            out = x.to(weight.dtype) @ weight[start:stop].T
         return out if linear.bias is None else (out + linear.bias[start:stop]).to(out.dtype)
 
 
@@ -70,29 +73,19 @@ def experts_in(model: nn.Module) -> dict[str, Any]:
 
 def projections_of(experts: Any) -> dict[str, Projection]:
     """The weights of one of transformers' modules. They are not copied."""
-
-    def halves(values: torch.Tensor) -> tuple[torch.Tensor, ...]:
-        return values.chunk(2, dim=1) if experts.is_concatenated else (values[:, ::2], values[:, 1::2])
-
-    gate_up, down = (one.mT if experts.is_transposed else one for one in (experts.gate_up_proj, experts.down_proj))
-    matrices = [stacked(list(map(LazyMatrix.of_floats, one.detach()))) for one in (*halves(gate_up), down)]
-    if not experts.has_bias:
-        return dict(zip(PROJECTIONS, map(Projection, matrices), strict=True))
-    biases = [one.detach().flatten() for one in (*halves(experts.gate_up_proj_bias), experts.down_proj_bias)]
+    matrices = [stacked(list(map(LazyMatrix.of_floats, one))) for one in _views(experts)]
+    biases = [one.flatten() for one in _views(experts, "_bias")] if experts.has_bias else [None] * len(matrices)
     return dict(zip(PROJECTIONS, map(Projection, matrices, biases), strict=True))
 
 
-def give_projections(experts: Any, projections: dict[str, Projection], dtype: torch.dtype) -> None:
-    """The other way: gives one of transformers' modules these weights, unpacked."""
-    count = len(experts.down_proj)
-    parts = {"": [projections[kind].matrix.floats() for kind in PROJECTIONS]}
-    if experts.has_bias:
-        parts["_bias"] = [bias for kind in PROJECTIONS if (bias := projections[kind].bias) is not None]
-    for suffix, tall in parts.items():
-        *halves, down = (one.to(dtype).view(count, -1, *one.shape[1:]) for one in tall)
-        for name, values in {"gate_up_proj": _joined(halves, experts.is_concatenated), "down_proj": down}.items():
-            values = values.mT.contiguous() if experts.is_transposed and not suffix else values
-            setattr(experts, name + suffix, nn.Parameter(values, requires_grad=False))
+def give_projections(experts: Any, projections: dict[str, Projection]) -> None:
+    """The other way: writes these weights, unpacked, into the parameters of one of transformers' modules."""
+    for number, kind in enumerate(PROJECTIONS):
+        matrix, bias = projections[kind]
+        for expert, weight in enumerate(_views(experts)[number]):
+            widen_into(weight, matrix, expert * len(weight))
+        if bias is not None and experts.has_bias:
+            _views(experts, "_bias")[number].copy_(bias.view(len(experts.down_proj), -1))
 
 
 def take_projections(tensors: dict[str, Any], name: str, experts: Any) -> dict[str, Projection]:
@@ -131,6 +124,14 @@ def with_experts_stacked(tensors: dict[str, Any], meta_model: nn.Module) -> dict
         matrices = [one if isinstance(one, LazyMatrix) else LazyMatrix.of_floats(one) for one in weights]
         tensors[f"{projection}.weight"] = stacked(matrices)
     return tensors
+
+
+def _views(experts: Any, suffix: str = "") -> list[torch.Tensor]:
+    """Each projection in one of transformers' modules: [expert, output, input], or for `_bias` [expert, output]."""
+    both, down = (getattr(experts, name + suffix).detach() for name in ("gate_up_proj", "down_proj"))
+    if experts.is_transposed and not suffix:
+        both, down = both.mT, down.mT
+    return [*(both.chunk(2, dim=1) if experts.is_concatenated else (both[:, ::2], both[:, 1::2])), down]
 
 
 def _joined(halves: list[torch.Tensor], is_concatenated: bool) -> torch.Tensor:

@@ -105,6 +105,12 @@ def pack_rows(matrix: LazyMatrix, rows: slice, panel: int) -> torch.Tensor:
     return Packed(form, (rows.stop - rows.start, matrix.shape[1]), panel, data).data  # Which checks its size.
 
 
+def widen_into(out: torch.Tensor, matrix: LazyMatrix, first: int = 0) -> None:
+    """Fills `out` with the rows from `first` on, which take no other memory on the way."""
+    for rows in _pieces((len(out), matrix.shape[1]), 1):
+        out[rows] = matrix.floats(slice(first + rows.start, first + rows.stop))
+
+
 def _pieces(shape: tuple[int, int], panel: int) -> list[slice]:
     rows, depth = shape
     count = max(_WEIGHTS_AT_A_TIME // depth // panel, 1) * panel

@@ -20,7 +20,7 @@ from worker.engine.quantized.experts import (
     projections_of,
     take_projections,
 )
-from worker.engine.quantized.layout import Packed
+from worker.engine.quantized.layout import Packed, widen_into
 from worker.engine.quantized.rounding import format_for, rounded
 from worker.engine.quantized.weight import PackedWeight, Products
 from worker.loading.config import is_multimodal
@@ -51,6 +51,8 @@ class StandIns:
         self.tensors, self._dtype = dict(tensors), dtype
         self._matrices: dict[int, LazyMatrix] = {}
         self._packs_floats = packs_floats
+        # The parameters that `slots` has made, which are in memory of their own.
+        self.widened: set[torch.Tensor] = set()
         # A checkpoint gives a layer's experts as `<module>.gate_proj.weight` and so on, if it has stacked them.
         self._experts: dict[str, dict[str, Projection]] = {}
         for name, experts in experts_in(meta_model).items():
@@ -68,7 +70,8 @@ class StandIns:
                 self.tensors[name] = torch.full((1,), torch.nan, dtype=dtype).expand(value.shape)
                 self._matrices[self.tensors[name].data_ptr()] = value
 
-    def slots(self, model: nn.Module) -> list[Slot]:
+    def slots(self, model: nn.Module, device: torch.device) -> list[Slot]:
+        """The matrices that are not to be packed get no slot. They become plain parameters on `device` at once."""
         owners: dict[LazyMatrix, list[nn.Module]] = defaultdict(list)
         for name, weight in model.named_parameters(remove_duplicate=False):
             matrix, module = self._matrices.get(weight.data_ptr()), model.get_submodule(name.rpartition(".")[0])
@@ -78,25 +81,41 @@ class StandIns:
                 raise UnsupportedError(f"transformers rearranges its {name}, which cannot be done to packed weights")
         slots = []
         for matrix, modules in owners.items():
-            is_floats = isinstance(matrix.format, torch.dtype)
-            if all(map(_takes_packed, modules)) and (self._packs_floats or not is_floats):
+            if all(map(_takes_packed, modules)) and self._packs(matrix):
                 slots.append(Slot(list(dict.fromkeys(modules)), matrix))
-            else:
-                self._widen(matrix, modules)
+                continue
+            whole = self._whole(matrix, device)
+            for module in modules:
+                for name, weight in list(module.named_parameters(recurse=False)):
+                    if self._matrices.get(weight.data_ptr()) is matrix:
+                        setattr(module, name, whole)
         for name, own in list(self._experts.items()):
-            if not self._packs_floats and any(isinstance(one.matrix.format, torch.dtype) for one in own.values()):
-                give_projections(model.get_submodule(name), self._experts.pop(name), self._dtype)
-        return slots + self.slots_of_experts(model)
+            if not any(self._packs(one.matrix) for one in own.values()):
+                experts = model.get_submodule(name)
+                for own_name, weight in list(experts.named_parameters(recurse=False)):
+                    setattr(experts, own_name, self._empty(weight.shape, device))
+                give_projections(experts, self._experts.pop(name))
+        for slot in self.slots_of_experts(model):
+            if self._packs(slot.matrix):
+                slots.append(slot)
+            else:
+                slot.modules[0].weight = self._whole(slot.matrix, device)
+        return slots
 
     def slots_of_experts(self, model: nn.Module) -> list[Slot]:
         return [slot for name, own in self._experts.items() for slot in stack_experts(model, name, own)]
 
-    def _widen(self, matrix: LazyMatrix, modules: list[nn.Module]) -> None:
-        whole = nn.Parameter(matrix.floats().to(self._dtype), requires_grad=False)
-        for module in modules:
-            for name, weight in list(module.named_parameters(recurse=False)):
-                if self._matrices.get(weight.data_ptr()) is matrix:
-                    setattr(module, name, whole)
+    def _packs(self, matrix: LazyMatrix) -> bool:
+        return self._packs_floats or not isinstance(matrix.format, torch.dtype)
+
+    def _whole(self, matrix: LazyMatrix, device: torch.device) -> nn.Parameter:
+        widen_into(whole := self._empty(matrix.shape, device), matrix)
+        return whole
+
+    def _empty(self, shape: tuple[int, ...], device: torch.device) -> nn.Parameter:
+        weight = nn.Parameter(torch.empty(shape, dtype=self._dtype, device=device), requires_grad=False)
+        self.widened.add(weight)
+        return weight
 
 
 def stack_experts(model: nn.Module, name: str, projections: dict[str, Projection]) -> list[Slot]:

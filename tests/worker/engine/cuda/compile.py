@@ -87,7 +87,7 @@ def empty_packed(name, shape):
 
 
 def run_packed_experts(dtype):
-    """gpt-oss-20B's as they are published, and Qwen3.5-35B-A3B's from a GGUF file."""
+    """gpt-oss-20B's as they are published, and Qwen3.5-35B-A3B's from a GGUF file, whose gate may be plain."""
     for name, count, active, outputs, depth, activation in (
         ("MXFP4", 32, 4, 2880, 2880, Clamp(7.0, 1.702)),
         ("Q4_K", 256, 8, 512, 2048, "silu"),
@@ -95,9 +95,10 @@ def run_packed_experts(dtype):
         weight = PackedWeight(empty_packed(name, (count * outputs, depth)), TritonProducts(), dtype)
         bias = torch.empty(count, outputs, dtype=dtype, device="meta") if name == "MXFP4" else None
         stack, spec = Stack.of(ExpertMatrices(weight, bias), count), Experts("", count, active, activation, None)
-        for tokens in (1, 300):
+        plain = Stack.of(ExpertMatrices(torch.empty(count, outputs, depth, dtype=dtype, device="meta"), None), count)
+        for tokens, gate in [(1, stack), (300, stack), *[(300, plain)] * (name == "Q4_K")]:
             x, spans = torch.empty(tokens, depth, dtype=dtype, device="meta"), torch.empty(tokens, device="meta").int()
-            multiply_experts(x, route(spec, x.new_empty(tokens, count), spans, None), stack, stack, activation)
+            multiply_experts(x, route(spec, x.new_empty(tokens, count), spans, None), stack, gate, activation)
 
 
 def run_products(dtype):

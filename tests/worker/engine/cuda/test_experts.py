@@ -56,6 +56,7 @@ def mix(x, scores, stacks, activation, padding=0):
         (["plain"] * 3, 70, "silu", torch.float32, 90),
         (["interleaved"] * 3, 64, Clamp(0.5, 1.7), torch.bfloat16, 19),
         (["Q4_K", "Q5_0", "Q6_K"], 64, "gelu_tanh", torch.float32, 19),
+        (["plain", "Q4_K", "plain"], 64, "silu", torch.float32, 19),
         (["MXFP4", "Q8_0", "MXFP4"], 96, Clamp(0.5, 1.7), torch.float32, 90),
     ],
 )
