@@ -9,7 +9,7 @@ from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 from bench.harness.checkpoints import write_tiny
 from shared.errors import FatalError
-from tests.worker.engine.quantized.support import score_errors
+from tests.worker.engine.quantized.support import check_fused, score_errors
 from tests.worker.engine.support import HYBRIDS, MIXTURES, reference_model
 from tests.worker.loading.prequantized import Recipe, quantised, write_pair
 from tests.worker.loading.test_fitting import edit_config
@@ -53,6 +53,13 @@ def test_mxfp4_keeps_its_exact_values(mxfp4):
     assert score_errors(engine_for(mxfp4[0], compile=False), mxfp4[1]).max() < 1e-3
 
 
+def test_mxfp4_runs_fused_in_bfloat16(mxfp4):
+    folder, twin = mxfp4
+    engine = engine_for(folder, dtype="bfloat16")
+    assert engine.info.dtype == "bfloat16/mxfp4"
+    check_fused(engine, engine_for(folder, dtype="bfloat16", engine="stock"), twin)
+
+
 def test_mxfp4_needs_no_more_memory_than_its_file(mxfp4, monkeypatch):
     folder, twin = mxfp4
     monkeypatch.delattr(Packed, "floats")
@@ -92,6 +99,14 @@ def test_separate_experts_and_delta_layers_keep_their_exact_values(tmp_path, mod
     engine = engine_for(folder, engine="stock", compile=False)
     assert not any("experts" in name or "in_proj_z" in name for name, _ in engine._model.named_parameters())
     assert score_errors(engine, reference_model(twin)).max() < 1e-3
+
+
+def test_gptq_experts_run_fused(tmp_path):
+    source = write_tiny(tmp_path / "source", "qwen3_moe", **MIXTURES["qwen3_moe"])
+    folder, twin = write_pair(source, tmp_path, Recipe(symmetric=True), layers=LAYERS)
+    engine = engine_for(folder)
+    assert engine.info.dtype == "float32/gptq"
+    check_fused(engine, engine_for(folder, engine="stock"), reference_model(twin))
 
 
 def test_experts_that_differ_in_their_zero_points_or_scales_share_a_matrix(tmp_path):

@@ -23,6 +23,8 @@ from worker.engine.protocol import Request, Sampling
 from worker.engine.sampling.sampler import Sampler
 
 SHAPES = ["Llama-3-8B", "Qwen3-0.6B", "Gemma-3-4B"]
+# Gemma 4 has Gemma 3's heads of 256, and also heads of 512 and layers that store no keys.
+ON_EVERY_GPU = ["Llama-3-8B", "Qwen3-0.6B", "Gemma-4-E2B", "Qwen3.5-35B-A3B"]
 MORE_SHAPES = ["gpt-oss-20B", "LFM2-1.2B", "Gemma-4-26B-A4B"]
 # The most that one program may have, by compute capability.
 SHARED_KIB = {75: 64, 80: 163, 89: 99, 90: 227}
@@ -31,7 +33,7 @@ SHARED_KIB = {75: 64, 80: 163, 89: 99, 90: 227}
 @pytest.mark.timeout(600)
 @pytest.mark.parametrize("capability", SHARED_KIB)
 def test_every_kernel_compiles_without_spills_and_fits_shared_memory(capability):
-    shapes = [*SHAPES, "Qwen3.5-35B-A3B", *(MORE_SHAPES if capability in (80, 90) else [])]
+    shapes = [*ON_EVERY_GPU, *(MORE_SHAPES if capability in (80, 90) else [])]
     dtype = "float16" if capability < 80 else "bfloat16"
     command = [sys.executable, "-m", "tests.worker.engine.cuda.compile", str(capability), dtype, *shapes]
     output = subprocess.check_output(command, env=os.environ | {"TRITON_INTERPRET": "0"}, text=True)
