@@ -49,14 +49,14 @@ class _InFloat32(TorchFunctionMode):
 
 @contextmanager
 def _in_float32(model: PreTrainedModel) -> Iterator[None]:
-    model = model.base_model  # The class around it may be borrowed from a family without experts.
-    chosen = model.get_experts_implementation()
-    model.set_experts_implementation("eager")  # One plain product for each expert, which can be widened.
+    decoder: Any = model.base_model  # The class around it may be borrowed from a family without experts.
+    chosen = decoder.get_experts_implementation()
+    decoder.set_experts_implementation("eager")  # One plain product for each expert, which can be widened.
     try:
         with _InFloat32():
             yield
     finally:
-        model.set_experts_implementation(chosen)
+        decoder.set_experts_implementation(chosen)
 
 
 class _Text(NamedTuple):
