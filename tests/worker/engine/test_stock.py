@@ -11,7 +11,15 @@ from bench.harness.checkpoints import write_tiny
 from bench.harness.workers import Quirks
 from shared.jobs import Sampling
 from tests.client import Stream, outcome, post, story
-from tests.worker.engine.support import engine_for, generate, random_prompts, reference_model, reference_tokens, run
+from tests.worker.engine.support import (
+    HYBRIDS,
+    engine_for,
+    generate,
+    random_prompts,
+    reference_model,
+    reference_tokens,
+    run,
+)
 from tests.worker.support import job_of, load, run_jobs
 from worker.engine import protocol
 from worker.engine.stock import decoding
@@ -36,7 +44,8 @@ FAMILIES = {
 @pytest.mark.parametrize("model_type", FAMILIES)
 def test_greedy_output_equals_transformers_side_by_side_and_after_a_takeover(tmp_path, model_type):
     folder, prompts = write_tiny(tmp_path, model_type, **FAMILIES[model_type]), random_prompts(30, 2, 9)
-    engine, model = engine_for(folder), reference_model(folder)
+    # The hybrids that have a fast path come here only without it.
+    engine, model = engine_for(folder, compile=model_type not in HYBRIDS), reference_model(folder)
     assert engine.info.kind == "stock"
     expected = [reference_tokens(model, prompt, 12) for prompt in prompts]
     assert generate(engine, prompts, 12) == expected

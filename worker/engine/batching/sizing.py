@@ -77,10 +77,16 @@ def size_cache(
     size = divide_memory(model, options, dtype, context_length, memory)
     capacity = size.pages * model.page_size
     if capacity < context_length:
-        sizes = f"{capacity} tokens ({cache_bytes(model, size, dtype) / 2**20:.0f} MiB)"
+        sizes = f"{capacity} tokens ({cache_bytes(model, size._replace(states=0), dtype) / 2**20:.0f} MiB)"
         if options.max_model_len or (capacity < _SHORTEST_USEFUL_CONTEXT and not options.kv_cache_tokens):
-            raise NoRoomError(f"The KV cache has room for {sizes}, less than one context of {context_length}.")
+            least = context_length if options.max_model_len else min(context_length, _SHORTEST_USEFUL_CONTEXT)
+            share = "--gpu-memory-utilization" if device.type == "cuda" else "--cpu-memory-utilization"
+            flag = "--kv-cache-tokens" if options.kv_cache_tokens else share
+            raise NoRoomError(f"The KV cache has room for {sizes}, less than one context of {least}; see {flag}.")
         logger.warning("The KV cache has room for %s, so that is the context, not %d.", sizes, context_length)
+    if size.states:
+        message = "Recurrent state may take %.0f MiB more, in %d slots; a smaller --max-batch takes fewer."
+        logger.info(message, size.states * model.state_bytes / 2**20, size.states)
     if 0 < size.states < options.max_batch:
         logger.warning(
             "The cache has room for the recurrent state of %d sequences, so no more run at once.", size.states

@@ -148,10 +148,13 @@ def _read(name: str, folder: Path) -> Pairs:
 
 
 def _find(model: Any, path: str) -> tuple[str, nn.Module] | None:
-    """An adapter may know a layer by the name that an older transformers gave it."""
+    """An adapter may know a layer by the name that an older transformers gave it, or by its name in a vision
+    model's decoder alone."""
     modules = dict(model.named_modules())
     if path not in modules:
         for rule in get_model_conversion_mapping(model):
             if isinstance(rule, WeightRenaming):
                 path = rule.rename_source_key(path)[0]
+    if path not in modules:
+        path = path.replace("model.", "model.language_model.", 1)
     return (path, modules[path]) if path in modules else None

@@ -174,7 +174,7 @@ def test_a_sampler_that_draws_other_tokens_is_rejected(tiny, monkeypatch):
 @pytest.mark.parametrize("quantize", [None, "int8"])
 def test_a_token_that_rounding_sends_to_another_expert_is_no_fault(tmp_path, quantize):
     engine = engine_for(write_tiny(tmp_path, "mixtral", num_local_experts=4), dtype="bfloat16", quantize=quantize)
-    assert (engine.info.name, engine.info.fallback) == ("packed", "")
+    assert (engine.info.name, engine.info.fallback) == ("fused", "")
 
 
 @pytest.mark.parametrize(("has_room", "reads"), [(True, 1), (False, 3)])

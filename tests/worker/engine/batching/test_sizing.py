@@ -73,7 +73,7 @@ def test_a_given_number_of_tokens_past_the_share_does_not_leave_a_single_state()
 
 
 def test_too_little_memory_for_one_state_is_an_error():
-    with pytest.raises(NoRoomError):
+    with pytest.raises(NoRoomError, match="context of 256; see --cpu-memory-utilization"):
         sized(QWEN_08B, 18 * MIB, 8192)
 
 

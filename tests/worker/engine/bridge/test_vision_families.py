@@ -216,6 +216,12 @@ def test_an_adapter_of_tower_and_decoder_equals_peft_and_shares_no_embeddings(fo
     assert_same_reply(tuned, reference, inputs_of(folder, ONE, [WIDE]))
 
 
+def test_an_adapter_that_was_made_on_the_decoder_alone_equals_peft(folder_of, tmp_path):
+    reference = adapted(folder_of("qwen3_5"), tmp_path, target_modules=["q_proj", "in_proj_z"])
+    model, job = batching(folder_of("qwen3_5"), lora=f"a={tmp_path}"), asking(TEXT, adapter="a")
+    assert_same_reply(*run_jobs(model, job), reference, {"input_ids": torch.tensor([prompt_of(model, job)])})
+
+
 @pytest.mark.parametrize("family", ["qwen3_vl_moe", "qwen3_5", "gemma4_small"])
 def test_a_quantised_model_still_sees_its_image(folder_of, family):
     folder = folder_of(family)
