@@ -62,6 +62,8 @@ class BatchingEngine(Engine):
             sequence.is_aborted = True
             self._scheduler.remove(sequence)
             self._sampler.forget(sequence)
+            if self._vision:
+                self._vision.forget(sequence)
             if self._ahead and all(span.sequence.is_aborted for span in self._ahead.spans):
                 self._ahead = None
 

@@ -14,7 +14,7 @@ from contextlib import contextmanager
 import numpy as np
 from numpy.typing import NDArray
 
-from worker.engine.batching.sequence import Sequence, Span
+from worker.engine.batching.sequence import Sequence, Span, Tile
 
 # A step with a prompt should take no longer than this many steps without one,
 _MOST_SLOWDOWN = 3
@@ -24,11 +24,21 @@ _MOST_LOSS = 0.15
 _KEYS = 1000
 
 Floats = NDArray[np.float64]
+# Gives the vision tower some seconds for a sequence's tile, and says whether it has finished.
+PrepareTile = Callable[[Sequence, Tile, float], bool]
 
 
 class Pacer:
-    def __init__(self, budget: int, row_tile: int, clock: Callable[[], float] = time.perf_counter) -> None:
+    def __init__(
+        self,
+        budget: int,
+        row_tile: int,
+        clock: Callable[[], float] = time.perf_counter,
+        *,
+        prepare_tile: PrepareTile | None = None,
+    ) -> None:
         """`budget` is the most tokens in any step. The kernels multiply `row_tile` rows at a time."""
+        self._prepare_tile = prepare_tile
         self._budget, self._row_tile, self._clock = budget, row_tile, clock
         # A smaller step is bound by reading the weights. Nothing is learnt from one, so none is planned.
         self._least = 2 * row_tile
@@ -51,10 +61,21 @@ class Pacer:
             self._costs = None
 
     def limit(self, spans: list[Span], sequence: Sequence) -> int:
-        """How many of its tokens a sequence that is behind may add to a step of these spans."""
-        decoding = list(filter(_is_decoding, spans))
-        if not (decoding and self._decode_steps and self._prompt_steps):
+        """How many of its tokens a sequence that is behind may add to a step of these spans. If it has come to a
+        tile, the step's spare time goes to the vision tower instead, until that has finished."""
+        decoding, start = list(filter(_is_decoding, spans)), sequence.num_computed
+        if not (decoding and self._decode_steps):
             return self._budget
+        count = self._most_tokens(spans, decoding, sequence) if self._prompt_steps else self._budget
+        spare = (_MOST_SLOWDOWN - 1) * self._ordinary(len(decoding))
+        for tile in sequence.tiles:
+            if tile.start > start:  # A tile begins a step, so that the tower is asked first.
+                return min(count, tile.start - start)
+            if tile.end > start and self._prepare_tile and not self._prepare_tile(sequence, tile, spare):
+                return 0
+        return count
+
+    def _most_tokens(self, spans: list[Span], decoding: list[Span], sequence: Sequence) -> int:
         if self._costs is None:
             self._costs = _fit(np.array(self._prompt_steps))
         costs, work, start = self._costs, _work(spans), sequence.num_computed

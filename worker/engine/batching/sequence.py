@@ -22,7 +22,7 @@ class Tile:
     end: int
     digest: bytes
     inputs: dict[str, Any]
-    # Held only while a step has ended inside the tile.
+    # Held only until a step has reached its end.
     embeddings: Any = None
     # Its tokens see one another in both directions, so a step that reaches it must go on to its end.
     is_bidirectional: bool = False

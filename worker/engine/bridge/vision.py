@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from functools import partial
 from itertools import chain
 from typing import Any
 
@@ -10,11 +11,12 @@ import torch
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, AutoModelForCausalLM, PreTrainedModel
 
 from worker.engine.batching.batch import Batch
-from worker.engine.batching.sequence import Span, Tile
+from worker.engine.batching.sequence import Sequence, Span, Tile
 from worker.engine.batching.tiles import tiles_reached, with_coordinates_and_horizons
 from worker.engine.bridge.embedding_cache import EmbeddingCache
 from worker.engine.bridge.lora import Adapters
 from worker.engine.bridge.model import LayerCount
+from worker.engine.bridge.pausing import PausingPass
 from worker.engine.bridge.vision_families import vision_family
 from worker.engine.protocol import Request, UnsupportedError
 from worker.loading.placement import torch_dtype_for
@@ -72,6 +74,8 @@ class VisionTower:
                 tensor.data = tensor.data.clone()  # A view would keep the checkpoint's whole file mapped.
         self._model = model
         self.progress = LayerCount(model)
+        self._paused: tuple[Tile, PausingPass] | None = None
+        PausingPass.add_pauses(model)
 
     def tiles_of(self, request: Request) -> list[Tile]:
         if request.images is None:
@@ -92,7 +96,7 @@ class VisionTower:
             return batch
         pieces, count = [], 0
         for span, tile, start, end, rows in tiles_reached(batch, spans):
-            pieces.append(self._take(tile, start, end, span.sequence.request))
+            pieces.append(self._take(span.sequence, tile, start, end))
             batch.ids[rows] = -1 - np.arange(count, count + end - start)
             count += end - start
         batch = with_coordinates_and_horizons(batch, spans)
@@ -109,18 +113,45 @@ class VisionTower:
         is_image[:, tile.start : tile.end] = 1
         return tile, family.layout(self._model, language, is_image, grid)
 
-    def _take(self, tile: Tile, start: int, end: int, request: Request) -> torch.Tensor:
-        """The embeddings of the tile's tokens between these positions."""
-        key, count = (tile.digest, request.adapter, request.salt), tile.end - start
-        rest: torch.Tensor | None = tile.embeddings
-        if rest is None or len(rest) < count:  # After a preemption, it may start earlier than it did before.
-            rest = self._recent.last_rows(key, count)
-        if rest is None:
+    def prepare(self, sequence: Sequence, tile: Tile, seconds: float = math.inf) -> bool:
+        """Work on a tile for about this long. True if it now has the embeddings of the tokens not yet computed."""
+        request, count = sequence.request, tile.end - max(tile.start, sequence.num_computed)
+        key = (tile.digest, request.adapter, request.salt)
+        if tile.embeddings is None or len(tile.embeddings) < count:  # After a preemption, it may start earlier.
+            tile.embeddings = self._recent.last_rows(key, count)
+        if tile.embeddings is None:
             self._adapters.use(request.adapter)
-            rest = self._embed(tile)
-            self._recent.put(key, rest)
-        tile.embeddings = rest if end < tile.end else None
-        return rest[-count:][: end - start].to(self._device)
+            tile.embeddings = self._advance(tile, seconds)
+            if tile.embeddings is not None:
+                self._recent.put(key, tile.embeddings)
+        return tile.embeddings is not None
+
+    def forget(self, sequence: Sequence) -> None:
+        if self._paused and any(tile is self._paused[0] for tile in sequence.tiles):
+            self._cancel()
+
+    def _take(self, sequence: Sequence, tile: Tile, start: int, end: int) -> torch.Tensor:
+        """The embeddings of the tile's tokens between these positions."""
+        self.prepare(sequence, tile)
+        rest: torch.Tensor = tile.embeddings
+        if end == tile.end:
+            tile.embeddings = None
+        return rest[start - tile.end :][: end - start].to(self._device)
+
+    def _advance(self, tile: Tile, seconds: float) -> torch.Tensor | None:
+        if self._paused and self._paused[0] is not tile:
+            self._cancel()  # A paused pass holds all its activations, so there is only ever one.
+        if not self._paused and seconds == math.inf:
+            return self._embed(tile)
+        paused, self._paused = self._paused or (tile, PausingPass(partial(self._embed, tile))), None
+        if (embeddings := paused[1].advance(seconds)) is None:
+            self._paused = paused
+        return embeddings
+
+    def _cancel(self) -> None:
+        if self._paused:
+            self._paused[1].cancel()
+        self._paused = None
 
     def _embed(self, tile: Tile) -> torch.Tensor:
         inputs = {name: tensor.to(self._device) for name, tensor in tile.inputs.items()}

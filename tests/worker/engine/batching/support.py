@@ -104,6 +104,9 @@ class Tower:
         places = request.images.inputs["places"] if request.images else ()
         return [Tile(start, end, bytes([start, end]), {}, is_bidirectional=True) for start, end in places]
 
+    def forget(self, sequence):
+        """It holds nothing."""
+
     def embed(self, batch, spans):
         assert not any(tile.start < span.end < tile.end for span in spans for tile in span.sequence.tiles)
         return batch

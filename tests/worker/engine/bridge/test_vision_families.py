@@ -21,6 +21,7 @@ from worker.engine.batching.speculation import PromptLookup
 from worker.engine.bridge.embedding_cache import EmbeddingCache
 from worker.engine.bridge.vision import VisionTower
 from worker.engine.cpu.fused import FusedModel
+from worker.engine.protocol import Request
 from worker.text.processor import load_processor
 
 QWENS = ["qwen3_vl", "qwen3_vl_moe", "qwen3_5", "qwen3_5_moe"]
@@ -259,3 +260,64 @@ def test_the_cache_of_embeddings_keeps_the_end_of_a_tile_longer_than_the_rest_an
     assert [key for key in range(9) if recent.last_rows(key, 15) is not None] == list(range(1, 9))
     assert recent.last_rows(1, 15).equal(tiles[1, -15:])
     assert recent.last_rows(7, 40).equal(tiles[7, -40:])
+
+
+def beside_a_stream(folder, monkeypatch):
+    """An engine with a stream under way, whose tower pauses after every module; and a request with two images."""
+    monkeypatch.setattr("worker.engine.batching.pacing._MOST_SLOWDOWN", 1)
+    model = batching(folder, speculate=False)
+    inputs = inputs_of(folder, TWO, [WIDE, TALL])
+    requests, add = [], model.engine.add
+    with monkeypatch.context() as patch:
+        patch.setattr(model.engine, "add", lambda request: (requests.append(request), add(request)))
+        [alone] = run_jobs(model, asking(TWO, WIDE, TALL))
+    assert_same_reply(alone, reference_of(folder)[0], inputs)
+    model.engine.add(Request("stream", [5, 6, 7]))
+    for _ in range(3):
+        model.engine.step()
+    return model.engine, dataclasses.replace(requests[0], id="image", salt="new"), alone.ids
+
+
+@pytest.mark.parametrize("family", ["qwen3_5", "gemma4_large"])
+def test_a_stream_goes_on_while_the_tower_reads_an_image(folder_of, family, monkeypatch):
+    engine, request, expected = beside_a_stream(folder_of(family), monkeypatch)
+    engine.add(request)
+    tokens, most_layers, steps_in_tower = [], 0, 0
+    while len(tokens) < len(expected):
+        before = engine._vision.progress.count
+        outputs = {output.id: output.tokens for output in engine.step()}
+        assert outputs["stream"]
+        tokens += outputs.get("image", [])
+        most_layers = max(most_layers, engine._vision.progress.count - before)
+        steps_in_tower += engine._vision._paused is not None
+    assert tokens == expected
+    assert most_layers == 1
+    assert steps_in_tower > 10
+
+
+def test_a_paused_tower_ends_with_its_request_and_finishes_once_the_streams_have(folder_of, monkeypatch):
+    def pause():
+        engine.add(request)
+        while not engine._vision._paused:
+            engine.step()
+        return engine._vision._paused[1]
+
+    engine, request, expected = beside_a_stream(folder_of("qwen3_5"), monkeypatch)
+    thread = pause()
+    engine.abort("image")
+    assert not thread.is_alive()
+    pause()
+    engine.abort("stream")
+    tokens = []
+    while len(tokens) < len(expected):
+        tokens += [token for output in engine.step() for token in output.tokens]
+    assert tokens == expected
+
+
+def test_a_fault_in_a_paused_tower_fails_the_step_and_leaves_no_thread(folder_of, monkeypatch):
+    engine, request, _ = beside_a_stream(folder_of("qwen3_5"), monkeypatch)
+    monkeypatch.setattr(engine._vision._family, "features", lambda _: 1 / 0)
+    engine.add(request)
+    with pytest.raises(ZeroDivisionError):
+        [engine.step() for _ in range(500)]
+    assert engine._vision._paused is None
