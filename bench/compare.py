@@ -88,6 +88,7 @@ async def interruption(server: Contender, seed: int) -> dict[str, float]:
     return {
         "an ordinary step, ms": ordinary,
         "p99 between tokens, ms": percentile([gap for _, gap in gaps], 0.99),
+        "while the prompt is read, median over an ordinary step": percentile(meanwhile, 0.5) / ordinary,
         "while the prompt is read, p99 over an ordinary step": percentile(meanwhile, 0.99) / ordinary,
         "longest pause, ms": max(gap for _, gap in gaps),
         "the long prompt's first token, ms": (long.event_times[0] - long.sent_at) * 1000,

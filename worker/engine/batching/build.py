@@ -67,21 +67,23 @@ def load_batching(
         context_length=context_length,
         spare_rows=path.spare_rows if options.speculate else 0,
         tile_budget=16 if placement.device.type == "cuda" else 1,
-        pacer=_pacer(paged, placement, options, budget, loaded.vision),
+        pacer=_pacer(paged, placement, options, loaded),
     )
     vocab_size = config.get_text_config().vocab_size
     info = EngineInfo("batching", path.name, *placement.labels, context_length, vocab_size, size.pages)
     return BatchingEngine(info, paged, scheduler, Sampler(kernels), loaded.vision)
 
 
-def _pacer(
-    paged: PagedModel, placement: Placement, options: EngineOptions, budget: int, vision: VisionTower | None
-) -> Pacer | None:
+def _pacer(paged: PagedModel, placement: Placement, options: EngineOptions, loaded: "_Loaded") -> Pacer | None:
     # On a GPU, `forward` returns before the work is done, so the host's clock does not show what a step costs.
     if options.max_step_tokens or paged.is_asynchronous or placement.device.type != "cpu":
         return None
-    row_tile = placement.kernels.max_rows if placement.kernels else 1
-    return Pacer(budget, row_tile, prepare_tile=vision.prepare if vision else None)
+    return Pacer(
+        step_budget(options, placement.device),
+        row_tile=placement.kernels.max_rows if placement.kernels else 1,
+        is_mixture=loaded.check.is_mixture,
+        prepare_tile=loaded.vision.prepare if loaded.vision else None,
+    )
 
 
 class _Loaded:

@@ -35,10 +35,11 @@ class Pacer:
         row_tile: int,
         clock: Callable[[], float] = time.perf_counter,
         *,
+        is_mixture: bool = False,
         prepare_tile: PrepareTile | None = None,
     ) -> None:
         """`budget` is the most tokens in any step. The kernels multiply `row_tile` rows at a time."""
-        self._prepare_tile = prepare_tile
+        self._is_mixture, self._prepare_tile = is_mixture, prepare_tile
         self._budget, self._row_tile, self._clock = budget, row_tile, clock
         # A smaller step is bound by reading the weights. Nothing is learnt from one, so none is planned.
         self._least = 2 * row_tile
@@ -81,6 +82,8 @@ class Pacer:
         costs, work, start = self._costs, _work(spans), sequence.num_computed
         # What such a step costs before any prompt, and what the streams would have cost by themselves.
         overhead, ordinary = float(costs @ _work(decoding)), self._ordinary(len(decoding))
+        if not self._is_mixture:  # Every step reads the same weights, whatever a worker's slow first steps suggest.
+            overhead = min(overhead, ordinary)
         # A short prompt pauses the streams only briefly, so what counts is its own wait for a first token. For a long
         # one, a step loses only what it costs beyond the ordinary step that the streams needed anyway.
         is_long = sequence.length - (start if sequence.num_cached is None else sequence.num_cached) > self._budget

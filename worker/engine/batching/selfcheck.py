@@ -116,9 +116,9 @@ class SelfCheck:
         # Rounding moves a row of 16-bit logits by up to a tenth, while a wrong page, mask or row leaves little of it.
         self._tolerance = 0.4 if is_quantized else 0.002 if model.dtype == torch.float32 else 0.25
 
-        is_mixture = any("expert" in name for name, _ in model.named_modules())
+        self.is_mixture = any("expert" in name for name, _ in model.named_modules())
         texts = [
-            _text(sample, number, self.length) for number in range(3 if is_mixture or device.type == "cuda" else 2)
+            _text(sample, number, self.length) for number in range(3 if self.is_mixture or device.type == "cuda" else 2)
         ]
         # transformers' default is SDPA where the class has it. That ignores a soft cap, but its eager attention
         # overflows 16 bits on Qwen2, so eager is the reference only where it must be.

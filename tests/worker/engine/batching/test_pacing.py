@@ -25,7 +25,7 @@ def mixture(tokens, keys):
 class Worker:
     def __init__(self, cost, streams, *, is_paced=True):
         self.cost, self.now, self._random = cost, 0, random.Random(0)
-        pacer = Pacer(BUDGET, TILE, lambda: self.now) if is_paced else None
+        pacer = Pacer(BUDGET, TILE, lambda: self.now, is_mixture=cost is mixture) if is_paced else None
         self.engine, self.model = engine_with(1000, BUDGET, page_size=16, pacer=pacer)
         self._forward, self.model.forward = self.model.forward, self._timed
         for number in range(streams):
@@ -94,6 +94,14 @@ def test_one_stalled_step_does_not_change_the_size_of_the_next():
     worker.read(20)
     worker.cost = dense
     assert 2.5 * worker.ordinary < max(worker.read(600)) <= 3.1 * worker.ordinary
+
+
+def test_a_workers_slow_first_steps_do_not_let_a_long_prompt_stop_the_streams():
+    worker = Worker(lambda tokens, keys: 90 if tokens > 4 else dense(tokens, keys), 4)
+    for length in (12, 30, 12):
+        worker.read(length)
+    worker.cost = dense
+    assert max(worker.read(2000)) <= 3.5 * worker.ordinary
 
 
 def test_a_prompt_goes_on_however_dear_its_tokens_are():
