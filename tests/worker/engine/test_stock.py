@@ -134,3 +134,10 @@ def test_a_forced_first_token_counts_though_only_an_old_config_gives_it(tmp_path
     assert generate(engine, [prompt], 6) == [ids[2:]]
     assert engine.forks_prompts
     assert generate(engine, [prompt] * 2, 6, shares_prompt=True) == [ids[2:]] * 2
+
+
+def test_a_class_that_fails_on_our_attention_falls_back_once_and_is_served(tmp_path, monkeypatch):
+    monkeypatch.setattr("worker.engine.bridge.model._call", lambda *_: 1 / 0)
+    engine = engine_for(write_tiny(tmp_path, "gpt2"))
+    assert engine.info.kind == "stock"
+    assert engine.info.fallback.count("Fell back") == 1

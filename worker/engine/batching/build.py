@@ -45,9 +45,7 @@ def load_batching(
     paths = paths_for(weights.meta_model, options, placement)
     loaded = _Loaded(weights, placement, options, context_length, sample)
     if not paths[0].runs_spec:
-        install_attention(
-            loaded.model
-        )  # What it refuses, it would refuse on each path, after reading the weights again.
+        _try_attention(loaded.model)
     path, paged, kernels = _first_that_works(paths, loaded, fallbacks)
     loaded.model = None
     release_memory()
@@ -123,6 +121,15 @@ class _Loaded:
             model, rest = take_language_model(model), model
             self.vision = VisionTower(rest, self._adapters) if self._options.vision else None
         return model
+
+
+def _try_attention(model: Any) -> None:
+    """What fails here would fail on each path in turn, after the weights had been read again for it."""
+    try:
+        install_attention(model)
+    except Exception as error:
+        logger.debug("The model does not take our attention.", exc_info=True)
+        raise UnsupportedError(brief(error)) from None
 
 
 def _first_that_works(

@@ -59,7 +59,7 @@ def paths_for(meta_model: PreTrainedModel, options: EngineOptions, placement: Pl
         if all(path.obstacle for path in paths):
             if paths and has_spec(config):
                 path = paths[-1 if placement.device.type == "cuda" else 0]
-                reason += f", which here need the {path.name} path, and {str(path.obstacle).partition(';')[0]}"
+                reason += f"; and the {path.name} path is ruled out, since {str(path.obstacle).partition(';')[0]}"
             raise UnsupportedError(reason)
     if options.path == "auto":
         return [path for path in paths if not path.obstacle]

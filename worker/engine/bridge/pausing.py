@@ -2,6 +2,7 @@
 
 import threading
 import time
+import traceback
 from collections.abc import Callable
 from concurrent.futures import CancelledError, Future
 from queue import SimpleQueue
@@ -41,7 +42,10 @@ class PausingPass(threading.Thread):
             self._wait()
             with torch.inference_mode():
                 self._result.set_result(self._forward())
+        except CancelledError:
+            pass  # If it were kept, its traceback would hold all the activations.
         except Exception as error:
+            traceback.clear_frames(error.__traceback__)  # The same goes for this, which has to be kept.
             self._result.set_exception(error)
         finally:
             self._has_stopped.release()

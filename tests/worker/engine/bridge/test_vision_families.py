@@ -1,6 +1,7 @@
 """Qwen's and Gemma's images, whose tokens have positions or masks of their own, give transformers' own answers."""
 
 import dataclasses
+import weakref
 from functools import cache
 
 import msgspec
@@ -303,9 +304,9 @@ def test_a_paused_tower_ends_with_its_request_and_finishes_once_the_streams_have
         return engine._vision._paused[1]
 
     engine, request, expected = beside_a_stream(folder_of("qwen3_5"), monkeypatch)
-    thread = pause()
+    thread = weakref.ref(pause())
     engine.abort("image")
-    assert not thread.is_alive()
+    assert thread() is None, "it must not wait for the collector, since it holds the tower's activations"
     pause()
     engine.abort("stream")
     tokens = []
