@@ -1,7 +1,6 @@
 """Attention over KV pages: the interface, and the back end in plain torch that the others are checked against."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 from itertools import groupby, pairwise
 from typing import NamedTuple, Protocol
 
@@ -9,39 +8,13 @@ import torch
 from torch.nn.functional import scaled_dot_product_attention
 
 from worker.engine.batching.batch import Batch, CacheSize
+from worker.engine.batching.shape import AttentionShape
 
 # (layer, query, key, value) -> result, each [token, head, dim]. It stores the keys and values as it goes.
 LayerAttention = Callable[[int, torch.Tensor, torch.Tensor, torch.Tensor], torch.Tensor]
 
 # SDPA may hold queries x keys scores for each head at once, so a long span goes in pieces.
 _MAX_SCORES = 2**22
-
-
-@dataclass(frozen=True)
-class AttentionShape:
-    heads: int
-    kv_heads: int
-    dim: int
-    scale: float
-    window: int | None
-    device: torch.device
-    # Scores become soft_cap * tanh(score / soft_cap), as in Gemma 2.
-    soft_cap: float | None = None
-    # Attention sinks, as in gpt-oss: for each head, an extra score that enters only the softmax's denominator.
-    sinks: torch.Tensor | None = None
-    # The earlier layer, counted among those with attention, whose keys and values it reads. It then stores none.
-    reads_from: int | None = None
-    # A token sees ahead as far as `Batch.horizons` says.
-    is_bidirectional: bool = False
-
-    @property
-    def values_per_token(self) -> int:
-        return 2 * self.kv_heads * self.dim if self.reads_from is None else 0
-
-
-def longest_window(shapes: list[AttentionShape]) -> int:
-    """0 if no layer has a window."""
-    return max(shape.window or 0 for shape in shapes)
 
 
 class AttentionBackend(Protocol):

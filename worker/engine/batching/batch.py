@@ -2,16 +2,14 @@
 
 from array import array
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, NamedTuple, Protocol
+from typing import NamedTuple, Protocol
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
 from worker.engine.batching.sequence import NO_STATE, Span
-
-if TYPE_CHECKING:
-    from worker.engine.batching.attention import AttentionShape
+from worker.engine.batching.shape import AttentionShape
 
 Ints = NDArray[np.int32]
 
@@ -151,7 +149,7 @@ class PagedModel(Protocol):
 
     page_size: int
     # Of its layers with attention.
-    shapes: list["AttentionShape"]
+    shapes: list[AttentionShape]
     # What one slot of recurrent state takes.
     state_bytes: int = 0
     # `forward` only queues work on a device, and takes a batch with pending tokens.

@@ -7,7 +7,6 @@ from itertools import chain
 from typing import Any
 
 from shared.errors import FatalError, brief
-from worker.engine.batching.attention import longest_window
 from worker.engine.batching.batch import CacheSize, PagedModel, StepSize
 from worker.engine.batching.cache import Cache
 from worker.engine.batching.engine import BatchingEngine
@@ -15,6 +14,7 @@ from worker.engine.batching.pacing import Pacer
 from worker.engine.batching.paths import Path, paths_for
 from worker.engine.batching.scheduler import Scheduler
 from worker.engine.batching.selfcheck import SelfCheck, verify_sampling
+from worker.engine.batching.shape import longest_window
 from worker.engine.batching.sizing import size_cache, step_budget
 from worker.engine.bridge.lora import Adapters
 from worker.engine.bridge.model import install_attention

@@ -10,10 +10,10 @@ from typing import Any
 import torch
 
 from shared.errors import FatalError, NoRoomError
-from worker.engine.batching.attention import longest_window
 from worker.engine.batching.batch import Batch, CacheSize, PagedModel, StepSize
 from worker.engine.batching.scheduler import MAX_SCORED_TOKENS
 from worker.engine.batching.sequence import Sequence, Span
+from worker.engine.batching.shape import longest_window
 from worker.engine.batching.windows import most_window_pages
 from worker.engine.options import EngineOptions
 from worker.engine.protocol import Request

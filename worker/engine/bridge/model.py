@@ -7,8 +7,9 @@ from typing import Any
 import torch
 from transformers import AttentionInterface, PreTrainedModel
 
-from worker.engine.batching.attention import AttentionBackend, AttentionShape, LayerAttention
+from worker.engine.batching.attention import AttentionBackend, LayerAttention
 from worker.engine.batching.batch import Batch, CacheSize, PagedModel
+from worker.engine.batching.shape import AttentionShape
 from worker.engine.batching.transfer import upload
 from worker.engine.bridge.lora import Adapters
 from worker.engine.protocol import UnsupportedError

@@ -2,8 +2,9 @@
 
 import torch
 
-from worker.engine.batching.attention import AttentionShape, LayerAttention
+from worker.engine.batching.attention import LayerAttention
 from worker.engine.batching.batch import Batch, CacheSize
+from worker.engine.batching.shape import AttentionShape
 from worker.engine.cpu.library import Kernels, reserve
 from worker.engine.cpu.structs import PAGE_SIZE, CAttention, CBatch, address
 from worker.engine.protocol import UnsupportedError

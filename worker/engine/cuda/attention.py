@@ -5,8 +5,9 @@ from typing import NamedTuple
 
 import torch
 
-from worker.engine.batching.attention import AttentionShape, LayerAttention
+from worker.engine.batching.attention import LayerAttention
 from worker.engine.batching.batch import Batch, CacheSize, Ints, StepSize
+from worker.engine.batching.shape import AttentionShape
 from worker.engine.batching.transfer import Parcel
 from worker.engine.cuda.kernels.attention import Partials, attend, merge
 from worker.engine.cuda.kernels.cache import PAGE_SIZE, Heads, Rotation, rotate_and_cache

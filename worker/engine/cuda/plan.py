@@ -7,8 +7,8 @@ from typing import Generic, NamedTuple, TypeVar
 import numpy as np
 import torch
 
-from worker.engine.batching.attention import AttentionShape
 from worker.engine.batching.batch import Batch, Ints, StepSize, padded
+from worker.engine.batching.shape import AttentionShape
 from worker.engine.cuda.kernels.attention import Blocks, Tile, choose_blocks
 from worker.engine.cuda.kernels.launch import gpu_of
 

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
-from worker.engine.batching.attention import AttentionShape
+from worker.engine.batching.shape import AttentionShape
 from worker.engine.decoder.source import WeightSource
 from worker.engine.decoder.spec import (
     Activation,

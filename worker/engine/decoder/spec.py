@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from worker.engine.batching.attention import AttentionShape
+from worker.engine.batching.shape import AttentionShape
 
 Activation = Literal["silu", "gelu_tanh"]
 

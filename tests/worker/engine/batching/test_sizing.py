@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 
 from shared.errors import NoRoomError
 from worker.engine.batching import sizing
-from worker.engine.batching.attention import AttentionShape
 from worker.engine.batching.batch import CacheSize
+from worker.engine.batching.shape import AttentionShape
 from worker.engine.batching.windows import most_window_pages
 from worker.engine.options import EngineOptions
 

@@ -15,9 +15,10 @@ from tests.worker.engine.support import (
     run,
     tokens_of,
 )
-from worker.engine.batching.attention import AttentionShape, SdpaAttention
+from worker.engine.batching.attention import SdpaAttention
 from worker.engine.batching.batch import Batch, CacheSize
 from worker.engine.batching.sequence import Sequence, Span
+from worker.engine.batching.shape import AttentionShape
 from worker.engine.protocol import Request
 
 

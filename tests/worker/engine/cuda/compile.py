@@ -21,8 +21,8 @@ from triton.backends.compiler import GPUTarget
 from bench.gpu.shapes import config_of
 from tests.worker.engine.cuda.support import meta_model, spans_of
 from tests.worker.engine.quantized.support import FORMATS
-from worker.engine.batching.attention import AttentionShape
 from worker.engine.batching.batch import Batch, CacheSize
+from worker.engine.batching.shape import AttentionShape
 from worker.engine.cuda import kernels as package
 from worker.engine.cuda.attention import TritonAttention
 from worker.engine.cuda.kernels import launch, sampling

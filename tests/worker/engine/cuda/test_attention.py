@@ -9,9 +9,10 @@ import pytest
 import torch
 
 from tests.worker.engine.cuda.support import DEVICE, spans_of
-from worker.engine.batching.attention import AttentionShape, SdpaAttention
+from worker.engine.batching.attention import SdpaAttention
 from worker.engine.batching.batch import Batch, CacheSize, StepSize
 from worker.engine.batching.sequence import Span
+from worker.engine.batching.shape import AttentionShape
 from worker.engine.cuda.attention import TritonAttention
 from worker.engine.cuda.kernels import launch
 from worker.engine.cuda.kernels.attention import Tile

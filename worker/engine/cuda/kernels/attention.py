@@ -12,7 +12,7 @@ import torch
 import triton
 import triton.language as tl
 
-from worker.engine.batching.attention import AttentionShape
+from worker.engine.batching.shape import AttentionShape
 from worker.engine.cuda.kernels.cache import PAGE_SIZE
 from worker.engine.cuda.kernels.launch import IS_INTERPRETED, Gpu, await_inputs, check, jit, launch, operand_type, steps
 

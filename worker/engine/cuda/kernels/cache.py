@@ -6,7 +6,7 @@ import torch
 import triton
 import triton.language as tl
 
-from worker.engine.batching.attention import AttentionShape
+from worker.engine.batching.shape import AttentionShape
 from worker.engine.cuda.kernels.launch import await_inputs, check, jit, launch, rows_per_program
 from worker.engine.decoder.spec import Rope
 
