@@ -11,7 +11,7 @@ run: .venv/installed-all
 test: .venv/installed-dev
 	$(BIN)/pytest --numprocesses 3 --dist worksteal $(ARGS)
 
-clients: .venv/installed-dev .venv/clients/installed .venv/fastchat/installed
+clients: .venv/installed-dev $(foreach name,clients fastchat retrieval ollama agents,.venv/$(name)/installed)
 	$(BIN)/pytest -m clients tests/clients $(ARGS)
 
 lint: .venv/installed-dev
@@ -35,4 +35,10 @@ $(BIN)/pip:
 .venv/%/installed: tests/clients/requirements-%.txt
 	$(PYTHON) -m venv $(@D)
 	$(@D)/bin/pip install --no-compile --requirement $<
+	@touch $@
+
+.venv/agents/installed: tests/clients/package.json
+	mkdir -p $(@D)
+	cp $< $(@D)
+	npm install --prefix $(@D) --no-audit --no-fund
 	@touch $@

@@ -24,12 +24,13 @@ class Abilities(NamedTuple):
     tasks: tuple[str, ...]
     has_vision: bool
     vocab_size: int
+    can_infill: bool = False
 
     @classmethod
     def of(cls, card: dict[str, str]) -> "Abilities":
         # A card in format 1 has no list of tasks, and its workers all tokenise.
         tasks = (card.get("task", "generate"), *card.get("tasks", "tokenize").split())
-        return cls(tasks, card.get("vision") == "1", int(card["vocab_size"]))
+        return cls(tasks, card.get("vision") == "1", int(card["vocab_size"]), card.get("infill") == "1")
 
 
 class Job(msgspec.Struct, frozen=True, omit_defaults=True, kw_only=True):
@@ -72,6 +73,11 @@ class Job(msgspec.Struct, frozen=True, omit_defaults=True, kw_only=True):
     @property
     def name(self) -> str:
         return self.alias or self.model
+
+    @property
+    def stored_format(self) -> int:
+        """The oldest format that holds all of it. A worker of an older one would pass over a field in silence."""
+        return self.format
 
     @property
     def choices_per_prompt(self) -> int:
@@ -150,6 +156,15 @@ class Constraint(msgspec.Struct, frozen=True):
     value: Any
 
 
+class Truncation(msgspec.Struct, frozen=True):
+    """How a prompt that is too long is shortened, where it would otherwise be refused."""
+
+    # By `messages`, a chat loses its oldest turns but for its system messages. What is still too long loses tokens.
+    by: Literal["messages", "tokens"]
+    # The most tokens that the prompt may keep. None leaves that to the model's context.
+    to: int | None = None
+
+
 class PromptJob(Job, frozen=True, kw_only=True):
     """A chat (`messages`), or a list of `prompts`."""
 
@@ -171,6 +186,23 @@ class PromptJob(Job, frozen=True, kw_only=True):
     # Image files, one for each `{"type": "image"}` part of the messages, or for each placeholder in the prompt.
     images: list[bytes] = []
     max_tiles: int | None = None
+    # Fill-in-the-middle: the text that is to follow the reply, and other files to show first, each as name and text.
+    suffix: str | None = None
+    context_files: list[tuple[str, str]] = []
+    truncation: Truncation | None = None
+
+    @property
+    def stored_format(self) -> int:
+        # A worker that knows nothing of truncation refuses what does not fit, which is safe unless a length was set.
+        return 2 if self.suffix is not None or (self.truncation and self.truncation.by == "tokens") else self.format
+
+    @property
+    def needs_vision(self) -> bool:
+        """Only an image that the user has just sent needs it. A line of text stands in for any other."""
+        if not (self.images and self.messages):
+            return bool(self.images)
+        last = self.messages[-1]
+        return last["role"] == "user" and not isinstance(last["content"], str)
 
     def affinity(self) -> tuple[str | None, str | None]:
         def name(messages: list[dict[str, Any]]) -> str | None:
@@ -182,8 +214,11 @@ class PromptJob(Job, frozen=True, kw_only=True):
 
     def check(self, model: Abilities) -> None:
         super().check(model)
-        if self.images and not model.has_vision:
+        if self.needs_vision and not model.has_vision:
             raise RequestError(Code.INVALID_REQUEST, f"{self.name} is a text model, and takes no images.", "messages")
+        if self.suffix is not None and not model.can_infill:
+            message = f"suffix: {self.name} has no tokens for fill-in-the-middle."
+            raise RequestError(Code.INVALID_REQUEST, message, "suffix")
         for prompt in self.prompts:
             if isinstance(prompt, list):
                 _check_ids("prompt", prompt, model.vocab_size)
@@ -246,7 +281,15 @@ class PoolJob(Job, frozen=True, kw_only=True):
     prompts: list[str] = []
     query: str | None = None
     dimensions: int | None = None
-    truncate: bool = False
+    # None leaves it to the model's setting.
+    truncate: bool | None = None
+    # The most tokens of one input, the query and the special tokens included; and of one document alone.
+    max_input_tokens: int | None = None
+    max_document_tokens: int | None = None
+
+    @property
+    def stored_format(self) -> int:
+        return 2 if self.max_input_tokens or self.max_document_tokens else self.format
 
     @property
     def work(self) -> int:

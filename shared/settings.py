@@ -132,6 +132,10 @@ class WorkerSettings(RedisSettings, ModelsSettings, PullSettings):
         "auto", description="generate, embed or rerank. auto goes by the checkpoint."
     )
     chat_template: str | None = Field(None, description="A Jinja template, or its file, in place of the model's own.")
+    trust_control_tokens: bool = Field(
+        False, description="Read a control token in a message, such as <|im_end|>, as that token and not as text."
+    )
+    truncate: bool = Field(False, description="Cut a text to embed or rerank that is too long, in place of a 400.")
     lora: Words = Field([], description="A LoRA adapter to serve beside the model, as NAME=PATH. It may be repeated.")
     engine: str = Field(
         "auto",

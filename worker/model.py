@@ -34,6 +34,8 @@ class Model:
             "vocab_size": info.vocab_size,
             "chat": int(info.task == "generate" and self.text.chat_template is not None),
             "vision": int(self.text.images is not None),
+            "infill": int(info.task == "generate" and self.text.infill is not None),
+            "truncates": int(self.text.truncates),
             "aliases": " ".join(self.aliases),
             "tasks": " ".join(self.tasks),
             # With these a gateway can refuse a prompt by its size. They hold for workers of this fingerprint.

@@ -14,6 +14,7 @@ _MODULES = [
     "openai.kept_responses",
     "openai.embeddings",
     "anthropic.messages",
+    "infill",
     "rerank",
     "tokens",
     "fastchat.worker",

@@ -319,8 +319,8 @@ def _record(job: Job, retention: Retention) -> dict[str, Any]:
     """What `create` in following.lua takes."""
     conversation, previous_turn = job.affinity()
     return vars(retention) | {
-        "format": job.format,
-        "task": job.task if job.format > 1 else None,
+        "format": job.stored_format,
+        "task": job.task if job.stored_format > 1 else None,
         "adapter": job.adapter,
         "key": job.api_key_id,
         "user": job.user,

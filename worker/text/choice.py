@@ -59,6 +59,8 @@ class Choice:
         # A special token is never in the text, so one that is given as a stop string is matched by its id.
         self._stop_ids = {token: stop for stop in stops if (token := vocabulary.id_of(stop)) in vocabulary.special_ids}
         self._end_ids = {*(() if job.ignore_eos else profile.eos_ids), *job.stop_token_ids, *self._stop_ids}
+        if job.suffix is not None and profile.infill and not job.ignore_eos:
+            self._end_ids |= profile.infill.end_ids
         markers = self._parser.markers if self._parser else ()
         kept = vocabulary.special_ids if markers is None else frozenset(map(vocabulary.id_of, markers))
         continues = profile.continues_prompt and (job.is_continued or not job.messages)

@@ -2,12 +2,14 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from shared.jobs import GenerateJob
 from worker.engine.protocol import Sampling
 from worker.text.formats import HERMES, Format
 from worker.text.grammar import Grammars
+from worker.text.infill import Infill
 from worker.text.stops import StopFilter
 from worker.text.vocabulary import Vocabulary
 
@@ -47,6 +49,9 @@ class TextProfile:
     images: "ImagePreprocessor | ServedImages | None" = None
     # Goes before each text that is embedded.
     pooling_prefix: str = ""
+    # A text to embed or rerank is cut to fit, unless its request says otherwise.
+    truncates: bool = False
+    trusts_control_tokens: bool = False
     template_source: str = ""
     reply_format: Format = HERMES
     # Makes transformers' parser, if the model declares a format of replies that is none of ours.
@@ -60,6 +65,10 @@ class TextProfile:
     stops: list[str] = field(default_factory=list)
     # Makes what a reply's text passes through last.
     stop_filter: Callable[[GenerateJob, list[str]], StopFilter] = lambda _, stops: StopFilter(stops)
+
+    @cached_property
+    def infill(self) -> Infill | None:
+        return Infill.of(self.vocabulary)
 
     def max_tokens_of(self, job: GenerateJob) -> int | None:
         return (self.default_max_tokens or job.usual_max_tokens) if job.max_tokens is None else job.max_tokens
