@@ -8,7 +8,15 @@ from contextlib import contextmanager, suppress
 from pathlib import Path, PurePosixPath
 from typing import Any, NamedTuple
 
-from huggingface_hub import constants, errors, list_repo_files, repo_info, snapshot_download
+from huggingface_hub import (
+    constants,
+    errors,
+    get_hf_file_metadata,
+    hf_hub_url,
+    list_repo_files,
+    repo_info,
+    snapshot_download,
+)
 from huggingface_hub import logging as hub_logging
 from huggingface_hub.utils import httpx  # type: ignore[attr-defined]  # It is exported lazily.
 from huggingface_hub.utils.tqdm import tqdm
@@ -64,7 +72,13 @@ def download(
     def fetch_newest(bar: type[tqdm]) -> Path:
         if cached and not refs.is_pinned:
             repo_info(repo, revision=revision)  # The download would fall back to the cache without saying so.
-        path = _fetch(wanted, revision, tqdm_class=bar)
+        try:
+            path = _fetch(wanted, revision, tqdm_class=bar)
+        except errors.LocalEntryNotFoundError as error:
+            cause = error.__cause__
+            if refs.is_pinned or not (isinstance(cause, errors.HfHubHTTPError) and cause.response.status_code == 404):
+                raise
+            path = _fetch(wanted, _commit_of_files(repo, revision), tqdm_class=bar)
         check(path)
         refs.remember(path)
         return path
@@ -78,6 +92,12 @@ def download(
         cause = brief(error.__cause__ or error)
         logger.warning("Using %s from the cache, as it cannot be updated from the hub: %s.", cached, cause)
         return cached
+
+
+def _commit_of_files(repo: str, revision: str | None) -> str | None:
+    """A caching mirror may say that a branch is at one commit, and have only the files of another."""
+    name = list_repo_files(repo, revision=revision)[0]
+    return get_hf_file_metadata(hf_hub_url(repo, name, revision=revision)).commit_hash
 
 
 def _find_cached(wanted: _Wanted, refs: Refs, check: Callable[[Path], None]) -> Path | None:

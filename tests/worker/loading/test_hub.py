@@ -26,7 +26,7 @@ class Hub(ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), Handler)
         self.files = {name: (folder / name).read_bytes() for name in ("config.json", "model.safetensors")}
         self.commit, self.fault, self.requests = OLD, None, 0
-        self.refused = None
+        self.refused = self.announced = None
         self.is_released = threading.Event()
 
     def publish(self, fault=None):
@@ -51,6 +51,8 @@ class Handler(BaseHTTPRequestHandler):
             self.answer(b"", 403 if is_weights else server.fault)
         elif name == server.refused:
             self.answer(b"", 403)
+        elif server.announced and server.announced in self.path:
+            self.answer(b"", 404)
         elif "/tree/" in self.path:
             files = server.files.items()
             tree = [{"type": "file", "path": path, "size": len(body), "oid": digest(body)} for path, body in files]
@@ -58,7 +60,7 @@ class Handler(BaseHTTPRequestHandler):
         elif "/resolve/" in self.path:
             self.answer(server.files[name])
         else:
-            self.answer(json.dumps({"id": "org/model", "sha": server.commit}).encode())
+            self.answer(json.dumps({"id": "org/model", "sha": server.announced or server.commit}).encode())
 
     def do_HEAD(self):
         self.do_GET()
@@ -123,6 +125,15 @@ def test_a_cache_that_another_program_filled_outlasts_a_failed_update_and_takes_
     mock.fault = 500
     assert start() == NEW
     assert not scan_cache_dir(tmp_path).warnings
+
+
+def test_a_mirror_that_announces_a_commit_which_it_lacks_gives_the_one_that_it_has(mock, caplog):
+    mock.announced = NEW
+    assert ([start(), start()], caplog.text) == ([OLD, OLD], "")
+    with pytest.raises(FatalError, match="404"):
+        start(NEW)
+    mock.fault = 500
+    assert start() == OLD
 
 
 def test_a_cached_file_still_starts_after_another_of_its_repository_was_updated(mock):
