@@ -18,7 +18,7 @@ from api.gateway import Gateway
 from api.http.access import REFRESH_EVERY, KeyCheck, Keyring
 from api.http.body import Intake
 from api.http.budget import Lanes
-from api.http.errors import ErrorBody, error_response, failure_of, headers_of
+from api.http.errors import ErrorBody, failure_of, headers_of
 from api.http.exchange import HEADERS, endpoint
 from api.page import page_routes
 from api.routes.jobs import JobStatus, job_routes
@@ -108,8 +108,9 @@ def _refuse_at(path: str, failure: Failure, headers: Headers) -> Response:
 
 
 async def _on_error(request: Request, error: Exception) -> Response:
+    refuse = dialect_at(request.scope["path"]).refuse
     if not isinstance(error, HTTPException):
-        return error_response(failure_of(error), headers_of(error))
+        return refuse(failure_of(error), request.headers, headers_of(error))
     code = Code.METHOD_NOT_ALLOWED if error.status_code == 405 else Code.NOT_FOUND
     message = f"There is no route {request.method} {request.url.path[:200]}; /docs lists those there are."
-    return error_response(Failure(code, message), dict(error.headers or {}))
+    return refuse(Failure(code, message), request.headers, dict(error.headers or {}))
