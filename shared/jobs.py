@@ -134,6 +134,8 @@ class Sampling(msgspec.Struct, frozen=True, omit_defaults=True):
     frequency_penalty: float | None = None
     presence_penalty: float | None = None
     logit_bias: dict[int, float] = {}
+    # The penalties count only this many of the last tokens. -1 counts all.
+    repetition_window: int | None = None
 
 
 class Tool(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -148,11 +150,11 @@ class Tool(msgspec.Struct, frozen=True, omit_defaults=True):
 
 
 class Constraint(msgspec.Struct, frozen=True):
-    """What a reply's answer must match: a JSON schema, a regular expression or a list of texts."""
+    """What a reply's answer must match: a JSON schema, a regular expression, a list of texts or a grammar."""
 
     # The field of the request that asked for it.
     field: str
-    kind: Literal["json", "regex", "choice"]
+    kind: Literal["json", "regex", "choice", "grammar"]
     value: Any
 
 
@@ -247,6 +249,12 @@ class GenerateJob(PromptJob, frozen=True, kw_only=True):
     echo: bool = False
     # How many alternatives to report beside each token's own log-probability. None reports nothing.
     logprobs: int | None = None
+
+    @property
+    def stored_format(self) -> int:
+        has_window = self.sampling.repetition_window not in (None, -1)
+        has_grammar = self.constraint is not None and self.constraint.kind == "grammar"
+        return 2 if has_window or has_grammar or not self.adds_special_tokens else super().stored_format
 
     @property
     def choices_per_prompt(self) -> int:

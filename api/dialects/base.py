@@ -30,10 +30,10 @@ from shared.settings import GatewaySettings
 
 MAX_TOOLS = 512
 SSE = "text/event-stream; charset=utf-8"
-_LARGEST_INT = 2**31 - 1
+LARGEST_INT = 2**31 - 1
 
 # Any limit beyond the context means the same, so a huge one is cut to what JSON and Lua carry exactly.
-Count = Annotated[int, BeforeValidator(lambda value: min(value, _LARGEST_INT) if type(value) is int else value)]
+Count = Annotated[int, BeforeValidator(lambda value: min(value, LARGEST_INT) if type(value) is int else value)]
 Temperature = Annotated[float, Field(ge=0, le=2, description="0 is greedy. Unset: the model's default, or 1.")]
 Probability = Annotated[float, Field(ge=0, le=1)]
 Seed = Annotated[int, Field(ge=-(2**63), lt=2**64)]
@@ -60,14 +60,20 @@ class Context(NamedTuple):
 
 
 class Schema(BaseModel):
-    """Types are strict, unknown fields are hints to be ignored, and null means absent."""
+    """Types are strict, but for 2.0, which JSON does not tell from 2. Unknown fields are hints, and null is absent."""
 
     model_config = ConfigDict(strict=True, extra="ignore", allow_inf_nan=False)
 
     @model_validator(mode="before")
     @classmethod
-    def _drop_nulls(cls, data: Any) -> Any:
-        return {name: value for name, value in data.items() if value is not None} if isinstance(data, dict) else data
+    def _take_as_meant(cls, data: Any) -> Any:
+        if not isinstance(data, dict):
+            return data
+        return {
+            name: int(value) if type(value) is float and value.is_integer() else value
+            for name, value in data.items()
+            if value is not None
+        }
 
 
 class GenerationRequest(Schema, ABC):
@@ -76,6 +82,7 @@ class GenerationRequest(Schema, ABC):
 
     media_type: ClassVar[str] = "application/json"
     # Fields that would change the answer and that Baton cannot honour, with the values of each that ask for nothing.
+    # A subclass that declares one of them honours it.
     not_honoured: ClassVar[dict[str, tuple[object, ...]]] = {}
 
     @model_validator(mode="before")
@@ -83,7 +90,7 @@ class GenerationRequest(Schema, ABC):
     def _refuse_what_is_not_honoured(cls, data: Any) -> Any:
         for field in sorted(data.keys() & cls.not_honoured.keys()) if isinstance(data, dict) else ():
             value, harmless = data[field], cls.not_honoured[field]
-            if value is not None and (value not in harmless if harmless else value):
+            if value is not None and field not in cls.model_fields and (value not in harmless if harmless else value):
                 raise refusal(field, "Baton does not support this, as it was set")
         return data
 

@@ -30,6 +30,12 @@ class Sampling:
     frequency_penalty: float = 0.0
     presence_penalty: float = 0.0
     logit_bias: dict[int, float] = field(default_factory=dict)
+    # The penalties count only this many of the last tokens. -1 counts all.
+    repetition_window: int = -1
+
+    @property
+    def is_penalized(self) -> bool:
+        return bool(self.repetition_penalty != 1 or self.frequency_penalty or self.presence_penalty)
 
     @property
     def is_greedy(self) -> bool:

@@ -133,6 +133,7 @@ def _check_sampling(job: GenerateJob, profile: TextProfile, engine: EngineInfo) 
     sampling = sampling_of(job, profile)
     sizes = vars(sampling) | {
         "min_p": 0 if sampling.is_greedy else sampling.min_p,
+        "repetition_window": sampling.repetition_window if sampling.is_penalized else -1,
         "logit_bias": max(map(abs, sampling.logit_bias.values()), default=0),
     }
     for limit in engine.sampling_limits:

@@ -19,20 +19,15 @@ from api.dialects.base import (
     MAX_TOOLS,
     Count,
     Dialect,
-    GenerationRequest,
-    Probability,
     Schema,
-    StopString,
-    Temperature,
     ToolName,
     as_content,
     call_message,
-    json_constraint,
-    reasoning_options,
     text_as_part,
     tool_fields,
 )
-from shared.jobs import GenerateJob, Job, Sampling, TokenizeJob, Tool
+from api.dialects.sampling import SamplingRequest
+from shared.jobs import GenerateJob, Job, TokenizeJob, Tool
 
 # Claude Code opens its system prompt with this line, which changes with each request and means nothing to a model.
 _BILLING = "x-anthropic-billing-header:"
@@ -151,30 +146,16 @@ class ToolChoice(Schema):
     disable_parallel_tool_use: bool = False
 
 
-class ThinkingConfig(Schema):
-    type: str = Field("", description="enabled, adaptive or disabled: the template is told whether to think.")
-
-
-class OutputFormat(Schema):
-    type: Literal["json_schema"]
-    schema_: dict[str, Any] = Field(alias="schema")
-
-
-class OutputConfig(Schema):
-    format: OutputFormat | None = None
-    effort: str | None = None
-
-
-class CountRequest(GenerationRequest):
+class CountRequest(SamplingRequest):
     messages: list[Message] = Field(min_length=1, max_length=8192, fail_fast=True)
     system: Annotated[list[Text], Field(fail_fast=True), text_as_part("text")] = []
     tools: list[CustomTool] = Field([], max_length=MAX_TOOLS, fail_fast=True)
     tool_choice: ToolChoice = ToolChoice()
-    thinking: ThinkingConfig = ThinkingConfig()
-    output_config: OutputConfig = OutputConfig()
+    max_tokens: Count | None = Field(None, ge=0)
+    n: Literal[1] = 1
     stream: Annotated[bool, BeforeValidator(lambda _: False)] = False
 
-    not_honoured = dict.fromkeys(["mcp_servers", "container", "thread"], ())
+    not_honoured = SamplingRequest.not_honoured | {"thread": ()}
 
     @field_validator("messages")
     @classmethod
@@ -186,6 +167,9 @@ class CountRequest(GenerationRequest):
         ]
 
     def to_job(self, dialect: str) -> Job:
+        return self._generation(dialect).recast(TokenizeJob, constraint=None)
+
+    def _generation(self, dialect: str) -> GenerateJob:
         texts = [text for block in self.system if (text := _without_billing(block.text))]
         messages = [{"role": "system", "content": "\n\n".join(texts)}] if texts else []
         messages += [turn for message in self.messages for turn in message.turns()]
@@ -193,15 +177,11 @@ class CountRequest(GenerationRequest):
         is_continued = messages[-1]["role"] == "assistant" and "tool_calls" not in messages[-1]
         if is_continued and not messages[-1]["content"] and len(messages) > 1:
             messages, is_continued = messages[:-1], False
-        options = reasoning_options(self.output_config.effort)
-        options |= {"enable_thinking": self.thinking.type != "disabled"} if self.thinking.type else {}
         choice = self.tool_choice
-        return self._job_of(
-            TokenizeJob,
+        return self._sampled(
             dialect,
             messages=messages,
             is_continued=is_continued,
-            template_options=options,
             **tool_fields(
                 [Tool(tool.name, tool.description, tool.input_schema, tool.strict) for tool in self.tools],
                 choice.type if choice.type == "auto" or choice.type == "none" else "required",
@@ -222,25 +202,9 @@ class CountRequest(GenerationRequest):
 class MessageRequest(CountRequest):
     stream: bool = False
     max_tokens: Count = Field(ge=0, description="0 only fills the prefix cache.")
-    temperature: Temperature | None = None
-    top_p: Probability | None = None
-    top_k: Count | None = Field(None, ge=0)
-    stop_sequences: list[StopString] = Field([], max_length=64)
-    output_format: OutputFormat | None = Field(None, description="The older place of output_config.format.")
 
     def to_job(self, dialect: str) -> Job:
-        given = self.output_config.format or self.output_format
-        return (
-            super()
-            .to_job(dialect)
-            .recast(
-                GenerateJob,
-                max_tokens=self.max_tokens,
-                sampling=Sampling(temperature=self.temperature, top_p=self.top_p, top_k=self.top_k),
-                stop=self.stop_sequences,
-                constraint=given and json_constraint("output_config.format", given.type, given.schema_),
-            )
-        )
+        return self._generation(dialect)
 
 
 def _part(block: Shown) -> str | None:

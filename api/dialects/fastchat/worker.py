@@ -10,9 +10,10 @@ from typing_extensions import TypedDict
 
 from api.dialects.base import Count, Dialect, GenerationRequest, Reply, Schema, StreamedReply, as_content, refusal
 from api.dialects.openai.chat import ChatCompletion, ChatCompletionChunk, ChatReply, ChatRequest, Message
-from api.dialects.openai.common import MAX_LOGPROBS, SamplingRequest
+from api.dialects.openai.common import MAX_LOGPROBS
 from api.dialects.openai.completions import CompletionLogprobs, completion_logprobs
 from api.dialects.openai.embeddings import EmbeddingRequest, vectors
+from api.dialects.sampling import SamplingRequest
 from api.http.errors import STATUS, error_response, json_response
 from api.results import Result
 from shared.chunks import Chunk, Delta, Tally, encode, merge
@@ -64,7 +65,7 @@ class GenerateRequest(SamplingRequest):
         return cls.model_fields["stream"].default
 
     def to_job(self, dialect: str) -> Job:
-        common = {"max_tokens": self.max_new_tokens, "logprobs": self.logprobs, "max_tiles": self.max_input_tiles}
+        common: dict[str, Any] = {"logprobs": self.logprobs, "max_tiles": self.max_input_tiles}
         if isinstance(self.prompt, list):
             if not self.prompt:
                 raise refusal("prompt", "The list of turns is empty")

@@ -7,13 +7,11 @@ from typing_extensions import TypedDict
 
 from api.dialects.base import (
     MAX_TOOLS,
-    Count,
     Dialect,
     Function,
     Schema,
     as_content,
     call_message,
-    reasoning_options,
     refusal,
     text_as_part,
     tiles_for,
@@ -103,8 +101,6 @@ class AllowedTools(Schema):
 
 class ChatRequest(OpenAIRequest):
     messages: list[Message] = Field(min_length=1, max_length=4096, fail_fast=True)
-    max_completion_tokens: Count | None = Field(None, ge=1, description="Unset: until the context is full.")
-    max_tokens: Count | None = Field(None, ge=1, description="The older name of max_completion_tokens.")
     logprobs: bool = False
     top_logprobs: int = Field(0, ge=0, le=MAX_LOGPROBS)
     tools: list[FunctionTool] = Field([], max_length=MAX_TOOLS, fail_fast=True)
@@ -112,8 +108,6 @@ class ChatRequest(OpenAIRequest):
     parallel_tool_calls: bool = True
     functions: list[Function] = Field([], max_length=MAX_TOOLS, description="The older form of tools.")
     function_call: Literal["auto", "none"] | Named = "auto"
-    reasoning_effort: str | None = None
-    chat_template_kwargs: dict[str, Any] = Field({}, description="Variables for the model's chat template.")
     continue_final_message: bool = Field(False, description="Go on from the last message, which is the assistant's.")
     add_generation_prompt: bool | None = Field(None, description="If given, the opposite of continue_final_message.")
 
@@ -129,9 +123,6 @@ class ChatRequest(OpenAIRequest):
             dialect,
             messages=[message.for_template() for message in self.messages],
             is_continued=self.continue_final_message,
-            template_options=reasoning_options(self.reasoning_effort) | self.chat_template_kwargs,
-            constraint=self.constraint,
-            max_tokens=self.max_completion_tokens or self.max_tokens,
             logprobs=self.top_logprobs if self.logprobs else None,
             max_tiles=tiles_for(image.detail for image in self._images().values()),
             **self._tools(),

@@ -1,32 +1,17 @@
 """What OpenAI's chat and completions APIs have in common."""
 
-import re
 from abc import abstractmethod
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Any, ClassVar
 
-from pydantic import BeforeValidator, ConfigDict, Field, field_validator
-from pydantic_core import from_json
 from typing_extensions import TypedDict
 
-from api.dialects.base import (
-    Count,
-    GenerationRequest,
-    JsonSchema,
-    Probability,
-    Schema,
-    Seed,
-    StopString,
-    StreamedReply,
-    Temperature,
-    json_constraint,
-    one_line,
-    refusal,
-)
+from api.dialects.base import Schema, StreamedReply, one_line
+from api.dialects.sampling import SamplingRequest
 from api.http.errors import error_body
 from api.results import Result
 from shared.chunks import Candidate, Chunk, Delta, Tally
 from shared.errors import Failure
-from shared.jobs import Constraint, Job, Sampling
+from shared.jobs import Job
 
 MAX_CHOICES = 256
 MAX_LOGPROBS = 20
@@ -36,94 +21,8 @@ class StreamOptions(Schema):
     include_usage: bool = False
 
 
-class SamplingRequest(GenerationRequest):
-    temperature: Temperature | None = None
-    top_p: Probability | None = None
-    top_k: Count | None = Field(None, ge=-1, description="0 and -1 keep every token.")
-    min_p: Probability | None = None
-    frequency_penalty: float | None = Field(None, ge=-2, le=2)
-    presence_penalty: float | None = Field(None, ge=-2, le=2)
-    repetition_penalty: float | None = Field(None, ge=0.01, le=10, description="Counts the prompt's tokens too.")
-    logit_bias: dict[str, Annotated[float, Field(ge=-100, le=100)]] = Field({}, max_length=1024, fail_fast=True)
-    seed: Seed | None = None
-    n: int = Field(1, ge=1, le=128)
-    stop: list[StopString] = Field([], max_length=64, description="A string, or a list of them.")
-    stop_token_ids: list[Annotated[int, Field(ge=0, lt=2**31)]] = Field([], max_length=64)
-    ignore_eos: bool = False
-
-    @field_validator("stop", mode="before", json_schema_input_type=StopString | list[StopString])
-    @classmethod
-    def _as_list(cls, stop: object) -> object:
-        return [stop] if isinstance(stop, str) else stop
-
-    @field_validator("logit_bias")
-    @classmethod
-    def _has_ids_for_keys(cls, bias: dict[str, float]) -> dict[str, float]:
-        if not all(re.fullmatch(r"-?[0-9]{1,10}", token) for token in bias):
-            raise ValueError("Its keys must be token ids")
-        return bias
-
-    def _sampled(self, dialect: str, **payload: Any) -> Job:
-        values = {name: getattr(self, name) for name in Sampling.__struct_fields__}
-        values["logit_bias"] = {int(token): bias for token, bias in self.logit_bias.items()}
-        limits = self.model_dump(include={"n", "stop", "stop_token_ids", "ignore_eos"})
-        return self._job(dialect, self.seed, sampling=Sampling(**values), **limits, **payload)
-
-
-class ResponseFormat(Schema):
-    type: Literal["text", "json_object", "json_schema"] = "text"
-    json_schema: JsonSchema | None = None
-
-
-Choices = Annotated[list[str], Field(min_length=1, max_length=4096)]
-SchemaOrItsText = Annotated[
-    dict[str, Any], BeforeValidator(lambda given: from_json(given) if isinstance(given, str) else given)
-]
-
-
-class StructuredOutputs(Schema):
-    model_config = ConfigDict(extra="forbid")
-
-    json_: SchemaOrItsText | None = Field(None, alias="json")
-    regex: str | None = None
-    choice: Choices | None = None
-
-
 class OpenAIRequest(SamplingRequest):
     stream_options: StreamOptions = StreamOptions()
-    response_format: ResponseFormat = ResponseFormat()
-    structured_outputs: StructuredOutputs = StructuredOutputs()
-    guided_json: SchemaOrItsText | None = None
-    guided_regex: str | None = None
-    guided_choice: Choices | None = None
-
-    not_honoured = {
-        "modalities": (["text"],),
-        "skip_special_tokens": (True,),
-        "web_search_options": (None,),  # Even an empty object asks for a search.
-        **dict.fromkeys(["audio", "suffix", "min_tokens", "use_beam_search", "chat_template", "bad_words"], ()),
-        **dict.fromkeys(["truncate_prompt_tokens", "include_stop_str_in_output", "allowed_token_ids"], ()),
-        **dict.fromkeys(["grammar", "guided_grammar", "moderation"], ()),
-    }
-
-    @property
-    def constraint(self) -> Constraint | None:
-        given, outputs = self.response_format, self.structured_outputs
-        if given.type == "json_schema" and given.json_schema is None:
-            raise refusal("response_format.json_schema", "Field required")
-        every = [
-            json_constraint("response_format", given.type, given.json_schema.schema_ if given.json_schema else {}),
-            Constraint("structured_outputs.json", "json", outputs.json_),
-            Constraint("structured_outputs.regex", "regex", outputs.regex),
-            Constraint("structured_outputs.choice", "choice", outputs.choice),
-            Constraint("guided_json", "json", self.guided_json),
-            Constraint("guided_regex", "regex", self.guided_regex),
-            Constraint("guided_choice", "choice", self.guided_choice),
-        ]
-        first, second, *_ = [*(one for one in every if one and one.value is not None), None, None]
-        if first and second:
-            raise refusal(second.field, f"A reply can have one constraint, and {first.field} gives another")
-        return first
 
 
 class PromptTokensDetails(TypedDict):

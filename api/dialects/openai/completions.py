@@ -35,8 +35,8 @@ class CompletionRequest(OpenAIRequest):
     echo: bool = False
     logprobs: int | None = Field(None, ge=0, le=MAX_LOGPROBS)
     best_of: int | None = Field(None, description="If given, it must equal n.")
-
-    not_honoured = OpenAIRequest.not_honoured | {"tools": (), "functions": ()}
+    add_special_tokens: bool = True
+    suffix: str | None = Field(None, description="Fill in the middle: the text that is to follow the reply.")
 
     @field_validator("prompt", mode="plain", json_schema_input_type=str | list[int] | list[str] | list[list[int]])
     @classmethod
@@ -57,11 +57,11 @@ class CompletionRequest(OpenAIRequest):
         return self._sampled(
             dialect,
             prompts=self.prompt,
-            max_tokens=self.max_tokens if self.max_completion_tokens is None else self.max_completion_tokens,
+            adds_special_tokens=self.add_special_tokens,
+            suffix=self.suffix or None,
             usual_max_tokens=_DEFAULT_MAX_TOKENS,
             echo=self.echo,
             logprobs=self.logprobs,
-            constraint=self.constraint,
         )
 
 

@@ -9,19 +9,13 @@ from pydantic import AliasChoices, BeforeValidator, Field
 from api.dialects.base import (
     MAX_TOOLS,
     Context,
-    Count,
     Dialect,
     Function,
-    GenerationRequest,
     JsonSchema,
-    Probability,
     Schema,
-    Seed,
-    Temperature,
     as_content,
     call_message,
     json_constraint,
-    reasoning_options,
     refusal,
     text_as_part,
     tiles_for,
@@ -29,7 +23,8 @@ from api.dialects.base import (
 )
 from api.dialects.openai.kept_responses import read_kept, take_up
 from api.dialects.openai.responses_reply import ResponseEvent, ResponseObject, ResponseReply, refuse
-from shared.jobs import GenerateJob, Job, Sampling
+from api.dialects.sampling import SamplingRequest
+from shared.jobs import GenerateJob, Job
 
 _MAX_ITEMS = 8192
 # What a reply repeats of its request.
@@ -126,11 +121,7 @@ class TextOptions(Schema):
     format: TextFormat = TextFormat()
 
 
-class ReasoningOptions(Schema):
-    effort: str | None = None
-
-
-class ResponseRequest(GenerationRequest):
+class ResponseRequest(SamplingRequest):
     input: Annotated[
         list[Item],
         Field(max_length=_MAX_ITEMS, fail_fast=True),
@@ -139,23 +130,18 @@ class ResponseRequest(GenerationRequest):
     instructions: str | None = None
     previous_response_id: str | None = Field(None, max_length=100)
     store: bool = Field(True, description="Keep the response, and its conversation, for --response-ttl.")
-    max_output_tokens: Count | None = Field(None, ge=1)
-    temperature: Temperature | None = None
-    top_p: Probability | None = None
-    seed: Seed | None = None
+    n: Literal[1] = 1
     tools: list[Annotated[FunctionTool | Namespace | WebSearch, Field(discriminator="type")]] = Field(
         [], max_length=MAX_TOOLS, fail_fast=True
     )
     tool_choice: Literal["auto", "none", "required"] | NamedChoice | AllowedTools = "auto"
     parallel_tool_calls: bool = True
     text: TextOptions = TextOptions()
-    reasoning: ReasoningOptions = ReasoningOptions()
-    chat_template_kwargs: dict[str, Any] = {}
     metadata: dict[str, Any] = {}
     include: list[str] = Field([], fail_fast=True)
 
-    not_honoured = dict.fromkeys(["background", "conversation", "prompt", "top_logprobs"], ())
-    not_honoured |= dict.fromkeys(["moderation", "context_management"], ())
+    not_honoured = SamplingRequest.not_honoured | dict.fromkeys(["background", "conversation", "prompt"], ())
+    not_honoured |= {"context_management": ()}
 
     @classmethod
     async def parse(cls, body: dict[str, Any], context: Context) -> tuple[Self, dict[str, Any]]:
@@ -180,14 +166,10 @@ class ResponseRequest(GenerationRequest):
         repeated = self.model_dump(include=_REPEATED, by_alias=True)
         if given.type != "json_schema":
             repeated["text"] = {"format": {"type": given.type}}
-        return self._job(
+        return self._sampled(
             dialect,
-            seed=self.seed,
             messages=([{"role": "system", "content": self.instructions}] if self.instructions else []) + messages,
-            max_tokens=self.max_output_tokens,
-            sampling=Sampling(temperature=self.temperature, top_p=self.top_p),
             constraint=json_constraint("text.format", given.type, given.schema_),
-            template_options=reasoning_options(self.reasoning.effort) | self.chat_template_kwargs,
             rendering={"request": repeated, "namespaces": {name: pair for pair, name in shown.items()}},
             max_tiles=tiles_for(image.detail for _, image in self._images()),
             **self._tools(shown),

@@ -115,7 +115,7 @@ def test_a_bad_or_oversized_constraint_gets_a_quick_400_and_stalls_no_other_stre
         (bound({}, guided_regex="a"), "guided_regex", "one constraint"),
         (bound({}, ignore_eos=True), "ignore_eos", "where its grammar does"),
         (story(guided_regex="(a", ignore_eos=False), "guided_regex", "cannot be enforced"),
-        (story(structured_outputs={"grammar": "a"}), "structured_outputs.grammar", "not permitted"),
+        (story(structured_outputs={"structural_tag": "a"}), "structured_outputs.structural_tag", "not permitted"),
     ]
     for body, field, words in refused:
         started, response = time.monotonic(), post(fleet.gateway, body)

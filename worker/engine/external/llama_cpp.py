@@ -190,9 +190,9 @@ class LlamaCpp(Server):
             yield Output(request.id, self.pieces.recover("\ufffd", 0, 1))
 
     def _body(self, request: Request) -> dict[str, Any]:
-        sampling = request.sampling
+        sampling, longest = request.sampling, self.info.context_length
         self._salts.add(request.salt)
-        return vars(sampling) | {
+        return {name: value for name, value in vars(sampling).items() if name != "repetition_window"} | {
             "prompt": self._prompt(request),
             # llama.cpp has no cache salts, so once it has seen two, a new reply may not use its prompt cache.
             "cache_prompt": len(self._salts) == 1 or bool(request.output),
@@ -200,7 +200,7 @@ class LlamaCpp(Server):
             "temperature": sampling.temperature if sampling.top_p else 0,
             "samplers": ["penalties", "temperature", "top_k", "top_p", "min_p"],
             "repeat_penalty": sampling.repetition_penalty,
-            "repeat_last_n": self.info.context_length,
+            "repeat_last_n": longest if sampling.repetition_window < 0 else min(sampling.repetition_window, longest),
             "logit_bias": list(sampling.logit_bias.items()),
         }
 

@@ -23,7 +23,9 @@ _START_TIMEOUT = 30
 class Remote(Server):
     name: str
     lacks: frozenset[str]
-    sampling_limits: tuple[SamplingLimit, ...] = ()
+    sampling_limits: tuple[SamplingLimit, ...] = (
+        SamplingLimit("repetition_window", -1, "counts every token for its penalties, so repeat_last_n must be -1"),
+    )
     # How long its health check takes when all is well.
     check_seconds = 0.0
 
@@ -92,7 +94,7 @@ class Vllm(Remote):
 
 class Sglang(Remote):
     name, lacks = "SGLang", frozenset({"logprobs", "score_prompt", "constraint"})
-    sampling_limits = (SamplingLimit("repetition_penalty", 2, "takes at most 2"),)
+    sampling_limits = (*Remote.sampling_limits, SamplingLimit("repetition_penalty", 2, "takes at most 2"))
     # It generates a token, and looks for it once a second.
     check_seconds = 1.0
 
@@ -137,7 +139,7 @@ class Sglang(Remote):
     def _params(self, request: Request) -> dict[str, Any]:
         sampling, left = request.sampling, self._tokens_left(request)
         params = _sampling(sampling)
-        if sampling.frequency_penalty or sampling.presence_penalty or sampling.repetition_penalty != 1:
+        if sampling.is_penalized:
             # Its penalties count only what one request has generated, so each segment would start them afresh. A
             # request that may stop at an end token reserves only an estimate, and can ask for the whole reply.
             params |= {"max_new_tokens": left, "ignore_eos": False}
@@ -186,7 +188,7 @@ def _identify(models: httpx.Response, address: dict[str, Any], names: set[str]) 
 
 def _sampling(sampling: Sampling) -> dict[str, Any]:
     """Every value is given, so that the server's own defaults play no part. The worker says when a reply ends."""
-    return vars(sampling) | {
+    return {name: value for name, value in vars(sampling).items() if name != "repetition_window"} | {
         "temperature": 0 if sampling.is_greedy else sampling.temperature,
         "top_p": sampling.top_p or 1,
         "top_k": sampling.top_k or -1,

@@ -46,6 +46,8 @@ class TokenCounts:
 
     def row_for(self, sequence: Sequence, draft: list[int]) -> int:
         """Which row will hold the counts of its tokens and then `draft`, after the next `update`."""
+        if (window := sequence.request.sampling.repetition_window) >= 0:
+            return self._row_for_window(sequence, draft, window)
         if (held := self._held.get(sequence)) is None:
             held = self._take_row(), len(sequence.request.prompt)
             self._new.append((held[0], sequence.request.prompt))
@@ -61,6 +63,16 @@ class TokenCounts:
         self._draft_additions += [value for token in draft for value in (copy, token)]
         return copy
 
+    def _row_for_window(self, sequence: Sequence, draft: list[int], window: int) -> int:
+        """Tokens leave a window as others enter, so it is counted afresh at each step."""
+        row, start = self._take_row(), max(0, len(sequence.tokens) + len(draft) - window)
+        self._borrowed.append(row)
+        self._new.append((row, sequence.request.prompt[start:]))
+        replied = sequence.tokens[max(start, len(sequence.request.prompt)) :]
+        for token in replied + draft[max(0, start - len(sequence.tokens)) :]:
+            self._additions += row, token
+        return row
+
     def update(self, logits: torch.Tensor) -> torch.Tensor:
         """The table, on the logits' device."""
         if len(self._table) < self._num_rows:
@@ -68,7 +80,7 @@ class TokenCounts:
             if len(old):
                 self._table[: len(old)] = old
         for row, prompt in self._new:
-            self._table[row].zero_().index_fill_(0, upload(np.array(prompt), logits.device), 1)
+            self._table[row].zero_().index_fill_(0, upload(np.array(prompt, np.int64), logits.device), 1)
         self._count(self._additions)
         if self._copies:
             copies, originals = upload(np.array(self._copies), logits.device).T

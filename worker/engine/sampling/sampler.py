@@ -70,7 +70,7 @@ class _Rules:
             self.biases[row] = sampling.logit_bias
         repetition = sampling.repetition_penalty
         frequency, presence = sampling.frequency_penalty, sampling.presence_penalty
-        is_penalized = repetition != 1 or frequency or presence
+        is_penalized = sampling.is_penalized
         if is_penalized or request.constraint:
             draft, mask = span.draft[: position + 1 - span.end], NONE
             if request.constraint:
