@@ -53,12 +53,16 @@ async def read_images(urls: list[tuple[str, str]], settings: GatewaySettings, sh
     return images
 
 
-def _decode(url: str) -> bytes:
-    """Bare base64 will do too, and so will line breaks, lost padding and the URL-safe alphabet."""
+def from_base64(url: str) -> bytes:
+    """A data URL's bytes. Bare base64 will do too, and so will line breaks, lost padding and the URL-safe alphabet."""
     header = re.match(r"\s*+data:[^,]{0,200};base64,", url, re.IGNORECASE)
     text = unquote(url[header.end() if header else 0 :]).translate(_URL_SAFE)
+    return base64.b64decode(text + "=" * (-len(text) % 4), validate=True)
+
+
+def _decode(url: str) -> bytes:
     try:
-        return base64.b64decode(text + "=" * (-len(text) % 4), validate=True)
+        return from_base64(url)
     except (binascii.Error, ValueError):
         raise _RefusedError("It must be a whole data URL, as in data:image/png;base64,…, or an http(s) URL") from None
 

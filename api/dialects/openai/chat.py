@@ -2,11 +2,12 @@
 
 from typing import Annotated, Any, Literal, NotRequired
 
-from pydantic import AliasChoices, Field, field_validator
+from pydantic import AliasChoices, Discriminator, Field, Tag, field_validator
 from typing_extensions import TypedDict
 
 from api.dialects.base import (
     MAX_TOOLS,
+    Context,
     Dialect,
     Function,
     Schema,
@@ -17,10 +18,12 @@ from api.dialects.base import (
     tiles_for,
     tool_fields,
 )
+from api.dialects.custom_tools import Custom, InputReader, as_arguments
+from api.dialects.documents import Attached, FileFields, newest_user_turn, with_documents
 from api.dialects.openai.common import MAX_LOGPROBS, Envelope, OpenAIReply, OpenAIRequest, Usage, token_name
 from api.http.large_replies import each
 from shared.chunks import CallPart, Candidate, Delta, TokenScore, join_calls
-from shared.jobs import Job
+from shared.jobs import Job, PromptJob
 
 
 class TextPart(Schema):
@@ -43,7 +46,16 @@ class ImagePart(Schema):
         return {"url": image} if isinstance(image, str) else image
 
 
-Part = Annotated[TextPart | ImagePart, Field(discriminator="type")]
+class FilePart(Schema):
+    type: Literal["file"]
+    file: FileFields
+
+    @property
+    def text(self) -> str:
+        return self.file.text
+
+
+Part = Annotated[TextPart | ImagePart | FilePart, Field(discriminator="type")]
 
 
 class CalledFunction(Schema):
@@ -57,12 +69,37 @@ class ToolCall(Schema):
     function: CalledFunction
 
 
+class CalledCustom(Schema):
+    name: str
+    input: str
+
+
+class CustomCall(Schema):
+    id: str = ""
+    type: Literal["custom"]
+    custom: CalledCustom
+
+    @property
+    def function(self) -> CalledFunction:
+        return CalledFunction(name=self.custom.name, arguments=as_arguments(self.custom.input))
+
+
+def _kind_of(given: object) -> str:
+    """A tool or a call that names no type is a function."""
+    return "Custom" if isinstance(given, dict) and given.get("type") == "custom" else "Function"
+
+
+AnyCall = Annotated[
+    Annotated[ToolCall, Tag("Function")] | Annotated[CustomCall, Tag("Custom")], Discriminator(_kind_of)
+]
+
+
 class Message(Schema):
     role: Literal["system", "developer", "user", "assistant", "tool", "function"]
     content: Annotated[list[Part], Field(max_length=1024, fail_fast=True), text_as_part("text")] = []
     name: str | None = None
     reasoning_content: str | None = Field(None, validation_alias=AliasChoices("reasoning_content", "reasoning"))
-    tool_calls: list[ToolCall] = Field([], max_length=1024)
+    tool_calls: list[AnyCall] = Field([], max_length=1024)
     tool_call_id: str | None = None
     function_call: CalledFunction | None = Field(None, description="The older form of tool_calls.")
 
@@ -71,7 +108,7 @@ class Message(Schema):
         calls = [(call.id, call.function) for call in self.tool_calls]
         calls += [("", self.function_call)] if self.function_call else []
         message["role"] = "tool" if self.role == "function" else self.role
-        message["content"] = as_content([part.text if isinstance(part, TextPart) else None for part in self.content])
+        message["content"] = as_content([None if isinstance(part, ImagePart) else part.text for part in self.content])
         return message | call_message([(call_id, called.name, called.arguments) for call_id, called in calls])
 
 
@@ -80,13 +117,23 @@ class FunctionTool(Schema):
     function: Function
 
 
+class FreeFormTool(Schema):
+    type: Literal["custom"]
+    function: Custom = Field(alias="custom")
+
+
+AnyTool = Annotated[
+    Annotated[FunctionTool, Tag("Function")] | Annotated[FreeFormTool, Tag("Custom")], Discriminator(_kind_of)
+]
+
+
 class Named(Schema):
     name: str
 
 
 class NamedTool(Schema):
-    type: Literal["function"] = "function"
-    function: Named
+    type: Literal["function", "custom"] = "function"
+    function: Named = Field(validation_alias=AliasChoices("function", "custom"))
 
 
 class AllowedSet(Schema):
@@ -103,7 +150,7 @@ class ChatRequest(OpenAIRequest):
     messages: list[Message] = Field(min_length=1, max_length=4096, fail_fast=True)
     logprobs: bool = False
     top_logprobs: int = Field(0, ge=0, le=MAX_LOGPROBS)
-    tools: list[FunctionTool] = Field([], max_length=MAX_TOOLS, fail_fast=True)
+    tools: list[AnyTool] = Field([], max_length=MAX_TOOLS, fail_fast=True)
     tool_choice: Literal["auto", "none", "required"] | NamedTool | AllowedTools = "auto"
     parallel_tool_calls: bool = True
     functions: list[Function] = Field([], max_length=MAX_TOOLS, description="The older form of tools.")
@@ -136,11 +183,29 @@ class ChatRequest(OpenAIRequest):
             return fields | {"rendering": {"functions": True}}
         tools, choice = [tool.function.to_tool() for tool in self.tools], self.tool_choice
         if isinstance(choice, NamedTool):
-            return tool_fields(tools, "required", parallel=False, forced=choice.function.name)
-        if isinstance(choice, AllowedTools):
+            fields = tool_fields(tools, "required", parallel=False, forced=choice.function.name)
+        elif isinstance(choice, AllowedTools):
             allowed = {tool.function.name for tool in choice.allowed_tools.tools}
-            return tool_fields(tools, choice.allowed_tools.mode, parallel=self.parallel_tool_calls, allowed=allowed)
-        return tool_fields(tools, choice, parallel=self.parallel_tool_calls)
+            fields = tool_fields(tools, choice.allowed_tools.mode, parallel=self.parallel_tool_calls, allowed=allowed)
+        else:
+            fields = tool_fields(tools, choice, parallel=self.parallel_tool_calls)
+        custom = [tool.function.name for tool in self.tools if isinstance(tool, FreeFormTool)]
+        return fields | ({"rendering": {"custom": custom}} if custom else {})
+
+    async def complete(self, job: Job, context: Context) -> Job:
+        if isinstance(job, PromptJob) and job.messages and (files := await context.share.run(self._files)):
+            job = await with_documents(job, self, files, context)
+        return await super().complete(job, context)
+
+    def _files(self) -> list[Attached]:
+        files = [
+            (number, f"messages[{number}].content[{index}].file", part.file)
+            for number, message in enumerate(self.messages)
+            for index, part in enumerate(message.content)
+            if isinstance(part, FilePart)
+        ]
+        newest = newest_user_turn([message.role for message in self.messages]) if files else None
+        return [Attached(field, file, number == newest) for number, field, file in files]
 
     def image_urls(self) -> list[tuple[str, str]]:
         return [(field, image.url) for field, image in self._images().items()]
@@ -206,12 +271,14 @@ class ChatReply(OpenAIReply):
     def __init__(self, job_id: str, job: Job, request: OpenAIRequest | None) -> None:
         super().__init__(job_id, job, request)
         self._started: set[int] = set()
+        # For each choice that is in the middle of a custom tool's call, that call's index and its reader.
+        self._inputs: dict[int, tuple[int, InputReader]] = {}
 
     def whole_choice(self, delta: Delta) -> ChatChoice:
         message: AssistantMessage = {"role": "assistant", "content": delta.text or (None if delta.calls else "")}
         if delta.reasoning:
             message["reasoning_content"] = delta.reasoning
-        message.update(self._calls(delta.index, join_calls(delta.calls)))
+        message.update(self._calls(self._call_pieces(delta)))
         for call in message.get("tool_calls", ()):
             del call["index"]
         return {
@@ -230,18 +297,30 @@ class ChatReply(OpenAIReply):
             choices.append(_piece(delta.index, {"reasoning_content": delta.reasoning}))
         if delta.text or delta.scores:
             choices.append(_piece(delta.index, {"content": delta.text}, _logprobs(delta)))
-        if delta.calls:
-            choices += [_piece(delta.index, self._calls(delta.index, [part])) for part in join_calls(delta.calls)]
+        if delta.calls or self._inputs:
+            choices += [_piece(delta.index, self._calls([call])) for call in self._call_pieces(delta)]
         if delta.finish_reason:
             choices.append(_piece(delta.index, {}, reason=self._reason(delta)))
         return choices
 
-    def _calls(self, choice: int, parts: list[CallPart]) -> AssistantMessage:
-        calls: list[dict[str, Any]] = []
+    def _call_pieces(self, delta: Delta) -> list[dict[str, Any]]:
+        """One for each call that the delta adds to."""
+        choice, parts, calls = delta.index, join_calls(delta.calls), []
+        if choice in self._inputs and (parts[0].name if parts else delta.finish_reason):
+            parts.insert(0, CallPart(self._inputs[choice][0]))  # Its reader may be holding text back.
         for part in parts:
-            start = {"id": self.call_id(choice, part.index), "type": "function"} if part.name else {}
-            function = ({"name": part.name} if part.name else {}) | {"arguments": part.arguments}
-            calls.append({"index": part.index, **start, "function": function})
+            if part.name in self.job.rendering.get("custom", ()):
+                self._inputs[choice] = (part.index, InputReader())
+            kind, body = "function", {"arguments": part.arguments}
+            if choice in self._inputs:
+                kind, body = "custom", {"input": self._inputs[choice][1].feed(part.arguments)}
+                if delta.finish_reason or part is not parts[-1]:
+                    body["input"] += self._inputs.pop(choice)[1].finish()
+            start = {"id": self.call_id(choice, part.index), "type": kind} if part.name else {}
+            calls.append({"index": part.index, **start, kind: ({"name": part.name} if part.name else {}) | body})
+        return calls
+
+    def _calls(self, calls: list[dict[str, Any]]) -> AssistantMessage:
         if not calls:
             return {}
         return {"function_call": calls[0]["function"]} if self.job.rendering.get("functions") else {"tool_calls": calls}

@@ -115,7 +115,8 @@ def test_a_stop_string_ends_the_answer_but_not_the_reasoning(fleet):
         ({"tools": [BOOK], "tool_choice": "always"}, "tool_choice", "'required'"),
         ({"tools": [BOOK, BOOK]}, "tools", "Two are called book"),
         ({"tools": [{"function": {"name": 'a"b'}}]}, "tools[0].function.name", "pattern"),
-        ({"tools": [{"type": "custom"}]}, "tools[0].type", "'function'"),
+        ({"tools": [{"type": "custom"}]}, "tools[0].custom", "required"),
+        ({"tools": [{"type": "retrieval"}]}, "tools[0].type", "'function'"),
         ({"chat_template_kwargs": {"chat_template": "{{ 1 }}"}}, "messages", "may not set chat_template"),
     ],
 )

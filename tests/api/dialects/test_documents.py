@@ -1,0 +1,64 @@
+"""Files in a chat, in each dialect that has them."""
+
+import asyncio
+
+import pytest
+
+from shared.system import pdf_text
+from tests.api.dialects.samples import encoded, pdf, user
+from tests.client import http
+from tests.worker.support import noise, saved
+
+
+def chat(fleet, content, is_earlier):
+    part = {"type": "file", "file": {"filename": "tides", "file_data": content} if content else {"file_id": "file-1"}}
+    later = [{"role": "assistant", "content": "Seen"}, *user("More")] * is_earlier
+    return ask(fleet, "chat/completions", messages=user([part]) + later), "messages[0].content[0].file"
+
+
+def ask(fleet, route, **body):
+    return http.post(f"{fleet.gateway.url}/v1/{route}", json={"model": "parrot"} | body)
+
+
+DIALECTS = pytest.mark.parametrize("send", [chat])
+UNREADABLE = {
+    "neither a PDF nor plain text": encoded(saved(noise(8, 8))),
+    "needs a password": encoded(pdf("Secret", password="a")),
+    "has no text": encoded(pdf(b"0 0 9 9 re f")),
+    "is damaged": encoded(pdf("Cut")[:200]),
+    "must be base64": "not base64!",
+    "neither its id nor its URL": None,
+}
+
+
+@DIALECTS
+def test_the_model_reads_the_text_of_a_file(fleet, send):
+    files = [
+        "data:application/pdf;base64," + encoded(pdf("High at six", "Low at noon")),
+        encoded(pdf("High at six", "Low at noon", password="")),
+        "data:text/plain,High%20at%20six%0A%0ALow at noon",
+        *(encoded("High at six\n\nLow at noon".encode(encoding)) for encoding in ("utf-8", "utf-8-sig", "utf-16")),
+    ]
+    for file in files:
+        assert r"user\ntides\nHigh at six\n\nLow at noon[end]" in send(fleet, file, False)[0].text
+    assert "marée" in send(fleet, encoded("marée".encode("cp1252")), False)[0].text
+
+
+@DIALECTS
+def test_an_unreadable_file_is_refused_when_it_is_sent_and_does_not_wedge_the_chat_later(fleet, send):
+    for problem, file in UNREADABLE.items():
+        refused, field = send(fleet, file, False)
+        message = refused.json()["error"]["message"]
+        assert (refused.status_code, message.partition(":")[0], problem in message) == (400, field, True)
+        later, _ = send(fleet, file, True)
+        assert (later.status_code, "could not be read" in later.text, problem in later.text) == (200, True, True)
+
+
+async def test_a_pdf_that_takes_long_to_read_is_given_up_while_the_event_loop_runs(monkeypatch):
+    monkeypatch.setattr(pdf_text, "CPU_SECONDS", 1)
+    reading, turns = asyncio.create_task(pdf_text.pdf_text(pdf(b"BT /F 9 Tf (a) Tj ET " * 1_000_000))), 0
+    while not (await asyncio.wait([reading], timeout=0.01))[0]:
+        turns += 1
+    assert turns > 10
+    with pytest.raises(pdf_text.UnreadableError, match="too much time"):
+        await reading
