@@ -27,6 +27,8 @@ class Chat:
     # Variables for the template.
     options: dict[str, Any] = field(default_factory=dict)
     is_continued: bool = False
+    # False gives the chat as it stands, with no start of a next turn.
+    adds_generation_prompt: bool = True
 
 
 # Gives the prompt, as text or as ids.

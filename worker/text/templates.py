@@ -56,7 +56,9 @@ def jinja_template(tokenizer: Any, sources: str | dict[str, str], *, takes_parts
             raise ValueError(f"chat_template_kwargs may not set {min(taken)}")
         source = named.get("tool_use" if chat.tools else "default", named["default"])
         options = chat.options | {"chat_template": source, "tokenize": tokenize, "return_dict": False}
-        options |= {"continue_final_message" if chat.is_continued else "add_generation_prompt": True}
+        options |= {
+            "continue_final_message" if chat.is_continued else "add_generation_prompt": chat.adds_generation_prompt
+        }
         if "strftime_now" in source:
             moment = datetime.fromtimestamp(chat.now, UTC)
             clock = {directive: moment.strftime(directive) for directive in _DATE_DIRECTIVES}
