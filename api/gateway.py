@@ -95,7 +95,7 @@ class Gateway:
             await self.link.close()
 
     def context_of(self, api_key: ApiKey, share: Share | None = None) -> Context:
-        return Context(self.link, self.settings, api_key, share or Share())
+        return Context(self.link, self.settings, api_key, share or Share(), self.registry)
 
     @asynccontextmanager
     async def submit(self, dialect: Dialect, request: GenerationRequest, order: Order) -> AsyncIterator[Submission]:

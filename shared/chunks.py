@@ -53,6 +53,9 @@ class Delta(msgspec.Struct, omit_defaults=True):
     # For a kind whose output is not tokens: that output, and the completion tokens that it counts as.
     blobs: list[Blob] = []
     extra_tokens: int = 0
+    # Of a timed job: nanoseconds since its previous delta on this worker, spent on prompts or on the reply.
+    prefill_ns: int = 0
+    decode_ns: int = 0
 
 
 class Acceptance(msgspec.Struct, omit_defaults=True):
@@ -108,7 +111,7 @@ class Tally:
 
     def __init__(self, choices_per_prompt: int) -> None:
         self.prompt_tokens = self.completion_tokens = self.cached_tokens = self.reasoning_tokens = 0
-        self.context_length = 0
+        self.context_length = self.prefill_ns = self.decode_ns = 0
         self._choices_per_prompt = choices_per_prompt
 
     @property
@@ -121,6 +124,8 @@ class Tally:
         for delta in chunk.choices:
             self.completion_tokens += len(delta.ids) + delta.extra_tokens
             self.reasoning_tokens += delta.reasoning_tokens
+            self.prefill_ns += delta.prefill_ns
+            self.decode_ns += delta.decode_ns
             if delta.index % self._choices_per_prompt == 0:  # A prompt counts once, whatever its number of choices.
                 self.cached_tokens += delta.cached_tokens
 
@@ -154,6 +159,8 @@ def _join(deltas: list[Delta]) -> Delta:
         stop=deltas[-1].stop,
         blobs=[blob for delta in deltas for blob in delta.blobs],
         extra_tokens=sum(delta.extra_tokens for delta in deltas),
+        prefill_ns=sum(delta.prefill_ns for delta in deltas),
+        decode_ns=sum(delta.decode_ns for delta in deltas),
     )
 
 

@@ -62,6 +62,8 @@ class Job(msgspec.Struct, frozen=True, omit_defaults=True, kw_only=True):
     # The seed is the client's, and so beats the model's default.
     is_seeded: bool = False
     is_streamed: bool = False
+    # Its deltas say how long the engine took over them.
+    is_timed: bool = False
 
     def __init_subclass__(cls, **_: object) -> None:
         if "kind" in vars(cls):

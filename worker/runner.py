@@ -177,6 +177,11 @@ class Runner:
             delta = choice.advance(output)
         except Exception as error:
             return self._fail(task, _failure_of(error))
+        if task.job.is_timed:
+            if share.running[choice]:
+                delta.decode_ns = share.lap()
+            else:
+                delta.prefill_ns = share.lap()
         is_first, share.has_output, share.running[choice] = not share.has_output, True, True
         if delta.finish_reason:
             self._engine.abort(choice)

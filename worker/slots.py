@@ -1,5 +1,6 @@
 """Shares an engine's slots among tasks, so that a wide job runs in slices. A slot holds one choice."""
 
+import time
 from collections import deque
 from collections.abc import Iterable
 
@@ -17,6 +18,12 @@ class Share:
         # The most slots that it may have. This is lowered while the engine is short of memory.
         self.limit = len(self.waiting)
         self.has_output = False
+        self._lap_started = time.monotonic_ns()
+
+    def lap(self) -> int:
+        """Nanoseconds since the last call, or since the engine was given the task."""
+        started, self._lap_started = self._lap_started, time.monotonic_ns()
+        return self._lap_started - started
 
     @property
     def num_unfinished(self) -> int:

@@ -25,6 +25,7 @@ from shared.blobs import Blob
 from shared.chunks import Chunk, Tally, encode
 from shared.errors import Failure
 from shared.jobs import Constraint, GenerateJob, J, Job, Tool
+from shared.models.registry import Registry
 from shared.redis.link import Link
 from shared.settings import GatewaySettings
 
@@ -57,6 +58,7 @@ class Context(NamedTuple):
     settings: GatewaySettings
     api_key: ApiKey
     share: Share
+    registry: Registry
 
 
 class Schema(BaseModel):
@@ -105,6 +107,10 @@ class GenerationRequest(Schema, ABC):
 
     @abstractmethod
     def to_job(self, dialect: str) -> Job: ...
+
+    def reply_without_job(self) -> object | None:
+        """The reply, if the request asks nothing of a worker."""
+        return None
 
     async def complete(self, job: Job, context: Context) -> Job:
         """Add what is costly to fetch. This is called only once the caller is known to be allowed the model."""
@@ -275,7 +281,7 @@ class StreamedReply(Reply):
 
     media_type: ClassVar[str] = SSE
     # No blank line follows a comment: once a stream has had an `id:`, OpenAI's client takes one for an empty event.
-    keep_alive: ClassVar[bytes] = b": keep-alive\n"
+    keep_alive: bytes = b": keep-alive\n"
 
     def __init__(self, job_id: str, job: Job, request: Any) -> None:
         super().__init__(job_id, job, request)

@@ -47,6 +47,8 @@ def endpoint(gateway: Gateway, dialect: Dialect) -> Callable[[Request], Awaitabl
             parsed, body = await dialect.request.parse(body, context)
             if parsed.stream and not issubclass(dialect.reply, StreamedReply):
                 raise refusal("stream", "This route's reply cannot be streamed")
+            if (reply := parsed.reply_without_job()) is not None:
+                return json_response(reply)
             # An exchange makes a digest of the body, which takes long for a large one.
             return await context.share.run(Exchange, gateway, dialect, request, parsed, body)
         except RequestError as error:

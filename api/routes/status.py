@@ -111,9 +111,9 @@ def status_routes(gateway: Gateway) -> APIRouter:
 
     @router.get("/v1/models/{model:path}")
     async def read_model(model: str, request: Request) -> ModelInfo:
-        if model not in (cards := await cards_for(request)):
-            raise gateway.registry.not_found(model, api_key_of(request))
-        return _describe(model, cards[model])
+        cards = await cards_for(request)
+        name = gateway.registry.name_of(model, api_key_of(request))
+        return _describe(name, cards[name])
 
     return router
 

@@ -16,7 +16,7 @@ _HARMLESS_OPTIONS = {"enable_thinking", "reasoning_effort"}
 def overflow(job: Job, card: Card) -> Failure | None:
     """The error that the card's worker is sure to give, in its words."""
     context, longest_token = int(card.get("context_length") or 0), int(card.get("longest_token") or 0)
-    if context and isinstance(job, GenerateJob):
+    if context and isinstance(job, GenerateJob) and not job.truncation:
         return _of_prompts(job, context, longest_token, card.get("kept_whole", "").split())
     if context and longest_token and isinstance(job, PoolJob) and not job.truncate:
         return _of_texts(job, context, (context + 1) * longest_token)

@@ -13,6 +13,7 @@ from shared.errors import Code, RequestError
 from shared.jobs import Abilities, Job
 from shared.models.fit import card_for_all, overflow
 from shared.models.spec import ModelSpec
+from shared.models.tags import match_name
 from shared.queue.fleet import model_names, survey_model
 from shared.queue.job_queue import Card, JobQueue
 from shared.redis.link import Link, RedisFullError
@@ -41,7 +42,7 @@ class Registry:
         if not job.model:
             await self.refresh()
             job = msgspec.structs.replace(job, model=self.name_of(job.model, api_key))
-        await self._wait_for(job.model, api_key, while_waiting)
+        job = msgspec.structs.replace(job, model=await self._wait_for(job.model, api_key, while_waiting))
         card = self.cards[job.model]
         if base := card.get("base"):
             job = msgspec.structs.replace(job, model=base, alias=job.model, adapter=card.get("adapter") or None)
@@ -63,13 +64,10 @@ class Registry:
         if status and status.workers and status.count("failed") == len(status.workers):
             raise RequestError(Code.NO_WORKER, f"{job.model} failed to load. {status.workers[-1].error}")
 
-    async def _wait_for(self, model: str, api_key: ApiKey, while_waiting: Callable[[], None]) -> None:
-        """While no model is known at all, the first worker may be on its way."""
+    async def _wait_for(self, model: str, api_key: ApiKey, while_waiting: Callable[[], None]) -> str:
+        """Gives its served name. While no model is known at all, the first worker may be on its way."""
         deadline = time.monotonic() + self._queue_timeout
-        while model not in self.cards:
-            await self.refresh()
-            if model in self.cards:
-                break
+        while not (name := await self.find(model, api_key)):
             if self.cards or not MODEL_NAME.fullmatch(model):
                 raise self.not_found(model, api_key)
             if time.monotonic() > deadline:
@@ -77,6 +75,20 @@ class Registry:
                 raise RequestError(Code.NO_WORKER, message)
             await asyncio.sleep(0.2)
             while_waiting()
+        return name
+
+    async def find(self, asked: str, api_key: ApiKey) -> str | None:
+        """The served name that `asked` stands for, even if this key may not use it."""
+        if not (name := self._match(asked, api_key)):
+            await self.refresh()
+        return name or self._match(asked, api_key)
+
+    def _match(self, asked: str, api_key: ApiKey) -> str | None:
+        if asked in self.cards:
+            return asked
+        if not MODEL_NAME.fullmatch(asked.removesuffix(":latest")):
+            return None
+        return match_name(asked, self.cards_for(api_key)) or match_name(asked, self.cards)
 
     def cards_for(self, api_key: ApiKey) -> dict[str, Card]:
         """A key that may use a model may use its aliases, but its adapters only by their own names."""
@@ -91,8 +103,9 @@ class Registry:
         """No name at all stands for the only model, if there is only one."""
         cards = self.cards_for(api_key)
         models = [name for name, card in cards.items() if "base" not in card]
-        if (name := asked or (models[0] if len(models) == 1 else "")) not in cards:
-            raise self.not_found(name, api_key)
+        name = self._match(asked, api_key) if asked else models[0] if len(models) == 1 else None
+        if name is None or name not in cards:
+            raise self.not_found(asked, api_key)
         return name
 
     def card_of(self, name: str) -> Card:

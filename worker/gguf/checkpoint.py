@@ -5,14 +5,11 @@ import json
 import logging
 import re
 import tempfile
-from collections import Counter
 from collections.abc import Iterable, Iterator
-from contextlib import suppress
-from math import prod
 from pathlib import Path
 from typing import Any
 
-from gguf.constants import QK_K, LlamaFileType, PoolingType
+from gguf.constants import PoolingType
 from tokenizers import Tokenizer
 
 from shared.errors import FatalError, brief
@@ -78,17 +75,7 @@ class GgufModel:
 
     @property
     def format(self) -> str:
-        """Such as Q4_K_M. The file's own label is believed only if its weights could have come from that."""
-        weights = Counter[str]()
-        for stored in self._header.tensors.values():
-            weights[stored.type.name] += prod(stored.shape) if len(stored.shape) > 1 else 0
-        with suppress(ValueError):
-            label = LlamaFileType(self._header.get("general.file_type", int, -1)).name.partition("_")[2]
-            # llama-quantize gives other types to rows that a K-quant's groups do not divide.
-            is_too_narrow = "_K" in label and self._model.config["hidden_size"] % QK_K
-            if is_too_narrow or weights[re.sub(r"_[SML]$", "", label)]:
-                return label
-        return weights.most_common(1)[0][0]
+        return self._header.quantization()
 
     def checkpoint(self, cache_dir: Path, scratch: Path) -> Checkpoint:
         """Building a large tokeniser takes seconds, so the folder is kept in `cache_dir` if that can be written."""

@@ -2,13 +2,16 @@
 
 import hashlib
 import math
+import re
 import struct
+from collections import Counter
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
-from gguf.constants import GGML_QUANT_SIZES, GGMLQuantizationType, GGUFValueType
+from gguf.constants import GGML_QUANT_SIZES, QK_K, GGMLQuantizationType, GGUFValueType, LlamaFileType
 from gguf.gguf_reader import READER_SUPPORTED_VERSIONS, GGUFReader, ReaderField
 
 from shared.errors import FatalError, brief
@@ -84,6 +87,19 @@ class Header:
             return [found.content[start + _LENGTH.size : end].decode() for start, end in spans]
         except UnicodeDecodeError:
             raise UnsupportedError(f"its {key} are not all UTF-8") from None
+
+    def quantization(self) -> str:
+        """Such as Q4_K_M. The file's own label is believed only if its weights could have come from that."""
+        weights = Counter[str]()
+        for stored in self.tensors.values():
+            weights[stored.type.name] += math.prod(stored.shape) if len(stored.shape) > 1 else 0
+        width = self.get(f"{self.get('general.architecture', str)}.embedding_length", int, 0)
+        with suppress(ValueError):
+            label = LlamaFileType(self.get("general.file_type", int, -1)).name.partition("_")[2]
+            # llama-quantize gives other types to rows that a K-quant's groups do not divide.
+            if ("_K" in label and width % QK_K) or weights[re.sub(r"_[SML]$", "", label)]:
+                return label
+        return weights.most_common(1)[0][0]
 
     def wrong(self, problem: str) -> FatalError:
         return FatalError(f"{self.shards[0]} is damaged or mislabelled: {problem}.")

@@ -16,6 +16,7 @@ from worker.compat.fastchat import card_fields
 from worker.compat.localai import with_localai
 from worker.engine.protocol import Report
 from worker.loading.checkpoint import fingerprint, gguf_shards, locate, locate_adapter
+from worker.loading.facts import facts_of
 from worker.loading.imports import importing_transformers
 from worker.loading.projector import projector_for
 from worker.model import Model
@@ -41,7 +42,8 @@ def load_model(given: str, settings: WorkerSettings, report: Report, spec: Model
     text = with_tools(_with_spec(text, spec) if spec else text)
     if engine.info.task == "generate":
         text = replace(text, grammars=Grammars(text.vocabulary, text.eos_ids, engine.info.vocab_size))
-    model = Model(engine, text, digest.result(), tuple(source.adapters), tuple(settings.aliases), card_fields(text))
+    fields = card_fields(text) | facts_of(source.path, settings.quantize, engine.info, text).card_fields
+    model = Model(engine, text, digest.result(), tuple(source.adapters), tuple(settings.aliases), fields)
     return replace(model, tasks=tuple(tasks_for(model)))
 
 
