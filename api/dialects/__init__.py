@@ -17,6 +17,10 @@ _MODULES = [
     "infill",
     "rerank",
     "tokens",
+    "ollama.chat",
+    "ollama.generate",
+    "ollama.embed",
+    "ollama.models",
     "fastchat.worker",
     "fastchat.controller",
 ]
@@ -32,5 +36,7 @@ def dialects() -> dict[str, Dialect]:
 
 
 def dialect_at(path: str) -> Dialect:
-    """Any other route words its errors as chat does."""
-    return next((dialect for dialect in dialects().values() if dialect.path == path), dialects()["chat"])
+    """Any other route words its errors as a chat does: Ollama's under /api, and otherwise OpenAI's."""
+    is_ollamas = path.startswith("/api/") and not path.startswith("/api/v1/")
+    usual = dialects()["ollama_chat" if is_ollamas else "chat"]
+    return next((dialect for dialect in dialects().values() if dialect.path == path), usual)

@@ -2,9 +2,10 @@
 
 from importlib.resources import files
 
-from fastapi import APIRouter
+from fastapi import APIRouter, Request
+from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
-from starlette.responses import Response
+from starlette.responses import PlainTextResponse, Response
 
 _TYPES = {"html": "text/html", "css": "text/css", "js": "text/javascript", "svg": "image/svg+xml"}
 _HEADERS = {
@@ -28,7 +29,18 @@ def page_routes() -> APIRouter:
         return Response(contents[name], 200, _HEADERS, _TYPES[name.rpartition(".")[2]])
 
     @router.get("/")
-    async def page() -> Response:
-        return await part("index.html")
+    @router.head("/")
+    async def page(request: Request) -> Response:
+        looks_for_ollama = _looks_for_ollama(request.headers)
+        response = PlainTextResponse("Ollama is running") if looks_for_ollama else await part("index.html")
+        response.headers["vary"] = "accept, user-agent"
+        return response
 
     return router
+
+
+def _looks_for_ollama(headers: Headers) -> bool:
+    """Its clients check this route for a server. One that gives no sign of itself gets the page."""
+    accepted = headers.get("accept", "")
+    is_program = "json" in accepted or "text/plain" in accepted or "ollama" in headers.get("user-agent", "").lower()
+    return is_program and "html" not in accepted

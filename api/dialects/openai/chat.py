@@ -339,10 +339,10 @@ def _piece(
 def _logprobs(delta: Delta) -> ChatLogprobs | None:
     if not delta.scores:
         return None
-    return {"content": each(_scored, delta.scores)}
+    return {"content": each(token_logprob, delta.scores)}
 
 
-def _scored(score: TokenScore) -> TokenLogprob:
+def token_logprob(score: TokenScore) -> TokenLogprob:
     return {**_entry(score.token), "top_logprobs": list(map(_entry, score.top))}
 
 

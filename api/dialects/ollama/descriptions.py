@@ -1,0 +1,149 @@
+"""A model's card, as Ollama's lists and `/api/show` describe a model."""
+
+import hashlib
+import json
+import time
+from collections.abc import Iterator
+from typing import Any, NotRequired
+
+from typing_extensions import TypedDict
+
+from api.dialects.ollama.common import capabilities, timestamp
+from shared.models.facts import Facts
+from shared.queue.fleet import WorkerStatus
+from shared.queue.job_queue import Card
+
+_OPTION_NAMES = {"repetition_penalty": "repeat_penalty", "max_tokens": "num_predict"}
+# Ollama's command line shows a time this far off as "Forever".
+_FOR_EVER = 100 * 365 * 24 * 3600
+
+
+class OllamaDetails(TypedDict):
+    parent_model: str
+    format: str
+    family: str
+    families: list[str]
+    parameter_size: str
+    quantization_level: str
+    context_length: NotRequired[int]
+    embedding_length: NotRequired[int]
+
+
+class _Named(TypedDict):
+    name: str
+    model: str
+    size: int
+    digest: str
+    details: OllamaDetails
+
+
+class OllamaModel(_Named):
+    modified_at: str
+    capabilities: list[str]
+
+
+class OllamaRunningModel(_Named):
+    expires_at: str
+    size_vram: int
+    context_length: int
+
+
+class OllamaShownModel(TypedDict):
+    details: OllamaDetails
+    model_info: dict[str, Any]
+    capabilities: list[str]
+    template: str
+    parameters: str
+    system: str
+    modelfile: str
+    modified_at: str
+
+
+class Description:
+    """What the card lacks is left empty, as one model that cannot be shown would cost some clients their whole list."""
+
+    def __init__(self, name: str, card: Card) -> None:
+        self._name, self._card, self._facts = name, card, Facts.of(card) or Facts()
+        # Clients find the context under the family's name, so there has to be one.
+        self._family = self._facts.family or "unknown"
+        self._context = int(card.get("context_length", 0))
+        self._capabilities = [capability for capability, has in capabilities(card).items() if has]
+        self._modified_at = timestamp(int(card.get("created", 0)))
+
+    def listed(self) -> OllamaModel:
+        return {**self._named(), "modified_at": self._modified_at, "capabilities": self._capabilities}
+
+    def running(self, workers: list[WorkerStatus]) -> OllamaRunningModel:
+        is_on_gpu = any(worker.device not in (None, "cpu", "remote") for worker in workers)
+        return {
+            **self._named(),
+            "expires_at": timestamp(int(time.time()) + _FOR_EVER),
+            "size_vram": self._facts.weight_bytes if is_on_gpu else 0,
+            "context_length": self._context,
+        }
+
+    def shown(self) -> OllamaShownModel:
+        info = {
+            "general.architecture": self._family,
+            "general.parameter_count": self._facts.parameters,
+            f"{self._family}.context_length": self._context,
+            f"{self._family}.embedding_length": self._facts.embedding_length,
+            f"{self._family}.vocab_size": int(self._card.get("vocab_size", 0)),
+        }
+        parameters = list(self._parameters())
+        return {
+            "details": self._details(),
+            "model_info": {name: value for name, value in info.items() if value},
+            "capabilities": self._capabilities,
+            "template": self._template(),
+            "parameters": "\n".join(f"{name:30} {value}" for name, value in parameters),
+            "system": self._facts.system_prompt,
+            "modelfile": f"FROM {self._name}\n" + "".join(f"PARAMETER {name} {value}\n" for name, value in parameters),
+            "modified_at": self._modified_at,
+        }
+
+    def _named(self) -> _Named:
+        # Names of one model share a digest, as its fingerprint covers its weights and its template.
+        identity = self._card.get("measured_on") or self._card.get("base") or self._name
+        return {
+            "name": self._name,
+            "model": self._name,
+            "size": self._facts.weight_bytes,
+            "digest": hashlib.sha256(f"{identity} {self._card.get('adapter', '')}".encode()).hexdigest(),
+            "details": self._details(),
+        }
+
+    def _details(self) -> OllamaDetails:
+        facts = self._facts
+        details: OllamaDetails = {
+            "parent_model": "",
+            "format": facts.format,
+            "family": self._family,
+            "families": [self._family],
+            "parameter_size": _abbreviated(facts.parameters),
+            "quantization_level": facts.quantization,
+        }
+        if self._context:
+            details["context_length"] = self._context
+        if facts.embedding_length:
+            details["embedding_length"] = facts.embedding_length
+        return details
+
+    def _parameters(self) -> Iterator[tuple[str, str]]:
+        for name, value in (({"num_ctx": self._context} if self._context else {}) | self._facts.defaults).items():
+            for one in value if isinstance(value, list) else [value]:
+                yield _OPTION_NAMES.get(name, name), json.dumps(one, ensure_ascii=False)
+
+    def _template(self) -> str:
+        """Clients search this for the names of Go's variables, to learn what a model takes."""
+        chats, has = self._card.get("chat") == "1", self._capabilities.__contains__
+        takes = {"Prompt": True, "System": chats, "Messages": chats, "Tools": has("tools"), "Suffix": has("insert")}
+        variables = " ".join(f"{{{{ .{name} }}}}" for name, is_taken in takes.items() if is_taken)
+        return f"{{{{/* Baton applies the model's own template, which takes these. */}}}}{variables}"
+
+
+def _abbreviated(count: int) -> str:
+    for unit, size in (("B", 10**9), ("M", 10**6), ("K", 10**3)):
+        if count >= size:
+            return f"{count / size:.1f}{unit}"
+    return str(count or "")

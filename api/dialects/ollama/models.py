@@ -1,0 +1,98 @@
+"""Ollama's routes that list, show and manage models, and `/api/version`."""
+
+from fastapi import APIRouter, Request
+from typing_extensions import TypedDict
+
+from api.dialects.base import Schema, refusal
+from api.dialects.ollama.common import OllamaError, not_found
+from api.dialects.ollama.descriptions import Description, OllamaModel, OllamaRunningModel, OllamaShownModel
+from api.gateway import Gateway
+from api.http.access import api_key_of
+from api.http.body import read_json, share_of, validate
+from shared.errors import Code, RequestError
+from shared.models.tags import with_tag
+from shared.queue.fleet import survey
+
+# The release of Ollama whose API this follows. Clients choose features by it, so it cannot be Baton's own.
+_VERSION = "0.33.0"
+_MANAGEMENT = {
+    **dict.fromkeys(["/pull", "/push", "/create", "/copy"], ("POST",)),
+    "/delete": ("DELETE",),
+    "/blobs/{digest}": ("HEAD", "POST"),
+}
+
+
+class OllamaVersion(TypedDict):
+    version: str
+
+
+class OllamaModels(TypedDict):
+    models: list[OllamaModel]
+
+
+class OllamaRunningModels(TypedDict):
+    models: list[OllamaRunningModel]
+
+
+class ShowRequest(Schema):
+    model: str = ""
+    name: str = ""
+
+
+def routes(gateway: Gateway) -> APIRouter:
+    errors: dict[int | str, dict[str, type]] = {"4XX": {"model": OllamaError}, 503: {"model": OllamaError}}
+    router, registry = APIRouter(prefix="/api", tags=["Ollama"], responses=errors), gateway.registry
+
+    async def names_for(request: Request) -> list[str]:
+        await registry.refresh()
+        return list(registry.cards_for(api_key_of(request)))
+
+    def describe(name: str) -> Description:
+        # If both are served, the tagged name is the other model's.
+        return Description(name if with_tag(name) in registry.cards else with_tag(name), registry.card_of(name))
+
+    @router.get("/version")
+    @router.head("/version", include_in_schema=False)
+    async def ollama_version() -> OllamaVersion:
+        """The release of Ollama whose API these routes follow."""
+        return {"version": _VERSION}
+
+    @router.get("/tags")
+    @router.head("/tags", include_in_schema=False)
+    async def ollama_tags(request: Request) -> OllamaModels:
+        """The models that this key may use, whether or not a worker is running now."""
+        return {"models": [describe(name).listed() for name in await names_for(request)]}
+
+    @router.get("/ps")
+    async def ollama_ps(request: Request) -> OllamaRunningModels:
+        """Those that a worker is ready to run."""
+        workers, running = {model.id: model.workers for model in (await survey(gateway.link)).models}, []
+        for name in await names_for(request):
+            card = registry.cards[name]
+            ready = [one for one in workers.get(card.get("base", name), []) if one.state == "ready"]
+            if able := [one for one in ready if not card.get("adapter") or name in (one.adapters or "").split()]:
+                running.append(describe(name).running(able))
+        return {"models": running}
+
+    body = {"required": True, "content": {"application/json": {"schema": ShowRequest.model_json_schema()}}}
+
+    @router.post("/show", openapi_extra={"requestBody": body})
+    async def ollama_show(request: Request) -> OllamaShownModel:
+        """A model's capabilities, sizes and defaults. `name` is the older spelling of `model`."""
+        given = await read_json(request, gateway.settings.max_body_bytes, ShowRequest)
+        asked = await share_of(request).run(validate, ShowRequest, given)
+        if not (model := asked.model or asked.name):
+            raise refusal("model", "Field required")
+        await registry.refresh()
+        name = await registry.find(model, api_key_of(request))
+        if name is None or name not in registry.cards_for(api_key_of(request)):
+            raise not_found(model)
+        return describe(name).shown()
+
+    async def refuse_management(request: Request) -> None:
+        message = f"Baton does not support {request.url.path[:100]}. To serve a model, run `baton worker MODEL`."
+        raise RequestError(Code.INVALID_REQUEST, message)
+
+    for path, methods in _MANAGEMENT.items():
+        router.add_api_route(path, refuse_management, methods=list(methods), include_in_schema=False)
+    return router
