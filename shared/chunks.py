@@ -91,6 +91,8 @@ class Chunk(msgspec.Struct, omit_defaults=True):
     done: bool = False
     # Of the model that made `choices`. The checksum leaves out `accepted`, so a reader may hold one that Redis lost.
     fingerprint: str | None = None
+    # Of a last chunk: when it was made, in seconds, so that every gateway reports the same time.
+    ended_at: int | None = None
 
     @property
     def head(self) -> Head:
@@ -112,6 +114,7 @@ class Tally:
     def __init__(self, choices_per_prompt: int) -> None:
         self.prompt_tokens = self.completion_tokens = self.cached_tokens = self.reasoning_tokens = 0
         self.context_length = self.prefill_ns = self.decode_ns = 0
+        self.ended_at: int | None = None
         self._choices_per_prompt = choices_per_prompt
 
     @property
@@ -119,6 +122,7 @@ class Tally:
         return self.prompt_tokens + self.completion_tokens
 
     def count(self, chunk: Chunk) -> None:
+        self.ended_at = chunk.ended_at
         if chunk.accepted:
             self.prompt_tokens, self.context_length = chunk.accepted.prompt_tokens, chunk.accepted.context_length
         for delta in chunk.choices:

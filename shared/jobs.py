@@ -1,7 +1,7 @@
 """Jobs. Each has the same envelope, which is all that the queue knows of it, and the payload of its kind."""
 
 import hashlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, ClassVar, Literal, NamedTuple, TypeVar
 
 import msgspec
@@ -205,8 +205,8 @@ class PromptJob(Job, frozen=True, kw_only=True):
         """Only an image that the user has just sent needs it. A line of text stands in for any other."""
         if not (self.images and self.messages):
             return bool(self.images)
-        last = self.messages[-1]
-        return last["role"] == "user" and not isinstance(last["content"], str)
+        newest = newest_user_turn([message["role"] for message in self.messages])
+        return newest is not None and not isinstance(self.messages[newest]["content"], str)
 
     def affinity(self) -> tuple[str | None, str | None]:
         def name(messages: list[dict[str, Any]]) -> str | None:
@@ -313,6 +313,12 @@ class EmbedJob(PoolJob, frozen=True):
 
 class RerankJob(PoolJob, frozen=True):
     kind = "rerank"
+
+
+def newest_user_turn(roles: Sequence[str]) -> int | None:
+    """The place of the user's message that is to be answered, unless the model or a tool has spoken since."""
+    spoken = [index for index, role in enumerate(roles) if role not in ("system", "developer")]
+    return spoken[-1] if spoken and roles[spoken[-1]] == "user" else None
 
 
 def in_slices(ids: list[int]) -> Iterator[list[int]]:

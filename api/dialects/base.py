@@ -8,7 +8,6 @@ from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass
 from typing import Annotated, Any, ClassVar, Literal, NamedTuple, Self, get_origin
 
-import msgspec
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PlainValidator, WithJsonSchema, model_validator
 from starlette.datastructures import Headers
 from starlette.requests import Request
@@ -18,13 +17,13 @@ from api.http.body import Share, read_form, read_json, share_of, validate
 from api.http.body import refusal as refusal
 from api.http.budget import SMALL_BYTES
 from api.http.errors import error_response
-from api.http.images import read_images
+from api.http.images import with_images
 from api.results import Result
 from shared.api_keys import ApiKey
 from shared.blobs import Blob
 from shared.chunks import Chunk, Tally, encode
 from shared.errors import Failure
-from shared.jobs import Constraint, GenerateJob, J, Job, Tool
+from shared.jobs import Constraint, GenerateJob, J, Job, PromptJob, Tool
 from shared.models.registry import Registry
 from shared.redis.link import Link
 from shared.settings import GatewaySettings
@@ -116,7 +115,8 @@ class GenerationRequest(Schema, ABC):
         """Add what is costly to fetch. This is called only once the caller is known to be allowed the model."""
         if not (urls := await context.share.run(self.image_urls)):
             return job
-        return msgspec.structs.replace(job, images=await read_images(urls, context.settings, context.share))
+        assert isinstance(job, PromptJob)
+        return await with_images(job, urls, context.settings, context.share)
 
     def image_urls(self) -> list[tuple[str, str]]:
         """The job's images in order, each as the field that it came in and its URL."""

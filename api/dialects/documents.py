@@ -6,7 +6,6 @@ import hashlib
 import re
 from abc import ABC, abstractmethod
 from collections import OrderedDict
-from collections.abc import Sequence
 from typing import NamedTuple
 from urllib.parse import unquote_to_bytes
 from weakref import WeakKeyDictionary
@@ -16,7 +15,7 @@ from pydantic import PrivateAttr
 
 from api.dialects.base import Context, GenerationRequest, Schema, refusal
 from api.http.budget import SMALL_BYTES
-from api.http.images import from_base64
+from api.http.images import from_base64, stand_in
 from shared.jobs import Job, PromptJob
 from shared.system.pdf_text import UnreadableError, pdf_text
 
@@ -69,16 +68,6 @@ class Attached(NamedTuple):
     document: Document
     # It is in the user's own last message. Refusing any other would refuse every later turn of the chat too.
     is_new: bool
-
-
-def newest_user_turn(roles: Sequence[str]) -> int | None:
-    """The place of the user's message that is to be answered, unless the model or a tool has spoken since."""
-    spoken = [index for index, role in enumerate(roles) if role not in ("system", "developer")]
-    return spoken[-1] if spoken and roles[spoken[-1]] == "user" else None
-
-
-def stand_in(kind: str, problem: object) -> str:
-    return f"[{kind} was here, but could not be read. {problem}.]"
 
 
 async def with_documents(job: Job, request: GenerationRequest, attached: list[Attached], context: Context) -> Job:

@@ -8,6 +8,7 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import msgspec
 from starlette.datastructures import Headers
 from starlette.requests import Request
 from starlette.responses import Response
@@ -213,7 +214,7 @@ class EventStream:
         if len(chunks) > 1:
             accepted = next((chunk.accepted for chunk in chunks if chunk.accepted), None)
             choices = merge(delta for chunk in chunks for delta in chunk.choices)
-            chunk = Chunk(chunk.seq, chunk.checksum, accepted, choices, chunk.error, chunk.done)
+            chunk = msgspec.structs.replace(chunk, accepted=accepted, choices=choices)
         return b"".join(self._reply.events(chunk))
 
     def _numbered(self, chunks: list[Chunk]) -> bytes:

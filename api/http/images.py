@@ -5,12 +5,15 @@ import base64
 import binascii
 import re
 from functools import cache
+from typing import Any
 from urllib.parse import unquote
 
 import httpx
+import msgspec
 
 from api.http.body import Share
 from shared.errors import Code, RequestError, brief
+from shared.jobs import Job, PromptJob, newest_user_turn
 from shared.settings import GatewaySettings
 
 MAX_IMAGES = 32
@@ -25,31 +28,69 @@ class _RefusedError(Exception):
     pass
 
 
-async def read_images(urls: list[tuple[str, str]], settings: GatewaySettings, share: Share) -> list[bytes]:
-    if len(urls) > MAX_IMAGES:
-        message = f"A request may have at most {MAX_IMAGES} images; this one has {len(urls)}."
-        raise RequestError(Code.INVALID_REQUEST, message, urls[MAX_IMAGES][0])
-    images, room = [], settings.max_image_bytes
+def stand_in(kind: str, problem: object) -> str:
+    return f"[{kind} was here, but could not be read. {problem}.]"
+
+
+async def with_images(job: PromptJob, urls: list[tuple[str, str]], settings: GatewaySettings, share: Share) -> Job:
+    """An image outside the user's last message is never refused, as that would refuse every later turn too."""
+    earlier = job.messages[: newest_user_turn([message["role"] for message in job.messages])]
+    contents = [message["content"] for message in earlier if isinstance(message["content"], list)]
+    num_earlier = sum(part["type"] == "image" for content in contents for part in content)
+    images = await read_images(urls, settings, share, num_earlier)
+    files, remaining = [image for image in images if isinstance(image, bytes)], iter(images)
+
+    def shown(message: dict[str, Any]) -> dict[str, Any]:
+        if not isinstance(message["content"], list):
+            return message
+        parts = [
+            {"type": "text", "text": line}
+            if part["type"] == "image" and isinstance(line := next(remaining), str)
+            else part
+            for part in message["content"]
+        ]
+        has_image = any(part["type"] == "image" for part in parts)
+        return message | {"content": parts if has_image else "\n".join(part["text"] for part in parts)}
+
+    messages = job.messages if len(files) == len(images) else list(map(shown, job.messages))
+    return msgspec.structs.replace(job, messages=messages, images=files)
+
+
+async def read_images(
+    urls: list[tuple[str, str]], settings: GatewaySettings, share: Share, num_earlier: int = 0
+) -> list[bytes | str]:
+    """Any of the first `num_earlier` that cannot be read, or that newer ones leave no room for, is a line of text."""
+    if (num_new := len(urls) - num_earlier) > MAX_IMAGES:
+        message = f"A request may have at most {MAX_IMAGES} images; this one has {num_new}."
+        raise RequestError(Code.INVALID_REQUEST, message, urls[num_earlier + MAX_IMAGES][0])
+    images: list[bytes | str] = [stand_in("An image", f"Only the last {MAX_IMAGES} are shown")] * len(urls)
+    room = settings.max_image_bytes
     # A small body can name large images, so room is taken for the most that they may come to.
     may_grow, body_size = settings.image_hosts and any(_REMOTE.match(url) for _, url in urls), share.size
     if may_grow and not share.is_taken:
         await share.take(room)
-    for field, url in urls:
+    for index in [*range(num_earlier, len(urls)), *reversed(range(num_earlier))][:MAX_IMAGES]:
+        field, url = urls[index]
         try:
             if _REMOTE.match(url):
                 image = await _fetch(url.strip(), settings.image_hosts, room)
             else:
                 image = await share.run(_decode, url)
-            if (room := room - len(image)) < 0:
+            if len(image) > room and index < num_earlier:
+                raise _RefusedError("Newer images have taken all the room")
+            if len(image) > room:
                 message = f"{field}: The request's images are over the limit of {settings.max_image_bytes} bytes."
                 raise RequestError(Code.REQUEST_TOO_LARGE, message, field)
             if not _SIGNATURES.match(image):
                 raise _RefusedError("It is not a PNG, JPEG, WebP or GIF file")
         except _RefusedError as error:
-            raise RequestError(Code.INVALID_REQUEST, f"{field}: {error}.", field) from None
-        images.append(image)
+            if index >= num_earlier:
+                raise RequestError(Code.INVALID_REQUEST, f"{field}: {error}.", field) from None
+            images[index] = stand_in("An image", error)
+        else:
+            images[index], room = image, room - len(image)
     if may_grow:
-        share.resize(body_size + sum(map(len, images)))
+        share.resize(body_size + settings.max_image_bytes - room)
     return images
 
 

@@ -1,6 +1,7 @@
 """The jobs that this worker holds."""
 
 import asyncio
+import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
@@ -53,7 +54,8 @@ class Claim:
             self.head = self.head.after(choices)
             self._fingerprint = self.accepted.fingerprint if self.accepted else self._fingerprint
             made_by = self._fingerprint if choices else None
-            self.unconfirmed = Chunk(*self.head, self.accepted, choices, self.error, self.is_done, made_by)
+            ended_at = int(time.time()) if self.is_done else None
+            self.unconfirmed = Chunk(*self.head, self.accepted, choices, self.error, self.is_done, made_by, ended_at)
             self.accepted, self.deltas = None, []
         return self.unconfirmed
 

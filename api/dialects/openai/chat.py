@@ -19,11 +19,11 @@ from api.dialects.base import (
     tool_fields,
 )
 from api.dialects.custom_tools import Custom, InputReader, as_arguments
-from api.dialects.documents import Attached, FileFields, newest_user_turn, with_documents
+from api.dialects.documents import Attached, FileFields, with_documents
 from api.dialects.openai.common import MAX_LOGPROBS, Envelope, OpenAIReply, OpenAIRequest, Usage, token_name
 from api.http.large_replies import each
 from shared.chunks import CallPart, Candidate, Delta, TokenScore, join_calls
-from shared.jobs import Job, PromptJob
+from shared.jobs import Job, PromptJob, newest_user_turn
 
 
 class TextPart(Schema):

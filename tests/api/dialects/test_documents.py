@@ -1,11 +1,12 @@
 """Files in a chat, in each dialect that has them."""
 
 import asyncio
+import re
 
 import pytest
 
 from shared.system import pdf_text
-from tests.api.dialects.samples import encoded, pdf, user
+from tests.api.dialects.samples import IMAGE, encoded, pdf, user
 from tests.client import http
 from tests.worker.support import noise, saved
 
@@ -62,3 +63,18 @@ async def test_a_pdf_that_takes_long_to_read_is_given_up_while_the_event_loop_ru
     assert turns > 10
     with pytest.raises(pdf_text.UnreadableError, match="too much time"):
         await reading
+
+
+def test_images_of_earlier_turns_that_are_too_many_or_unreadable_do_not_wedge_the_chat(fleet):
+    def image(url):
+        return {"type": "image_url", "image_url": url}
+
+    def count(*urls):
+        results = [{"role": "tool", "tool_call_id": "1", "content": [image(url)]} for url in urls]
+        return ask(fleet, "tokenize", model="llava", messages=user("Go") + results).json()["tokens"]
+
+    shown = ask(fleet, "detokenize", model="llava", tokens=count(*[IMAGE] * 33, "data:image/png;base64,AAAA")).json()
+    assert re.findall(r"could not be read\. (Only|It is not)", shown["prompt"]) == ["Only", "Only", "It is not"]
+    # Claude Code follows the user's message with a system one.
+    messages = [*user([image(IMAGE)]), {"role": "system", "content": "Rules"}]
+    assert "takes no images" in ask(fleet, "chat/completions", messages=messages).json()["error"]["message"]
