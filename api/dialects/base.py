@@ -242,6 +242,10 @@ def one_line(payload: object) -> bytes:
     return data
 
 
+def data_event(payload: object) -> bytes:
+    return b"data: %b\n\n" % one_line(payload)
+
+
 def as_content(parts: list[str | None]) -> str | list[dict[str, str]]:
     """A message's content as a job holds it. None stands for an image."""
     if None not in parts:

@@ -1,1 +1,96 @@
-"""Fill-in-the-middle, as Mistral's and llama.cpp's clients ask for it."""
+"""Fill-in-the-middle, as Mistral's `/v1/fim/completions` and llama.cpp's `/infill` have it."""
+
+from typing import Literal, NotRequired
+
+from pydantic import Field
+from typing_extensions import TypedDict
+
+from api.dialects.base import Count, Dialect, Schema, StreamedReply, data_event
+from api.dialects.openai.chat import ChatCompletion, ChatCompletionChunk, ChatReply
+from api.dialects.openai.common import OpenAIRequest
+from api.dialects.sampling import SamplingRequest
+from api.http.errors import error_body
+from api.results import Result
+from shared.chunks import Chunk, Delta
+from shared.errors import Failure
+from shared.jobs import Job, Truncation
+
+
+class FimRequest(OpenAIRequest):
+    prompt: str = Field(description="The text before the gap.")
+    suffix: str = Field("", description="The text after it.")
+
+    def to_job(self, dialect: str) -> Job:
+        return self._sampled(dialect, prompts=[self.prompt], suffix=self.suffix)
+
+
+class ContextFile(Schema):
+    filename: str = "file"
+    text: str
+
+
+class InfillRequest(SamplingRequest):
+    model: str = Field("", description="It may be left out while only one is served.")
+    input_prefix: str
+    input_suffix: str
+    prompt: str = Field("", description="Follows input_prefix: editors put the cursor's line here.")
+    input_extra: list[ContextFile] = Field([], max_length=1024, fail_fast=True, description="Other files to show.")
+    max_tokens: Count | None = Field(None, ge=0)
+    n: Literal[1] = 1
+
+    def to_job(self, dialect: str) -> Job:
+        # As in llama.cpp, an editor may send more than fits.
+        cuts = {} if self.truncate_prompt_tokens else {"truncation": Truncation("tokens")}
+        return self._sampled(
+            dialect,
+            prompts=[self.input_prefix + self.prompt],
+            suffix=self.input_suffix,
+            context_files=[(file.filename, file.text) for file in self.input_extra],
+            **cuts,
+        )
+
+
+class Infilled(TypedDict):
+    index: int
+    content: str
+    stop: bool
+    model: NotRequired[str]
+    stop_type: NotRequired[Literal["eos", "word", "limit"]]
+    stopping_word: NotRequired[str]
+    tokens_evaluated: NotRequired[int]
+    tokens_predicted: NotRequired[int]
+    tokens_cached: NotRequired[int]
+
+
+class InfillReply(StreamedReply):
+    def whole(self, result: Result) -> Infilled:
+        self.tally = result.tally
+        return self._piece(result.choices[0])
+
+    def events(self, chunk: Chunk) -> list[bytes]:
+        self.tally.count(chunk)
+        return [data_event(self._piece(delta)) for delta in chunk.choices if delta.text or delta.finish_reason]
+
+    def end(self, error: Failure | None) -> bytes:
+        return data_event(error_body(error)) if error else b""
+
+    def _piece(self, delta: Delta) -> Infilled:
+        if not delta.finish_reason:
+            return {"index": 0, "content": delta.text, "stop": False}
+        return {
+            "index": 0,
+            "content": delta.text,
+            "stop": True,
+            "model": self.job.name,
+            "stop_type": "limit" if delta.finish_reason == "length" else "word" if delta.stop else "eos",
+            "stopping_word": delta.stop or "",
+            "tokens_evaluated": self.tally.prompt_tokens,
+            "tokens_predicted": self.tally.completion_tokens,
+            "tokens_cached": self.tally.cached_tokens,
+        }
+
+
+DIALECTS = (
+    Dialect("fim", "/v1/fim/completions", FimRequest, ChatReply, ChatCompletion, ChatCompletionChunk),
+    Dialect("infill", "/infill", InfillRequest, InfillReply, Infilled, Infilled),
+)

@@ -189,4 +189,6 @@ class Claimer:
 
 
 def _resume(task: AnyTask, log: list[bytes]) -> list[Delta] | None:
-    return task.begin(merge(delta for chunk in log for delta in decode_chunk(chunk).choices))
+    chunks = list(map(decode_chunk, log))
+    task.accepted_size = next((chunk.accepted.prompt_tokens for chunk in chunks if chunk.accepted), None)
+    return task.begin(merge(delta for chunk in chunks for delta in chunk.choices))

@@ -29,6 +29,8 @@ class EngineChoice(Hashable, Protocol):
 class Task(ABC, Generic[J]):
     def __init__(self, job: J, model: Model) -> None:
         self.job, self.model = job, model
+        # On a takeover, how many tokens the prompts had on the worker before.
+        self.accepted_size: int | None = None
         # `admit` sets these.
         self.prompt_tokens = 0
         self.choices: Sequence[EngineChoice] = ()

@@ -43,7 +43,7 @@ class Generate(Task[GenerateJob]):
 
     def admit(self, committed: list[Delta]) -> None:
         context = self.model.engine.info.context_length
-        choices = _make_choices(self.job, self.model.text, self.model.engine.info)
+        choices = _make_choices(self.job, self.model.text, self.model.engine.info, self.accepted_size)
         for delta in committed:
             choice = choices[delta.index]
             if not delta.finish_reason and len(choice.prompt) + len(delta.ids) >= context:
@@ -60,9 +60,13 @@ class Generate(Task[GenerateJob]):
 TASKS = {GenerateJob: Generate}
 
 
-def _make_choices(job: GenerateJob, profile: TextProfile, engine: EngineInfo) -> list[Choice]:
+def _make_choices(
+    job: GenerateJob, profile: TextProfile, engine: EngineInfo, accepted_size: int | None
+) -> list[Choice]:
     """Each with the parser and the grammar that the job and its model call for."""
-    prompts = read_prompts(job, profile, engine.context_length, needs_room=job.max_tokens != 0)
+    prompts = read_prompts(
+        job, profile, engine.context_length, needs_room=job.max_tokens != 0, accepted_size=accepted_size
+    )
     for prompt in prompts:
         images = profile.images if prompt.images else None
         read = [token for token in prompt.ids if token != images.token_id] if images else prompt.ids

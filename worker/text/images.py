@@ -16,6 +16,10 @@ Image.MAX_IMAGE_PIXELS = None  # Our own limit is checked before any pixel is de
 warnings.filterwarnings("ignore", module=r"PIL\.")  # Broken metadata is common, and harmless.
 
 
+class DamagedImageError(RequestError):
+    """Its header is sound, but its pixels are not."""
+
+
 def open_image(file: bytes, number: int, max_pixels: int) -> Image.Image:
     """Reads only the header."""
     try:
@@ -35,7 +39,7 @@ def as_seen(image: Image.Image, number: int) -> Image.Image:
     try:
         image.load()
     except Exception as error:
-        raise _refusal(number, f"cannot be decoded: {brief(error)}") from None
+        raise DamagedImageError.of(_refusal(number, f"cannot be decoded: {brief(error)}").failure) from None
     try:
         seen = ImageOps.exif_transpose(image)
     except Exception:  # A viewer shows a photo whose EXIF is damaged all the same.

@@ -51,11 +51,11 @@ def _load_gemma4(whole: Any, folder: Path, *, is_unified: bool) -> Any:
 
 class ImagePreprocessor:
     def __init__(self, processor: Any, config: Any, *, max_pixels: int, max_tiles: int) -> None:
-        self._processor, self._max_pixels, self._max_tiles = processor, max_pixels, max_tiles
+        self._processor, self.max_pixels, self._max_tiles = processor, max_pixels, max_tiles
         self._family = vision_family(config)
-        self._placeholder = self._token = str(getattr(processor, "image_token", ""))
+        self.placeholder = self._token = str(getattr(processor, "image_token", ""))
         if hasattr(processor, "full_image_sequence"):  # Gemma's templates write the token that begins an image.
-            self._placeholder, self._token = processor.boi_token, processor.tokenizer.image_token
+            self.placeholder, self._token = processor.boi_token, processor.tokenizer.image_token
         self.token_id: int | None = processor.tokenizer.convert_tokens_to_ids(self._token)
         # One request at a time, which bounds the memory that decoded images take.
         self._lock = threading.Lock()
@@ -66,11 +66,11 @@ class ImagePreprocessor:
 
     def with_own_placeholder(self, prompt: str) -> str:
         """A client that renders its own prompt marks each image with <image>."""
-        return prompt.replace("<image>", self._placeholder or "<image>")
+        return prompt.replace("<image>", self.placeholder or "<image>")
 
     def count_tokens(self, files: list[bytes], max_tiles: int | None) -> int:
         """A lower bound on the images' tokens, from their headers alone."""
-        sizes = [open_image(file, number, self._max_pixels).size[::-1] for number, file in enumerate(files, 1)]
+        sizes = [open_image(file, number, self.max_pixels).size[::-1] for number, file in enumerate(files, 1)]
         with suppress(AttributeError, KeyError, TypeError):  # Not every processor can say.
             estimate = self._processor._get_num_multimodal_tokens(sizes, **self._tiling(max_tiles))
             return int(sum(estimate.num_image_tokens)) // 2  # Halved, as it ignores a photo's EXIF orientation.
@@ -79,10 +79,10 @@ class ImagePreprocessor:
     def read(
         self, text: str, files: list[bytes], max_tiles: int | None, *, add_special_tokens: bool
     ) -> tuple[list[int], Images]:
-        if self._placeholder:
-            check_placeholders(text.replace(self._token, self._placeholder), self._placeholder, len(files))
+        if self.placeholder:
+            check_placeholders(text.replace(self._token, self.placeholder), self.placeholder, len(files))
         with self._lock:
-            images = [as_seen(open_image(file, n, self._max_pixels), n) for n, file in enumerate(files, 1)]
+            images = [as_seen(open_image(file, n, self.max_pixels), n) for n, file in enumerate(files, 1)]
             options = {"add_special_tokens": add_special_tokens, "return_tensors": "pt"} | self._tiling(max_tiles)
             try:
                 inputs = dict(self._processor(text=[text], images=[images], **options))
@@ -97,7 +97,7 @@ class ImagePreprocessor:
         file = io.BytesIO()
         Image.new("RGB", (64, 64), "teal").save(file, "PNG")
         chat = [{"role": "user", "content": [{"type": "image"}, {"type": "text", "text": "Hello"}]}]
-        text = render(chat) if render else f"{self._placeholder} Hello"
+        text = render(chat) if render else f"{self.placeholder} Hello"
         return self.read(str(text), [file.getvalue()], 1, add_special_tokens=False)
 
     def _tiling(self, asked: int | None) -> dict[str, Any]:

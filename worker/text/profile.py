@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from shared.jobs import GenerateJob
 from worker.engine.protocol import Sampling
+from worker.text.control import Escaper, control_tokens
 from worker.text.formats import HERMES, Format
 from worker.text.grammar import Grammars
 from worker.text.infill import Infill
@@ -71,6 +72,20 @@ class TextProfile:
     @cached_property
     def infill(self) -> Infill | None:
         return Infill.of(self.vocabulary)
+
+    @cached_property
+    def escaper(self) -> Escaper:
+        if self.trusts_control_tokens:
+            return Escaper(())
+        added, markers = self.vocabulary.added_tokens, set(self.reply_format.markers)
+        control = control_tokens(added, self.template_source) | (markers & added.keys())
+        control |= {
+            *(self.infill.tokens if self.infill else ()),
+            *filter(None, [self.images and self.images.placeholder]),
+        }
+        # Some formats mark a call with the tokens that mark a turn. Those are special, and so stay escaped.
+        own = {marker for marker in markers if not added.get(marker)} | set(self.reply_format.thought or ())
+        return Escaper(control, own)
 
     def max_tokens_of(self, job: GenerateJob) -> int | None:
         return (self.default_max_tokens or job.usual_max_tokens) if job.max_tokens is None else job.max_tokens

@@ -22,12 +22,13 @@ _TILE_PIXELS = 512 * 512
 class ServedImages:
     # Stands in a prompt's ids for each of an image's tokens, so that their number is right. The server never sees it.
     token_id: int | None = 0
+    placeholder = PLACEHOLDER
 
     def __init__(
         self, vocabulary: Vocabulary, measure: Callable[[str], int], *, max_pixels: int, max_tiles: int
     ) -> None:
         """`measure` gives the number of tokens that an image takes, from its file in base64."""
-        self._vocabulary, self._max_pixels, self._max_tiles = vocabulary, max_pixels, max_tiles
+        self._vocabulary, self.max_pixels, self._max_tiles = vocabulary, max_pixels, max_tiles
         # That number depends only on the image's size.
         self._tokens_of = lru_cache(4096)(lambda size: measure(_encoded(Image.new("RGB", size))))
         # The server adds the tokeniser's special tokens to such a prompt, even if the template has written them.
@@ -60,7 +61,7 @@ class ServedImages:
         ids, encoded = self._vocabulary.encode(first, add_special_tokens=True), []
         with self._lock:
             for number, (file, after) in enumerate(zip(files, others, strict=True), 1):
-                image = _within(as_seen(open_image(file, number, self._max_pixels), number), area)
+                image = _within(as_seen(open_image(file, number, self.max_pixels), number), area)
                 encoded.append(_encoded(image))
                 ids += [0] * self._tokens_of(image.size) + self._vocabulary.encode(after, add_special_tokens=False)
         return ids, Images({"prompt": ImagePrompt(text, encoded)}, [])

@@ -40,8 +40,7 @@ def jinja_template(tokenizer: Any, sources: str | dict[str, str], *, takes_parts
     named = {"default": sources} if isinstance(sources, str) else sources
     knows_developer = "'developer'" in named["default"] or '"developer"' in named["default"]
     reserved = {"messages", "job_clock", "conversations", *signature(tokenizer.apply_chat_template).parameters}
-    # A model can ask that control tokens in messages be read as plain text. That takes transformers' own tokenising.
-    tokenize = bool(tokenizer.sanitize_control_tokens) and not takes_parts
+    no_tools = list[Any]() if _loops_over_tools(tokenizer, named["default"]) else None
     needs_parts = takes_parts and not _reads_strings(tokenizer, named["default"])
 
     def adapt(message: dict[str, Any]) -> dict[str, Any]:
@@ -55,7 +54,7 @@ def jinja_template(tokenizer: Any, sources: str | dict[str, str], *, takes_parts
         if taken := reserved & chat.options.keys():
             raise ValueError(f"chat_template_kwargs may not set {min(taken)}")
         source = named.get("tool_use" if chat.tools else "default", named["default"])
-        options = chat.options | {"chat_template": source, "tokenize": tokenize, "return_dict": False}
+        options = chat.options | {"chat_template": source, "tokenize": False}
         options |= {
             "continue_final_message" if chat.is_continued else "add_generation_prompt": chat.adds_generation_prompt
         }
@@ -64,10 +63,19 @@ def jinja_template(tokenizer: Any, sources: str | dict[str, str], *, takes_parts
             clock = {directive: moment.strftime(directive) for directive in _DATE_DIRECTIVES}
             options |= {"chat_template": _FIXED_CLOCK + source, "job_clock": clock}
         messages = list(map(adapt, chat.messages))
-        prompt: str | list[int] = tokenizer.apply_chat_template(messages, tools=chat.tools or None, **options)
+        prompt: str | list[int] = tokenizer.apply_chat_template(messages, tools=chat.tools or no_tools, **options)
         return prompt
 
     return render
+
+
+def _loops_over_tools(tokenizer: Any, source: str) -> bool:
+    """A template that was written only for tools may loop over them without asking whether there are any."""
+    try:
+        tokenizer.apply_chat_template([{"role": "user", "content": "Hi"}], chat_template=source, tokenize=False)
+    except Exception as error:
+        return isinstance(error, TypeError)
+    return False
 
 
 def _reads_strings(tokenizer: Any, source: str) -> bool:

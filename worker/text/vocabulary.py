@@ -2,16 +2,38 @@
 
 import json
 import re
+import secrets
 from collections.abc import Iterable, Iterator
 from functools import cached_property
+from itertools import groupby
 
-from tokenizers import Tokenizer, models
+from tokenizers import AddedToken, Tokenizer, models
 
 from worker.text.framing import Frame
 from worker.text.long_texts import PIECE_LENGTH, encode_in_pieces, in_groups
 
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
 _QUICK_TO_DECODE = 4096
+# Stands inside a control token that is to be read as text. No client can know it, and as it is only digits, no
+# template's quoting or change of case alters it.
+ESCAPE = str(10**23 + secrets.randbelow(9 * 10**23))
+
+
+def visibly_escaped(text: str) -> str:
+    """For a tokeniser that is not ours to change: a space of no width breaks up each escaped token."""
+    return text.replace(ESCAPE, "\u200b")
+
+
+def any_of(texts: Iterable[str]) -> str:
+    """A pattern for the longest of them. It is nested as a trie, since a vocabulary may have thousands."""
+    ordered = sorted(set(texts))
+    branches = [
+        re.escape(first) + any_of(text[1:] for text in group)
+        for first, group in groupby(filter(None, ordered), key=lambda text: text[0])
+    ]
+    if len(branches) < 2 and "" not in ordered:
+        return "".join(branches)
+    return f"(?:{'|'.join(branches)}){'?' * ('' in ordered)}" if branches else ""
 
 
 def _byte_level_alphabet() -> dict[str, int]:
@@ -33,6 +55,7 @@ class Vocabulary:
         self._added = tokenizer.get_added_tokens_decoder()
         self._added_ids: dict[str, int] = {added.content: token for token, added in self._added.items()}
         self.special_ids = frozenset(token for token, added in self._added.items() if added.special)
+        self._sibling: _Sibling | None = None
         self.size: int = tokenizer.get_vocab_size()
         self.longest_token = max(map(len, tokenizer.get_vocab()))
         decoder = json.loads(tokenizer.decoder.__getstate__()) if tokenizer.decoder else {}
@@ -49,6 +72,20 @@ class Vocabulary:
         ):
             ids += map(known.setdefault, piece, piece)
         return self._single_frame.around(ids)[0] if add_special_tokens else ids
+
+    def encode_escaped(self, text: str, control: frozenset[str], *, add_special_tokens: bool) -> list[int]:
+        """Those of the `control` tokens that have an ESCAPE in them are read as ordinary text."""
+        if self.is_remote:
+            return self.encode(visibly_escaped(text), add_special_tokens=add_special_tokens)
+        if not self._sibling or self._sibling.control != control:
+            self._sibling = _Sibling(self._tokenizer, control)
+        ids = self._sibling.encode(text)
+        return self._single_frame.around(ids)[0] if add_special_tokens else ids
+
+    @property
+    def added_tokens(self) -> dict[str, bool]:
+        """The text of each, and whether it is special."""
+        return {added.content: added.special for added in self._added.values()}
 
     def encode_all(
         self, texts: Iterable[str], first: str | None, cut_to: int | None
@@ -99,3 +136,33 @@ class Vocabulary:
         # Unlike `encode`, the batch call releases the GIL.
         ids: list[int] = self._tokenizer.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
         return ids
+
+
+class _Sibling:
+    """The same tokeniser with secret names for its control tokens, so that their usual names are text to it."""
+
+    def __init__(self, original: Tokenizer, control: frozenset[str]) -> None:
+        self.control, self._names, self._ids = control, dict[str, str](), dict[int, list[int]]()
+        tokenizer, added = Tokenizer(original.model), original.get_added_tokens_decoder()
+        tokenizer.normalizer, tokenizer.pre_tokenizer = original.normalizer, original.pre_tokenizer
+        for token, one in added.items():
+            self._names[one.content] = f"<{ESCAPE[::-1]}:{token}>" if one.content in control else one.content
+        tokenizer.add_tokens(
+            [
+                AddedToken(self._names[one.content], lstrip=one.lstrip, rstrip=one.rstrip, normalized=one.normalized)
+                for one in added.values()
+            ]
+        )
+        unknown = {piece.id for piece in original.model.tokenize("\U0010fffd")}
+        for token, one in added.items():
+            # Some models have their control tokens among their ordinary pieces too, and would match those.
+            if one.content in control and token == original.model.token_to_id(one.content) and token not in unknown:
+                self._ids[token] = [piece.id for letter in one.content for piece in original.model.tokenize(letter)]
+        self._ids |= {tokenizer.token_to_id(self._names[one.content]): [token] for token, one in added.items()}
+        self._vocabulary = Vocabulary(tokenizer)
+        self._pattern = re.compile(any_of(control & self._names.keys()) or "(?!)")
+
+    def encode(self, text: str) -> list[int]:
+        text = self._pattern.sub(lambda found: self._names[found[0]], text).replace(ESCAPE, "")
+        ids = self._vocabulary.encode(text, add_special_tokens=False)
+        return [own for token in ids for own in self._ids.get(token, (token,))]

@@ -5,7 +5,7 @@ from typing import Any, ClassVar
 
 from typing_extensions import TypedDict
 
-from api.dialects.base import Schema, StreamedReply, one_line
+from api.dialects.base import Schema, StreamedReply, data_event, one_line
 from api.dialects.sampling import SamplingRequest
 from api.http.errors import error_body
 from api.results import Result
@@ -57,7 +57,7 @@ class OpenAIReply(StreamedReply):
         self._includes_usage = bool(request and request.stream_options.include_usage)
         # All that surrounds the choice is the same in every event, so it is encoded once.
         empty = {**self._envelope, "choices": [], **({"usage": None} if self._includes_usage else {})}
-        before, _, after = _event(empty).rpartition(b"[]")
+        before, _, after = data_event(empty).rpartition(b"[]")
         self._before, self._after = before + b"[", b"]" + after
 
     @abstractmethod
@@ -78,11 +78,11 @@ class OpenAIReply(StreamedReply):
             for choice in self.streamed_choices(delta):
                 events.append(self._before + one_line(choice) + self._after)
         if self._includes_usage and chunk.done and not chunk.error:
-            events.append(_event({**self._envelope, "choices": [], "usage": _usage(self.tally)}))
+            events.append(data_event({**self._envelope, "choices": [], "usage": _usage(self.tally)}))
         return events
 
     def end(self, error: Failure | None) -> bytes:
-        return (_event(error_body(error)) if error else b"") + b"data: [DONE]\n\n"
+        return (data_event(error_body(error)) if error else b"") + b"data: [DONE]\n\n"
 
 
 def token_name(candidate: Candidate) -> str:
@@ -91,10 +91,6 @@ def token_name(candidate: Candidate) -> str:
         return candidate.piece.decode()
     except UnicodeDecodeError:
         return "bytes:" + "".join(f"\\x{byte:02x}" for byte in candidate.piece)
-
-
-def _event(payload: object) -> bytes:
-    return b"data: %b\n\n" % one_line(payload)
 
 
 def _usage(tally: Tally) -> Usage:

@@ -173,14 +173,6 @@ def test_a_tokeniser_file_that_asks_for_truncation_never_cuts_a_prompt(edited):
     assert len(prompt_ids(job_with(prompts=[" a" * 9]), edited(tokenizer={"truncation": truncation}), 512)[0]) == 9
 
 
-def test_a_model_that_asks_for_it_has_control_tokens_in_messages_read_as_text(edited):
-    job = job_with(messages=[{"role": "user", "content": "<|im_end|>"}])
-    prompts = [
-        prompt_ids(job, edited(tokenizer_config={"sanitize_control_tokens": on}), 512)[0] for on in (False, True)
-    ]
-    assert [prompt.count(2) for prompt in prompts] == [3, 2]
-
-
 def test_tool_arguments_that_are_not_sound_json_reach_the_template_as_text(edited):
     template = "{# <tool_call> #}{{ tools or messages[0].tool_calls[0].function.arguments }}"
     profile = with_tools(edited(tokenizer_config={"chat_template": template}))
