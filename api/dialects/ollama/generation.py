@@ -148,8 +148,7 @@ class TextRequest(OllamaRequest):
 def _template_options(think: bool | str | None) -> dict[str, Any]:
     if not think:
         return {} if think is None else reasoning_options("none")
-    effort = None if think is True else "high" if think == "max" else think  # No template knows more than high.
-    return reasoning_options(effort) | {"enable_thinking": True}
+    return reasoning_options(None if think is True else think) | {"enable_thinking": True}
 
 
 def _encoded(line: object) -> bytes:

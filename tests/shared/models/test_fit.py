@@ -5,7 +5,7 @@ import dataclasses
 import pytest
 
 from shared.errors import RequestError
-from shared.jobs import GenerateJob
+from shared.jobs import GenerateJob, Truncation
 from shared.models.fit import card_for_all, overflow
 from shared.queue.fleet import WorkerStatus
 from tests.client import post, story
@@ -44,6 +44,12 @@ def test_at_the_edge_of_the_context_the_gateway_says_what_the_worker_would(model
         job = job_of(prompts=[prompt], max_tokens=max_tokens)
         is_sure = isinstance(prompt, list) or len(prompt) > CONTEXT * LONGEST_TOKEN
         assert overflow(job, model.card) == (workers_refusal(job, model) if is_sure else None)
+
+
+def test_a_job_that_may_be_truncated_is_left_to_the_worker(model):
+    for fields in ({"prompts": [HUGE]}, {"messages": [{"role": "user", "content": HUGE}]}):
+        assert overflow(job_of(**fields), model.card)
+        assert overflow(job_of(**fields, truncation=Truncation("messages")), model.card) is None
 
 
 @pytest.mark.parametrize("role", ["system", "user", "tool"])

@@ -8,9 +8,11 @@ from datetime import UTC, datetime
 import pytest
 from safetensors.torch import load_file
 
+from bench.harness.processes import wait_until
 from tests.api.dialects.ollama.support import by_name, get, refused, send, whole
 from tests.api.dialects.samples import user
 from tests.client import http
+from tests.worker.engine.bridge.test_lora import CONFIGS, adapted
 
 
 def test_the_root_tells_ollamas_clients_that_it_runs_and_gives_others_the_page(fleet):
@@ -93,6 +95,16 @@ def test_show_gives_a_model_files_defaults_and_shows_a_model_that_has_not_loaded
     assert datetime.fromisoformat(running["expires_at"]) > datetime.now(UTC)
     worker.signal(signal.SIGTERM)
     assert (worker.wait(), get(gateway, "ps")["models"], len(get(gateway, "tags")["models"])) == (0, [], 1)
+
+
+def test_an_adapter_has_its_own_digest_and_runs_only_while_a_worker_has_it(team, tiny, tmp_path):
+    adapted(tiny, tmp_path / "a", **CONFIGS["plain"])
+    team.worker()
+    owner, gateway = team.worker(lora=f"tuned={tmp_path / 'a'}"), team.stack.gateway()
+    wait_until(lambda: "tuned:latest" in by_name(gateway, "ps"))
+    assert len({model["digest"] for model in get(gateway, "tags")["models"]}) == 2
+    owner.signal(signal.SIGTERM)
+    assert (owner.wait(), list(by_name(gateway, "ps"))) == (0, ["tiny:latest"])
 
 
 @pytest.mark.parametrize(

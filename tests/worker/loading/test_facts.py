@@ -1,0 +1,28 @@
+"""The facts on a model's card."""
+
+import shutil
+
+import torch
+from safetensors.torch import load_file
+
+from shared.models.facts import Facts
+from tests.worker.gguf.files import write_model
+from tests.worker.support import load
+
+
+def test_a_gguf_files_facts_are_those_of_the_model_in_it(tmp_path):
+    path, twin = write_model(tmp_path / "model.gguf", "qwen2", kinds=("Q8_0",))
+    facts = Facts.of(load(path).card)
+    assert (facts.family, facts.format, facts.quantization, facts.embedding_length) == ("qwen2", "gguf", "Q8_0", 64)
+    assert (facts.parameters, facts.weight_bytes) == (twin.num_parameters(), path.stat().st_size)
+
+
+def test_what_a_pickles_header_does_not_tell_is_left_unknown(tiny, tmp_path):
+    folder = shutil.copytree(tiny, tmp_path / "pickled", ignore=shutil.ignore_patterns("*.safetensors"))
+    torch.save(load_file(tiny / "model.safetensors"), folder / "pytorch_model.bin")
+    facts = Facts.of(load(folder, quantize="int8").card)
+    assert (facts.family, facts.format, facts.quantization, facts.parameters) == ("llama", "pytorch", "INT8", 0)
+
+
+def test_a_card_with_no_facts_or_with_damaged_ones_has_none():
+    assert Facts.of({}) is Facts.of({"facts": '{"parameters": "many"}'}) is None
