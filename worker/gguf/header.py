@@ -99,7 +99,7 @@ class Header:
             # llama-quantize gives other types to rows that a K-quant's groups do not divide.
             if ("_K" in label and width % QK_K) or weights[re.sub(r"_[SML]$", "", label)]:
                 return label
-        return weights.most_common(1)[0][0]
+        return max(weights, key=weights.__getitem__, default="")
 
     def wrong(self, problem: str) -> FatalError:
         return FatalError(f"{self.shards[0]} is damaged or mislabelled: {problem}.")

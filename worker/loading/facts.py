@@ -1,13 +1,14 @@
 """Gathers the facts for a model's card, from the headers of its files and from what has been loaded."""
 
 from collections import Counter
+from contextlib import suppress
 from dataclasses import asdict
 from math import prod
 from pathlib import Path
 from typing import Any
 
 import msgspec
-from safetensors import safe_open
+from safetensors import SafetensorError, safe_open
 
 from shared.errors import FatalError
 from shared.models.facts import Facts
@@ -36,18 +37,20 @@ def _of_checkpoint(folder: Path) -> Facts:
     config, shards = read_json(folder / "config.json"), weight_files(folder)
     weights = Counter[str]()
     for shard in (shard for shard in shards if shard.suffix == ".safetensors"):
-        with safe_open(shard, "numpy") as file:
+        # A model that another server runs needs no weights here, so these may be mere pointers, as git leaves them.
+        with suppress(SafetensorError, OSError), safe_open(shard, "numpy") as file:
             for tensor in map(file.get_slice, file.keys()):
                 weights[tensor.get_dtype()] += prod(tensor.get_shape())
+    is_pickled = any(shard.suffix == ".bin" for shard in shards)
     method = (config.get("quantization_config") or {}).get("quant_method", "")
     width = (config.get("text_config") or config).get("hidden_size", config.get("n_embd"))
     return Facts(
         family=str(config.get("model_type", "")),
-        format="safetensors" if weights else "pytorch" if shards else "",
+        format="safetensors" if weights else "pytorch" if is_pickled else "",
         quantization=method.upper() or max(weights, key=weights.__getitem__, default=""),
         # A quantised checkpoint packs several weights into each number, and keeps scales beside them.
         parameters=0 if method else sum(count for kind, count in weights.items() if "F" in kind),
-        weight_bytes=_size_of(shards),
+        weight_bytes=_size_of(shards) if weights or is_pickled else 0,
         embedding_length=width if isinstance(width, int) else 0,
     )
 
