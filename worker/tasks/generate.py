@@ -1,6 +1,5 @@
 """Jobs that generate text. One resumes at its next token."""
 
-import dataclasses
 from typing import NoReturn
 
 from shared.chunks import Delta
@@ -18,6 +17,8 @@ from worker.text.prompts import check_embedded, read_prompts
 
 # Gateway and Redis each hold a whole reply, and this many log-probabilities take over 100 MB.
 MAX_LOGPROBS = 4_000_000
+# Enough of a prompt's end to hold any marker.
+_ENDING_TOKENS = 96
 
 
 class Generate(Task[GenerateJob]):
@@ -72,7 +73,7 @@ def _make_choices(
         read = [token for token in prompt.ids if token != images.token_id] if images else prompt.ids
         check_embedded(read, profile, engine, "messages" if job.messages else "prompt")
     own, is_thinking = _format_of(job, profile, prompts[0].ids)
-    is_constrained = job.is_bound if profile.declared_parser else needs_grammar(job, own)
+    is_constrained = job.is_bound if profile.declared_parser else needs_grammar(job)
     _check_honoured(job, engine, is_constrained)
     _check_sampling(job, profile, engine)
     grammar = None
@@ -86,7 +87,7 @@ def _make_choices(
     def new_parser() -> Parser | DeclaredParser | None:
         if declared:
             return DeclaredParser(job, declared, prompt_text)
-        return Parser(job, own, is_thinking=is_thinking) if job.tools or own.thought else None
+        return Parser(job, own, is_thinking=is_thinking) if job.tools or own.thought or own.breaks else None
 
     choices = [
         Choice(index, job, prompts[index // job.n], profile, engine.context_length, new_parser, grammar)
@@ -103,17 +104,11 @@ def _make_choices(
 def _format_of(job: GenerateJob, profile: TextProfile, prompt: list[int]) -> tuple[Format, bool]:
     """The format of the reply, and whether the prompt leaves it inside a block of reasoning."""
     own = profile.reply_format
-    without_thought = dataclasses.replace(own, thought=None)
     if not job.messages:
         return HERMES, False
     if job.is_continued:
-        return (HERMES if own.answer_start else without_thought), False
-    if not own.thought or own.answer_start:
-        return own, False
-    (opening, closing), ending = own.thought, profile.vocabulary.decode(prompt[-16:]).rstrip()
-    if ending.endswith(closing):  # A template turns reasoning off by writing an empty block of it.
-        return without_thought, False
-    return own, ending.endswith(opening)
+        return own.within_answer(), False
+    return own.after(profile.vocabulary.decode(prompt[-_ENDING_TOKENS:]))
 
 
 def _check_honoured(job: GenerateJob, engine: EngineInfo, is_constrained: bool) -> None:

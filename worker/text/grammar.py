@@ -1,28 +1,25 @@
 """Constraints on a reply, enforced token by token by llguidance."""
 
-import json
 import re
 from collections.abc import Callable
 from contextlib import suppress
 from functools import lru_cache
 from itertools import takewhile
-from typing import Any
 
 import msgspec
-from llguidance import LLMatcher, LLParserLimits, LLTokenizer, regex_to_lark
+from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
 from shared.errors import Code, RequestError
-from shared.jobs import Constraint, GenerateJob, Tool
+from shared.jobs import GenerateJob, Tool
 from worker.text.formats import Format
 from worker.text.grammar_trial import try_apart
+from worker.text.grammar_writer import MAX_GRAMMAR_BYTES, GrammarWriter
+from worker.text.keywords import enforceable
 from worker.text.vocabulary import Vocabulary
 
-MAX_GRAMMAR_BYTES = 256 * 1024
 # Up to these sizes a grammar is quick and safe to compile. The time for patternProperties is cubic in their number.
 _SMALL_BYTES = 8192
 _SMALL_BYTES_WITH_PATTERNS = 1024
-# With free white space, a small model can fill its whole reply with it.
-_ON_ONE_LINE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 
 
 class Grammar:
@@ -83,16 +80,37 @@ class Grammars:
         """The job's grammar at its start. It is cached, so the caller must copy it for each choice."""
         field = job.constraint.field if job.constraint else "tools"
         try:
-            source = _Writer(own, self._special_ids(own)).write(job, is_thinking)
-            if len(source) > MAX_GRAMMAR_BYTES:
-                raise ValueError(f"it takes {len(source)} bytes, over the limit of {MAX_GRAMMAR_BYTES}")
+            compiled = self._compile(self._source(job, own, is_thinking))
+            if isinstance(compiled, str) and job.tools:
+                job = msgspec.structs.replace(job, tools=[_enforceable(tool, job) for tool in job.tools])
+                compiled = self._compile(self._source(job, own, is_thinking))
+            if isinstance(compiled, str):
+                raise self._blame(job, own) or _refusal(field, compiled)
         except ValueError as error:
             raise _refusal(field, str(error)) from None
         except RecursionError:
             raise _refusal(field, "it is nested too deeply") from None
-        if isinstance(compiled := self._compile(source), str):
-            raise _refusal(field, compiled)
         return Grammar(compiled, self._ends, field)
+
+    def _source(self, job: GenerateJob, own: Format, is_thinking: bool) -> str:
+        source = GrammarWriter(own, self._special_ids(own)).write(job, is_thinking)
+        if len(source) > MAX_GRAMMAR_BYTES:
+            raise ValueError(f"it takes {len(source)} bytes, over the limit of {MAX_GRAMMAR_BYTES}")
+        return source
+
+    def _blame(self, job: GenerateJob, own: Format) -> RequestError | None:
+        """The refusal of a tool whose schema cannot be compiled even alone. It is found by halves."""
+
+        def cause(tools: list[Tool]) -> str | None:
+            alone = msgspec.structs.replace(job, tools=tools, constraint=None, tool_choice="required")
+            return compiled if isinstance(compiled := self._compile(self._source(alone, own, False)), str) else None
+
+        tools = [tool for tool in job.tools if job.forced_tool in (None, tool.name)]
+        while len(tools) > 1:
+            first, second = tools[: len(tools) // 2], tools[len(tools) // 2 :]
+            tools = first if cause(first) else second
+        found = cause(tools) if tools else None
+        return _refusal("tools", f"in the tool {tools[0].name}, {found}") if found else None
 
     def _special_ids(self, own: Format) -> dict[str, int]:
         """The format's markers that are special tokens. A grammar can match those only by id, not by their text."""
@@ -128,93 +146,33 @@ class Grammars:
 
 def may_be_slow(job: GenerateJob) -> bool:
     """Whether the job has a grammar that could take seconds to compile."""
-    if not (job.is_bound or any(tool.strict for tool in job.tools)):
+    if not needs_grammar(job):
         return False
+    if job.constraint and job.constraint.kind == "grammar":
+        return True
     try:
         return not _is_small(msgspec.json.encode([job.constraint, [tool.parameters for tool in job.tools]]).decode())
     except RecursionError:
         return False  # It is refused at once.
 
 
-def needs_grammar(job: GenerateJob, own: Format) -> bool:
-    """An optional call of a strict tool can be constrained only if the format marks where a call starts."""
-    is_strict = bool(own.opening) and any(tool.strict for tool in job.tools)
-    return job.is_bound or is_strict
+def needs_grammar(job: GenerateJob) -> bool:
+    return job.is_bound or any(tool.strict for tool in job.tools)
 
 
-class _Writer:
-    """Writes a job's grammar, in llguidance's form of Lark."""
-
-    def __init__(self, own: Format, special_ids: dict[str, int]) -> None:
-        self._own, self._special_ids = own, special_ids
-        self._rules = ["ANY: /(?s:.*)/"]
-
-    def write(self, job: GenerateJob, is_thinking: bool) -> str:
-        own, options = self._own, []
-        if job.tool_choice != "required":
-            options.append(f"{self._literal(own.answer_start)} {self._answer(job.constraint)}")
-        if job.tools:
-            may_talk = not job.is_bound and not own.answer_start
-            opening = self._up_to("talk", own.opening) if may_talk else self._literal(own.opening)
-            options.append(f"{opening} {self._calls(job)}")
-        thought = ""
-        if own.thought:
-            thought = self._up_to("thought", own.thought[1]) + ("" if own.answer_start else r" /\n{1,2}/?")
-            thought = thought if is_thinking else f"({self._literal(own.thought[0])} {thought})?"
-        return "\n".join([f"start: {thought} ({' | '.join(options)})", *self._rules])
-
-    def _answer(self, constraint: Constraint | None) -> str:
-        if constraint is None:
-            return "ANY"
-        if constraint.kind == "json":
-            return self._json("answer", constraint.value, is_lenient=False)
-        if constraint.kind == "choice":
-            self._rules.append(f"CHOICE: {' | '.join(json.dumps(one, ensure_ascii=False) for one in constraint.value)}")
-            return "CHOICE"
-        unanchored = re.sub(r"^\^|(?<!\\)\$$", "", constraint.value)  # It has to match the whole reply in any case.
-        return f"/{regex_to_lark(unanchored, 'd')}/"
-
-    def _calls(self, job: GenerateJob) -> str:
-        own, calls = self._own, []
-        for number, tool in enumerate(job.tools):
-            if job.forced_tool in (None, tool.name):
-                arguments = self._json(f"arguments{number}", _arguments_schema(tool), is_lenient=not tool.strict)
-                calls.append(f"{self._literal(own.head.replace('NAME', tool.name))} {arguments}")
-        self._rules.append(f"call: ({' | '.join(calls)}) {self._literal(own.tail)}")
-        more = (
-            f"({self._literal(own.between)} call)*"
-            if own.between and job.parallel_calls and not job.forced_tool
-            else ""
-        )
-        return f"call {more} {self._literal(own.closing)}"
-
-    def _json(self, name: str, schema: dict[str, Any], *, is_lenient: bool) -> str:
-        options = _ON_ONE_LINE | {"lenient": is_lenient, "coerce_one_of": is_lenient}
-        self._rules.append(f"{name}: %json {json.dumps(schema | {'x-guidance': options})}")
-        return name
-
-    def _up_to(self, name: str, ending: str) -> str:
-        """Any text, and then `ending`."""
-        if ending.startswith(tuple(self._special_ids)):
-            return f"ANY {self._literal(ending)}"
-        self._rules.append(f"{name}[lazy]: ANY {json.dumps(ending)}")
-        return name
-
-    def _literal(self, text: str) -> str:
-        special = "|".join(map(re.escape, self._special_ids))
-        pieces = filter(None, re.split(f"({special})", text) if special else [text])
-        return " ".join(
-            f"<[{self._special_ids[one]}]>" if one in self._special_ids else json.dumps(one) for one in pieces
-        )
-
-
-def _arguments_schema(tool: Tool) -> dict[str, Any]:
-    """A function takes the arguments that it lists, unless it says that it takes others."""
-    is_listed = "properties" in tool.parameters or not tool.parameters.keys() & {"$ref", "anyOf", "oneOf", "allOf"}
-    return {"type": "object"} | ({"additionalProperties": False} if is_listed else {}) | tool.parameters
+def _enforceable(tool: Tool, job: GenerateJob) -> Tool:
+    """Without the keywords that llguidance cannot take. A strict tool is refused for one."""
+    if job.forced_tool not in (None, tool.name):
+        return tool
+    schema, dropped = enforceable(tool.parameters)
+    if dropped and tool.strict:
+        raise _refusal("tools", f"the strict tool {tool.name} has the keyword {dropped[0]}")
+    return msgspec.structs.replace(tool, parameters=schema)
 
 
 def _is_small(source: str) -> bool:
+    if "%lark" in source:  # A client's own grammar can be harmful in a few bytes.
+        return False
     return len(source) <= (_SMALL_BYTES_WITH_PATTERNS if "patternProperties" in source else _SMALL_BYTES)
 
 

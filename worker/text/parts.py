@@ -12,16 +12,17 @@ class _Trimmed:
 
     def __init__(self, *, trims_start: bool) -> None:
         self.trims_start = trims_start
-        self.held = ""
+        self.held: list[str] = []
 
     def push(self, text: str) -> str:
-        text = self.held + text
         if self.trims_start:
             text = text.lstrip()
             self.trims_start = not text
-        kept = text.rstrip()
-        self.held = text[len(kept) :]
-        return kept
+        if not (kept := text.rstrip()):
+            self.held.append(text)
+            return ""
+        before, self.held = "".join(self.held), [text[len(kept) :]]
+        return before + kept
 
 
 class _Escaped:
@@ -59,7 +60,7 @@ class Parts:
         """What has been found since the last time."""
         found, self._found = self._found, Delta(0)
         if is_last and not self.num_calls:
-            found.text += self._text.held
+            found.text += "".join(self._text.held)
         return found
 
     def text(self, text: str) -> None:
@@ -71,7 +72,7 @@ class Parts:
         self._found.reasoning += self._reasoning.push(text)
 
     def trim_start(self) -> None:
-        self._text.trims_start = True
+        self._text.trims_start, self._text.held = True, []
 
     def begin_call(self, name: str) -> None:
         self.is_full |= self.num_calls > 0 and not self._job.parallel_calls
