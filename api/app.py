@@ -18,7 +18,7 @@ from api.gateway import Gateway
 from api.http.access import REFRESH_EVERY, KeyCheck, Keyring
 from api.http.body import Intake
 from api.http.budget import Lanes
-from api.http.errors import ErrorBody, failure_of, headers_of
+from api.http.errors import failure_of, headers_of
 from api.http.exchange import HEADERS, endpoint
 from api.page import page_routes
 from api.routes.jobs import JobStatus, job_routes
@@ -33,10 +33,18 @@ class _App(FastAPI):
     def openapi(self) -> dict[str, Any]:
         """The dialects read and write their own bodies, so their schemas are needed only now, and not at start."""
         document = super().openapi()
-        for dialect in dialects().values():
-            for shape in filter(None, (dialect.request, dialect.reply_schema, dialect.event_schema)):
-                schema = TypeAdapter(shape).json_schema(ref_template=_REFERENCE)
-                document["components"]["schemas"] |= schema.pop("$defs", {}) | {shape.__name__: schema}
+        shapes = dict.fromkeys(
+            shape
+            for dialect in dialects().values()
+            for shape in (dialect.request, dialect.reply_schema, dialect.event_schema, dialect.error_schema)
+            if shape
+        )
+        # All in one call, which tells apart the classes that several dialects have under one name.
+        schemas, shared = TypeAdapter.json_schemas(
+            [(shape, "validation", TypeAdapter(shape)) for shape in shapes], ref_template=_REFERENCE
+        )
+        named = {shape.__name__: schema for (shape, _), schema in schemas.items()}
+        document["components"]["schemas"] |= named | shared["$defs"]
         return document
 
 
@@ -97,8 +105,8 @@ def _describe(dialect: Dialect) -> dict[str, Any]:
         "responses": {
             "200": holding("The reply.", dialect.reply_schema, dialect.event_schema),
             "202": holding("With Prefer: respond-async.", JobStatus),
-            "4XX": holding("The request is at fault.", ErrorBody),
-            "5XX": holding("The server is at fault.", ErrorBody),
+            "4XX": holding("The request is at fault.", dialect.error_schema),
+            "5XX": holding("The server is at fault.", dialect.error_schema),
         },
     }
 

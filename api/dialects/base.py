@@ -1,6 +1,7 @@
 """What a dialect consists of, and the parts of a request that dialects have in common."""
 
 import hashlib
+import json
 import secrets
 import time
 from abc import ABC, abstractmethod
@@ -16,7 +17,7 @@ from starlette.responses import Response
 from api.http.body import Share, read_form, read_json, share_of, validate
 from api.http.body import refusal as refusal
 from api.http.budget import SMALL_BYTES
-from api.http.errors import error_response
+from api.http.errors import ErrorBody, error_response
 from api.http.images import with_images
 from api.results import Result
 from shared.api_keys import ApiKey
@@ -233,6 +234,11 @@ def text_as_part(kind: str) -> BeforeValidator:
     return BeforeValidator(as_parts, json_schema_input_type=str | list[dict[str, Any]])
 
 
+def as_json(value: object) -> str:
+    """For a model to read. Text is left as it is."""
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+
+
 def one_line(payload: object) -> bytes:
     data = encode(payload)
     if not data.isascii():
@@ -295,6 +301,10 @@ class StreamedReply(Reply):
     def events(self, chunk: Chunk) -> list[bytes]:
         """Server-sent events for the next chunk. The same chunks must always give the same events."""
 
+    def idle(self) -> bytes:
+        """A keep-alive for a stream that cannot be resumed, which may therefore take a place among its events."""
+        return self.keep_alive
+
     @abstractmethod
     def end(self, error: Failure | None) -> bytes:
         """What closes the stream."""
@@ -316,3 +326,5 @@ class Dialect:
     other_paths: tuple[str, ...] = ()
     # (failure, the request's headers, the reply's headers)
     refuse: Callable[[Failure, Headers, dict[str, str]], Response] = _as_openai
+    # Of what `refuse` gives.
+    error_schema: type = ErrorBody

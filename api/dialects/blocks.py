@@ -1,8 +1,11 @@
 """A reply as a row of blocks, each of reasoning, of text or one call, as Responses and Messages both have it."""
 
 from abc import abstractmethod
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, Literal
+
+import msgspec
 
 from api.dialects.base import StreamedReply, one_line
 from api.results import Result
@@ -24,6 +27,12 @@ class Block:
     text: str = ""
     name: str = ""
     call_id: str = ""
+
+    @property
+    def arguments(self) -> dict[str, Any]:
+        with suppress(ValueError, RecursionError):  # The arguments of a call that was cut short are not JSON.
+            return msgspec.json.decode(self.text, type=dict[str, Any])
+        return {}
 
 
 class BlockReply(StreamedReply):
@@ -58,19 +67,23 @@ class BlockReply(StreamedReply):
     def whole(self, result: Result) -> object:
         self.tally = result.tally
         for delta in result.deltas:
-            self._take(delta)
+            self.take(delta)
         return self.message()
 
     def events(self, chunk: Chunk) -> list[bytes]:
         self.tally.count(chunk)
-        return [self.encode(event) for delta in chunk.choices for event in self._take(delta)]
+        return [self.encode(event) for delta in chunk.choices for event in self.take(delta)]
 
     def encode(self, event: Event) -> bytes:
         return named_event(event)
 
-    def _take(self, delta: Delta) -> list[Event]:
+    def begin(self) -> list[Event]:
+        """The opening events, unless they have been given."""
         events, self._has_begun = [] if self._has_begun else self.begun(), True
-        calls = list(delta.calls)
+        return events
+
+    def take(self, delta: Delta) -> list[Event]:
+        events, calls = self.begin(), list(delta.calls)
         while calls and not calls[0].name:  # The rest of the call that is open comes before anything new.
             events += self._extend("call", calls.pop(0).arguments)
         events += self._extend("reasoning", delta.reasoning) + self._extend("text", delta.text)

@@ -34,9 +34,9 @@ class Document(Schema, ABC):
     _body: str = PrivateAttr("")
 
     @property
-    @abstractmethod
     def heading(self) -> str:
         """What goes before its text, such as its name."""
+        return ""
 
     @property
     @abstractmethod
@@ -61,6 +61,16 @@ class FileFields(Document):
     @property
     def encoded(self) -> str | None:
         return self.file_data
+
+
+class Unsupported(Document):
+    """A kind of file that no model here reads, such as audio."""
+
+    type: str
+
+    @property
+    def encoded(self) -> str:
+        raise UnreadableError(f"Baton takes no {self.type}")
 
 
 class Attached(NamedTuple):

@@ -183,8 +183,9 @@ class EventStream:
         }
         self._is_resumable = bool(delivery.digest) and reply.media_type == SSE
         self._resume_after, self._marks_workers = delivery.resume_after, delivery.marks_workers
-        self._has_started = False
-        self._has_written = False
+        self._has_started = self._has_written = self._is_ending = False
+        # Events reach the client in the order in which they were numbered.
+        self._writing = asyncio.Lock()
 
     async def run(self, submission: Submission) -> None:
         """The status is held back until a worker has answered, so that a refusal is a real HTTP error."""
@@ -197,6 +198,7 @@ class EventStream:
                     raise RequestError.of(last.error)
                 events = self._numbered(chunks) if self._is_resumable else self._merged(chunks)
                 if last.done:
+                    self._is_ending = True
                     await self._reply.keep(submission.context)  # First, as the client may go on from it at once.
                     await self._write(events + self._reply.end(last.error), is_last=True)
                     return
@@ -204,6 +206,7 @@ class EventStream:
         except Exception as error:
             if not self._has_started:
                 raise
+            self._is_ending = True
             await self._write(self._reply.end(failure_of(error)), is_last=True)
         finally:
             keeping_alive.cancel()
@@ -236,17 +239,21 @@ class EventStream:
         while True:
             self._has_written = False
             await asyncio.sleep(KEEP_ALIVE)
-            if not self._has_written:
-                await self._write(self._reply.keep_alive)
+            if self._has_written or self._is_ending:
+                continue
+            # Every gateway must give the same events of a resumable stream, so a wait may add none to them.
+            if sign := self._reply.keep_alive if self._is_resumable else self._reply.idle():
+                await self._write(sign)
 
     async def _write(self, data: bytes, *, is_last: bool = False) -> None:
-        if not self._has_started:
-            self._has_started = True
-            headers = [(name.encode(), value.encode()) for name, value in self._headers.items()]
-            await self._send({"type": "http.response.start", "status": 200, "headers": headers})
-        if data:
-            self._has_written = True
-            await self._send({"type": "http.response.body", "body": data, "more_body": not is_last})
+        async with self._writing:
+            if not self._has_started:
+                self._has_started = True
+                headers = [(name.encode(), value.encode()) for name, value in self._headers.items()]
+                await self._send({"type": "http.response.start", "status": 200, "headers": headers})
+            if data or is_last:
+                self._has_written = True
+                await self._send({"type": "http.response.body", "body": data, "more_body": not is_last})
 
 
 def _user_of(body: dict[str, Any], headers: Headers) -> object:

@@ -1,14 +1,28 @@
 """Anthropic's `/v1/messages` and its `count_tokens`: the requests."""
 
-import json
-from collections.abc import Iterator
 from itertools import groupby
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, Field, field_validator
+from pydantic import BeforeValidator, Field
 
+from api.dialects.anthropic.messages_content import (
+    Block,
+    CustomTool,
+    Image,
+    Message,
+    Result,
+    Text,
+    ToolChange,
+    ToolReference,
+    ToolUse,
+    Turn,
+    in_order,
+    turns_of,
+    walk,
+)
 from api.dialects.anthropic.messages_reply import (
     CountReply,
+    MessageError,
     MessageEvent,
     MessageObject,
     MessageReply,
@@ -17,127 +31,22 @@ from api.dialects.anthropic.messages_reply import (
 )
 from api.dialects.base import (
     MAX_TOOLS,
+    Context,
     Count,
     Dialect,
     Schema,
-    ToolName,
-    as_content,
-    call_message,
+    reasoning_options,
+    refusal,
     text_as_part,
     tool_fields,
 )
+from api.dialects.constraints import OutputConfig
+from api.dialects.documents import Attached, Document, with_documents
 from api.dialects.sampling import SamplingRequest
-from shared.jobs import GenerateJob, Job, TokenizeJob, Tool
+from shared.jobs import GenerateJob, Job, TokenizeJob, Tool, newest_user_turn
 
 # Claude Code opens its system prompt with this line, which changes with each request and means nothing to a model.
 _BILLING = "x-anthropic-billing-header:"
-
-
-class Text(Schema):
-    type: Literal["text"]
-    text: str
-
-
-class ImageSource(Schema):
-    type: Literal["base64", "url"]
-    data: str = ""
-    url: str = ""
-
-
-class Image(Schema):
-    type: Literal["image"]
-    source: ImageSource
-
-
-class PlainText(Schema):
-    type: Literal["text"]
-    data: str
-
-
-class Document(Schema):
-    type: Literal["document"]
-    source: PlainText
-    title: str = ""
-    context: str = ""
-
-    @property
-    def text(self) -> str:
-        return "\n".join(filter(None, (self.title, self.context, self.source.data)))
-
-
-class SearchResult(Schema):
-    type: Literal["search_result"]
-    title: str
-    source: str
-    content: list[Text] = Field(fail_fast=True)
-
-    @property
-    def text(self) -> str:
-        return "\n".join([self.title, self.source, *(part.text for part in self.content)])
-
-
-class ToolReference(Schema):
-    type: Literal["tool_reference"]
-    text: str = Field(alias="tool_name")
-
-
-Shown = Text | Image | Document | SearchResult | ToolReference
-
-
-class ToolUse(Schema):
-    type: Literal["tool_use"]
-    id: str
-    name: str
-    input: Any = {}
-
-
-class ToolResult(Schema):
-    type: Literal["tool_result"]
-    tool_use_id: str
-    content: Annotated[
-        list[Annotated[Shown, Field(discriminator="type")]], Field(fail_fast=True), text_as_part("text")
-    ] = []
-    is_error: bool = False
-    status: Literal["completed", "failed"] = "completed"
-
-
-class Thinking(Schema):
-    type: Literal["thinking", "redacted_thinking"]
-    thinking: str = ""
-
-
-class Message(Schema):
-    role: Literal["user", "assistant", "system"]
-    content: Annotated[
-        list[Annotated[Shown | ToolUse | ToolResult | Thinking, Field(discriminator="type")]],
-        Field(max_length=1024, fail_fast=True),
-        text_as_part("text"),
-    ]
-
-    @property
-    def results(self) -> list[ToolResult]:
-        return [block for block in self.content if isinstance(block, ToolResult)]
-
-    def turns(self) -> Iterator[dict[str, Any]]:
-        """A job has each tool's result as a message of its own."""
-        for result in self.results:
-            parts = ["Error:"] * (result.is_error or result.status == "failed") + list(map(_part, result.content))
-            yield {"role": "tool", "tool_call_id": result.tool_use_id, "content": as_content(parts)}
-        shown = [_part(block) for block in self.content if isinstance(block, Shown)]
-        uses = [block for block in self.content if isinstance(block, ToolUse)]
-        calls = call_message([(use.id, use.name, json.dumps(use.input, ensure_ascii=False)) for use in uses])
-        thinking = "".join(block.thinking for block in self.content if isinstance(block, Thinking))
-        if shown or calls or not self.results:
-            turn = {"role": self.role, "content": as_content(shown)} | calls
-            yield turn | ({"reasoning_content": thinking} if thinking else {})
-
-
-class CustomTool(Schema):
-    type: Literal["custom"] = Field("custom", description="Anthropic's own server tools cannot be offered.")
-    name: ToolName
-    description: str = ""
-    input_schema: dict[str, Any]
-    strict: bool = False
 
 
 class ToolChoice(Schema):
@@ -146,33 +55,74 @@ class ToolChoice(Schema):
     disable_parallel_tool_use: bool = False
 
 
+class ThinkingTurns(Schema):
+    type: Literal["thinking_turns", "all"]
+    value: int | None = Field(None, ge=1)
+
+
+class ClearThinking(Schema):
+    type: Literal["clear_thinking_20251015"] = Field(description="Other edits need a count of tokens, and are refused.")
+    keep: Annotated[
+        ThinkingTurns,
+        BeforeValidator(lambda given: {"type": given} if given == "all" else given, ThinkingTurns | Literal["all"]),
+    ] = ThinkingTurns(type="thinking_turns", value=1)
+
+
+class ContextManagement(Schema):
+    edits: list[ClearThinking] = Field([], max_length=8)
+
+
+class MessageOutputConfig(OutputConfig):
+    task_budget: None = None
+
+
 class CountRequest(SamplingRequest):
     messages: list[Message] = Field(min_length=1, max_length=8192, fail_fast=True)
     system: Annotated[list[Text], Field(fail_fast=True), text_as_part("text")] = []
     tools: list[CustomTool] = Field([], max_length=MAX_TOOLS, fail_fast=True)
     tool_choice: ToolChoice = ToolChoice()
+    context_management: ContextManagement = ContextManagement()
+    output_config: MessageOutputConfig = MessageOutputConfig()
     max_tokens: Count | None = Field(None, ge=0)
     n: Literal[1] = 1
     stream: Annotated[bool, BeforeValidator(lambda _: False)] = False
 
-    not_honoured = SamplingRequest.not_honoured | {"thread": ()}
-
-    @field_validator("messages")
-    @classmethod
-    def _join_runs(cls, messages: list[Message]) -> list[Message]:
-        """Messages of one role in a row are one turn."""
-        return [
-            Message.model_construct(role=role, content=[block for message in run for block in message.content])
-            for role, run in groupby(messages, key=lambda message: message.role)
-        ]
+    not_honoured = SamplingRequest.not_honoured | dict.fromkeys(["thread", "compaction"], ())
 
     def to_job(self, dialect: str) -> Job:
         return self._generation(dialect).recast(TokenizeJob, constraint=None)
 
+    async def complete(self, job: Job, context: Context) -> Job:
+        if files := await context.share.run(self._files):
+            job = await with_documents(job, self, files, context)
+        return await super().complete(job, context)
+
+    def image_urls(self) -> list[tuple[str, str]]:
+        return [
+            (f"messages[{number}].content", block.url)
+            for number, (_, blocks) in enumerate(self._runs())
+            for _, block in walk(blocks, "")
+            if isinstance(block, Image)
+        ]
+
+    def template_options(self) -> dict[str, Any]:
+        """A system message may change the effort from there on."""
+        efforts = [message.output_config.effort for message in self.messages if message.output_config.effort]
+        return (
+            super().template_options() | (reasoning_options(efforts[-1]) if efforts else {}) | self.chat_template_kwargs
+        )
+
     def _generation(self, dialect: str) -> GenerateJob:
+        for index, message in enumerate(self.messages):
+            if message.role != "system" and "content" not in message.model_fields_set:
+                raise refusal(f"messages[{index}].content", "Field required")
         texts = [text for block in self.system if (text := _without_billing(block.text))]
         messages = [{"role": "system", "content": "\n\n".join(texts)}] if texts else []
-        messages += [turn for message in self.messages for turn in message.turns()]
+        messages += [turn for role, blocks in self._runs() for turn in turns_of(role, blocks)]
+        if not messages:
+            raise refusal("messages", "They hold nothing to answer")
+        for edit in self.context_management.edits:
+            _clear_thinking(messages, edit.keep.value)
         # A last message that is the assistant's is the start of the reply.
         is_continued = messages[-1]["role"] == "assistant" and "tool_calls" not in messages[-1]
         if is_continued and not messages[-1]["content"] and len(messages) > 1:
@@ -183,20 +133,52 @@ class CountRequest(SamplingRequest):
             messages=messages,
             is_continued=is_continued,
             **tool_fields(
-                [Tool(tool.name, tool.description, tool.input_schema, tool.strict) for tool in self.tools],
+                self._shown_tools(),
                 choice.type if choice.type == "auto" or choice.type == "none" else "required",
                 forced=choice.name if choice.type == "tool" else None,
                 parallel=not choice.disable_parallel_tool_use,
             ),
         )
 
-    def image_urls(self) -> list[tuple[str, str]]:
+    def _runs(self) -> list[tuple[str, list[Block]]]:
+        """Messages of one role in a row are one turn."""
+        last_user = max((index for index, one in enumerate(self.messages) if one.role == "user"), default=0)
+        shown = [one for index, one in enumerate(self.messages) if one.clear_at == "never" or index >= last_user]
         return [
-            (f"messages[{number}].content", block.source.url or block.source.data)
-            for number, message in enumerate(self.messages)
-            for block in [*(part for result in message.results for part in result.content), *message.content]
-            if isinstance(block, Image)
+            (role, in_order(role, [block for message in run for block in message.content]))
+            for role, run in groupby(shown, key=lambda message: message.role)
         ]
+
+    def _files(self) -> list[Attached]:
+        newest = newest_user_turn([message.role for message in self.messages])
+        # Claude Code puts a PDF that its tool has read beside the result, and not inside it.
+        if newest is not None and any(isinstance(block, Result) for block in self.messages[newest].content):
+            newest = None
+        return [
+            Attached(field, block, number == newest)
+            for number, message in enumerate(self.messages)
+            for field, block in walk(message.content, f"messages[{number}].content")
+            if isinstance(block, Document)
+        ]
+
+    def _shown_tools(self) -> list[Tool]:
+        """Those that are not deferred, and then those that the conversation has brought in."""
+        known = {tool.name: tool for tool in self.tools}
+        added: dict[str, CustomTool | None] = {}
+        for _, block in walk([block for message in self.messages for block in message.content], ""):
+            if isinstance(block, ToolChange):
+                name = block.tool.definition.name if block.tool.definition else block.tool.name
+                known |= {name: block.tool.definition} if block.tool.definition else {}
+                added[name] = known.get(name) if block.type == "tool_addition" else None
+            elif isinstance(block, ToolReference | ToolUse):
+                name = block.text if isinstance(block, ToolReference) else block.name
+                added.setdefault(name, known.get(name))
+        eager = [tool for tool in self.tools if not tool.defer_loading or tool.name == self.tool_choice.name]
+        names = {tool.name for tool in eager}
+        tools = [added.get(tool.name, tool) for tool in eager] + [added[name] for name in added if name not in names]
+        if len(shown := [tool.to_tool() for tool in tools if tool]) > MAX_TOOLS:
+            raise refusal("tools", f"There may be {MAX_TOOLS} in all, and the request has {len(shown)}")
+        return shown
 
 
 class MessageRequest(CountRequest):
@@ -207,15 +189,21 @@ class MessageRequest(CountRequest):
         return self._generation(dialect)
 
 
-def _part(block: Shown) -> str | None:
-    return None if isinstance(block, Image) else block.text
+def _clear_thinking(messages: list[Turn], num_kept: int | None) -> None:
+    """All that the assistant does between two messages of the user's counts as one turn."""
+    turns = (list(run) for _, run in groupby(messages, key=lambda message: message["role"] == "user"))
+    thoughtful = [turn for turn in turns if any("reasoning_content" in message for message in turn)]
+    for turn in thoughtful[:-num_kept] if num_kept else ():
+        for message in turn:
+            message.pop("reasoning_content", None)
 
 
 def _without_billing(text: str) -> str:
     return text.partition("\n")[2].lstrip("\n") if text.startswith(_BILLING) else text
 
 
+_ERRORS: dict[str, Any] = {"refuse": refuse, "error_schema": MessageError}
 DIALECTS = (
-    Dialect("messages", "/v1/messages", MessageRequest, MessageReply, MessageObject, MessageEvent, refuse=refuse),
-    Dialect("count_tokens", "/v1/messages/count_tokens", CountRequest, CountReply, TokenCount, refuse=refuse),
+    Dialect("messages", "/v1/messages", MessageRequest, MessageReply, MessageObject, MessageEvent, **_ERRORS),
+    Dialect("count_tokens", "/v1/messages/count_tokens", CountRequest, CountReply, TokenCount, **_ERRORS),
 )

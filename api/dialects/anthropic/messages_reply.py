@@ -1,15 +1,13 @@
 """Anthropic's `/v1/messages` and its `count_tokens`: the replies."""
 
-from contextlib import suppress
 from typing import Any, Literal
 
-import msgspec
 from starlette.datastructures import Headers
 from starlette.responses import Response
 from typing_extensions import TypedDict
 
 from api.dialects.base import Reply
-from api.dialects.blocks import Block, BlockReply, Event
+from api.dialects.blocks import Block, BlockReply, Event, named_event
 from api.http.errors import STATUS, error_response
 from api.results import Result
 from shared.errors import Failure
@@ -44,17 +42,30 @@ class MessageObject(TypedDict):
     usage: MessageUsage
 
 
+class MessageErrorDetail(TypedDict):
+    type: str
+    message: str
+    code: str
+
+
+class MessageError(TypedDict):
+    type: Literal["error"]
+    error: MessageErrorDetail
+
+
 class MessageEvent(TypedDict, total=False):
     type: str
     message: MessageObject
     index: int
     content_block: dict[str, Any]
     delta: dict[str, Any]
+    error: MessageErrorDetail
     usage: MessageUsage
 
 
 class MessageReply(BlockReply):
     call_prefix = "toolu_"
+    keep_alive = named_event({"type": "ping"})
 
     def message(self) -> MessageObject:
         tally, ending = self.tally, self.ending
@@ -132,10 +143,7 @@ def _content(block: Block) -> dict[str, Any]:
         return {"type": "text", "text": block.text}
     if block.kind == "reasoning":
         return {"type": "thinking", "thinking": block.text, "signature": _SIGNATURE}
-    arguments: dict[str, Any] = {}
-    with suppress(ValueError, RecursionError):  # The arguments of a call that was cut short are not JSON.
-        arguments = msgspec.json.decode(block.text, type=dict[str, Any])
-    return {"type": "tool_use", "id": block.call_id, "name": block.name, "input": arguments}
+    return {"type": "tool_use", "id": block.call_id, "name": block.name, "input": block.arguments}
 
 
 def _delta(block: Block, kind: str, field: str, text: str) -> Event:

@@ -1,251 +1,211 @@
-"""OpenAI's `/v1/responses`: the request."""
+"""OpenAI's `/v1/responses` and its `compact`: the requests."""
 
-from collections import Counter
-from typing import Annotated, Any, Literal, Self
+from typing import Any, Literal, Self
 
 import msgspec
-from pydantic import AliasChoices, BeforeValidator, Field
+from pydantic import Field
+from starlette.requests import Request
 
 from api.dialects.base import (
-    MAX_TOOLS,
     Context,
     Dialect,
-    Function,
-    JsonSchema,
     Schema,
-    as_content,
-    call_message,
     json_constraint,
+    reasoning_options,
     refusal,
-    text_as_part,
     tiles_for,
-    tool_fields,
 )
+from api.dialects.documents import Attached, Document, with_documents
+from api.dialects.openai import responses_compaction as compaction
 from api.dialects.openai.kept_responses import read_kept, take_up
-from api.dialects.openai.responses_reply import ResponseEvent, ResponseObject, ResponseReply, refuse
+from api.dialects.openai.responses_input import (
+    MAX_ITEMS,
+    AddedTools,
+    CompactionTrigger,
+    ConfigurationUpdate,
+    InputImage,
+    Items,
+    Message,
+    TextFormat,
+    TextOptions,
+    messages_of,
+    parts_of,
+    role_of,
+)
+from api.dialects.openai.responses_reply import (
+    REPORTED_SAMPLING,
+    CompactedResponse,
+    CompactReply,
+    ResponseEvent,
+    ResponseObject,
+    ResponseReply,
+    refuse,
+)
+from api.dialects.openai.responses_tools import AllowedTools, Choice, Offers, Toolbox
+from api.dialects.reasoning import Reasoning
 from api.dialects.sampling import SamplingRequest
-from shared.jobs import GenerateJob, Job
+from shared.jobs import GenerateJob, Job, Truncation, newest_user_turn
+from shared.models.facts import Facts
 
-_MAX_ITEMS = 8192
+# Open Responses' clients send this header. It settles the few points on which that standard and OpenAI disagree.
+_STANDARD = "openresponses-version"
 # What a reply repeats of its request.
-_REPEATED = {"instructions", "max_output_tokens", "metadata", "parallel_tool_calls", "previous_response_id", "store"}
-_REPEATED |= {"temperature", "top_p", "tool_choice", "tools", "text", "reasoning"}
+_REPEATED = {"instructions", "metadata", "parallel_tool_calls", "previous_response_id", "store", "tool_choice"}
+_REPEATED |= {"truncation", "max_tool_calls", "safety_identifier", "prompt_cache_key"}
+_EFFORTS = {"minimal": "none", "max": "xhigh"} | {name: name for name in ("none", "low", "medium", "high", "xhigh")}
 
 
-class InputText(Schema):
-    type: Literal["input_text", "output_text", "text", "reasoning_text", "refusal"]
-    text: str = Field("", validation_alias=AliasChoices("text", "refusal"))
+class ReasoningOptions(Reasoning):
+    context: str = Field("auto", description="current_turn leaves out the reasoning before the user's last message.")
 
 
-class InputImage(Schema):
-    type: Literal["input_image"]
-    image_url: str
-    detail: str = "auto"
-
-
-Content = Annotated[
-    list[Annotated[InputText | InputImage, Field(discriminator="type")]],
-    Field(max_length=1024, fail_fast=True),
-    text_as_part("input_text"),
-]
-
-
-class MessageItem(Schema):
-    type: Literal["message"]
-    role: Literal["system", "developer", "user", "assistant"]
-    content: Content
-
-
-class CallItem(Schema):
-    type: Literal["function_call"]
-    call_id: str
-    name: str
-    namespace: str | None = None
-    arguments: str
-
-
-class OutputItem(Schema):
-    type: Literal["function_call_output"]
-    call_id: str
-    content: Content = Field(alias="output")
-
-
-class ReasoningItem(Schema):
-    type: Literal["reasoning"]
-    content: Content = []
-
-
-def _as_items(given: object) -> object:
-    items = [{"role": "user", "content": given}] if isinstance(given, str) else given
-    if not isinstance(items, list):
-        return items
-    return [{"type": "message"} | one if isinstance(one, dict) else one for one in items]
-
-
-Item = Annotated[MessageItem | CallItem | OutputItem | ReasoningItem, Field(discriminator="type")]
-
-
-class FunctionTool(Function):
-    type: Literal["function"]
-
-
-class Namespace(Schema):
-    type: Literal["namespace"]
-    name: str
-    description: str = ""
-    tools: list[FunctionTool] = Field(max_length=MAX_TOOLS)
-
-
-class WebSearch(Schema):
-    """Coding agents offer it unasked. The model is not told of it."""
-
-    type: Literal["web_search", "web_search_preview", "web_search_2025_08_26", "web_search_preview_2025_03_11"]
-
-
-class NamedChoice(Schema):
-    type: Literal["function"]
-    name: str
-
-
-class AllowedTools(Schema):
-    type: Literal["allowed_tools"]
-    mode: Literal["auto", "required"] = "auto"
-    tools: list[NamedChoice | WebSearch] = Field(max_length=MAX_TOOLS)
-
-
-class TextFormat(JsonSchema):
-    type: Literal["text", "json_object", "json_schema"] = "text"
-
-
-class TextOptions(Schema):
-    format: TextFormat = TextFormat()
+class CacheOptions(Schema):
+    prewarm: bool = Field(False, description="Only fill the prefix cache.")
 
 
 class ResponseRequest(SamplingRequest):
-    input: Annotated[
-        list[Item],
-        Field(max_length=_MAX_ITEMS, fail_fast=True),
-        BeforeValidator(_as_items, json_schema_input_type=str | list[Item]),
-    ] = []
+    input: Items = []
     instructions: str | None = None
     previous_response_id: str | None = Field(None, max_length=100)
     store: bool = Field(True, description="Keep the response, and its conversation, for --response-ttl.")
     n: Literal[1] = 1
-    tools: list[Annotated[FunctionTool | Namespace | WebSearch, Field(discriminator="type")]] = Field(
-        [], max_length=MAX_TOOLS, fail_fast=True
-    )
-    tool_choice: Literal["auto", "none", "required"] | NamedChoice | AllowedTools = "auto"
+    tools: Offers = []
+    tool_choice: Choice = "auto"
     parallel_tool_calls: bool = True
+    max_tool_calls: int | None = Field(None, ge=1, le=2**31, description="Any further calls are left out.")
     text: TextOptions = TextOptions()
+    reasoning: ReasoningOptions = ReasoningOptions()
+    truncation: Literal["auto", "disabled"] = Field("disabled", description="auto drops the oldest turns to fit.")
+    prompt_cache_options: CacheOptions = CacheOptions()
+    prompt_cache_key: str | None = Field(None, description="It is needless, since every prefix is cached.")
+    safety_identifier: str | None = None
     metadata: dict[str, Any] = {}
     include: list[str] = Field([], fail_fast=True)
+    standard_version: str = Field("", alias=_STANDARD, description="As the header of this name.")
 
     not_honoured = SamplingRequest.not_honoured | dict.fromkeys(["background", "conversation", "prompt"], ())
     not_honoured |= {"context_management": ()}
 
     @classmethod
+    async def read(cls, http: Request, max_bytes: int) -> dict[str, Any]:
+        body = await super().read(http, max_bytes)
+        return body | {_STANDARD: http.headers[_STANDARD]} if _STANDARD in http.headers else body
+
+    @classmethod
     async def parse(cls, body: dict[str, Any], context: Context) -> tuple[Self, dict[str, Any]]:
         return await super().parse(await _with_referenced_items(body, context), context)
 
-    async def complete(self, job: Job, context: Context) -> Job:
-        """The earlier conversation goes after this request's instructions."""
-        job = await super().complete(job, context)
-        if not self.previous_response_id:
-            return job
-        assert isinstance(job, GenerateJob)
-        earlier, lead = await take_up(self.previous_response_id, context), bool(self.instructions)
-        messages = [*job.messages[:lead], *earlier.messages, *job.messages[lead:]]
-        return msgspec.structs.replace(job, messages=messages, images=earlier.images + job.images)
+    @property
+    def compacts(self) -> bool:
+        return bool(self.input) and isinstance(self.input[-1], CompactionTrigger)
 
     def to_job(self, dialect: str) -> Job:
-        if not (messages := self._messages()) and not self.previous_response_id:
-            raise refusal("input", "Field required")
         if "message.output_text.logprobs" in self.include:
             raise refusal("include", "Baton gives log-probabilities only in chat and completions")
-        shown, given = self._shown_names(), self.text.format
-        repeated = self.model_dump(include=_REPEATED, by_alias=True)
-        if given.type != "json_schema":
-            repeated["text"] = {"format": {"type": given.type}}
+        for index, item in enumerate(self.input[:-1]):
+            if isinstance(item, CompactionTrigger):
+                raise refusal(f"input[{index}]", "A compaction_trigger must be the last item")
+        added = [tool for item in self.input if isinstance(item, AddedTools) for tool in item.tools]
+        tools = Toolbox(self.tools, added)
+        messages = self._with_wanted_reasoning(messages_of(self.input, tools))
+        if not (messages or self.previous_response_id):
+            raise refusal("input", "Field required")
+        given, rendering = self._format(), tools.rendering()
+        rendering |= {"request": self._repeated(tools), "is_standard": bool(self.standard_version)}
+        if self.compacts:
+            messages.append({"role": "user", "content": compaction.INSTRUCTION})
+            fields: dict[str, Any] = {"rendering": rendering | {"compacts": True}}
+        else:
+            fields = tools.job_fields(self.tool_choice, parallel=self.parallel_tool_calls and self.max_tool_calls != 1)
+            fields |= {"rendering": rendering, "constraint": json_constraint("text.format", given.type, given.schema_)}
+        if self.truncation == "auto" and not self.truncate_prompt_tokens:
+            fields["truncation"] = Truncation("messages")
+        if self.prompt_cache_options.prewarm:
+            fields["max_tokens"] = 0
         return self._sampled(
             dialect,
             messages=([{"role": "system", "content": self.instructions}] if self.instructions else []) + messages,
-            constraint=json_constraint("text.format", given.type, given.schema_),
-            rendering={"request": repeated, "namespaces": {name: pair for pair, name in shown.items()}},
-            max_tiles=tiles_for(image.detail for _, image in self._images()),
-            **self._tools(shown),
+            max_tiles=tiles_for(part.detail for *_, part in parts_of(self.input) if isinstance(part, InputImage)),
+            **fields,
         )
 
+    async def complete(self, job: Job, context: Context) -> Job:
+        """The earlier conversation goes after this request's instructions."""
+        if files := await context.share.run(self._files):
+            job = await with_documents(job, self, files, context)
+        job = await super().complete(job, context)
+        assert isinstance(job, GenerateJob)
+        facts = Facts.of(context.registry.cards.get(job.model, {})) or Facts()
+        defaults = {name: value for name, value in facts.defaults.items() if name in REPORTED_SAMPLING}
+        job = msgspec.structs.replace(job, rendering=job.rendering | {"defaults": defaults})
+        if not self.previous_response_id:
+            return job
+        earlier, lead = await take_up(self.previous_response_id, context), bool(self.instructions)
+        messages = self._with_wanted_reasoning([*job.messages[:lead], *earlier.messages, *job.messages[lead:]])
+        return msgspec.structs.replace(job, messages=messages, images=earlier.images + job.images)
+
     def image_urls(self) -> list[tuple[str, str]]:
-        return [(field, image.image_url) for field, image in self._images()]
+        images = [(number, part) for number, _, part in parts_of(self.input) if isinstance(part, InputImage)]
+        return [(f"input[{number}]", image.image_url) for number, image in images]
 
-    def _images(self) -> list[tuple[str, InputImage]]:
-        return [
-            (f"input[{index}]", part)
-            for index, item in enumerate(self.input)
-            if isinstance(item, MessageItem | OutputItem)
-            for part in item.content
-            if isinstance(part, InputImage)
-        ]
+    def template_options(self) -> dict[str, Any]:
+        if (effort := self._updated_effort()) is None:
+            return super().template_options()
+        return reasoning_options(effort) | self.chat_template_kwargs
 
-    def _tools(self, shown: dict[tuple[str, str], str]) -> dict[str, Any]:
-        functions = [tool for tool in self.tools if isinstance(tool, FunctionTool)]
-        functions += [tool.model_copy(update={"name": shown[group, tool.name]}) for group, tool in self._grouped()]
-        tools, choice, parallel = [one.to_tool() for one in functions], self.tool_choice, self.parallel_tool_calls
-        if isinstance(choice, NamedChoice):
-            return tool_fields(tools, "required", parallel=parallel, forced=choice.name)
-        if isinstance(choice, AllowedTools):
-            allowed = {tool.name for tool in choice.tools if isinstance(tool, NamedChoice)}
-            return tool_fields(tools, choice.mode, parallel=parallel, allowed=allowed)
-        return tool_fields(tools, choice, parallel=parallel)
+    def _files(self) -> list[Attached]:
+        newest = None if self.compacts else newest_user_turn(list(map(role_of, self.input)))
+        parts = parts_of(self.input)
+        return [Attached(field, part, number == newest) for number, field, part in parts if isinstance(part, Document)]
 
-    def _grouped(self) -> list[tuple[str, FunctionTool]]:
-        return [(group.name, tool) for group in self.tools if isinstance(group, Namespace) for tool in group.tools]
+    def _updates(self) -> list[ConfigurationUpdate]:
+        """The newest first."""
+        return [item for item in reversed(self.input) if isinstance(item, ConfigurationUpdate)]
 
-    def _shown_names(self) -> dict[tuple[str, str], str]:
-        """What the model knows each tool of a namespace as. Two namespaces may use the same name."""
-        uses = Counter(tool.name for tool in self.tools if isinstance(tool, FunctionTool))
-        uses.update(tool.name for _, tool in self._grouped())
-        return {
-            (group, tool.name): f"{group}.{tool.name}" if uses[tool.name] > 1 else tool.name
-            for group, tool in self._grouped()
+    def _updated_effort(self) -> str | None:
+        return next((update.reasoning.effort for update in self._updates() if update.reasoning.effort), None)
+
+    def _format(self) -> TextFormat:
+        return next((update.text for update in self._updates() if update.text), self.text).format
+
+    def _with_wanted_reasoning(self, messages: list[Message]) -> list[Message]:
+        if self.reasoning.context != "current_turn":
+            return messages
+        start = max((index for index, message in enumerate(messages) if message["role"] == "user"), default=0)
+        earlier = [{key: value for key, value in one.items() if key != "reasoning_content"} for one in messages[:start]]
+        return earlier + messages[start:]
+
+    def _repeated(self, tools: Toolbox) -> dict[str, Any]:
+        repeated, given = self.model_dump(include=_REPEATED), self._format()
+        if isinstance(self.tool_choice, AllowedTools):
+            repeated["tool_choice"]["tools"] = [one for one in repeated["tool_choice"]["tools"] if "name" in one]
+        shape = given.model_dump(by_alias=True, include=None if given.type == "json_schema" else {"type"})
+        if self.standard_version and "schema" in shape:
+            shape["schema"] = None
+        effort = _EFFORTS.get(self._updated_effort() or self.reasoning.effort or "")
+        return repeated | {
+            "tools": tools.repeated(),
+            "text": {"format": shape, "verbosity": self.text.verbosity},
+            "reasoning": {"effort": effort, "summary": None},
         }
 
-    def _messages(self) -> list[dict[str, Any]]:
-        """One turn of the assistant's may be several items: its reasoning, its text and each of its calls."""
-        messages: list[dict[str, Any]] = []
-        shown = self._shown_names()
 
-        def own_turn(*, must_be_empty: bool) -> dict[str, Any]:
-            last = messages[-1] if messages else {}
-            if last.get("role") != "assistant" or (must_be_empty and (last["content"] or "tool_calls" in last)):
-                messages.append({"role": "assistant", "content": ""})
-            return messages[-1]
+class CompactRequest(ResponseRequest):
+    stream: Literal[False] = False
 
-        for item in self.input:
-            if isinstance(item, CallItem):
-                name = shown.get((item.namespace or "", item.name), item.name)
-                [call] = call_message([(item.call_id, name, item.arguments)])["tool_calls"]
-                own_turn(must_be_empty=False).setdefault("tool_calls", []).append(call)
-                continue
-            content = as_content([part.text if isinstance(part, InputText) else None for part in item.content])
-            if isinstance(item, OutputItem):
-                messages.append({"role": "tool", "tool_call_id": item.call_id, "content": content})
-            elif isinstance(item, MessageItem) and item.role != "assistant":
-                messages.append({"role": item.role, "content": content})
-            elif content:
-                field = "content" if isinstance(item, MessageItem) else "reasoning_content"
-                own_turn(must_be_empty=True)[field] = content
-        return messages
+    @property
+    def compacts(self) -> bool:
+        return True
 
 
 async def _with_referenced_items(body: dict[str, Any], context: Context) -> dict[str, Any]:
     """An item of an earlier reply may be given by its id alone, which holds its response's."""
     items, known = body.get("input"), dict[str, Any]()
-    if not isinstance(items, list) or len(items) > _MAX_ITEMS:
+    if not isinstance(items, list) or len(items) > MAX_ITEMS:
         return body
     items = list(items)
     for index, item in enumerate(items):
-        if isinstance(item, dict) and item.get("type") == "item_reference":
+        if isinstance(item, dict) and _is_reference(item):
             if (item_id := str(item.get("id"))) not in known:
                 kept = await read_kept(f"resp_{item_id.partition('_')[2][:32]}", context)
                 known |= {one["id"]: one for one in kept.response["output"]}
@@ -253,6 +213,10 @@ async def _with_referenced_items(body: dict[str, Any], context: Context) -> dict
                 raise refusal(f"input[{index}].id", "Its response has no such item")
             items[index] = known[item_id]
     return body | {"input": items}
+
+
+def _is_reference(item: dict[str, Any]) -> bool:
+    return item["type"] == "item_reference" if item.get("type") else item.keys() - {"type"} == {"id"}
 
 
 DIALECTS = (
@@ -265,5 +229,13 @@ DIALECTS = (
         ResponseEvent,
         other_paths=("/responses",),
         refuse=refuse,
+    ),
+    Dialect(
+        "responses_compact",
+        "/v1/responses/compact",
+        CompactRequest,
+        CompactReply,
+        CompactedResponse,
+        other_paths=("/responses/compact",),
     ),
 )

@@ -71,3 +71,23 @@ def test_a_custom_tool_can_be_forced_and_held_to_a_regular_expression(fleet):
     choice = {"type": "custom", "custom": {"name": "time"}}
     reply = fleet.openai.chat.completions.create(model="tiny", messages=user("Go"), tools=[tool], tool_choice=choice)
     assert re.fullmatch(grammar["definition"], reply.choices[0].message.tool_calls[0].custom.input)
+
+
+def test_responses_gives_a_custom_call_whole_and_streamed_and_takes_it_back(fleet):
+    tools = [
+        {"type": "custom", "name": "patch", "format": {"type": "grammar", **GRAMMAR}},
+        {"type": "function", "name": "book", "parameters": TRIP},
+    ]
+    inputs = [""] * len(CALLS)
+    with fleet.openai.responses.stream(model="parrot", input=SAID, tools=tools) as stream:
+        for event in stream:
+            if event.type.endswith(".delta"):
+                inputs[event.output_index] += event.delta
+        streamed = stream.get_final_response()
+    assert inputs == INPUTS
+    for response in (streamed, fleet.openai.responses.create(model="parrot", input=SAID, tools=tools)):
+        assert [call.arguments if call.name == "book" else call.input for call in response.output] == INPUTS
+    call = response.output[0]
+    history = [*user("Go"), call, {"type": "custom_tool_call_output", "call_id": call.call_id, "output": "Done"}]
+    prompt = fleet.openai.responses.create(model="parrot", input=history).output_text
+    assert re.search(re.escape(json.dumps({"input": PATCH}, ensure_ascii=False)) + ".*Done", prompt, re.DOTALL)
