@@ -8,7 +8,9 @@ from datetime import UTC, datetime
 import pytest
 from safetensors.torch import load_file
 
+from bench.harness.checkpoints import byte_tokenizer, write_tiny
 from bench.harness.processes import wait_until
+from bench.harness.workers import Quirks
 from tests.api.dialects.ollama.support import by_name, get, refused, send, whole
 from tests.api.dialects.samples import user
 from tests.client import http
@@ -125,3 +127,16 @@ def test_any_other_route_of_ollamas_is_an_error_in_its_shape(fleet, method, rout
 def test_show_needs_a_model_and_fastchats_routes_under_api_keep_their_shape(fleet):
     assert refused(fleet.gateway, "show").startswith("model:")
     assert send(fleet.gateway, "v1/token_check", {}).json()["error"]["param"] == "prompts"
+
+
+def test_a_model_that_can_fill_in_the_middle_says_so_as_continue_looks_for_it_and_does(stack, tmp_path):
+    folder, tokenizer = write_tiny(tmp_path / "coder", vocab_size=261), byte_tokenizer()
+    tokenizer.add_tokens(["<|fim_prefix|>", "<|fim_suffix|>", "<|fim_middle|>"], special_tokens=True)
+    tokenizer.save_pretrained(folder)
+    stack.redis()
+    stack.worker(folder, Quirks(is_parrot=True), worker_ttl=20)
+    gateway = stack.gateway()
+    shown = whole(gateway, "show", name="tiny")
+    assert ("insert" in shown["capabilities"], ".Suffix" in shown["template"]) == (True, True)
+    reply = whole(gateway, "generate", model="tiny", prompt="before ", suffix="«after»")
+    assert (reply["response"], reply["prompt_eval_count"]) == ("after", len("before «after»".encode()) + 3)
