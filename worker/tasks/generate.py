@@ -87,7 +87,7 @@ def _make_choices(
     def new_parser() -> Parser | DeclaredParser | None:
         if declared:
             return DeclaredParser(job, declared, prompt_text)
-        return Parser(job, own, is_thinking=is_thinking) if job.tools or own.thought or own.breaks else None
+        return Parser(job, own, is_thinking=is_thinking) if job.tools or own.thought or own.answer_start else None
 
     choices = [
         Choice(index, job, prompts[index // job.n], profile, engine.context_length, new_parser, grammar)

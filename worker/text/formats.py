@@ -1,6 +1,6 @@
 """How a model writes its reasoning and its tool calls, as data.
 
-`probing.py` learns a format from a chat template. Those listed here are for what templates do not show: the other ways
+`learning.py` learns a format from a chat template. Those listed here are for what templates do not show: the other ways
 in which a family writes a call, and the families whose templates write none. Their texts are patterns (`scanner.py`).
 """
 
@@ -120,7 +120,7 @@ def texts_of(data: object) -> Iterator[str]:
     if isinstance(data, str):
         yield data
     elif isinstance(data, tuple | Format | Syntax | Tags):
-        for part in data if isinstance(data, tuple) else dataclasses.astuple(data):
+        for part in data if isinstance(data, tuple) else (getattr(data, one.name) for one in dataclasses.fields(data)):
             yield from texts_of(part)
 
 

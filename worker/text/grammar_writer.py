@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections.abc import Callable
 from typing import Any
 
 from llguidance import regex_to_lark
@@ -80,13 +81,12 @@ class GrammarWriter:
         tools = [tool for tool in job.tools if job.forced_tool in (None, tool.name)]
         arguments = {tool.name: self._arguments(tool) for tool in tools}
 
-        def call(head: str) -> str:
-            heads = {name: self._literal(head.replace(NAME, name)) for name in arguments}
-            options = " | ".join(f"{heads[name]} {rule}" for name, rule in arguments.items())
+        def call(head: str, lexemes: Callable[[str], str] = self._literal) -> str:
+            options = " | ".join(f"{lexemes(head.replace(NAME, name))} {rule}" for name, rule in arguments.items())
             return self._named(f"({options}) {self._words(syntax.tail)}")
 
         if syntax.is_anchored:
-            marker, first, later = own.bridge, call(syntax.opening + syntax.head), call(syntax.head)
+            marker, first, later = own.bridge, call(syntax.opening + syntax.head), call(syntax.head, self._words)
         else:
             before, _, after = syntax.head.partition(NAME)
             lead = (syntax.opening + before).lstrip()
@@ -103,7 +103,8 @@ class GrammarWriter:
         at_once = "" if syntax.is_anchored else f"{answer_start * own.always_answers} {self._literal(marker)}"
         if job.is_bound or not marker:
             return [f"{at_once} {calls}"]
-        after_text = f"{answer_start} {self._up_to(marker)} {calls}"
+        end = f"| {self._words(own.answer_end.removeprefix(marker))}" if own.answer_end.startswith(marker) else ""
+        after_text = f"{answer_start} {self._up_to(marker, self._answer(job))} ({calls} {end})"
         return [after_text, f"{at_once} {calls}"] if own.answer_start or syntax.is_anchored else [after_text]
 
     def _arguments(self, tool: Tool) -> str:
@@ -174,10 +175,10 @@ class GrammarWriter:
         options = _ON_ONE_LINE | {"lenient": is_lenient, "coerce_one_of": is_lenient}
         return self._named(f"%json {json.dumps(schema | {'x-guidance': options})}")
 
-    def _up_to(self, ending: str) -> str:
-        """Any text, and then `ending`."""
+    def _up_to(self, ending: str, text: str = "ANY") -> str:
+        """A `text`, and then `ending`."""
         plain = self._special.split(ending)[0]
-        start = self._named(f"ANY {_quoted(plain)}", attributes="[lazy]") if plain else "ANY"
+        start = self._named(f"{text} {_quoted(plain)}", attributes="[lazy]") if plain else text
         return f"{start} {self._literal(ending.removeprefix(plain))}"
 
     def _literal(self, text: str) -> str:

@@ -54,13 +54,13 @@ def transcribe(
                 brackets.append("{" if letter == "{" else "[")
                 into(brackets[-1])
                 is_key = letter == "{"
-            elif not (yield from _string(reply, into, quote)):
+            elif not (yield from _string(reply, into, quote, ":=" if is_key else ",)]}")):
                 word = (yield from reply.run(_WORD)).strip()
                 value = word if is_key else parsed(_WORDS.get(word, word), word)
                 into(json.dumps(value, ensure_ascii=False) if takes_words or is_key or value != word else word)
 
 
-def _string(reply: Scanner, into: Sink, own_quote: str) -> Parsing[bool]:
+def _string(reply: Scanner, into: Sink, own_quote: str, followers: str) -> Parsing[bool]:
     if not (found := (yield from reply.match(own_quote, '"', "'"))):
         return False
     quote, text = found[0], escaped(into)
@@ -69,7 +69,7 @@ def _string(reply: Scanner, into: Sink, own_quote: str) -> Parsing[bool]:
     while marker := (yield from reply.until(quote, *["\\"] * (len(quote) == 1), into=text)):
         if marker == "\\":
             text((yield from _escape(reply)))
-        elif len(quote) > 1 or (yield from reply.peek()) in ",:=)]}":
+        elif len(quote) > 1 or (yield from reply.peek()) in followers:
             into('"')
             break
         else:  # Templates do not escape the quote in "it's", so their models may not.

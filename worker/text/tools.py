@@ -4,7 +4,8 @@ import dataclasses
 
 from worker.text.formats import HERMES, LEARNED, Format, known_format, texts_of, unshown_calls, with_thought
 from worker.text.history import fitted
-from worker.text.probing import SECOND, Learner, Probe, shows_calls, tools_with
+from worker.text.learning import Learner
+from worker.text.probing import SECOND, Probe, shows_calls, tools_with
 from worker.text.profile import Chat, ChatTemplate, TextProfile
 from worker.text.reading_back import reads_calls, reads_thought
 from worker.text.scanner import ID
