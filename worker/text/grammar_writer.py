@@ -216,10 +216,10 @@ def _standing_alone(schema: Any, root: dict[str, Any]) -> dict[str, Any]:
     """An argument's schema, with the definitions that it may refer to."""
     if not isinstance(schema, dict):
         raise _NotInTagsError
-    schema = {keyword: value for keyword, value in schema.items() if keyword not in _NOTES}
-    if '"$ref"' not in json.dumps(schema):
-        return schema
-    whole = {"allOf": [schema]} | {name: root[name] for name in _DEFINITIONS if name in root}
+    bare = {keyword: value for keyword, value in schema.items() if keyword not in _NOTES}
+    if '"$ref"' not in json.dumps(bare):
+        return bare
+    whole = {"allOf": [bare]} | {name: root[name] for name in _DEFINITIONS if name in root}
     if re.search(r'"\$ref": "(?!#/(\$defs|definitions)/)', json.dumps(whole)):
         raise _NotInTagsError
     return whole

@@ -26,7 +26,7 @@ def enforceable(root: dict[str, Any]) -> tuple[dict[str, Any], list[str]]:
             return [pruned(one, f"{path}/{number}") for number, one in enumerate(schema)]
         if not isinstance(schema, dict):
             return schema
-        kept = {}
+        kept: dict[str, Any] = {}
         for keyword, value in schema.items():
             if not _is_taken(keyword, value, root):
                 dropped.append(f"{keyword} at {path}")
