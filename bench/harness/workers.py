@@ -27,6 +27,8 @@ class Quirks:
     load_seconds: float = 0.0
     is_free: bool = False
     is_parrot: bool = False
+    # The folder of a `ScriptedEngine`.
+    script: Path | None = None
 
 
 class FaultyEngine:
@@ -102,15 +104,35 @@ class ParrotEngine(Engine):
     def add(self, request: Request) -> None:
         vocabulary = self._text.vocabulary
         prompt = vocabulary.decode(request.prompt)
-        line = [prompt.replace("<|", "[").replace("|>", "]"), *re.findall("«(.*?)»", prompt, re.DOTALL)][-1]
+        line = self.reply_to(prompt)
         ids = vocabulary.encode(line, add_special_tokens=False)[len(request.output) :]
         self._lines[request.id] = chain(ids, repeat(min(self._text.eos_ids)))
+
+    def reply_to(self, prompt: str) -> str:
+        return [prompt.replace("<|", "[").replace("|>", "]"), *re.findall("«(.*?)»", prompt, re.DOTALL)][-1]
 
     def abort(self, request_id: Hashable) -> None:
         self._lines.pop(request_id, None)
 
     def step(self) -> list[Output]:
         return [Output(request_id, [next(line)]) for request_id, line in self._lines.items()]
+
+
+class ScriptedEngine(ParrotEngine):
+    """For prompts that a test does not write itself. It says what the first `*.reply` file of its folder holds, and
+    puts the prompt in that file's place, as `*.prompt`."""
+
+    def __init__(self, info: EngineInfo, text: TextProfile, folder: Path) -> None:
+        super().__init__(info, text)
+        self._folder = folder
+
+    def reply_to(self, prompt: str) -> str:
+        if not (file := min(self._folder.glob("*.reply"), default=None)):
+            return "The script has ended."
+        reply = file.read_text()
+        file.with_suffix(".prompt").write_text(prompt)
+        file.unlink()
+        return reply
 
 
 def run_worker(name: str, folder: Path, quirks: Quirks, values: dict[str, Any]) -> None:
@@ -124,6 +146,7 @@ def run_worker(name: str, folder: Path, quirks: Quirks, values: dict[str, Any]) 
         model = load_model(str(folder), settings, report)
         inner = FreeEngine(model.engine.info) if quirks.is_free else model.engine
         inner = ParrotEngine(inner.info, model.text) if quirks.is_parrot else inner
+        inner = ScriptedEngine(inner.info, model.text, quirks.script) if quirks.script else inner
         return dataclasses.replace(
             model, engine=FaultyEngine(inner, model.text.vocabulary, quirks.step_seconds, signals)
         )

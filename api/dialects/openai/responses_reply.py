@@ -111,7 +111,7 @@ class ResponseReply(BlockReply):
             "output": [self._item(block, self._status_of(block, status)) for block in self.blocks],
             "usage": _usage(self.tally) if self.ending else None,
             "incomplete_details": {"reason": "max_output_tokens"} if status == "incomplete" else None,
-            "error": error and {"code": error.code, "message": error.message},
+            "error": {"code": error.code, "message": error.message} if error else None,
         }
         asked = {name: value for name in REPORTED_SAMPLING if (value := getattr(job.sampling, name)) is not None}
         repeated = {name: value for name, value in rendering["request"].items() if value is not None}
