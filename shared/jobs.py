@@ -11,6 +11,7 @@ from shared.errors import Code, RequestError
 
 J = TypeVar("J", bound="Job")
 
+TAKES_NO_IMAGES = "is a text model, and takes no images."
 _USUAL_REPLY = 256
 _CHARACTERS_READ_PER_TOKEN_MADE = 32
 _IDS_AT_ONCE = 65536
@@ -219,7 +220,7 @@ class PromptJob(Job, frozen=True, kw_only=True):
     def check(self, model: Abilities) -> None:
         super().check(model)
         if self.needs_vision and not model.has_vision:
-            raise RequestError(Code.INVALID_REQUEST, f"{self.name} is a text model, and takes no images.", "messages")
+            raise RequestError(Code.INVALID_REQUEST, f"{self.name} {TAKES_NO_IMAGES}", "messages")
         if self.suffix is not None and not model.can_infill:
             message = f"suffix: {self.name} has no tokens for fill-in-the-middle."
             raise RequestError(Code.INVALID_REQUEST, message, "suffix")

@@ -106,6 +106,8 @@ class Session:
 
     def __init__(self, fleet, stack, proxy):
         self.fleet, self._stack = fleet, stack
+        # The errors that a test expects, by their code.
+        self.refusals = {}
         self.home, self.project = stack.folder / "home", stack.folder / "project"
         (self.home / ".codex").mkdir(parents=True)
         self.project.mkdir()
@@ -146,18 +148,18 @@ class Session:
 @pytest.fixture
 def session(fleet, stack, dead_end):
     """An agent quietly tries a refused request again without its newer features, so none may have been refused."""
-    yield Session(fleet, stack, dead_end)
+    yield (session := Session(fleet, stack, dead_end))
     # The gateway reports its errors once a second, so one of our own shows that the count is up to date.
     assert http.put(f"{fleet.url}/v1/messages").status_code == 405
     wait_until(lambda: fleet.redis.client.hexists(ERRORS, "method_not_allowed"))
     counts = fleet.redis.client.hgetall(ERRORS)
     fleet.redis.client.delete(ERRORS)
-    assert counts == {"method_not_allowed": "1"}
+    assert counts == {"method_not_allowed": "1"} | session.refusals
 
 
 def shows_picture(prompt, model):
     is_sighted = model == "sighted" or model in ALIASES["sighted"]
-    return "<image>" in prompt if is_sighted else "image" in prompt[-2000:] and "<image>" not in prompt
+    return ("<image>" if is_sighted else "An image is left out here") in prompt
 
 
 @pytest.mark.parametrize("model", ["blind", "claude-sonnet-5", "claude-opus-5-6"])
@@ -181,6 +183,12 @@ def test_claude_code_reads_a_picture_edits_a_file_is_resumed_and_is_compacted(se
     session.claude(model, "/compact", [f"<summary>{SUMMARY}</summary>"], "--continue")
     [compacted] = session.claude(model, "When was it?", ["At seven."], "--continue")
     assert (SUMMARY in compacted, "It is moved." in compacted, "At seven." in session.log) == (True, False, True)
+
+
+def test_claude_code_goes_on_without_a_picture_that_a_text_model_has_refused(session):
+    session.refusals = {"invalid_request": "1"}
+    [prompt] = session.claude("blind", "Look at @chart.png", ["I cannot see it."])
+    assert "Image removed" in prompt
 
 
 def run_script(code):

@@ -11,6 +11,7 @@ from api.dialects.blocks import Block, BlockReply, Event, named_event
 from api.http.errors import STATUS, error_response
 from api.results import Result
 from shared.errors import Failure
+from shared.jobs import TAKES_NO_IMAGES
 
 _ERROR_TYPES = {
     401: "authentication_error",
@@ -134,6 +135,8 @@ def _error_body(failure: Failure) -> Event:
     status, message = STATUS.get(failure.code, 500), failure.message
     if failure.sizes:  # Claude Code compacts its conversation when it reads these words.
         message = f"prompt is too long: {failure.sizes[0]} tokens > {failure.sizes[1]} maximum"
+    elif message.endswith(TAKES_NO_IMAGES):  # On these it drops the image, which it would otherwise send for ever.
+        message = f"Could not process image: {message}"
     kind = _ERROR_TYPES.get(status, "invalid_request_error" if status < 500 else "api_error")
     return {"type": "error", "error": {"type": kind, "message": message, "code": failure.code}}
 

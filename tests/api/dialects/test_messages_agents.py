@@ -1,11 +1,12 @@
 """What coding agents ask of Messages."""
 
+import anthropic
 import jsonschema
 import pytest
 
 from api.dialects.anthropic.messages import MessageRequest
 from api.http.body import validate
-from tests.api.dialects.samples import user
+from tests.api.dialects.samples import IMAGE, user
 from tests.api.dialects.test_messages import BOOK, create
 from tests.client import http
 
@@ -96,6 +97,12 @@ def test_earlier_thinking_is_cleared_as_asked_and_other_edits_are_refused(fleet)
     }.items():
         body = {"model": "parrot", "max_tokens": 1, "messages": user("Go")} | fields
         assert http.post(f"{fleet.gateway.url}/v1/messages", json=body).json()["error"]["message"].startswith(field)
+
+
+def test_a_text_model_refuses_a_new_picture_in_the_words_on_which_claude_code_drops_it(fleet):
+    picture = user([{"type": "image", "source": {"type": "url", "url": IMAGE}}])
+    with pytest.raises(anthropic.BadRequestError, match="Could not process image: parrot is a text model"):
+        create(fleet, picture + system(text("Rules")))
 
 
 def test_a_tools_examples_reach_the_model():

@@ -15,7 +15,6 @@ SEARCH = {"type": "tool_search", "execution": "client", "parameters": {"type": "
 
 
 def prompt_of(fleet, items, **fields):
-    """`parrot` would read a prompt's tools as calls of its own, so the reasoning and the calls count too."""
     reply = raw(fleet, {"input": items} | fields)
     assert reply.status_code == 200, reply.text
     return json.dumps(reply.json()["output"])
