@@ -154,9 +154,9 @@ class _PdfCache:
                     self._known[name] = (await pdf_text(content), "")
                 except UnreadableError as error:
                     self._known[name] = ("", str(error))
-            self._trim()
         self._known.move_to_end(name)
         text, problem = self._known[name]
+        self._trim()
         if problem:
             raise UnreadableError(problem)
         return text
