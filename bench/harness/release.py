@@ -53,7 +53,9 @@ class Release:
     ) -> Process:
         """It is still loading when this returns."""
         settings = {"redis_url": stack.redis_url, "device": "cpu", "dtype": "float32", "threads": 1} | settings
-        return stack.fork(_run_worker, self.folder, name, folder, dataclasses.asdict(quirks or Quirks()), settings)
+        # Only those that are set, since the release does not know the newer ones.
+        given = {name: value for name, value in dataclasses.asdict(quirks or Quirks()).items() if value}
+        return stack.fork(_run_worker, self.folder, name, folder, given, settings)
 
 
 def _run_worker(source: Path, name: str, folder: Path, quirks: dict[str, Any], settings: dict[str, Any]) -> None:

@@ -114,7 +114,7 @@ class CountRequest(SamplingRequest):
 
     def _generation(self, dialect: str) -> GenerateJob:
         for index, message in enumerate(self.messages):
-            if message.role != "system" and "content" not in message.model_fields_set:
+            if message.role != "system" and not ("content" in message.model_fields_set or message.blocks):
                 raise refusal(f"messages[{index}].content", "Field required")
         texts = [text for block in self.system if (text := _without_billing(block.text))]
         messages = [{"role": "system", "content": "\n\n".join(texts)}] if texts else []
@@ -145,14 +145,14 @@ class CountRequest(SamplingRequest):
         last_user = max((index for index, one in enumerate(self.messages) if one.role == "user"), default=0)
         shown = [one for index, one in enumerate(self.messages) if one.clear_at == "never" or index >= last_user]
         return [
-            (role, in_order(role, [block for message in run for block in message.content]))
+            (role, in_order(role, [block for message in run for block in message.blocks]))
             for role, run in groupby(shown, key=lambda message: message.role)
         ]
 
     def _files(self) -> list[Attached]:
         newest = newest_user_turn([message.role for message in self.messages])
         # Claude Code puts a PDF that its tool has read beside the result, and not inside it.
-        if newest is not None and any(isinstance(block, Result) for block in self.messages[newest].content):
+        if newest is not None and any(isinstance(block, Result) for block in self.messages[newest].blocks):
             newest = None
         return [
             Attached(field, block, number == newest)
@@ -165,7 +165,7 @@ class CountRequest(SamplingRequest):
         """Those that are not deferred, and then those that the conversation has brought in."""
         known = {tool.name: tool for tool in self.tools}
         added: dict[str, CustomTool | None] = {}
-        for _, block in walk([block for message in self.messages for block in message.content], ""):
+        for _, block in walk([block for message in self.messages for block in message.blocks], ""):
             if isinstance(block, ToolChange):
                 name = block.tool.definition.name if block.tool.definition else block.tool.name
                 known |= {name: block.tool.definition} if block.tool.definition else {}

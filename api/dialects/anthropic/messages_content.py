@@ -6,9 +6,11 @@ from itertools import groupby
 from typing import Annotated, Any, Literal
 
 from pydantic import Field
+from pydantic_core import from_json
 
 from api.dialects.base import Schema, ToolName, as_content, as_json, call_message, text_as_part
 from api.dialects.documents import Document, Unsupported
+from api.dialects.openai.chat import CalledFunction, ToolCall
 from shared.jobs import Tool
 
 Turn = dict[str, Any]
@@ -194,6 +196,31 @@ class Message(Schema):
     ] = []
     clear_at: Literal["next_user_message", "never"] = "never"
     output_config: Effort = Effort()
+    # Chat's fields, which mean here what they mean there.
+    name: str | None = Field(None, description="It has no effect.")
+    reasoning_content: str = ""
+    tool_calls: list[ToolCall] = Field([], max_length=1024)
+    function_call: CalledFunction | None = None
+    tool_call_id: str | None = None
+
+    @property
+    def blocks(self) -> list[Block]:
+        if self.tool_call_id is not None:
+            shown = [block for block in self.content if isinstance(block, Shown)]
+            result = ToolResult.model_construct(type="tool_result", tool_use_id=self.tool_call_id, content=shown)
+            return [result, *(block for block in self.content if not isinstance(block, Shown))]
+        thoughts = [Thinking(type="thinking", thinking=self.reasoning_content)] if self.reasoning_content else []
+        calls = [(call.id, call.function) for call in self.tool_calls]
+        calls += [("", self.function_call)] if self.function_call else []
+        return [*thoughts, *self.content, *(_as_use(*call) for call in calls)]
+
+
+def _as_use(call_id: str, called: CalledFunction) -> ToolUse:
+    try:
+        given = from_json(called.arguments, allow_partial="trailing-strings")
+    except ValueError:
+        given = called.arguments
+    return ToolUse(type="tool_use", id=call_id, name=called.name, input=given)
 
 
 def walk(blocks: list[Any], field: str) -> Iterator[tuple[str, Any]]:

@@ -4,10 +4,11 @@ from collections import Counter
 from typing import Annotated, Any, Literal, NamedTuple
 
 import msgspec
-from pydantic import Field
+from pydantic import Field, model_validator
 
 from api.dialects.base import MAX_TOOLS, Function, Schema, refusal, tool_fields
 from api.dialects.custom_tools import Custom
+from api.dialects.openai.chat import AllowedSet
 from shared.jobs import Tool
 
 TOOL_SEARCH = "tool_search"
@@ -15,12 +16,23 @@ TOOL_SEARCH = "tool_search"
 _DEFAULT_NAMESPACE = "functions"
 
 
-class FunctionTool(Function):
+class _MayBeNested(Schema):
+    """Chat has the same fields one level down, under the name of the type. That form is taken here too."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _flatten(cls, given: Any) -> Any:
+        nested = given.get(str(given.get("type"))) if isinstance(given, dict) else None
+        return nested | given if isinstance(nested, dict) else given
+
+
+class FunctionTool(Function, _MayBeNested):
     type: Literal["function"]
+    function: Function | None = Field(None, exclude=True)
     defer_loading: bool = Field(False, exclude=True)
 
 
-class FreeTextTool(Custom):
+class FreeTextTool(Custom, _MayBeNested):
     type: Literal["custom"]
     defer_loading: bool = Field(False, exclude=True)
 
@@ -54,14 +66,15 @@ Offer = Annotated[FunctionTool | FreeTextTool | Namespace | ToolSearch | WebSear
 Offers = Annotated[list[Offer], Field(max_length=MAX_TOOLS, fail_fast=True)]
 
 
-class NamedChoice(Schema):
+class NamedChoice(_MayBeNested):
     type: Literal["function", "custom"]
     name: str
     namespace: str | None = Field(None, exclude=True)
 
 
-class AllowedTools(Schema):
+class AllowedTools(_MayBeNested):
     type: Literal["allowed_tools"]
+    allowed_tools: AllowedSet | None = Field(None, exclude=True)
     mode: Literal["auto", "required", "none"] = "auto"
     tools: list[NamedChoice | WebSearch] = Field(max_length=MAX_TOOLS)
 

@@ -51,7 +51,7 @@ def text(words):
     ],
 )
 def test_whatever_a_client_replays_is_taken_and_its_text_reaches_the_model_in_order(fleet, replayed, shown):
-    prompt = create(fleet, [*user("First"), *assistant(text("Well")), *replayed, *user("Last")]).content[0].text
+    prompt = create(fleet, [*user("First"), *assistant(text("Well")), *replayed, *user("Last")]).to_json()
     places = [prompt.index(words) for words in ("First", *shown, "Last")]
     assert (places, "SECRET" in prompt) == (sorted(places), False)
 
@@ -103,6 +103,13 @@ def test_a_text_model_refuses_a_new_picture_in_the_words_on_which_claude_code_dr
     picture = user([{"type": "image", "source": {"type": "url", "url": IMAGE}}])
     with pytest.raises(anthropic.BadRequestError, match="Could not process image: parrot is a text model"):
         create(fleet, picture + system(text("Rules")))
+
+
+def test_chats_fields_of_a_message_mean_the_same_here():
+    call = {"id": "1", "type": "function", "function": {"name": "book", "arguments": '{"city": "Oslo"}'}}
+    turn = {"role": "assistant", "content": "", "reasoning_content": "Hm", "tool_calls": [call]}
+    result = {"role": "tool", "tool_call_id": "1", "content": "Booked"}
+    assert job_of([*user("Go"), turn, result | {"role": "user"}]).messages == [*user("Go"), turn, result]
 
 
 def test_a_tools_examples_reach_the_model():

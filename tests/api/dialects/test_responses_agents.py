@@ -73,6 +73,13 @@ def test_tools_may_come_in_an_item_and_a_free_form_call_keeps_its_namespace(flee
     assert (call["type"], call["namespace"], call["input"]) == ("custom_tool_call", "functions", "*** Begin Patch")
 
 
+def test_tools_and_their_choice_may_have_chats_form(fleet):
+    nested = {"type": "function", "function": {"name": "book", "parameters": TRIP}}
+    choice = {"type": "allowed_tools", "allowed_tools": {"mode": "required", "tools": [nested]}}
+    reply = raw(fleet, {"model": "tiny", "input": "Go", "tools": [nested], "tool_choice": choice}).json()
+    assert (reply["output"][0]["name"], reply["tools"][0]["parameters"]) == ("book", TRIP)
+
+
 def test_a_deferred_tool_is_shown_once_the_clients_search_has_found_it(fleet):
     def size(items, *tools):
         return raw(fleet, {"input": items, "tools": tools, "max_output_tokens": 1}).json()["usage"]["input_tokens"]
