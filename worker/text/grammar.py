@@ -13,13 +13,18 @@ from shared.errors import Code, RequestError
 from shared.jobs import GenerateJob, Tool
 from worker.text.formats import Format
 from worker.text.grammar_trial import try_apart
-from worker.text.grammar_writer import MAX_GRAMMAR_BYTES, GrammarWriter
+from worker.text.grammar_writer import MAX_GRAMMAR_BYTES as MAX_GRAMMAR_BYTES
+from worker.text.grammar_writer import write_grammar
 from worker.text.keywords import enforceable
 from worker.text.vocabulary import Vocabulary
 
 # Up to these sizes a grammar is quick and safe to compile. The time for patternProperties is cubic in their number.
 _SMALL_BYTES = 8192
 _SMALL_BYTES_WITH_PATTERNS = 1024
+
+
+class _Mistake(str):
+    """Why llguidance refuses a grammar. Unlike one that is too costly, its parts may be tried again one by one."""
 
 
 class Grammar:
@@ -81,11 +86,12 @@ class Grammars:
         field = job.constraint.field if job.constraint else "tools"
         try:
             compiled = self._compile(self._source(job, own, is_thinking))
-            if isinstance(compiled, str) and job.tools:
+            if isinstance(compiled, _Mistake) and job.tools:
                 job = msgspec.structs.replace(job, tools=[_enforceable(tool, job) for tool in job.tools])
                 compiled = self._compile(self._source(job, own, is_thinking))
             if isinstance(compiled, str):
-                raise self._blame(job, own) or _refusal(field, compiled)
+                blamed = self._blame(job, own) if isinstance(compiled, _Mistake) else None
+                raise blamed or _refusal(field, compiled)
         except ValueError as error:
             raise _refusal(field, str(error)) from None
         except RecursionError:
@@ -93,10 +99,7 @@ class Grammars:
         return Grammar(compiled, self._ends, field)
 
     def _source(self, job: GenerateJob, own: Format, is_thinking: bool) -> str:
-        source = GrammarWriter(own, self._special_ids(own)).write(job, is_thinking)
-        if len(source) > MAX_GRAMMAR_BYTES:
-            raise ValueError(f"it takes {len(source)} bytes, over the limit of {MAX_GRAMMAR_BYTES}")
-        return source
+        return write_grammar(job, own, self._special_ids(own), is_thinking=is_thinking)
 
     def _blame(self, job: GenerateJob, own: Format) -> RequestError | None:
         """The refusal of a tool whose schema cannot be compiled even alone. It is found by halves."""
@@ -135,13 +138,14 @@ class Grammars:
             return str(error)
         matcher.compute_bitmask()  # The first mask is the slow one, and shows a grammar that matches nothing.
         if matcher.is_error():
-            return _cause(matcher)
+            return _Mistake(_cause(matcher))
         # If what every reply begins with already meets a limit, a stream too can be refused with a real 400.
         opening = matcher.deep_copy()
         if forced := opening.compute_ff_bytes():
             opening.try_consume_tokens(tokens.tokenize_bytes(forced))
             opening.compute_bitmask()
-        return _cause(opening) if opening.is_error() else matcher
+        opening.rollback(0)  # Drafts need that, and some of Lark's options rule it out.
+        return _Mistake(_cause(opening)) if opening.is_error() else matcher
 
 
 def may_be_slow(job: GenerateJob) -> bool:

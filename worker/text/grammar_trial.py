@@ -24,6 +24,8 @@ def try_apart(source: str, vocab_size: int) -> None:
     command = [sys.executable, "-P", __file__, str(vocab_size), str(MAX_SECONDS)]
     # In a session of its own, or Ctrl-C would look like the grammar's fault.
     trial = subprocess.run(command, input=source.encode(), capture_output=True, check=False, start_new_session=True)
+    if b"unknown special token" in trial.stdout:  # The trial stopped there, and so proves nothing of the rest.
+        raise ValueError("it names a special token")
     if trial.returncode == -signal.SIGXCPU:
         raise ValueError(f"it takes over {MAX_SECONDS} s to compile")
     if trial.returncode in (-signal.SIGSEGV, -signal.SIGBUS):
@@ -40,7 +42,13 @@ def _compile(vocab_size: int, seconds: int) -> None:
     # A little less stack than the worker's threads have, so that what passes here fits there.
     stack, _ = resource.getrlimit(resource.RLIMIT_STACK)
     threading.stack_size((_USUAL_STACK if stack == resource.RLIM_INFINITY else stack) * 7 // 8)
-    thread = threading.Thread(target=lambda: LLMatcher(tokenizer, source, log_level=0).compute_bitmask())
+
+    def attempt() -> None:
+        matcher = LLMatcher(tokenizer, source, log_level=0)
+        matcher.compute_bitmask()
+        print(matcher.get_error().partition("\n")[0])
+
+    thread = threading.Thread(target=attempt)
     thread.start()
     thread.join()
 

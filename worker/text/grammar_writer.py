@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 from llguidance import regex_to_lark
@@ -16,6 +17,8 @@ from worker.text.schemas import Expected, followed, type_of
 MAX_GRAMMAR_BYTES = 256 * 1024
 # GBNF is translated in Python, in time that is quadratic in this.
 _MAX_GBNF_RULES = 2000
+# Each argument in tags has its own copy of the schema's definitions.
+_MAX_TAGGED = 64
 # With free white space, a small model can fill its whole reply with it.
 _ON_ONE_LINE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 _NOTES = {"description", "title", "default", "examples", "deprecated", "$schema", "$comment"}
@@ -27,12 +30,23 @@ class _NotInTagsError(Exception):
     """A schema that says more than a grammar of tags can hold."""
 
 
-class GrammarWriter:
+def write_grammar(job: GenerateJob, own: Format, special_ids: dict[str, int], *, is_thinking: bool) -> str:
+    """Raises ValueError if it is too large. Tags take more room than JSON, so they are given up first."""
+    if own.calls[0].tags and len(json.dumps([tool.parameters for tool in job.tools])) <= MAX_GRAMMAR_BYTES:
+        source = _Writer(own, special_ids, own.calls[0].tags).write(job, is_thinking)
+        if len(source) <= MAX_GRAMMAR_BYTES:
+            return source
+    if len(source := _Writer(own, special_ids, None).write(job, is_thinking)) > MAX_GRAMMAR_BYTES:
+        raise ValueError(f"it takes {len(source)} bytes, over the limit of {MAX_GRAMMAR_BYTES}")
+    return source
+
+
+class _Writer:
     """llguidance's lexer takes the longest match and never goes back. So a text that may come where another begins
     alike is either one lexeme (`_literal`), or cut into words, none of which can run on into another (`_words`)."""
 
-    def __init__(self, own: Format, special_ids: dict[str, int]) -> None:
-        self._own, self._syntax, self._special_ids = own, own.calls[0], special_ids
+    def __init__(self, own: Format, special_ids: dict[str, int], tags: Tags | None) -> None:
+        self._own, self._syntax, self._special_ids, self._tags = own, own.calls[0], special_ids, tags
         tokens = sorted(special_ids, key=len, reverse=True)
         self._special = re.compile(f"({'|'.join([*map(re.escape, tokens), ID])})")
         self._names: dict[str, str] = {}
@@ -110,11 +124,9 @@ class GrammarWriter:
     def _arguments(self, tool: Tool) -> str:
         """In JSON, which is read in every format, unless the format has tags that can hold the schema."""
         schema = _arguments_schema(tool)
-        if self._syntax.tags:
-            try:
-                return self._tagged(self._syntax.tags, schema, is_lenient=not tool.strict)
-            except _NotInTagsError:
-                pass
+        if self._tags:
+            with suppress(_NotInTagsError):
+                return self._tagged(self._tags, schema, is_lenient=not tool.strict)
         return self._json(schema, is_lenient=not tool.strict)
 
     def _tagged(self, tags: Tags, schema: dict[str, Any], *, is_lenient: bool) -> str:
@@ -123,6 +135,7 @@ class GrammarWriter:
             schema.keys() <= {"type", "properties", "required", "additionalProperties", *_DEFINITIONS, *_NOTES}
             and (schema["type"], schema.get("additionalProperties")) == ("object", False)
             and isinstance(properties, dict)
+            and len(properties) <= _MAX_TAGGED
             and isinstance(required, list)
             and all(isinstance(key, str) and key in properties for key in required)
             and all(key == key.strip().lstrip("/") != "" and LETTERS[KEY].fullmatch(key) for key in properties)

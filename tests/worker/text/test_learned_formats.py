@@ -268,6 +268,15 @@ def test_a_keyword_that_cannot_be_enforced_is_passed_over_unless_its_tool_is_str
         grammar_of(profile, tools=[*TOOLS, Tool("mail", "", parameters, True)], tool_choice="required")
 
 
+def test_tools_too_many_for_a_grammar_of_tags_are_held_to_json():
+    profile = profiles("tags")[1]
+    tools = [Tool(f"t{n}", "", {"properties": {f"key_{n}_{k}": NUMBER for k in range(6)}}) for n in range(512)]
+    grammar = grammar_of(profile, tools=tools, tool_choice="required")
+    good, bad = (f'<uses>\n<use tool="t7">{{"key_7_0": {value}}}\n</use>\n</uses>' for value in (1, "true"))
+    assert (allows(profile, grammar, good), allows(profile, grammar, bad)) == (True, False)
+    assert summary(read(parser_of("tags", tools), good))[2] == [("t7", {"key_7_0": 1})]
+
+
 def test_a_tool_whose_schema_fails_as_a_whole_is_named():
     unclear = Tool("mail", "", {"properties": {"to": {"oneOf": [TEXT, TEXT | {"minLength": 1}]}}}, True)
     with pytest.raises(RequestError, match=r"in the tool mail, .*oneOf"):
@@ -290,7 +299,11 @@ def test_a_clients_grammar_binds_the_answer_after_any_reasoning(source):
     assert may_be_slow(job_of(constraint=constraint))
 
 
-@pytest.mark.parametrize("source", ["", "root ::= missing", 'root ::= "a', "start: missing", 'a ::= "a"\n' * 3000])
+@pytest.mark.parametrize(
+    "source",
+    ["", "root ::= missing", 'root ::= "a', "start: missing", "start: </s>", 'a ::= "a"\n' * 3000],
+    ids=lambda source: source[:16],
+)
 def test_a_bad_grammar_is_refused_by_its_field(source):
     with pytest.raises(RequestError, match=r"^guided_grammar: It cannot be enforced"):
         grammar_of(profiles("tags")[1], constraint=Constraint("guided_grammar", "grammar", source))
