@@ -10,8 +10,10 @@ from shared.blobs import Blob, decode_blob
 from shared.errors import Code, RequestError
 
 J = TypeVar("J", bound="Job")
+ScoreScale = Literal["probability", "logit"]
 
 TAKES_NO_IMAGES = "is a text model, and takes no images."
+TRUNCATION_ADVICE = "Shorten it, set truncate to true, or serve the model with --truncate."
 _USUAL_REPLY = 256
 _CHARACTERS_READ_PER_TOKEN_MADE = 32
 _IDS_AT_ONCE = 65536
@@ -302,6 +304,11 @@ class PoolJob(Job, frozen=True, kw_only=True):
     def stored_format(self) -> int:
         return 2 if self.max_input_tokens or self.max_document_tokens else self.format
 
+    def may_be_cut(self, model_truncates: bool) -> bool:
+        """Asking for a length is asking for truncation."""
+        has_length = bool(self.max_input_tokens or self.max_document_tokens)
+        return (has_length or model_truncates) if self.truncate is None else self.truncate
+
     @property
     def work(self) -> int:
         texts = sum(map(len, self.prompts)) + len(self.query or "") * len(self.prompts)
@@ -314,6 +321,13 @@ class EmbedJob(PoolJob, frozen=True):
 
 class RerankJob(PoolJob, frozen=True):
     kind = "rerank"
+
+    # None leaves it to the model.
+    scale: ScoreScale | None = None
+
+    @property
+    def stored_format(self) -> int:
+        return 2 if self.scale else super().stored_format
 
 
 def newest_user_turn(roles: Sequence[str]) -> int | None:

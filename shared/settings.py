@@ -2,15 +2,16 @@
 
 import re
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal, get_args, get_origin
 
 import platformdirs
-from pydantic import AfterValidator, BeforeValidator, ByteSize, Field, FilePath, field_validator
+from pydantic import AfterValidator, BeforeValidator, ByteSize, Field, FilePath, ValidationInfo, field_validator
 from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
 
 from shared.redis.names import MODEL_NAME
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
+_OTHER_WORDS = {"warn": "warning", "fp32": "float32", "fp16": "float16", "half": "float16", "bf16": "bfloat16"}
 
 
 def cache_dir() -> Path:
@@ -42,6 +43,17 @@ class Settings(BaseSettings):
         extra="ignore",  # One .env serves every command, and other programs too.
         allow_inf_nan=False,
     )
+
+    @field_validator("*", mode="before")
+    @classmethod
+    def _take_as_meant(cls, given: Any, info: ValidationInfo) -> Any:
+        """A word from a fixed list may be in any case, and neither it nor a switch minds spaces around it."""
+        annotation = cls.model_fields[info.field_name or ""].annotation
+        is_word = any(get_origin(kind) is Literal or kind is bool for kind in (annotation, *get_args(annotation)))
+        if isinstance(given, str) and (is_word or info.field_name in ("device", "engine")):
+            word = given.strip().lower()
+            return _OTHER_WORDS.get(word, word)
+        return given
 
 
 class RedisSettings(Settings):
@@ -136,6 +148,7 @@ class WorkerSettings(RedisSettings, ModelsSettings, PullSettings):
         False, description="Read a control token in a message, such as <|im_end|>, as that token and not as text."
     )
     truncate: bool = Field(False, description="Cut a text to embed or rerank that is too long, in place of a 400.")
+    normalize_scores: bool = Field(False, description="Give a reranker's scores from 0 to 1, not on its own scale.")
     lora: Words = Field([], description="A LoRA adapter to serve beside the model, as NAME=PATH. It may be repeated.")
     engine: str = Field(
         "auto",

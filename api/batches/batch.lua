@@ -19,6 +19,7 @@ if call.line and redis.call('SETBIT', KEYS[2], call.line, 1) == 0 then
   redis.call('RPUSH', lines, ARGV[2])
   redis.call('HINCRBY', batch, outcome, 1)
   redis.call('HINCRBY', batch, outcome .. '_bytes', #ARGV[2])
+  for name, count in pairs(call.usage or {}) do redis.call('HINCRBY', batch, name, count) end
   for _, key in ipairs({KEYS[2], lines}) do redis.call('PEXPIREAT', key, redis.call('PEXPIRETIME', batch)) end
 end
 -- `call.from` lists the statuses that `call.set` applies in, so that a cancellation is never overwritten.

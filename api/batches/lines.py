@@ -45,6 +45,8 @@ async def texts(content: AsyncIterable[bytes], longest: int) -> AsyncIterator[tu
         for text in [*whole, pending] if len(pending) > longest else whole:
             number += 1
             if len(text) > longest:
+                if number == 1:
+                    _check_layout(number, text)
                 raise BadLineError(number, "request_too_large", f"It is over the limit of {longest} bytes.")
             if number > _MAX_WITH_BLANKS:
                 raise BadLineError(number, "too_many_lines", f"A file may have {_MAX_WITH_BLANKS} lines, blank or not.")
@@ -75,12 +77,25 @@ def parse(number: int, text: str, endpoint: str) -> Line:
     return Line(number, given["custom_id"], given["body"])
 
 
+def _check_layout(number: int, first: str) -> None:
+    """A file in another layout would otherwise get an error for each line, none of which names the cause."""
+    first, wanted = first.strip(), "A batch needs JSON Lines: each request as one object on a line of its own"
+    if first.startswith("["):
+        raise BadLineError(
+            number, "invalid_json_line", f"The file is one JSON array. {wanted}; `jq -c '.[]'` does that."
+        )
+    if first == "{":
+        raise BadLineError(number, "invalid_json_line", f"The file is indented JSON. {wanted}; `jq -c .` does that.")
+
+
 async def check(content: AsyncIterable[bytes], endpoint: str, longest: int) -> tuple[int, list[dict[str, Any]]]:
     """How many requests a file holds, and what is wrong with it."""
     seen: dict[str, int] = {}
     errors: list[BadLineError] = []
     try:
         async for number, text in texts(content, longest):
+            if not (seen or errors):
+                _check_layout(number, text)
             try:
                 if (first := seen.setdefault(parse(number, text, endpoint).custom_id, number)) != number:
                     raise BadLineError(

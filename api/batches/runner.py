@@ -21,7 +21,7 @@ from api.batches.store import OPEN, Batch, Batches
 from api.dialects import dialect_at
 from api.gateway import Gateway, Order
 from api.http.errors import STATUS, error_body
-from shared.chunks import encode
+from shared.chunks import Tally, encode
 from shared.errors import Code, RedisCallError, RequestError
 from shared.queue.job_queue import JobQueue, Retention
 from shared.redis.link import RedisUnavailableError
@@ -128,6 +128,7 @@ class BatchRun:
     async def _run_line(self, line: Line) -> None:
         gateway, api_key, job_id = self._gateway, self._batch.api_key.without_limits(), self._job_id(line)
         dialect, queue = dialect_at(self._batch.fields["endpoint"]), None
+        tally = None
         # The job outlives this run, and its result waits for the next.
         keep_ms = max(self._batch.number("expires_at") - int(time.time()), 0) * 1000 + 60_000
         order = Order(api_key, job_id, Retention(keep_ms, keep_ms, digest=job_id), user=self._id, is_background=True)
@@ -136,20 +137,21 @@ class BatchRun:
             async with gateway.submit(dialect, request, order) as submission:
                 queue = submission.reader.queue
                 status, body = 200, await submission.whole()
+                tally = submission.reader.transcript.tally
         except RequestError as error:
             if error.failure.code in _OUTAGES:
                 raise
             status, body = STATUS.get(error.failure.code, 500), error_body(error.failure)
-        await self._record(line, {"status_code": status, "request_id": job_id, "body": body}, None)
+        await self._record(line, {"status_code": status, "request_id": job_id, "body": body}, None, tally)
         if queue:
             await queue.discard(job_id)
 
-    async def _record(self, line: Line, response: dict[str, Any] | None, error: dict[str, str] | None) -> None:
+    async def _record(
+        self, line: Line, response: dict[str, Any] | None, error: dict[str, str] | None, tally: Tally | None = None
+    ) -> None:
         result = {"id": f"batch_req_{self._job_id(line)}", "custom_id": line.custom_id, "line": line.number}
         text = encode(result | {"response": response, "error": error}) + b"\n"
-        await self._batches.record(
-            self._id, line.number, text, has_failed=not response or response["status_code"] != 200
-        )
+        await self._batches.record(self._id, line.number, text, tally)
 
     async def _finish(self) -> None:
         status = "cancelled" if self._batch.status == "cancelling" else "completed" if self._is_whole else "expired"

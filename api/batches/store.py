@@ -12,6 +12,7 @@ import msgspec
 
 from api.batches.index import Index
 from shared.api_keys import ApiKey
+from shared.chunks import Tally
 from shared.errors import Code, RequestError
 from shared.redis.link import Link, ScriptError
 from shared.redis.names import OPEN_BATCHES, batch_keys
@@ -23,6 +24,7 @@ WINDOW_SECONDS = 24 * 3600
 RUNNING = ("validating", "in_progress")
 OPEN = (*RUNNING, "cancelling")
 _STAGES = ("in_progress", "finalizing", "completed", "failed", "expired", "cancelling", "cancelled")
+_COUNTED = ("prompt_tokens", "cached_tokens", "completion_tokens", "reasoning_tokens")
 _CHANGE = Script(read_lua("api.batches", "batch"))
 
 
@@ -60,6 +62,18 @@ class Batch:
             "request_counts": {name: self.number(name) for name in ("total", "completed", "failed")},
             "errors": {"object": "list", "data": json.loads(fields["errors"])} if "errors" in fields else None,
             "metadata": json.loads(fields["metadata"]),
+            # A batch that an older version ran has no counts.
+            "usage": self._usage() if "prompt_tokens" in fields or not self.number("completed") else None,
+        }
+
+    def _usage(self) -> dict[str, Any]:
+        read, cached, made, reasoning = map(self.number, _COUNTED)
+        return {
+            "input_tokens": read,
+            "input_tokens_details": {"cached_tokens": cached},
+            "output_tokens": made,
+            "output_tokens_details": {"reasoning_tokens": reasoning},
+            "total_tokens": read + made,
         }
 
 
@@ -91,10 +105,11 @@ class Batches:
         """Take or renew the right to run it. None if another run has that."""
         return await self._change(batch_id, {"lease": lease, "lease_ms": int(seconds * 1000)})
 
-    async def record(self, batch_id: str, line: int, result: bytes, *, has_failed: bool) -> Batch | None:
-        """Only a line's first result is kept."""
+    async def record(self, batch_id: str, line: int, result: bytes, tally: Tally | None) -> Batch | None:
+        """Only a line's first result is kept. One without a tally has failed."""
+        usage = {name: str(getattr(tally, name)) for name in _COUNTED} if tally else {}
         async with self._link.replicated(*batch_keys(batch_id)):
-            return await self._change(batch_id, {"line": line, "has_failed": has_failed}, result)
+            return await self._change(batch_id, {"line": line, "has_failed": not tally, "usage": usage}, result)
 
     async def move(self, batch_id: str, origins: tuple[str, ...], status: str, **fields: object) -> Batch | None:
         changes = {"status": status, f"{status}_at": str(int(time.time()))} | fields

@@ -2,7 +2,7 @@
 
 from typing import NotRequired
 
-from pydantic import Field, field_validator
+from pydantic import AliasChoices, Field, field_validator
 from typing_extensions import TypedDict
 
 from api.dialects.base import Count, Dialect, Reply
@@ -20,6 +20,16 @@ class RerankRequest(PoolingRequest):
     documents: list[str] = Field(min_length=1, max_length=MAX_TEXTS, fail_fast=True)
     top_n: Count | None = Field(None, ge=1, description="Return only the best so many.")
     return_documents: bool = True
+    max_tokens_per_doc: Count | None = Field(None, ge=0, description="Cut each document to this many tokens.")
+    normalize: bool | None = Field(
+        None,
+        validation_alias=AliasChoices("normalize", "use_activation", "activation"),
+        description="True gives scores from 0 to 1, and false gives logits. Unset: the model's own scale.",
+    )
+    raw_scores: bool | None = Field(None, description="The opposite of normalize.")
+
+    not_honoured = PoolingRequest.not_honoured | {"rank_fields": (["text"], []), "max_chunks_per_doc": (1,)}
+    not_honoured |= {"max_tokens_per_query": ()}
 
     @field_validator("documents", mode="before", json_schema_input_type=list[str | Document])
     @classmethod
@@ -30,10 +40,12 @@ class RerankRequest(PoolingRequest):
 
     def to_job(self, dialect: str) -> Job:
         rendering = {"top_n": self.top_n, "return_documents": self.return_documents}
-        return self._job_of(
+        normalizes = self.normalize if self.raw_scores is None else not self.raw_scores
+        return self._pooled(
             RerankJob,
             dialect,
-            truncate=self.truncate,
+            max_document_tokens=self.max_tokens_per_doc or None,
+            scale=None if normalizes is None else "probability" if normalizes else "logit",
             prompts=self.documents,
             query=self.query,
             rendering=rendering,

@@ -27,6 +27,11 @@ FORM_BYTES = 64 * 1024  # Room for what surrounds the files in a form.
 _PROGRESS_BYTES = 16 * 1024
 # The native parser makes this many values in some tens of milliseconds.
 _VALUES_AT_ONCE = 250_000
+# A bounded run of sound JSON text, so that no one match holds the GIL for long; then any lone surrogate that ends it.
+_ESCAPES = re.compile(
+    rb"(?:[^\\]{1,1024}+|\\ud[89ab]..\\ud[c-f]..|\\(?!ud[89a-f]).){0,1024}+(\\ud[89a-f][0-9a-f]{2}(?!(?<=[89ab]..)\\ud[c-f]))?",
+    re.IGNORECASE | re.DOTALL,
+)
 
 T = TypeVar("T")
 Body = TypeVar("Body", bound=BaseModel)
@@ -164,15 +169,28 @@ async def read_form(request: Request, max_bytes: int, max_files: int, max_fields
 
 def parse_object(content: bytes, subject: str, schema: Any = Any) -> dict[str, Any]:
     try:
-        content = _as_utf8(content)
-        is_dense = len(content) > _VALUES_AT_ONCE and sum(map(content.count, b",[{")) > _VALUES_AT_ONCE
-        parsed = parse_in_slices(content, schema) if is_dense else from_json(content, allow_inf_nan=False)
+        parsed = _parse(_as_utf8(content), schema)
     except ValueError as error:
         problem = f"is nested over {MAX_NESTING} levels deep" if "recursion" in str(error) else f"is not JSON: {error}"
         raise RequestError(Code.INVALID_REQUEST, f"{subject} {problem}.") from None
     if not isinstance(parsed, dict):
         raise RequestError(Code.INVALID_REQUEST, f"{subject} must be a JSON object.")
     return parsed
+
+
+def _parse(content: bytes, schema: Any) -> Any:
+    is_dense = len(content) > _VALUES_AT_ONCE and sum(map(content.count, b",[{")) > _VALUES_AT_ONCE
+    try:
+        return parse_in_slices(content, schema) if is_dense else from_json(content, allow_inf_nan=False)
+    except ValueError as error:
+        if "hex escape" not in str(error) or (mended := _without_lone_surrogates(content)) == content:
+            raise
+    return _parse(mended, schema)
+
+
+def _without_lone_surrogates(content: bytes) -> bytes:
+    """JavaScript cuts strings between the halves of an emoji, and writes the half that is left as an escape."""
+    return _ESCAPES.sub(lambda found: found[0][:-6] + rb"\ufffd" if found[1] else found[0], content)
 
 
 def whole_number(text: str) -> int:
@@ -183,7 +201,7 @@ def whole_number(text: str) -> int:
 def _as_utf8(content: bytes) -> bytes:
     """`curl -d @file` sends a file as it was saved, and Windows tools save a byte order mark, or UTF-16."""
     if content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return content.decode("utf-16").encode()
+        return content.decode("utf-16", "replace").encode()
     return content.removeprefix(codecs.BOM_UTF8)
 
 

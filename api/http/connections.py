@@ -1,9 +1,11 @@
-"""Closes connections that uvicorn would wait on without end: for headers, or for a client to read."""
+"""Mends uvicorn's connections. It would wait without end for headers or for a client to read, and would lose the body
+of a request that offers another protocol."""
 
 import asyncio
 import math
-from typing import ClassVar, cast
+from typing import Any, ClassVar, cast
 
+from httptools import HttpParserUpgrade, HttpRequestParser
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from api.http.body import Share
@@ -16,8 +18,43 @@ def protocol_with(settings: GatewaySettings) -> type[HttpToolsProtocol]:
     return type("Protocol", (_Protocol,), {"settings": settings})
 
 
+class _Parser:
+    """Declines an offer to upgrade, such as the `h2c` of Java's client. The parser stops at the end of such a
+    request's headers, so a new one reads the request again without the offer."""
+
+    def __init__(self, protocol: HttpToolsProtocol) -> None:
+        self._protocol = protocol
+        self._use(protocol.parser)
+
+    def feed_data(self, data: bytes) -> None:
+        while True:
+            try:
+                return self._parser.feed_data(data)
+            except HttpParserUpgrade as upgrade:
+                if not self.is_offer():
+                    raise
+                data = self._head_without_offer() + data[upgrade.args[0] :]
+                self._use(HttpRequestParser(self._protocol))
+                self._parser.set_dangerous_leniencies(lenient_data_after_close=True)  # As uvicorn does.
+
+    def is_offer(self) -> bool:
+        return self._parser.should_upgrade() and self._parser.get_method() != b"CONNECT"
+
+    def _use(self, parser: HttpRequestParser) -> None:
+        self._parser = parser
+        # Bound here, since uvicorn calls them for every request.
+        self.get_method, self.get_http_version = parser.get_method, parser.get_http_version
+        self.should_upgrade, self.should_keep_alive = parser.should_upgrade, parser.should_keep_alive
+
+    def _head_without_offer(self) -> bytes:
+        start = b"%b %b HTTP/%b" % (self.get_method(), self._protocol.url, self.get_http_version().encode())
+        headers = [b"%b: %b" % header for header in self._protocol.headers if header[0] != b"upgrade"]
+        return b"\r\n".join([start, *headers, b"", b""])
+
+
 class _Protocol(HttpToolsProtocol):
     settings: ClassVar[GatewaySettings]
+    parser: Any
     _write_timer: asyncio.TimerHandle | None = None
     _timer: asyncio.TimerHandle | None = None
     _is_in_headers = False
@@ -25,6 +62,7 @@ class _Protocol(HttpToolsProtocol):
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
+        self.parser = _Parser(self)
         self._start_timer()
 
     def connection_lost(self, exc: Exception | None) -> None:
@@ -49,11 +87,15 @@ class _Protocol(HttpToolsProtocol):
         self._is_in_headers, self._header_bytes = True, 0
 
     def on_headers_complete(self) -> None:
+        if self.parser.is_offer():
+            return
         self._is_in_headers = False
         self._stop_timer()
         super().on_headers_complete()
 
     def on_message_complete(self) -> None:
+        if self.parser.is_offer():
+            return
         super().on_message_complete()
         if self.cycle is not None and self.cycle.response_complete:  # A refused body has ended, so it is idle again.
             self._stop_timer()

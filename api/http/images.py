@@ -19,7 +19,10 @@ from shared.settings import GatewaySettings
 MAX_IMAGES = 32
 FETCH_SECONDS = 10
 _MAX_REDIRECTS = 3
-_SIGNATURES = re.compile(rb"\x89PNG|\xff\xd8\xff|GIF8|RIFF....WEBP", re.DOTALL)
+_SIGNATURES = re.compile(
+    rb"\x89PNG|\xff\xd8\xff|GIF8|RIFF....WEBP|....ftyp(?:he[iv][cxms]|mif1|msf1|avi[fs])|BM.{13}\0\0\0|II[*+]\0|MM\0[*+]",
+    re.DOTALL,
+)
 _REMOTE = re.compile(r"\s*+https?:", re.IGNORECASE)
 _URL_SAFE = str.maketrans("-_", "+/", " \t\r\n=")
 
@@ -82,7 +85,7 @@ async def read_images(
                 message = f"{field}: The request's images are over the limit of {settings.max_image_bytes} bytes."
                 raise RequestError(Code.REQUEST_TOO_LARGE, message, field)
             if not _SIGNATURES.match(image):
-                raise _RefusedError("It is not a PNG, JPEG, WebP or GIF file")
+                raise _RefusedError("It is not a PNG, JPEG, WebP, GIF, HEIC, AVIF, BMP or TIFF file")
         except _RefusedError as error:
             if index >= num_earlier:
                 raise RequestError(Code.INVALID_REQUEST, f"{field}: {error}.", field) from None

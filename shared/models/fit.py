@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from shared.errors import Code, Failure
-from shared.jobs import GenerateJob, Job, PoolJob
+from shared.jobs import TRUNCATION_ADVICE, GenerateJob, Job, PoolJob
 from shared.queue.fleet import WorkerStatus
 from shared.queue.job_queue import Card
 
@@ -18,7 +18,8 @@ def overflow(job: Job, card: Card) -> Failure | None:
     context, longest_token = int(card.get("context_length") or 0), int(card.get("longest_token") or 0)
     if context and isinstance(job, GenerateJob) and not job.truncation:
         return _of_prompts(job, context, longest_token, card.get("kept_whole", "").split())
-    if context and longest_token and isinstance(job, PoolJob) and not job.truncate:
+    # A card with no `longest_token` is not sure to hold for every worker, and neither is its `truncates`.
+    if context and longest_token and isinstance(job, PoolJob) and not job.may_be_cut(card.get("truncates") == "1"):
         return _of_texts(job, context, (context + 1) * longest_token)
     return None
 
@@ -75,5 +76,5 @@ def _of_texts(job: PoolJob, context: int, longest: int) -> Failure | None:
         if max(len(text), len(job.query or "")) > longest:
             field, also = (f"input[{index}]", "") if job.query is None else (f"documents[{index}]", " with the query")
             message = f"{field} has over {longest} characters{also}, but this model takes {context} tokens. "
-            return Failure(Code.CONTEXT_LENGTH_EXCEEDED, f"{message}Shorten it, or set truncate to true.", field)
+            return Failure(Code.CONTEXT_LENGTH_EXCEEDED, message + TRUNCATION_ADVICE, field)
     return None

@@ -76,10 +76,10 @@ def read_spec(entry: Entry) -> ModelSpec:
         if places := entry.unknown_fields(known, *under):
             raise FatalError(f"{places[0]}: there is no such key. Those there are: {', '.join(sorted(known))}.")
 
-    if entry.data["baton"] != 1:
+    if entry.data["baton"] not in (1, "1"):
         raise FatalError(f"{entry.place('baton')}: this version of Baton reads only `baton: 1`.")
     refuse_unknown(set(ModelSpec.model_fields) - {"localai", "path", "notes"})
-    spec: ModelSpec = entry.validate(ModelSpec, {"name": entry.path.stem} | entry.data | {"path": entry.path})
+    spec: ModelSpec = entry.validate(ModelSpec, entry.named | {"baton": 1, "path": entry.path})
     refuse_unknown(set(Defaults.model_fields), "defaults")
     spec.source, spec.worker = find_source(entry, spec.source), worker_settings(entry, spec)
     return spec
@@ -109,7 +109,7 @@ def worker_settings(entry: Entry, spec: ModelSpec, **implied: Any) -> dict[str, 
             raise FatalError(f"{entry.place('worker', name)}: `baton worker` has no such setting.")
     implied |= {"name": spec.name, "aliases": spec.aliases}
     values = {name: value for name, value in implied.items() if value}
-    values |= {str(name).replace("-", "_"): value for name, value in spec.worker.items()}
+    values |= {str(name).replace("-", "_"): value for name, value in spec.worker.items() if value is not None}
     if template := str(values.pop("chat_template", None) or implied.get("chat_template", "")):
         values["chat_template"] = str(folder / Path(template).expanduser()) if names_a_file(template) else template
     checked = entry.validate(WorkerSettings, values, "worker")

@@ -1,6 +1,8 @@
 """Reads YAML so that a mistake in it can be named by its file, line and key."""
 
 import difflib
+import re
+import unicodedata
 from collections import Counter
 from pathlib import Path
 from typing import Any
@@ -12,6 +14,8 @@ from shared.errors import FatalError, first_problem
 from shared.system.text_files import read_text
 
 MAX_NESTING = 32
+# In a line's indentation, after a list's dash, or on either side of a key's colon.
+_ODD_SPACE = re.compile(r"^[ -]*+(?:[\w.-]++(?::|(?=\s*+:)))?([\xa0\u2000-\u200b\u202f\u3000][\xa0 ]*+)", re.MULTILINE)
 
 Location = tuple[int | str, ...]
 
@@ -20,6 +24,7 @@ def read_entries(path: Path) -> list["Entry"]:
     """One value, a list of them, or several documents."""
     text = read_text(path)
     try:
+        _check_spaces(path, text)
         _check_nesting(path, text)
         roots = list(yaml.compose_all(text, yaml.SafeLoader))
         nodes = [node for root in roots for node in (root.value if isinstance(root, yaml.SequenceNode) else [root])]
@@ -29,6 +34,23 @@ def read_entries(path: Path) -> list["Entry"]:
         raise FatalError(f"{path}, line {line}: it is not YAML: {error.problem}.") from None
     except (yaml.YAMLError, ValueError) as error:
         raise FatalError(f"{path} is not YAML: {str(error).splitlines()[0]}.") from None
+
+
+def _check_spaces(path: Path, text: str) -> None:
+    """Text that is copied from a web page has no-break spaces. YAML reads one as part of a word, and stumbles later."""
+    if not (suspects := [index for found in _ODD_SPACE.finditer(text) for index in range(*found.span(1))]):
+        return
+    plain = list(text)
+    for index in suspects:
+        plain[index] = " "
+    # In a quoted text or a block, such as a prompt, it is meant.
+    tokens = (one for one in yaml.scan("".join(plain), yaml.SafeLoader) if isinstance(one, yaml.ScalarToken))
+    meant = {index for one in tokens if one.style for index in range(one.start_mark.index, one.end_mark.index)}
+    if (index := next((one for one in suspects if one not in meant), None)) is not None:
+        line, name = text.count("\n", 0, index) + 1, unicodedata.name(text[index]).lower()
+        raise FatalError(
+            f"{path}, line {line}: it has U+{ord(text[index]):04X} ({name}), where YAML needs a plain space."
+        )
 
 
 def _check_nesting(path: Path, text: str) -> None:
@@ -45,6 +67,11 @@ class Entry:
         self.path, self._node = path, node
         self._check_once(node, ())
         self.data: Any = yaml.SafeLoader("").construct_document(node)
+
+    @property
+    def named(self) -> dict[str, Any]:
+        """Its data. A name that is missing or empty is the file's."""
+        return dict(self.data) | ({"name": self.path.stem} if self.data.get("name") in (None, "") else {})
 
     def place(self, *location: int | str) -> str:
         """As near to `location` as the file goes."""

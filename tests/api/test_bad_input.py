@@ -2,8 +2,10 @@ import json
 
 import openai
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
-from api.http.body import MAX_NESTING
+from api.http.body import MAX_NESTING, parse_object
 from tests.client import Stream, http, outcome, post
 
 TEXT = {"model": "gpt2", "prompt": "Hello", "max_tokens": 2, "temperature": 0}
@@ -74,7 +76,7 @@ def test_bad_fields_get_a_400_that_names_field_and_limit_and_disturb_no_other_st
         (b"", "not JSON"),
         (b'{"model": "gpt2",}', "line 1 column 18"),
         (b'{"temperature": NaN}', "not JSON"),
-        (b'{"prompt": "\\ud800"}', "not JSON"),
+        (b'{"prompt": "\\ud80"}', "not JSON"),
         (b'{"prompt": "\xff"}', "not JSON"),
         (b"[]", "JSON object"),
         (b'{"a":' + b"[" * 10**6, f"over {MAX_NESTING} levels"),
@@ -85,6 +87,19 @@ def test_a_broken_body_gets_a_400(served, content, words):
     response = send(served, content)
     assert response.status_code == 400
     assert words in response.json()["error"]["message"]
+
+
+@given(st.lists(st.sampled_from(["\ud83d", "\ude00", "\\", "ud83d", '"', "é", "a" * 1500]), max_size=8).map("".join))
+def test_half_an_emoji_reads_as_the_replacement_character(text):
+    expected = text.encode("utf-16-le", "surrogatepass").decode("utf-16-le", "replace")
+    for content in (json.dumps({"a": text}), json.dumps({"a": text}).replace("\\ude00", "\\uDE00")):
+        assert parse_object(content.encode(), "It") == {"a": expected}
+
+
+def test_half_an_emoji_and_a_whole_number_with_a_point_are_taken_as_meant(served):
+    sent = json.dumps(TEXT | {"prompt": "cut here \ud83d", "max_tokens": 2.0, "echo": True, "pad": [0] * 300_000})
+    meant = post(served.gateway, TEXT | {"prompt": "cut here \ufffd", "max_tokens": 2, "echo": True})
+    assert outcome(send(served, sent).json()) == outcome(meant.json())
 
 
 def test_the_stated_nesting_limit_is_the_real_one(served):

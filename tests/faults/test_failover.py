@@ -12,6 +12,7 @@ from api.batches.store import Batches
 from bench.harness.processes import wait_until
 from cli.embedded_redis import free_port
 from shared.api_keys import ANYONE, hashed, new_key, write_key
+from shared.chunks import Tally
 from shared.redis.link import Link, RedisUnavailableError
 from shared.redis.names import API_KEYS, batch_keys, file_keys
 from shared.redis.subscriber import Subscriber
@@ -84,7 +85,7 @@ async def test_a_planned_failover_loses_no_key_file_batch_or_result_and_listener
             await asyncio.sleep(0.01)
 
     async def record():
-        await batches.record(batch.id, number := len(acknowledged["results"]), b"{}\n", has_failed=False)
+        await batches.record(batch.id, number := len(acknowledged["results"]), b"{}\n", Tally(1))
         return number
 
     async with linked(stack.redis_url) as link, asyncio.timeout(30):

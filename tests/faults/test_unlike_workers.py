@@ -61,6 +61,17 @@ def test_a_reply_that_has_outgrown_the_other_workers_waits_for_one_that_is_loadi
     assert short.log.count("needs a context of") == 1
 
 
+def test_a_truncated_prompt_stays_the_same_on_a_worker_with_a_longer_context(fleet):
+    gateway, short = fleet.gateway(), fleet.worker(max_model_len=2000)
+    prompt = [5 + number % 200 for number in range(2100)]
+    stream = Stream(gateway, story(prompt, 240, truncate_prompt_tokens=-1)).started()
+    short.signal(signal.SIGSTOP)
+    long = fleet.worker()
+    short.kill()
+    fleet.assert_whole([stream], [story(prompt[-1760:], 240)])
+    assert "taking over" in long.log
+
+
 def test_a_reply_that_no_worker_has_room_for_ends_only_after_the_whole_wait_and_says_why(fleet):
     gateway, long = fleet.gateway(queue_timeout=3), fleet.worker()
     stream = Stream(gateway, story([5] * 100, 500)).started()

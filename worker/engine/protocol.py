@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Any, Literal, Protocol
 
 from shared.errors import Code, Failure
 
@@ -99,6 +99,8 @@ class Request:
     constraint: Constraint | None = None
     # For a reranker: which text of the pair each token belongs to.
     token_types: list[int] = field(default_factory=list)
+    # For a reranker. None is the scale that its checkpoint gives.
+    score_scale: Literal["probability", "logit"] | None = None
     dimensions: int | None = None
     # The caller will abort it once `output` is this long, if not before. An engine may plan by that.
     max_tokens: int | None = None

@@ -29,7 +29,7 @@ from worker.text.tools import with_tools
 # Settings that make one worker's replies differ from another's, beside its files and its template.
 _SHAPING = {"quantize", "task", "vision", "max_image_tiles", "llama_arguments"}
 # These count only when set, so that a worker without them keeps the fingerprint that older workers have.
-_SHAPING_IF_SET = {"truncate", "trust_control_tokens"}
+_SHAPING_IF_SET = {"truncate", "trust_control_tokens", "normalize_scores"}
 
 
 def load_model(given: str, settings: WorkerSettings, report: Report, spec: ModelSpec | None = None) -> Model:
@@ -38,7 +38,8 @@ def load_model(given: str, settings: WorkerSettings, report: Report, spec: Model
     source = _find_source(given, settings, report)
     digest = _start_fingerprint(source, spec)
     engine, text = next(backend for backend in BACKENDS if backend.matches(source)).load(source)
-    text = replace(text, truncates=settings.truncate, trusts_control_tokens=settings.trust_control_tokens)
+    text = replace(text, truncates=settings.truncate, normalizes_scores=settings.normalize_scores)
+    text = replace(text, trusts_control_tokens=settings.trust_control_tokens)
     text = with_tools(_with_spec(text, spec) if spec else text)
     if engine.info.task == "generate":
         text = replace(text, grammars=Grammars(text.vocabulary, text.eos_ids, engine.info.vocab_size))

@@ -4,14 +4,16 @@ import io
 import warnings
 
 import numpy as np
+from pi_heif import register_heif_opener
 from PIL import Image, ImageOps
 
 from shared.errors import Code, RequestError, brief
 
 MAX_ASPECT = 200  # Processors scale the short side up, and the long one would take gigabytes.
 LONGEST_SIDE = 4096  # No model uses more detail, so a larger image is scaled down as soon as it is decoded.
-_FORMATS = ["PNG", "JPEG", "WEBP", "GIF"]
+_FORMATS = ["PNG", "JPEG", "WEBP", "GIF", "AVIF", "HEIF", "BMP", "TIFF"]
 
+register_heif_opener()
 Image.MAX_IMAGE_PIXELS = None  # Our own limit is checked before any pixel is decoded.
 warnings.filterwarnings("ignore", module=r"PIL\.")  # Broken metadata is common, and harmless.
 
@@ -25,7 +27,7 @@ def open_image(file: bytes, number: int, max_pixels: int) -> Image.Image:
     try:
         image = Image.open(io.BytesIO(file), formats=_FORMATS)
     except Exception:
-        raise _refusal(number, "is not a whole PNG, JPEG, WebP or GIF file") from None
+        raise _refusal(number, "is not a whole PNG, JPEG, WebP, GIF, HEIC, AVIF, BMP or TIFF file") from None
     width, height = image.size
     if width * height > max_pixels:
         raise _refusal(number, f"has {width}x{height} pixels, over the limit of {max_pixels}")

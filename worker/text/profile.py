@@ -54,6 +54,8 @@ class TextProfile:
     pooling_prefix: str = ""
     # A text to embed or rerank is cut to fit, unless its request says otherwise.
     truncates: bool = False
+    # A reranker's scores run from 0 to 1, unless the request says otherwise.
+    normalizes_scores: bool = False
     trusts_control_tokens: bool = False
     template_source: str = ""
     reply_format: Format = HERMES

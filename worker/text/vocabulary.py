@@ -88,7 +88,7 @@ class Vocabulary:
         return {added.content: added.special for added in self._added.values()}
 
     def encode_all(
-        self, texts: Iterable[str], first: str | None, cut_to: int | None
+        self, texts: Iterable[str], first: str | None, cut_to: int | None, most_of_text: int | None = None
     ) -> Iterator[tuple[list[int], list[int]]]:
         """The ids and token types of each text, or of each pair of `first` and a text."""
         frame = self._single_frame if first is None else self._pair_frame
@@ -99,7 +99,7 @@ class Vocabulary:
             else:
                 encoded = [one.ids for one in self._tokenizer.encode_batch_fast(group, add_special_tokens=False)]
             for ids in encoded:
-                yield frame.around(*before, ids, cut_to=cut_to)
+                yield frame.around(*before, ids[:most_of_text], cut_to=cut_to)
 
     def decode(self, ids: list[int]) -> str:
         if len(ids) > _QUICK_TO_DECODE:  # Unlike `decode`, the batch call releases the GIL.

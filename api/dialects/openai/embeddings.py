@@ -2,29 +2,56 @@
 
 import struct
 from functools import partial
-from typing import Literal
+from typing import Any, Literal
 
-from pydantic import Field, field_validator
+from pydantic import AliasChoices, Field, field_validator
 from typing_extensions import TypedDict
 
-from api.dialects.base import Dialect, GenerationRequest, Reply
+from api.dialects.base import Count, Dialect, GenerationRequest, Reply
 from api.http.large_replies import each, lazily
 from api.results import Result
 from shared.chunks import Delta
-from shared.jobs import EmbedJob, Job
+from shared.jobs import EmbedJob, Job, PoolJob
 
 MAX_TEXTS = 2048
 
 
 class PoolingRequest(GenerationRequest):
     stream: Literal[False] = False
-    truncate: bool = Field(False, description="Cut a text that is longer than the model takes, in place of a 400.")
+    truncate: bool | None = Field(
+        None,
+        validation_alias=AliasChoices("truncate", "truncation"),
+        description="Cut a text that is longer than the model takes, in place of a 400. Unset: the model's setting.",
+    )
+    truncate_prompt_tokens: Count | None = Field(
+        None, ge=-1, description="Cut each input to this many tokens. -1 is as many as the model takes."
+    )
+
+    not_honoured = {
+        "add_special_tokens": (True,),
+        **dict.fromkeys(["truncation_side", "truncation_direction"], ("right", "Right")),
+        **dict.fromkeys(["prompt_name", "instruction", "messages", "chat_template", "chat_template_kwargs"], ()),
+    }
+
+    @field_validator("truncate", mode="before", json_schema_input_type=bool | Literal["END", "NONE"])
+    @classmethod
+    def _as_switch(cls, given: object) -> object:
+        """Cohere's words."""
+        return {"END": True, "NONE": False}.get(given, given) if isinstance(given, str) else given
+
+    def _pooled(self, kind: type[PoolJob], dialect: str, **payload: Any) -> PoolJob:
+        kept = self.truncate_prompt_tokens or 0
+        truncate = True if kept else self.truncate
+        return self._job_of(kind, dialect, truncate=truncate, max_input_tokens=kept if kept > 0 else None, **payload)
 
 
 class EmbeddingRequest(PoolingRequest):
     input: list[str] = Field(min_length=1, max_length=MAX_TEXTS, fail_fast=True)
     encoding_format: Literal["float", "base64"] = "float"
     dimensions: int | None = Field(None, ge=1, le=2**20, description="Keep only the first so many.")
+
+    not_honoured = PoolingRequest.not_honoured | {"embd_normalize": (2,), "embed_dtype": ("float32",)}
+    not_honoured |= dict.fromkeys(["normalize", "use_activation"], (True,)) | {"endianness": ("native", "little")}
 
     @field_validator("input", mode="before", json_schema_input_type=str | list[str])
     @classmethod
@@ -36,14 +63,7 @@ class EmbeddingRequest(PoolingRequest):
 
     def to_job(self, dialect: str) -> Job:
         rendering = {"encoding_format": self.encoding_format}
-        return self._job_of(
-            EmbedJob,
-            dialect,
-            truncate=self.truncate,
-            prompts=self.input,
-            dimensions=self.dimensions,
-            rendering=rendering,
-        )
+        return self._pooled(EmbedJob, dialect, prompts=self.input, dimensions=self.dimensions, rendering=rendering)
 
 
 class PoolingUsage(TypedDict):

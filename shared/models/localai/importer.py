@@ -25,6 +25,7 @@ _NEEDLESS = frozenset(
     "cuda batch type description usage known_usecases debug prompt_cache_path prompt_cache_all prompt_cache_ro "
     "function options feature_flags grpc reranking reasoning edit multimodal notes defaults".split()
 )
+_GALLERY_KEYS = ("config_file", "overrides", "url")
 _PROMPT_FIELDS = frozenset(
     "Input Instruction SystemPrompt SuppressSystemPrompt Functions MessageIndex ReasoningEffort Metadata".split()
 )
@@ -117,8 +118,14 @@ def import_spec(entry: Entry) -> ModelSpec | None:
     if not _TEXT_BACKENDS.fullmatch(backend := str(entry.data.get("backend") or "")):
         logger.warning("%s: Baton does not serve %s models, so this one is left out.", entry.place("backend"), backend)
         return None
+    has_model = entry.data.get("source") or entry.data.get("parameters")
+    if gallery := next((key for key in _GALLERY_KEYS if key in entry.data and not has_model), None):
+        raise FatalError(
+            f"{entry.place(gallery)}: this is an entry of LocalAI's gallery, not a model file. Give the file that "
+            "LocalAI writes into its models folder when it installs the entry."
+        )
     notes = _ignored(entry, _File)
-    file: _File = entry.validate(_File, {"name": entry.path.stem} | entry.data)
+    file: _File = entry.validate(_File, entry.named)
     notes += _ignored(entry, Parameters, "parameters") + _ignored(entry, Templates, "template")
     if file.mmproj and not (entry.path.parent / file.mmproj).is_file():
         notes.append(f"{entry.place('mmproj')}: there is no such file, so only one that comes with the model is used.")

@@ -6,10 +6,12 @@ import signal
 import openai
 import pytest
 
+from api.batches.lines import check as check_lines
 from api.batches.store import Batches
 from bench.harness.processes import wait_until
 from bench.harness.workers import Quirks
 from shared.api_keys import ANYONE
+from shared.chunks import Tally
 from shared.redis.link import Link
 from shared.redis.names import batch_keys
 from tests.client import Stream, outcome, post, story
@@ -49,12 +51,32 @@ def test_a_batch_gives_what_its_requests_would_and_reports_each_bad_one_by_its_l
     assert (batch.status, batch.request_counts.to_dict()) == ("completed", {"total": 3, "completed": 1, "failed": 2})
     [good] = results(client, batch.output_file_id)
     assert outcome(good["response"]["body"]) == outcome(post(gateway, story("é 0", 9)).json())
+    read = good["response"]["body"]["usage"]["prompt_tokens"]
+    assert (batch.usage.input_tokens, batch.usage.output_tokens, batch.usage.total_tokens) == (read, 9, read + 9)
     bad = sorted((one["line"], one["response"]["status_code"]) for one in results(client, batch.error_file_id))
     assert bad == [(3, 400), (4, 404)]
 
     broken = wait_for(client, submit(client, [line(0), "{", line(0), "[]", "[" * 10**5]))
     assert (broken.status, [error.line for error in broken.errors.data]) == ("failed", [2, 3, 4, 5])
     assert [one.id for one in client.batches.list(limit=1)] == [broken.id, batch.id]
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        (f"[{line(0)}, {line(1)}]", "one JSON array"),
+        (json.dumps([json.loads(line(0))], indent=2), "one JSON array"),
+        (json.dumps(json.loads(line(0)), indent=2), "indented JSON"),
+    ],
+    ids=["array", "indented array", "indented object"],
+)
+@pytest.mark.parametrize("longest", [200, 10**6])
+async def test_a_batch_in_another_layout_gets_one_error_that_names_it(text, cause, longest):
+    async def content():
+        yield text.encode()
+
+    _, [error] = await check_lines(content(), "/v1/completions", longest)
+    assert (cause in error["message"], "JSON Lines" in error["message"]) == (True, True)
 
 
 def test_a_line_refers_to_kept_items_and_is_kept_just_as_the_live_request(team):
@@ -211,6 +233,6 @@ async def test_a_batch_has_one_runner_at_a_time_and_a_line_that_is_recorded_twic
     batch = await batches.add(ANYONE, "file", "/v1/completions", None, 60)
     assert [bool(await batches.lease(batch.id, lease, 60)) for lease in "aba"] == [True, False, True]
     for _ in range(2):
-        batch = await batches.record(batch.id, 1, b"result", has_failed=False)
+        batch = await batches.record(batch.id, 1, b"result", Tally(1))
     await link.close()
     assert (batch.number("completed"), batch.number("completed_bytes")) == (1, 6)

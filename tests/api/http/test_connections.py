@@ -5,7 +5,7 @@ import select
 import socket
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, suppress
-from http.client import HTTPConnection
+from http.client import HTTPConnection, HTTPResponse
 
 import pytest
 
@@ -103,3 +103,21 @@ def test_a_large_request_may_pause_its_reading_while_nobody_waits_for_its_room(g
         for _ in range(4):  # Each takes as long as the body's timeout, by the gateway's own clock.
             assert dawdle(gateway.port, b"", b"", 20) == "closed"
         assert len(json.load(reply)["choices"]) == 8
+
+
+@pytest.mark.parametrize("is_chunked", [False, True])
+@pytest.mark.parametrize("piece", [1, 10**6], ids=["byte by byte", "at once"])
+def test_an_offer_to_upgrade_is_declined_and_its_body_is_read(gateway, is_chunked, piece):
+    body = json.dumps(story(tokens=3)).encode()
+    framing = b"transfer-encoding: chunked" if is_chunked else b"content-length: %d" % len(body)
+    sent = b"POST /v1/completions HTTP/1.1\r\nhost: gateway\r\nConnection: Upgrade, HTTP2-Settings\r\nUpgrade: h2c\r\n"
+    sent += b"HTTP2-Settings: AAEAAEAA\r\n%b\r\n\r\n" % framing
+    sent += b"%x\r\n%b\r\n0\r\n\r\n" % (len(body), body) if is_chunked else body
+    with socket.create_connection(("127.0.0.1", gateway.port), 10) as connection:
+        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        for _ in range(2):  # The connection stays good.
+            for start in range(0, len(sent), piece):
+                connection.sendall(sent[start : start + piece])
+            with HTTPResponse(connection) as response:
+                response.begin()
+                assert (response.status, json.load(response)["usage"]["completion_tokens"]) == (200, 3)

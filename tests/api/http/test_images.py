@@ -1,18 +1,21 @@
 """Images over HTTP."""
 
 import base64
+import io
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from types import SimpleNamespace
 
+import pillow_heif
 import pytest
-from PIL import Image
+from PIL import ExifTags, Image
 
 from bench.harness.stack import Stack
 from bench.harness.workers import Quirks
-from tests.client import Stream, outcome, post, story
+from tests.client import Stream, http, outcome, post, story
 from tests.worker.support import data_url, noise, saved
 from tests.worker.vision_checkpoints import write_vision
+from worker.text.images import as_seen, open_image
 
 PICTURE = noise(48, 48)
 PNG = saved(PICTURE)
@@ -84,18 +87,52 @@ def test_colours_under_transparent_pixels_are_not_seen(fleet):
     assert choices(fleet.gateway, asking(data_url(saved(hidden)))) == white
 
 
+@pytest.mark.parametrize("kind", ["HEIF", "AVIF", "BMP", "TIFF"])
+def test_the_pictures_that_people_have_are_read_upright(fleet, kind):
+    picture = Image.new("RGB", (64, 32), "red")
+    picture.paste("blue", (32, 0, 64, 32))
+    (exif := Image.Exif())[ExifTags.Base.Orientation] = 6
+    if kind == "HEIF":  # Registered as a plug-in, the encoder would also take the place of the worker's decoder.
+        pillow_heif.from_pillow(picture).save(buffer := io.BytesIO(), exif=exif.tobytes())
+        file = buffer.getvalue()
+    else:
+        file = saved(picture.rotate(-90, expand=True) if kind == "BMP" else picture, kind, exif=exif)
+    seen = as_seen(open_image(file, 1, 10**6), 1)
+    assert (seen.size, seen.getpixel((8, 8))[0] > 200, seen.getpixel((8, 56))[2] > 200) == ((32, 64), True, True)
+    assert choices(fleet.gateway, asking(data_url(file))) == choices(fleet.gateway, asking(data_url(saved(seen))))
+
+
+def prompt_for(fleet, body):
+    ids = http.post(f"{fleet.gateway.url}/tokenize", json=body).json()["tokens"]
+    return http.post(f"{fleet.gateway.url}/detokenize", json={"model": body["model"], "tokens": ids}).json()["prompt"]
+
+
+def test_a_placeholder_in_a_users_text_is_text(fleet):
+    body = asking(data_url(PNG), text="Is <image> a tag?")
+    assert post(fleet.gateway, body).status_code == 200
+    assert "Is <\u200bimage> a tag?" in prompt_for(fleet, body)
+
+
+@pytest.mark.parametrize(("model", "size"), [("text", None), ("tiny", 20), ("tiny", 1500)])
+def test_an_earlier_image_that_the_model_cannot_see_does_not_end_the_chat(fleet, model, size):
+    body = asking(data_url(PNG[:size]), model=model)
+    body["messages"] += [{"role": "assistant", "content": "Hm."}, {"role": "user", "content": "And?"}]
+    assert post(fleet.gateway, body).status_code == 200
+    prompt = prompt_for(fleet, body)
+    assert ("An image is left out here" in prompt, "What is this?" in prompt) == (True, True)
+
+
 def test_a_bad_image_gets_an_error_that_says_why(fleet, host):
     for body, status, words in [
         (asking(data_url(PNG)[:2002]), 400, "Image 1 cannot be decoded"),
         (asking(data_url(PNG), data_url(PNG[:20])), 400, "Image 2 is not a whole"),
         (asking("cat.png"), 400, "data:image/png;base64"),
         (asking("file:///cat.png"), 400, "data:image/png;base64"),
-        (asking(data_url(saved(PICTURE, "BMP"))), 400, "not a PNG, JPEG, WebP or GIF"),
+        (asking(data_url(saved(PICTURE, "PPM"))), 400, "not a PNG, JPEG, WebP, GIF, HEIC, AVIF, BMP or TIFF"),
         (asking(data_url(saved(Image.new("1", (9000, 9000))))), 400, "9000x9000 pixels, over the limit of 1000000"),
         (asking(data_url(saved(Image.new("1", (9000, 1))))), 400, "at most 200 times"),
         (asking(*[data_url(PNG)] * 33), 400, "at most 32 images"),
         (asking(*[data_url(PNG)] * 30), 413, "limit of 200000 bytes"),
-        (asking(data_url(PNG), text="<image>"), 400, "2 image placeholders (<image>) for 1 images"),
         (asking(data_url(PNG), model="text"), 400, "takes no images"),
         (asking(f"http://{host.place}/huge"), 413, "limit of 200000 bytes"),
         (asking(f"http://{host.place}/page"), 400, "not a PNG"),

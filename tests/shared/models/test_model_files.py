@@ -299,3 +299,47 @@ def test_a_mistake_in_batons_own_schema_is_named_with_its_line(tmp_path, text, c
     (tmp_path / "own.yaml").write_text(text)
     with pytest.raises(FatalError, match=cause):
         read_models_dir(tmp_path)
+
+
+@pytest.mark.parametrize("name", ["name:", 'name: ""'])
+@pytest.mark.parametrize("rest", ["baton: 1\nsource: a/b\nworker:\n  max_batch:\n", "parameters:\n  model: a/b\n"])
+def test_an_empty_name_is_the_files(tmp_path, name, rest):
+    (file := tmp_path / "luna.yaml").write_text(f"{name}\n{rest}")
+    assert [spec.name for spec in read_model_file(file)] == ["luna"]
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ("baton: 1\nsource:\xa0a/b\n", "line 2: it has U.00A0 .no-break space"),
+        ("name\xa0: a\nsource: a/b\n", "line 1: it has U.00A0"),
+        ("parameters:\n\xa0\xa0model: a/b\n", "line 2: it has U.00A0"),
+        ("source: a/b\nstopwords:\n-\u3000a\n", "line 3: it has U.3000 .ideographic space"),
+        (
+            "name: a\nconfig_file: |\n  backend: llama-cpp\n",
+            "line 2, config_file: this is an entry of LocalAI's gallery",
+        ),
+        ("- name: a\n  url: github:a/b/c.yaml\n  overrides: {}\n", "an entry of LocalAI's gallery"),
+    ],
+)
+def test_a_pasted_file_gets_a_message_that_names_the_cause(tmp_path, text, cause):
+    (file := tmp_path / "luna.yaml").write_text(text)
+    with pytest.raises(FatalError, match=cause):
+        read_model_file(file)
+
+
+def test_a_no_break_space_in_a_prompt_is_kept(tmp_path):
+    (file := tmp_path / "luna.yaml").write_text(
+        "baton: 1\nsource: a/b\nsystem_prompt: |\n  Note\xa0: a\n  Rule:\xa0b\n"
+    )
+    assert read_model_file(file)[0].system_prompt == "Note\xa0: a\nRule:\xa0b\n"
+
+
+def test_a_setting_is_taken_as_meant(monkeypatch):
+    given = {"LOG_LEVEL": "INFO", "DTYPE": "BF16", "DEVICE": "CPU ", "QUANTIZE": "Int8", "NAME": "Half"}
+    for name, value in given.items():
+        monkeypatch.setenv(f"BATON_{name}", value)
+    taken = WorkerSettings(log_format="JSON", truncate="True ").model_dump()
+    meant = {"log_level": "info", "dtype": "bfloat16", "device": "cpu", "quantize": "int8", "name": "Half"}
+    assert {name: taken[name] for name in meant} == meant
+    assert (taken["log_format"], taken["truncate"]) == ("json", True)

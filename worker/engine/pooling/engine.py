@@ -7,7 +7,6 @@ from itertools import islice
 from typing import Any
 
 import torch
-from torch.nn.functional import normalize
 
 from worker.engine.bridge.lora import Adapters
 from worker.engine.bridge.model import LayerCount
@@ -44,8 +43,7 @@ class PoolingEngine(Engine):
     def step(self) -> list[Output]:
         batch, outputs = self._next_batch(), []
         for request, whole in zip(batch, self.run(batch), strict=True):
-            vector = whole[: request.dimensions]
-            vector = normalize(vector, dim=0) if self._head.normalizes else vector
+            vector = self._head.finish(whole, request)
             outputs.append(Output(request.id, [], vector=vector.numpy().astype("<f4").tobytes()))
             del self._waiting[request.id]
         return outputs

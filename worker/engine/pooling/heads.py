@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from shared.errors import FatalError
 from worker.engine.files import read_json, read_tensors, weight_files
+from worker.engine.protocol import Request
 
 
 def _mean(states: Tensor, weights: Tensor) -> Tensor:
@@ -34,16 +35,16 @@ class EmbeddingHead:
 
     def __init__(self, folder: Path) -> None:
         modules = read_json(folder / "modules.json")
-        self.normalizes = not modules
+        self._normalizes = not modules
         self._modes, self._dense = ["mean"], nn.Sequential()
         for module in modules:
             kind, own = module["type"].rpartition(".")[2], folder / module["path"]
             if kind == "Pooling":
                 self._modes = _pooling_modes(own)
-            elif kind == "Dense" and not self.normalizes:
+            elif kind == "Dense" and not self._normalizes:
                 self._dense += _dense(own)
             elif kind == "Normalize":
-                self.normalizes = True
+                self._normalizes = True
             elif kind != "Transformer":
                 raise FatalError(f"The checkpoint's modules.json has a {kind} module, which Baton cannot run there.")
 
@@ -53,10 +54,12 @@ class EmbeddingHead:
         vectors: Tensor = self._dense(pooled.cpu())
         return vectors
 
+    def finish(self, whole: Tensor, request: Request) -> Tensor:
+        vector = whole[: request.dimensions]
+        return nn.functional.normalize(vector, dim=0) if self._normalizes else vector
+
 
 class ScoreHead:
-    normalizes = False
-
     def __init__(self, folder: Path) -> None:
         config = read_json(folder / "config.json")
         if len(config.get("id2label", "01")) != 1:
@@ -69,8 +72,14 @@ class ScoreHead:
         )
 
     def __call__(self, output: Any, _mask: Tensor) -> Tensor:
-        scores: Tensor = self._activation(output.logits.float().cpu())
-        return scores
+        logits: Tensor = output.logits.float().cpu()
+        return logits
+
+    def finish(self, logit: Tensor, request: Request) -> Tensor:
+        if request.score_scale:
+            return logit.sigmoid() if request.score_scale == "probability" else logit
+        score: Tensor = self._activation(logit)
+        return score
 
 
 def _pooling_modes(folder: Path) -> list[str]:

@@ -256,7 +256,8 @@ def with_simple_schema(tool: Message) -> Message:
     def simple(schema: Any) -> Message:
         kind = schema.get("type") if isinstance(schema, dict) else None
         is_scalar = kind in ("string", "integer", "number", "boolean")
-        return {"type": kind if is_scalar else "object", "description": json.dumps(schema, ensure_ascii=False)}
+        typed = {"type": kind} if is_scalar else {"type": "object", "additionalProperties": {"type": "string"}}
+        return typed | {"description": json.dumps(schema, ensure_ascii=False)}
 
     parameters = {
         "type": "object",

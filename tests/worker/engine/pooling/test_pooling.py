@@ -47,6 +47,8 @@ def fleet(tmp_path_factory):
         stack.redis()
         for name, folder in folders.items():
             stack.worker(folder, name=name, dtype="auto", worker_ttl=10)
+        stack.worker(folders["minilm"], name="cutting", dtype="auto", worker_ttl=10, truncate=True)
+        stack.worker(folders["ranker"], name="easy", dtype="auto", worker_ttl=10, truncate=True, normalize_scores=True)
         gateway = stack.gateway()
         with openai.OpenAI(base_url=f"{gateway.url}/v1", api_key="none", max_retries=0) as client:
             yield SimpleNamespace(gateway=gateway, client=client, folders=folders)
@@ -135,6 +137,12 @@ def test_a_long_text_is_refused_unless_the_client_asks_to_have_it_cut(fleet):
         ({"input": ["a"] * 2049}, "at most 2048"),
         ({"input": "a", "dimensions": 385}, "have 384"),
         ({"input": "a", "stream": True}, "stream"),
+        ({"input": "a " * 300}, "--truncate"),
+        ({"input": "a " * 10**5}, "--truncate"),
+        ({"input": "a " * 300, "model": "cutting", "truncate": False}, "takes 256 tokens"),
+        ({"input": "a", "truncate_prompt_tokens": 1}, "truncate_prompt_tokens"),
+        ({"input": "a", "truncation_side": "left"}, "truncation_side"),
+        ({"input": "a", "add_special_tokens": False}, "add_special_tokens"),
         ({"prompt": "a"}, "/v1/embeddings"),
         ({"query": "a", "documents": ["b"]}, "/v1/embeddings"),
         ({"query": "a", "documents": [{"title": "b"}], "model": "ranker"}, "documents[0]"),
@@ -158,6 +166,34 @@ def test_rerank_scores_equal_sentence_transformers(fleet):
     url = post(fleet.gateway, brief, {"prefer": "respond-async"}).json()["url"]
     result = wait_until(lambda: http.get(fleet.gateway.url + url).json()["result"])
     assert result["results"] == [{"index": 6, "relevance_score": pytest.approx(expected[6], abs=1e-3)}]
+
+
+@pytest.mark.parametrize("words", [300, 10**5])
+def test_a_models_setting_cuts_a_long_text_for_every_client(fleet, words):
+    asked = embed(fleet, "a " * words, extra_body={"truncate": True})
+    assert embed(fleet, "a " * words, "cutting") == pytest.approx(asked, abs=1e-6)
+
+
+def scores(fleet, documents, model="ranker", **fields):
+    results = post(fleet.gateway, {"model": model, "query": "baton", "documents": documents} | fields).json()["results"]
+    return np.array([one["relevance_score"] for one in results])
+
+
+def test_a_request_can_say_how_many_tokens_to_keep(fleet):
+    text = "one two three four five six "
+    cut = embed(fleet, text, extra_body={"truncate_prompt_tokens": 5})
+    assert cut == pytest.approx(embed(fleet, "one two three"), abs=1e-6)
+    assert post(fleet.gateway, {"model": "minilm", "input": "a " * 999, "truncate_prompt_tokens": -1}).is_success
+    assert scores(fleet, [text * 999], max_tokens_per_doc=2) == pytest.approx(scores(fleet, ["one two"]), abs=1e-4)
+    assert scores(fleet, [text], truncate_prompt_tokens=7) == pytest.approx(scores(fleet, ["one two three"]), abs=1e-4)
+
+
+def test_scores_can_be_had_from_0_to_1(fleet):
+    logits = scores(fleet, TEXTS)
+    assert logits.min() < 0
+    for asked in ({"normalize": True}, {"use_activation": True}, {"raw_scores": False}, {"model": "easy"}):
+        assert scores(fleet, TEXTS, **asked) == pytest.approx(1 / (1 + np.exp(-logits)), abs=1e-5)
+    assert scores(fleet, TEXTS, "easy", normalize=False) == pytest.approx(logits, abs=1e-4)
 
 
 def test_a_large_request_goes_on_from_where_its_worker_died(stack, minilm):

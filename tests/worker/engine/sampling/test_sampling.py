@@ -80,6 +80,24 @@ def test_frequency_grows_with_each_use_and_presence_does_not(tiny):
     assert 10 < uses(frequency_penalty=2) < 20
 
 
+@pytest.mark.parametrize("window", [0, 1, 5, 24])
+def test_penalties_count_only_the_last_tokens_when_given_a_window(tiny, window):
+    sampling = Sampling(temperature=0, repetition_penalty=1.3, presence_penalty=-3, repetition_window=window)
+    engine, model = engine_for(tiny), reference_model(tiny)
+
+    def expected(prompt):
+        tokens = list(prompt)
+        for _ in range(24):
+            ids, start = torch.tensor([tokens]), max(0, len(tokens) - window)
+            logits = RepetitionPenaltyLogitsProcessor(1.3)(ids[:, start:], model(ids).logits[:, -1])[0]
+            uses = torch.bincount(ids[0, max(start, len(prompt)) :], minlength=len(logits))
+            tokens.append(int((logits + 3 * (uses > 0)).argmax()))
+        return tokens[len(prompt) :]
+
+    prompts = [[*prompt, *expected(prompt)[:6], *prompt] for prompt in random_prompts(4, 9)]
+    assert generate(engine, prompts, 24, sampling=sampling) == list(map(expected, prompts))
+
+
 @pytest.mark.parametrize("path", ["fused", "eager"])
 def test_running_counts_equal_a_count_of_the_whole_history_through_rejected_drafts_and_reused_rows(tiny, path):
     sampling = Sampling(temperature=0, repetition_penalty=1.05, frequency_penalty=0.3, presence_penalty=-1.5)
