@@ -124,7 +124,7 @@ def coder(fleet, tmp_path_factory):
     tokenizer.save_pretrained(folder)
     worker = fleet.stack.worker(folder, Quirks(is_parrot=True), name="coder", worker_ttl=20)
     yield lambda path, **body: http.post(fleet.gateway.url + path, json={"model": "coder", "max_tokens": 200} | body)
-    worker.stop()
+    worker.kill()
 
 
 def test_the_middle_is_filled_in_on_each_of_its_routes(coder):
