@@ -13,7 +13,7 @@ from starlette.responses import Response
 
 from api.batches.routes import batch_routes, file_routes
 from api.dialects import dialect_at, dialects, modules
-from api.dialects.base import Dialect
+from api.dialects.base import Dialect, StreamedReply
 from api.gateway import Gateway
 from api.http.access import REFRESH_EVERY, KeyCheck, Keyring
 from api.http.body import Intake
@@ -27,6 +27,7 @@ from api.routes.status import status_routes
 from shared.errors import Code, Failure, RedisCallError, RequestError
 
 _REFERENCE = "#/components/schemas/{model}"
+_JSON = "application/json"
 
 
 class _App(FastAPI):
@@ -36,7 +37,13 @@ class _App(FastAPI):
         shapes = dict.fromkeys(
             shape
             for dialect in dialects().values()
-            for shape in (dialect.request, dialect.reply_schema, dialect.event_schema, dialect.error_schema)
+            for shape in (
+                dialect.request,
+                dialect.reply_schema,
+                dialect.event_schema,
+                dialect.error_schema,
+                dialect.error_reply_schema,
+            )
             if shape
         )
         # All in one call, which tells apart the classes that several dialects have under one name.
@@ -89,24 +96,29 @@ def create_app(gateway: Gateway) -> FastAPI:
 
 
 def _describe(dialect: Dialect) -> dict[str, Any]:
-    def holding(
-        description: str, whole: type, streamed: type | None = None, kind: str = "application/json"
-    ) -> dict[str, Any]:
-        shapes = {"*/*" if whole is bytes else kind: whole} | ({"text/event-stream": streamed} if streamed else {})
-        content = {kind: {"schema": {"$ref": _REFERENCE.format(model=one.__name__)}} for kind, one in shapes.items()}
-        return {"description": description, "content": content}
+    def content(media_type: str, *shapes: type | None) -> dict[str, Any]:
+        references = [{"$ref": _REFERENCE.format(model=shape.__name__)} for shape in shapes if shape]
+        return {media_type: {"schema": {"anyOf": references} if references[1:] else references[0]}}
 
+    reply_type = "*/*" if dialect.reply_schema is bytes else _JSON
+    replies = content(reply_type, dialect.reply_schema, dialect.error_reply_schema)
+    if dialect.event_schema and issubclass(dialect.reply, StreamedReply):
+        replies |= content(dialect.reply.media_type, dialect.event_schema, dialect.error_reply_schema)
     return {
         "parameters": [
             {"name": name, "in": "header", "description": text, "schema": {"type": "string"}}
             for name, text in HEADERS.items()
         ],
-        "requestBody": holding("The request.", dialect.request, kind=dialect.request.media_type) | {"required": True},
+        "requestBody": {
+            "description": "The request.",
+            "content": content(dialect.request.media_type, dialect.request),
+            "required": True,
+        },
         "responses": {
-            "200": holding("The reply.", dialect.reply_schema, dialect.event_schema),
-            "202": holding("With Prefer: respond-async.", JobStatus),
-            "4XX": holding("The request is at fault.", dialect.error_schema),
-            "5XX": holding("The server is at fault.", dialect.error_schema),
+            "200": {"description": "The reply.", "content": replies},
+            "202": {"description": "With Prefer: respond-async.", "content": content(_JSON, JobStatus)},
+            "4XX": {"description": "The request is at fault.", "content": content(_JSON, dialect.error_schema)},
+            "5XX": {"description": "The server is at fault.", "content": content(_JSON, dialect.error_schema)},
         },
     }
 

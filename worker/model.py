@@ -69,5 +69,5 @@ def _kept_whole(text: TextProfile) -> Iterator[str]:
         prompt = None
         with suppress(Exception):  # A template refuses a conversation with any exception it likes.
             prompt = text.chat_template and text.chat_template(Chat([*opening, *[reply, short] * 32]))
-        if isinstance(prompt, str) and long in prompt:
+        if prompt and long in prompt:
             yield role

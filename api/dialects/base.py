@@ -328,3 +328,5 @@ class Dialect:
     refuse: Callable[[Failure, Headers, dict[str, str]], Response] = _as_openai
     # Of what `refuse` gives.
     error_schema: type = ErrorBody
+    # Of an error that comes under status 200, if the dialect has such.
+    error_reply_schema: type | None = None

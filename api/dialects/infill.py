@@ -1,6 +1,6 @@
 """Fill-in-the-middle, as Mistral's `/v1/fim/completions` and llama.cpp's `/infill` have it."""
 
-from typing import Literal, NotRequired
+from typing import Any, Literal, NotRequired
 
 from pydantic import Field
 from typing_extensions import TypedDict
@@ -40,7 +40,7 @@ class InfillRequest(SamplingRequest):
 
     def to_job(self, dialect: str) -> Job:
         # As in llama.cpp, an editor may send more than fits.
-        cuts = {} if self.truncate_prompt_tokens else {"truncation": Truncation("tokens")}
+        cuts: dict[str, Any] = {} if self.truncate_prompt_tokens else {"truncation": Truncation("tokens")}
         return self._sampled(
             dialect,
             prompts=[self.input_prefix + self.prompt],

@@ -46,7 +46,8 @@ def _check_spaces(path: Path, text: str) -> None:
     # In a quoted text or a block, such as a prompt, it is meant.
     tokens = (one for one in yaml.scan("".join(plain), yaml.SafeLoader) if isinstance(one, yaml.ScalarToken))
     meant = {index for one in tokens if one.style for index in range(one.start_mark.index, one.end_mark.index)}
-    if (index := next((one for one in suspects if one not in meant), None)) is not None:
+    if stray := [one for one in suspects if one not in meant]:
+        index = stray[0]
         line, name = text.count("\n", 0, index) + 1, unicodedata.name(text[index]).lower()
         raise FatalError(
             f"{path}, line {line}: it has U+{ord(text[index]):04X} ({name}), where YAML needs a plain space."

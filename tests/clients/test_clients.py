@@ -10,7 +10,9 @@ from bench.harness.stack import Stack
 pytestmark = [pytest.mark.clients, pytest.mark.timeout(600)]
 
 HERE = Path(__file__).parent
-CLIENTS, FASTCHAT = (HERE.parent.parent / ".venv" / name / "bin" for name in ("clients", "fastchat"))
+CLIENTS, FASTCHAT, RETRIEVAL = (
+    HERE.parent.parent / ".venv" / name / "bin" for name in ("clients", "fastchat", "retrieval")
+)
 NO_TELEMETRY = {
     **dict.fromkeys(
         ["HF_HUB_OFFLINE", "HF_HUB_DISABLE_TELEMETRY", "DO_NOT_TRACK", "OPENAI_AGENTS_DISABLE_TRACING"], "1"
@@ -46,6 +48,24 @@ def run(stack, *command):
 @pytest.mark.parametrize("program", ["use_langchain", "use_agents"])
 def test_a_framework_gets_its_answers(stack, url, program):
     run(stack, CLIENTS / "python", HERE / "programs" / f"{program}.py", f"{url}/v1")
+
+
+def test_the_hubs_client_has_its_schemas_enforced(stack, url):
+    run(stack, RETRIEVAL / "python", HERE / "programs" / "use_hub.py", url)
+
+
+def test_the_jdks_client_gets_a_whole_reply_and_a_stream(stack, url):
+    messages = [{"role": "user", "content": "What is the capital of France?"}]
+    body = {"model": "smol", "messages": messages, "temperature": 0, "max_tokens": 20}
+    bodies = map(json.dumps, [body, body | {"stream": True}])
+    printed = run(stack, "java", HERE / "programs" / "UseJdk.java", f"{url}/v1/chat/completions", *bodies)
+    whole, *events, last = (
+        line.removeprefix("data: ") for line in printed.splitlines() if line.startswith(("{", "data:"))
+    )
+    answer = json.loads(whole)["choices"][0]["message"]["content"]
+    assert "Paris" in answer
+    assert "".join(json.loads(event)["choices"][0]["delta"].get("content") or "" for event in events) == answer
+    assert last == "[DONE]"
 
 
 def test_lm_eval_gives_the_scores_of_its_own_back_end(stack, url, smol, tmp_path):

@@ -26,7 +26,7 @@ def _describe(profile: TextProfile) -> dict[str, Any] | None:
             prompt = profile.chat_template(Chat([{"role": role, "content": _MARK} for role in roles]))
         except Exception:
             return None
-        pieces = (prompt if isinstance(prompt, str) else profile.vocabulary.decode(prompt)).split(_MARK)
+        pieces = prompt.split(_MARK)
         return pieces if len(pieces) == len(roles) + 1 else None
 
     if not profile.chat_template or not (plain := around("user", "assistant", "user")):

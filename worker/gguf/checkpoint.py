@@ -136,11 +136,11 @@ class _PromptedPairs(Vocabulary):
         self._around_query, self._before_document = (before_query, after_query), before_document
 
     def encode_all(
-        self, texts: Iterable[str], first: str | None, cut_to: int | None
+        self, texts: Iterable[str], first: str | None, cut_to: int | None, most_of_text: int | None = None
     ) -> Iterator[tuple[list[int], list[int]]]:
         if first is not None:
             texts, first = (self._before_document + text for text in texts), first.join(self._around_query)
-        return super().encode_all(texts, first, cut_to)
+        return super().encode_all(texts, first, cut_to, most_of_text)
 
 
 def _pair_prompt(header: Header) -> re.Match[str]:

@@ -103,8 +103,7 @@ class Probe:
             prompt = self._profile.chat_template(chat)
         except Exception:  # A template is a program, and refuses a chat with any exception it likes.
             return None
-        text = prompt if isinstance(prompt, str) else self._profile.vocabulary.decode(prompt)
-        return text.rpartition(_QUESTION)[2] if _QUESTION in text else None
+        return prompt.rpartition(_QUESTION)[2] if _QUESTION in prompt else None
 
 
 def shows_calls(probe: Probe) -> bool:

@@ -33,7 +33,7 @@ class Chat:
 
 
 # Gives the prompt, as text or as ids.
-ChatTemplate = Callable[[Chat], str | list[int]]
+ChatTemplate = Callable[[Chat], str]
 
 
 @dataclass(frozen=True)
@@ -81,10 +81,10 @@ class TextProfile:
             return Escaper(())
         added, markers = self.vocabulary.added_tokens, set(self.reply_format.markers)
         control = control_tokens(added, self.template_source) | (markers & added.keys())
-        control |= {
-            *(self.infill.tokens if self.infill else ()),
-            *filter(None, [self.images and self.images.placeholder]),
-        }
+        if self.infill:
+            control.update(self.infill.tokens)
+        if self.images and self.images.placeholder:
+            control.add(self.images.placeholder)
         # Some formats mark a call with the tokens that mark a turn. Those are special, and so stay escaped.
         own = {marker for marker in markers if not added.get(marker)} | set(self.reply_format.thought or ())
         return Escaper(control, own)

@@ -214,7 +214,7 @@ class _Reader:
         if profile.images:
             chat = replace(chat, messages=profile.images.for_template(chat.messages))
         try:
-            return str(profile.chat_template(chat))
+            return profile.chat_template(chat)
         except Exception as error:  # A template is a program, and refuses a conversation with any exception it likes.
             message = f"The model's chat template refuses these messages: {brief(error).replace(ESCAPE, '')}."
             raise RequestError(Code.INVALID_REQUEST, message, "messages") from error

@@ -50,7 +50,7 @@ def jinja_template(tokenizer: Any, sources: str | dict[str, str], *, takes_parts
             message = message | {"content": [{"type": "text", "text": message["content"]}]}
         return message
 
-    def render(chat: Chat) -> str | list[int]:
+    def render(chat: Chat) -> str:
         if taken := reserved & chat.options.keys():
             raise ValueError(f"chat_template_kwargs may not set {min(taken)}")
         source = named.get("tool_use" if chat.tools else "default", named["default"])
@@ -63,7 +63,7 @@ def jinja_template(tokenizer: Any, sources: str | dict[str, str], *, takes_parts
             clock = {directive: moment.strftime(directive) for directive in _DATE_DIRECTIVES}
             options |= {"chat_template": _FIXED_CLOCK + source, "job_clock": clock}
         messages = list(map(adapt, chat.messages))
-        prompt: str | list[int] = tokenizer.apply_chat_template(messages, tools=chat.tools or no_tools, **options)
+        prompt: str = tokenizer.apply_chat_template(messages, tools=chat.tools or no_tools, **options)
         return prompt
 
     return render

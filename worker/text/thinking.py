@@ -34,9 +34,9 @@ def with_own_switch(template: ChatTemplate) -> ChatTemplate:
 
     switch = next((one for one in _SWITCHES if has_effect(*one)), None)
     efforts = {effort: shown for effort in _EFFORTS if (shown := prompt(reasoning_effort=effort)) is not None}
-    ignores_effort = len(set(map(str, efforts.values()))) == 1
+    ignores_effort = len(set(efforts.values())) == 1
 
-    def render(chat: Chat) -> str | list[int]:
+    def render(chat: Chat) -> str:
         options = dict(chat.options)
         if (effort := options.get("reasoning_effort")) in _EFFORTS and efforts:
             asked = _EFFORTS.index(effort)

@@ -24,7 +24,7 @@ def with_tools(profile: TextProfile) -> TextProfile:
 
     own, declared = native or spelled_out, None if native else profile.declared_parser
     template = fitted(profile, own, knows_tools=True) if native or declared else None
-    if not (template and _lists_tools(template, profile)):
+    if not (template and _lists_tools(template)):
         own, declared, template = spelled_out, None, fitted(profile, spelled_out, knows_tools=False)
     ends = {token for end in own.ends if (token := profile.vocabulary.id_of(end)) is not None}
     return dataclasses.replace(
@@ -57,9 +57,8 @@ def _formats_of(probe: Probe, source: str) -> tuple[Format, Format | None]:
     return frame, listed
 
 
-def _lists_tools(template: ChatTemplate, profile: TextProfile) -> bool:
+def _lists_tools(template: ChatTemplate) -> bool:
     try:
-        prompt = template(Chat([{"role": "user", "content": "Hello"}], tools=tools_with({})))
+        return SECOND in template(Chat([{"role": "user", "content": "Hello"}], tools=tools_with({})))
     except Exception:
         return False
-    return SECOND in (prompt if isinstance(prompt, str) else profile.vocabulary.decode(prompt))

@@ -158,7 +158,8 @@ class _Sibling:
             # Some models have their control tokens among their ordinary pieces too, and would match those.
             if one.content in control and token == original.model.token_to_id(one.content) and token not in unknown:
                 self._ids[token] = [piece.id for letter in one.content for piece in original.model.tokenize(letter)]
-        self._ids |= {tokenizer.token_to_id(self._names[one.content]): [token] for token, one in added.items()}
+        renamed = {one.content: token for token, one in tokenizer.get_added_tokens_decoder().items()}
+        self._ids |= {renamed[self._names[one.content]]: [token] for token, one in added.items()}
         self._vocabulary = Vocabulary(tokenizer)
         self._pattern = re.compile(any_of(control & self._names.keys()) or "(?!)")
 

@@ -1,5 +1,6 @@
 """The routes of a FastChat worker that run a model, with the variants of its LLaVA and InternVL forks."""
 
+from functools import partial
 from typing import Annotated, Any, Literal
 
 import msgspec
@@ -91,6 +92,11 @@ class Frame(TypedDict):
     logprobs: CompletionLogprobs | None
 
 
+class ErrorFrame(TypedDict):
+    text: str
+    error_code: int
+
+
 class FrameReply(StreamedReply):
     """Each frame holds all the text so far."""
 
@@ -123,7 +129,7 @@ def _frame(delta: Delta, tally: Tally) -> Frame:
     }
 
 
-def _error_frame(failure: Failure) -> dict[str, Any]:
+def _error_frame(failure: Failure) -> ErrorFrame:
     is_memory = failure.code == Code.GENERATION_FAILED and "memory" in failure.message
     return {"text": failure.message, "error_code": _ERROR_CODES.get(failure.code, 50002 if is_memory else 50001)}
 
@@ -192,19 +198,21 @@ class LooseChatRequest(ChatRequest):
         return super().image_urls() if isinstance(self.messages, list) else []
 
 
-COUNT = Dialect("fastchat_count", "/count_token", CountTokenRequest, CountTokenReply, CountedTokens, refuse=_refuse)
+_of_worker = partial(Dialect, refuse=_refuse, error_reply_schema=ErrorFrame)
+COUNT = _of_worker("fastchat_count", "/count_token", CountTokenRequest, CountTokenReply, CountedTokens)
 DIALECTS = (
-    Dialect(
-        "fastchat_stream", "/worker_generate_stream", GenerateStreamRequest, FrameReply, Frame, refuse=_refuse_stream
+    _of_worker(
+        "fastchat_stream",
+        "/worker_generate_stream",
+        GenerateStreamRequest,
+        FrameReply,
+        Frame,
+        Frame,
+        refuse=_refuse_stream,
     ),
-    Dialect("fastchat", "/worker_generate", GenerateRequest, FrameReply, Frame, refuse=_refuse),
-    Dialect(
-        "fastchat_embeddings",
-        "/worker_get_embeddings",
-        WorkerEmbeddingRequest,
-        WorkerEmbeddingReply,
-        WorkerEmbeddings,
-        refuse=_refuse,
+    _of_worker("fastchat", "/worker_generate", GenerateRequest, FrameReply, Frame),
+    _of_worker(
+        "fastchat_embeddings", "/worker_get_embeddings", WorkerEmbeddingRequest, WorkerEmbeddingReply, WorkerEmbeddings
     ),
     COUNT,
     Dialect(

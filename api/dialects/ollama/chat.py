@@ -7,8 +7,8 @@ import msgspec
 from pydantic import Field, field_validator
 from typing_extensions import TypedDict
 
-from api.dialects.base import MAX_TOOLS, Dialect, Schema, as_content, call_message, tool_fields
-from api.dialects.ollama.common import refuse
+from api.dialects.base import MAX_TOOLS, Schema, as_content, call_message, tool_fields
+from api.dialects.ollama.common import ollama_dialect
 from api.dialects.ollama.generation import Line, LineReply, TextRequest
 from api.dialects.openai.chat import FunctionTool
 from shared.chunks import CallPart, Delta, join_calls
@@ -117,6 +117,4 @@ class OllamaChatRequest(TextRequest):
         ]
 
 
-DIALECTS = (
-    Dialect("ollama_chat", "/api/chat", OllamaChatRequest, ChatReply, OllamaChatLine, OllamaChatLine, refuse=refuse),
-)
+DIALECTS = (ollama_dialect("ollama_chat", "/api/chat", OllamaChatRequest, ChatReply, OllamaChatLine, OllamaChatLine),)

@@ -4,6 +4,7 @@ import re
 import time
 from abc import abstractmethod
 from datetime import UTC, datetime
+from functools import partial
 from typing import Any, NamedTuple, Self
 
 import msgspec
@@ -12,7 +13,7 @@ from starlette.datastructures import Headers
 from starlette.responses import Response
 from typing_extensions import TypedDict
 
-from api.dialects.base import Context, GenerationRequest
+from api.dialects.base import Context, Dialect, GenerationRequest
 from api.http.errors import error_response
 from shared.chunks import Tally
 from shared.errors import Code, Failure, RequestError
@@ -41,6 +42,9 @@ def refuse(failure: Failure, _request: Headers, headers: dict[str, str]) -> Resp
     response = error_response(failure, headers, error_of(failure))
     response.status_code = _STATUS.get(failure.code, response.status_code)
     return response
+
+
+ollama_dialect = partial(Dialect, refuse=refuse, error_schema=OllamaError)
 
 
 def not_found(model: str) -> RequestError:

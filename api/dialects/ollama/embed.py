@@ -9,8 +9,8 @@ import msgspec
 from pydantic import Field, field_validator
 from typing_extensions import TypedDict
 
-from api.dialects.base import Dialect, Reply
-from api.dialects.ollama.common import Durations, OllamaRequest, refuse
+from api.dialects.base import Reply
+from api.dialects.ollama.common import Durations, OllamaRequest, ollama_dialect
 from api.dialects.ollama.options import OllamaContextOptions
 from api.dialects.openai.embeddings import MAX_TEXTS, floats
 from api.http.large_replies import each, lazily
@@ -109,8 +109,6 @@ class EmbeddingsReply(Reply):
 
 
 DIALECTS = (
-    Dialect("ollama_embed", "/api/embed", OllamaEmbedRequest, EmbedReply, OllamaEmbeddings, refuse=refuse),
-    Dialect(
-        "ollama_embeddings", "/api/embeddings", OllamaEmbeddingsRequest, EmbeddingsReply, OllamaEmbedding, refuse=refuse
-    ),
+    ollama_dialect("ollama_embed", "/api/embed", OllamaEmbedRequest, EmbedReply, OllamaEmbeddings),
+    ollama_dialect("ollama_embeddings", "/api/embeddings", OllamaEmbeddingsRequest, EmbeddingsReply, OllamaEmbedding),
 )

@@ -6,9 +6,9 @@ from typing import Any, NotRequired
 import msgspec
 from pydantic import Field
 
-from api.dialects.base import Dialect, refusal
+from api.dialects.base import refusal
 from api.dialects.ollama.chat import OllamaMessage
-from api.dialects.ollama.common import refuse
+from api.dialects.ollama.common import ollama_dialect
 from api.dialects.ollama.generation import Line, LineReply, TextRequest
 from shared.chunks import Delta
 from shared.jobs import GenerateJob, Job
@@ -85,13 +85,7 @@ class OllamaGenerateRequest(TextRequest):
 
 
 DIALECTS = (
-    Dialect(
-        "ollama_generate",
-        "/api/generate",
-        OllamaGenerateRequest,
-        GenerateReply,
-        OllamaGenerateLine,
-        OllamaGenerateLine,
-        refuse=refuse,
+    ollama_dialect(
+        "ollama_generate", "/api/generate", OllamaGenerateRequest, GenerateReply, OllamaGenerateLine, OllamaGenerateLine
     ),
 )

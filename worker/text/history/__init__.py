@@ -117,7 +117,7 @@ class _Fitted:
         self._usual, self._mends = usual, self._learned(usual, _TRIALS | image_trials)
         self._takes_plain = num_lost(partial(self._render, usual), probe("system user assistant user")) == 0
 
-    def __call__(self, chat: Chat) -> str | list[int]:
+    def __call__(self, chat: Chat) -> str:
         if self._takes_plain and _is_plain(chat):
             return self._render(self._usual, chat)
         plainest = _PLAINEST | (self._mends & {turns.fill_reasoning, turns.as_one_turn})
@@ -132,7 +132,7 @@ class _Fitted:
             if not (chat.is_continued and chat.messages[1:] and isinstance(start := chat.messages[-1]["content"], str)):
                 return _best(ways, chat)
             # transformers cannot continue a message that the template changes.
-            return str(_best(ways, dataclasses.replace(chat, messages=chat.messages[:-1], is_continued=False))) + start
+            return _best(ways, dataclasses.replace(chat, messages=chat.messages[:-1], is_continued=False)) + start
 
     def _learned(self, mends: set[Mend], trials: dict[str, tuple[Mend, ...]]) -> set[Mend]:
         """For each probe, the fewest changes with which the template shows it whole."""
@@ -145,7 +145,7 @@ class _Fitted:
             mends = next((one for one in candidates if num_lost(partial(self._render, one), chat) == 0), mends)
         return mends
 
-    def _render(self, mends: Collection[Mend], chat: Chat) -> str | list[int]:
+    def _render(self, mends: Collection[Mend], chat: Chat) -> str:
         messages, tools = calls.paired(turns.with_one_system(chat.messages, self._system_prompt)), chat.tools
         if tools and not self._knows_tools:
             messages, tools = calls.with_instructions(messages, tools), []
@@ -164,7 +164,7 @@ def _is_plain(chat: Chat) -> bool:
     return not has_images and bool(_PLAIN_ROLES.fullmatch("".join(one["role"][0] for one in chat.messages)))
 
 
-def _best(ways: list[partial[str | list[int]]], chat: Chat) -> str | list[int]:
+def _best(ways: list[partial[str]], chat: Chat) -> str:
     """The first way that loses nothing, or else the one that loses least. Raises what the first raises if all fail."""
     lossy: list[tuple[float, int]] = []
     for number, way in enumerate(ways):

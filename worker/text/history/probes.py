@@ -58,7 +58,7 @@ def num_lost(template: ChatTemplate, chat: Chat) -> int | None:
 
     outline = dataclasses.replace(chat, messages=list(map(marked, chat.messages)))
     try:
-        prompt = str(template(outline))
+        prompt = template(outline)
         return len(set(marks) - set(_MARK.findall(prompt))) + _num_images_lost(template, outline, prompt)
     except Exception:  # A template is a program, and refuses a conversation with any exception it likes.
         return None
@@ -76,6 +76,6 @@ def _num_images_lost(template: ChatTemplate, chat: Chat, prompt: str) -> int:
             without_images(message) if message["role"] == role and isinstance(message["content"], list) else message
             for message in chat.messages
         ]
-        other = str(template(dataclasses.replace(chat, messages=fewer)))
+        other = template(dataclasses.replace(chat, messages=fewer))
         lost += other == prompt or other.count("type") != prompt.count("type")
     return lost
