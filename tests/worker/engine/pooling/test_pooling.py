@@ -196,6 +196,14 @@ def test_scores_can_be_had_from_0_to_1(fleet):
     assert scores(fleet, TEXTS, "easy", normalize=False) == pytest.approx(logits, abs=1e-4)
 
 
+def test_open_webuis_request_gets_a_score_for_each_of_its_long_chunks(fleet):
+    chunks = ["Bread rises because of yeast. " * 200, "Paris is the capital of France. " * 200]
+    body = {"model": "easy", "query": "What is the capital of France?", "documents": chunks, "top_n": len(chunks)}
+    results = post(fleet.gateway, body, {"authorization": "Bearer none"}).json()["results"]
+    bread, paris = (one["relevance_score"] for one in sorted(results, key=lambda one: one["index"]))
+    assert 0 <= bread < 0.5 < paris <= 1
+
+
 def test_a_large_request_goes_on_from_where_its_worker_died(stack, minilm):
     redis, body = stack.redis(), {"model": "tiny", "input": [f"Text number {n}" for n in range(1000)]}
     first, gateway = stack.worker(minilm, Quirks(0.2), max_step_tokens=256), stack.gateway()
