@@ -6,8 +6,7 @@ from pydantic import Field
 from typing_extensions import TypedDict
 
 from api.dialects.base import Count, Dialect, Schema, StreamedReply, data_event
-from api.dialects.openai.chat import ChatCompletion, ChatCompletionChunk, ChatReply
-from api.dialects.openai.common import OpenAIRequest
+from api.dialects.openai.chat import ChatCompletion, ChatCompletionChunk, ChatReply, OpenAIRequest
 from api.dialects.sampling import SamplingRequest
 from api.http.errors import error_body
 from api.results import Result

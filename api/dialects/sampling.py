@@ -5,14 +5,24 @@ from typing import Annotated, Any
 
 from pydantic import AliasChoices, Field, field_validator
 
-from api.dialects.base import LARGEST_INT, Count, GenerationRequest, Probability, Seed, StopString, Temperature
-from api.dialects.constraints import ConstraintFields
-from api.dialects.reasoning import TemplateFields
+from api.dialects.base import (
+    LARGEST_INT,
+    Count,
+    GenerationRequest,
+    Probability,
+    Schema,
+    Seed,
+    StopString,
+    Temperature,
+    reasoning_options,
+)
+from api.dialects.constraints import ConstraintFields, OutputConfig
 from shared.jobs import Constraint, GenerateJob, Sampling, Truncation
 
 _MAX_BIASES = 1024
 # Of several, the first counts.
 _LIMITS = ("max_completion_tokens", "max_output_tokens", "max_tokens", "max_new_tokens", "n_predict")
+_CONSTRAINTS = frozenset(ConstraintFields.model_fields)
 
 # Each with the values that ask for nothing. With none listed, those are zero, false and whatever is empty.
 _NOT_HONOURED: dict[str, tuple[object, ...]] = {
@@ -51,6 +61,47 @@ _NOT_HONOURED: dict[str, tuple[object, ...]] = {
     **dict.fromkeys(["watermark", "adapter_id", "tool_prompt", "guideline", "parameters", "top_n_tokens"], ()),
     **dict.fromkeys(["return_full_text", "decoder_input_details", "no_repeat_ngram_size", "penalty_alpha"], ()),
 }
+
+
+class Reasoning(Schema):
+    effort: str | None = None
+    enabled: bool | None = Field(None, exclude=True)
+
+
+class Thinking(Schema):
+    type: str = Field("", description="enabled, adaptive or disabled: the template is told whether to think.")
+
+
+class TemplateFields(Schema):
+    """Those that tell a chat template how much to think."""
+
+    reasoning_effort: str | None = None
+    reasoning: Reasoning = Reasoning()
+    thinking: Thinking = Thinking()
+    output_config: OutputConfig = OutputConfig()
+    enable_thinking: bool | None = None
+    chat_template_kwargs: dict[str, Any] = Field(
+        {},
+        validation_alias=AliasChoices("chat_template_kwargs", "chat_template_args"),
+        description="Variables for the model's chat template.",
+    )
+
+    @field_validator("reasoning", mode="before", json_schema_input_type=Reasoning)
+    @classmethod
+    def _as_reasoning(cls, given: object) -> object:
+        return {"enabled" if isinstance(given, bool) else "effort": given} if isinstance(given, bool | str) else given
+
+    @field_validator("thinking", mode="before", json_schema_input_type=Thinking)
+    @classmethod
+    def _as_thinking(cls, given: object) -> object:
+        return {"type": "enabled" if given else "disabled"} if isinstance(given, bool) else given
+
+    def template_options(self) -> dict[str, Any]:
+        options = reasoning_options(self.reasoning_effort or self.reasoning.effort or self.output_config.effort)
+        thinks = self.thinking.type != "disabled" if self.thinking.type else None
+        for switch in (thinks, self.reasoning.enabled, self.enable_thinking):
+            options |= {} if switch is None else {"enable_thinking": switch}
+        return options | self.chat_template_kwargs
 
 
 class SamplingRequest(GenerationRequest, ConstraintFields, TemplateFields):
@@ -129,7 +180,7 @@ class SamplingRequest(GenerationRequest, ConstraintFields, TemplateFields):
             "max_tokens": self._limit(),
             "sampling": Sampling(**values),
             "stop": self.stop + self.stop_sequences,
-            "constraint": self.constraint(constraint),
+            "constraint": self.constraint(constraint) if self.model_fields_set & _CONSTRAINTS else constraint,
             "template_options": self.template_options(),
             "truncation": Truncation("tokens", kept if kept > 0 else None) if kept else None,
         }

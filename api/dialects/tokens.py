@@ -6,7 +6,8 @@ from pydantic import AliasChoices, Field
 from typing_extensions import TypedDict
 
 from api.dialects.base import Dialect, GenerationRequest, Reply, refusal
-from api.dialects.openai.chat import ChatRequest, Message
+from api.dialects.openai.chat import ChatRequest
+from api.dialects.openai.chat_input import Message
 from api.results import Result
 from shared.jobs import Job, TokenizeJob
 

@@ -24,7 +24,7 @@ def test_a_real_model_answers_on_the_triton_path(stack, smol):
 
 def test_a_sampled_and_constrained_reply_moves_from_the_triton_path_to_a_cpus_unchanged(stack, tiny):
     stack.redis()
-    body = story(tokens=40, top_p=0.9, frequency_penalty=0.5, regex="[a-z ]{60}")
+    body = story(tokens=40, top_p=0.9, frequency_penalty=0.5, regex="[a-z ]{600}", ignore_eos=False)
     first = stack.worker(tiny, Quirks(0.5), device=DEVICE, path="triton", kv_cache_tokens=512, worker_ttl=3)
     gateway = stack.gateway()
     stream = Stream(gateway, body).started()

@@ -52,11 +52,24 @@ def comparable(value):
     if isinstance(value, dict):
         if cached := value.get("cache_read_input_tokens"):
             value = value | {"input_tokens": value["input_tokens"] + cached}
-        varying = {"id", "created", "created_at", "cached_tokens", "cache_read_input_tokens"}
+        varying = {"id", "created", "created_at", "completed_at", "cached_tokens", "cache_read_input_tokens"}
         return {name: comparable(one) for name, one in value.items() if name not in varying}
     if isinstance(value, list):
         return list(map(comparable, value))
     return round(value, 3) if isinstance(value, float) else value
+
+
+def fields_of(value, like):
+    """Without the fields that have been added since `like`."""
+    if isinstance(value, dict) and isinstance(like, dict):
+        return {name: fields_of(value[name], one) for name, one in like.items()}
+    if isinstance(value, list) and isinstance(like, list):
+        return [fields_of(one, other) for one, other in zip(value, like, strict=True)]
+    return value
+
+
+# The release gives null for these, which Open Responses does not allow.
+CORRECTED = {"temperature": 1, "top_p": 1}
 
 
 def test_either_gateway_gets_the_same_replies_from_either_worker(release, stack, tiny_llava, minilm):
@@ -73,12 +86,15 @@ def test_either_gateway_gets_the_same_replies_from_either_worker(release, stack,
         stack.wait_until_ready(worker, name)
     for gateway in gateways:
         wait_until(lambda url=gateway.url: all(one["task"] for one in http.get(f"{url}/v1/models").json()["data"]))
-    expected, *others = replies()
-    assert [status for status, _ in expected] == [400 if "rerank" in path else 200 for path, _ in requests]
+    old, new = replies()
+    assert [status for status, _ in old] == [400 if "rerank" in path else 200 for path, _ in requests]
+    assert [(status, fields_of(body, like)) for (status, body), (_, like) in zip(new, old, strict=True)] == [
+        (status, body | CORRECTED if body.get("object") == "response" else body) for status, body in old
+    ]
     for name, worker in workers.items():
         worker.kill()
         stack.worker(models[name], name=name, worker_ttl=30)
-    assert others + replies() == [expected] * 3
+    assert replies() == [old, new]
 
 
 def test_replies_move_from_an_old_worker_to_a_new_one_and_back_with_the_same_text(release, stack, tiny):

@@ -4,16 +4,12 @@ Before the template sees a text, a mark is put inside each control token in it. 
 as ordinary text. Only the template's own control tokens are left whole.
 """
 
-import dataclasses
 import re
 from collections.abc import Collection
 from itertools import groupby
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from worker.text.vocabulary import ESCAPE, any_of
-
-if TYPE_CHECKING:
-    from worker.text.profile import Chat
 
 _BRACKETED = re.compile(r"<[^\s].*>|\[[^\s].*\]", re.DOTALL)
 _BARRED = re.compile(r"<[|｜].*[|｜]>")  # noqa: RUF001
@@ -39,12 +35,11 @@ class Escaper:
     def text(self, text: str) -> str:
         return _marked(text, self._any)
 
-    def chat(self, chat: "Chat") -> "Chat":
-        messages = list(map(self._message, chat.messages))
-        tools, options = _walk(chat.tools, self._any), _walk(chat.options, self._any)
-        return dataclasses.replace(chat, messages=messages, tools=tools, options=options)
+    def data(self, value: Any) -> Any:
+        """With every text in it escaped, keys too."""
+        return _walk(value, self._any)
 
-    def _message(self, message: dict[str, Any]) -> dict[str, Any]:
+    def message(self, message: dict[str, Any]) -> dict[str, Any]:
         pattern = self._any if message["role"] in ("user", "tool") else self._foreign
         if isinstance(message["content"], list):
             message = message | {"content": _without_split_tokens(message["content"], pattern)}

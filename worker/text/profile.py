@@ -32,7 +32,7 @@ class Chat:
     adds_generation_prompt: bool = True
 
 
-# Gives the prompt, as text or as ids.
+# Gives the prompt.
 ChatTemplate = Callable[[Chat], str]
 
 

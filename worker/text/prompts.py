@@ -209,8 +209,9 @@ class _Reader:
         if profile.chat_template is None:
             remedy = "send it a prompt at /v1/completions, or give it a --chat-template"
             raise RequestError(Code.INVALID_REQUEST, f"{job.name} has no chat template; {remedy}.", "messages")
-        tools = [tool.for_template() for tool in job.tools]
-        chat = profile.escaper.chat(Chat(messages, job.created, tools, job.template_options, job.is_continued))
+        escaper = profile.escaper
+        tools, options = escaper.data([tool.for_template() for tool in job.tools]), escaper.data(job.template_options)
+        chat = Chat(list(map(escaper.message, messages)), job.created, tools, options, job.is_continued)
         if profile.images:
             chat = replace(chat, messages=profile.images.for_template(chat.messages))
         try:

@@ -10,7 +10,7 @@ from pydantic_core import from_json
 
 from api.dialects.base import Schema, ToolName, as_content, as_json, call_message, text_as_part
 from api.dialects.documents import Document, Unsupported
-from api.dialects.openai.chat import CalledFunction, ToolCall
+from api.dialects.openai.chat_input import CalledFunction, ToolCall
 from shared.jobs import Tool
 
 Turn = dict[str, Any]

@@ -10,8 +10,14 @@ from starlette.responses import Response
 from typing_extensions import TypedDict
 
 from api.dialects.base import Count, Dialect, GenerationRequest, Reply, Schema, StreamedReply, as_content, refusal
-from api.dialects.openai.chat import ChatCompletion, ChatCompletionChunk, ChatReply, ChatRequest, Message
-from api.dialects.openai.common import MAX_LOGPROBS
+from api.dialects.openai.chat import (
+    MAX_LOGPROBS,
+    ChatCompletion,
+    ChatCompletionChunk,
+    ChatReply,
+    ChatRequest,
+)
+from api.dialects.openai.chat_input import Message
 from api.dialects.openai.completions import CompletionLogprobs, completion_logprobs
 from api.dialects.openai.embeddings import EmbeddingRequest, vectors
 from api.dialects.sampling import SamplingRequest

@@ -10,7 +10,7 @@ from typing_extensions import TypedDict
 from api.dialects.base import MAX_TOOLS, Schema, as_content, call_message, tool_fields
 from api.dialects.ollama.common import ollama_dialect
 from api.dialects.ollama.generation import Line, LineReply, TextRequest
-from api.dialects.openai.chat import FunctionTool
+from api.dialects.openai.chat_input import FunctionTool
 from shared.chunks import CallPart, Delta, join_calls
 from shared.jobs import Job
 

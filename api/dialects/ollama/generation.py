@@ -11,8 +11,7 @@ from typing_extensions import TypedDict
 from api.dialects.base import StreamedReply, one_line, reasoning_options, refusal
 from api.dialects.ollama.common import Durations, OllamaRequest, capabilities, error_of, timestamp
 from api.dialects.ollama.options import OllamaOptions
-from api.dialects.openai.chat import TokenLogprob, token_logprob
-from api.dialects.openai.common import MAX_LOGPROBS
+from api.dialects.openai.chat import MAX_LOGPROBS, TokenLogprob, token_logprob
 from api.http.large_replies import each
 from api.results import Result
 from shared.chunks import CallPart, Chunk, Delta, Tally

@@ -1,8 +1,9 @@
-"""OpenAI's `/v1/chat/completions`."""
+"""OpenAI's `/v1/chat/completions`. Its completions API builds on the same request and reply."""
 
-from typing import Annotated, Any, Literal, NotRequired
+from abc import abstractmethod
+from typing import Any, ClassVar, Literal, NotRequired
 
-from pydantic import AliasChoices, Discriminator, Field, Tag, field_validator
+from pydantic import Field
 from typing_extensions import TypedDict
 
 from api.dialects.base import (
@@ -11,139 +12,55 @@ from api.dialects.base import (
     Dialect,
     Function,
     Schema,
+    StreamedReply,
     as_content,
     call_message,
+    data_event,
+    one_line,
     refusal,
-    text_as_part,
     tiles_for,
     tool_fields,
 )
-from api.dialects.custom_tools import Custom, InputReader, as_arguments
-from api.dialects.documents import Attached, FileFields, with_documents
-from api.dialects.openai.common import MAX_LOGPROBS, Envelope, OpenAIReply, OpenAIRequest, Usage, token_name
+from api.dialects.custom_tools import InputReader
+from api.dialects.documents import Attached, with_documents
+from api.dialects.openai.chat_input import (
+    AllowedTools,
+    AnyTool,
+    FilePart,
+    FreeFormTool,
+    ImagePart,
+    ImageUrl,
+    Message,
+    Named,
+    NamedTool,
+)
+from api.dialects.sampling import SamplingRequest
+from api.http.errors import error_body
 from api.http.large_replies import each
-from shared.chunks import CallPart, Candidate, Delta, TokenScore, join_calls
+from api.results import Result
+from shared.chunks import CallPart, Candidate, Chunk, Delta, Tally, TokenScore, join_calls
+from shared.errors import Failure
 from shared.jobs import Job, PromptJob, newest_user_turn
 
-
-class TextPart(Schema):
-    type: Literal["text", "refusal"]
-    text: str = Field(validation_alias=AliasChoices("text", "refusal"))
+MAX_CHOICES = 256
+MAX_LOGPROBS = 20
 
 
-class ImageUrl(Schema):
-    url: str = Field(description="A data URL, or an http(s) one on a host that the operator has allowed.")
-    detail: str = Field("auto", description="If every image of a request says low, none is cut into tiles.")
+class StreamOptions(Schema):
+    include_usage: bool = False
 
 
-class ImagePart(Schema):
-    type: Literal["image_url"]
-    image_url: ImageUrl
-
-    @field_validator("image_url", mode="before", json_schema_input_type=ImageUrl | str)
-    @classmethod
-    def _as_object(cls, image: object) -> object:
-        return {"url": image} if isinstance(image, str) else image
+class OpenAIRequest(SamplingRequest):
+    stream_options: StreamOptions = StreamOptions()
 
 
-class FilePart(Schema):
-    type: Literal["file"]
-    file: FileFields
-
-    @property
-    def text(self) -> str:
-        return self.file.text
-
-
-Part = Annotated[TextPart | ImagePart | FilePart, Field(discriminator="type")]
-
-
-class CalledFunction(Schema):
-    name: str
-    arguments: str
-
-
-class ToolCall(Schema):
-    id: str = ""
-    type: Literal["function"] = "function"
-    function: CalledFunction
-
-
-class CalledCustom(Schema):
-    name: str
-    input: str
-
-
-class CustomCall(Schema):
-    id: str = ""
-    type: Literal["custom"]
-    custom: CalledCustom
-
-    @property
-    def function(self) -> CalledFunction:
-        return CalledFunction(name=self.custom.name, arguments=as_arguments(self.custom.input))
-
-
-def _kind_of(given: object) -> str:
-    """A tool or a call that names no type is a function."""
-    return "Custom" if isinstance(given, dict) and given.get("type") == "custom" else "Function"
-
-
-AnyCall = Annotated[
-    Annotated[ToolCall, Tag("Function")] | Annotated[CustomCall, Tag("Custom")], Discriminator(_kind_of)
-]
-
-
-class Message(Schema):
-    role: Literal["system", "developer", "user", "assistant", "tool", "function"]
-    content: Annotated[list[Part], Field(max_length=1024, fail_fast=True), text_as_part("text")] = []
-    name: str | None = None
-    reasoning_content: str | None = Field(None, validation_alias=AliasChoices("reasoning_content", "reasoning"))
-    tool_calls: list[AnyCall] = Field([], max_length=1024)
-    tool_call_id: str | None = None
-    function_call: CalledFunction | None = Field(None, description="The older form of tool_calls.")
-
-    def for_template(self) -> dict[str, Any]:
-        message = self.model_dump(exclude_none=True, include={"name", "reasoning_content", "tool_call_id"})
-        calls = [(call.id, call.function) for call in self.tool_calls]
-        calls += [("", self.function_call)] if self.function_call else []
-        message["role"] = "tool" if self.role == "function" else self.role
-        message["content"] = as_content([None if isinstance(part, ImagePart) else part.text for part in self.content])
-        return message | call_message([(call_id, called.name, called.arguments) for call_id, called in calls])
-
-
-class FunctionTool(Schema):
-    type: Literal["function"] = "function"
-    function: Function
-
-
-class FreeFormTool(Schema):
-    type: Literal["custom"]
-    function: Custom = Field(alias="custom")
-
-
-AnyTool = Annotated[
-    Annotated[FunctionTool, Tag("Function")] | Annotated[FreeFormTool, Tag("Custom")], Discriminator(_kind_of)
-]
-
-
-class Named(Schema):
-    name: str
-
-
-class NamedTool(Schema):
-    type: Literal["function", "custom"] = "function"
-    function: Named = Field(validation_alias=AliasChoices("function", "custom"))
-
-
-class AllowedSet(Schema):
-    mode: Literal["auto", "required"]
-    tools: list[NamedTool] = Field(fail_fast=True)
-
-
-class AllowedTools(Schema):
-    type: Literal["allowed_tools"]
-    allowed_tools: AllowedSet
+def for_template(given: Message) -> dict[str, Any]:
+    message = given.model_dump(exclude_none=True, include={"name", "reasoning_content", "tool_call_id"})
+    calls = [(call.id, call.function) for call in given.tool_calls]
+    calls += [("", given.function_call)] if given.function_call else []
+    message["role"] = "tool" if given.role == "function" else given.role
+    message["content"] = as_content([None if isinstance(part, ImagePart) else part.text for part in given.content])
+    return message | call_message([(call_id, called.name, called.arguments) for call_id, called in calls])
 
 
 class ChatRequest(OpenAIRequest):
@@ -168,7 +85,7 @@ class ChatRequest(OpenAIRequest):
                 raise refusal(f"messages[{index}].content", "Field required")
         return self._sampled(
             dialect,
-            messages=[message.for_template() for message in self.messages],
+            messages=list(map(for_template, self.messages)),
             is_continued=self.continue_final_message,
             logprobs=self.top_logprobs if self.logprobs else None,
             max_tiles=tiles_for(image.detail for image in self._images().values()),
@@ -219,6 +136,25 @@ class ChatRequest(OpenAIRequest):
         }
 
 
+class PromptTokensDetails(TypedDict):
+    cached_tokens: int
+
+
+class Usage(TypedDict):
+    prompt_tokens: int
+    completion_tokens: int
+    total_tokens: int
+    prompt_tokens_details: PromptTokensDetails
+    completion_tokens_details: dict[str, int]
+
+
+class Envelope(TypedDict):
+    id: str
+    object: str
+    created: int
+    model: str
+
+
 class TopLogprob(TypedDict):
     token: str
     logprob: float | None
@@ -263,6 +199,49 @@ class ChatCompletion(Envelope):
 class ChatCompletionChunk(Envelope):
     choices: list[ChatChunkChoice]
     usage: NotRequired[Usage | None]
+
+
+class OpenAIReply(StreamedReply):
+    """The envelope, the usage and the end of a stream, which are the same for a completion."""
+
+    id_prefix: ClassVar[str]
+    whole_object: ClassVar[str]
+    event_object: ClassVar[str]
+
+    def __init__(self, job_id: str, job: Job, request: OpenAIRequest | None) -> None:
+        super().__init__(job_id, job, request)
+        self._envelope = Envelope(
+            id=f"{self.id_prefix}-{job_id}", object=self.event_object, created=job.created, model=job.name
+        )
+        self._includes_usage = bool(request and request.stream_options.include_usage)
+        # All that surrounds the choice is the same in every event, so it is encoded once.
+        empty = {**self._envelope, "choices": [], **({"usage": None} if self._includes_usage else {})}
+        before, _, after = data_event(empty).rpartition(b"[]")
+        self._before, self._after = before + b"[", b"]" + after
+
+    @abstractmethod
+    def whole_choice(self, delta: Delta) -> object: ...
+
+    @abstractmethod
+    def streamed_choices(self, delta: Delta) -> list[Any]:
+        """One for each event."""
+
+    def whole(self, result: Result) -> object:
+        choices = [self.whole_choice(delta) for delta in result.choices]
+        return {**self._envelope, "object": self.whole_object, "choices": choices, "usage": _usage(result.tally)}
+
+    def events(self, chunk: Chunk) -> list[bytes]:
+        self.tally.count(chunk)
+        events = []
+        for delta in chunk.choices:
+            for choice in self.streamed_choices(delta):
+                events.append(self._before + one_line(choice) + self._after)
+        if self._includes_usage and chunk.done and not chunk.error:
+            events.append(data_event({**self._envelope, "choices": [], "usage": _usage(self.tally)}))
+        return events
+
+    def end(self, error: Failure | None) -> bytes:
+        return (data_event(error_body(error)) if error else b"") + b"data: [DONE]\n\n"
 
 
 class ChatReply(OpenAIReply):
@@ -348,6 +327,24 @@ def token_logprob(score: TokenScore) -> TokenLogprob:
 
 def _entry(candidate: Candidate) -> TopLogprob:
     return {"token": token_name(candidate), "logprob": candidate.logprob, "bytes": list(candidate.piece)}
+
+
+def token_name(candidate: Candidate) -> str:
+    """A token that is only part of a character is spelled out, as OpenAI does, so that two never read the same."""
+    try:
+        return candidate.piece.decode()
+    except UnicodeDecodeError:
+        return "bytes:" + "".join(f"\\x{byte:02x}" for byte in candidate.piece)
+
+
+def _usage(tally: Tally) -> Usage:
+    return {
+        "prompt_tokens": tally.prompt_tokens,
+        "completion_tokens": tally.completion_tokens,
+        "total_tokens": tally.total_tokens,
+        "prompt_tokens_details": {"cached_tokens": tally.cached_tokens},
+        "completion_tokens_details": {"reasoning_tokens": tally.reasoning_tokens},
+    }
 
 
 DIALECTS = (

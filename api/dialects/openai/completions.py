@@ -6,7 +6,7 @@ from pydantic import Field, field_validator
 from typing_extensions import TypedDict
 
 from api.dialects.base import Count, Dialect, refusal
-from api.dialects.openai.common import (
+from api.dialects.openai.chat import (
     MAX_CHOICES,
     MAX_LOGPROBS,
     Envelope,

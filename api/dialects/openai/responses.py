@@ -42,8 +42,7 @@ from api.dialects.openai.responses_reply import (
     refuse,
 )
 from api.dialects.openai.responses_tools import AllowedTools, Choice, Offers, Toolbox
-from api.dialects.reasoning import Reasoning
-from api.dialects.sampling import SamplingRequest
+from api.dialects.sampling import Reasoning, SamplingRequest
 from shared.jobs import GenerateJob, Job, Truncation, newest_user_turn
 from shared.models.facts import Facts
 

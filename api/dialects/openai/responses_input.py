@@ -10,7 +10,7 @@ from api.dialects.custom_tools import as_arguments
 from api.dialects.documents import FileFields, Unsupported
 from api.dialects.openai import responses_compaction as compaction
 from api.dialects.openai.responses_tools import TOOL_SEARCH, Offers, Toolbox
-from api.dialects.reasoning import Reasoning
+from api.dialects.sampling import Reasoning
 from api.http.images import stand_in
 
 MAX_ITEMS = 8192

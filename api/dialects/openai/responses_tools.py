@@ -8,7 +8,7 @@ from pydantic import Field, model_validator
 
 from api.dialects.base import MAX_TOOLS, Function, Schema, refusal, tool_fields
 from api.dialects.custom_tools import Custom
-from api.dialects.openai.chat import AllowedSet
+from api.dialects.openai.chat_input import AllowedSet
 from shared.jobs import Tool
 
 TOOL_SEARCH = "tool_search"
@@ -45,7 +45,7 @@ class Namespace(Schema):
 
 
 class ToolSearch(Schema):
-    """If the client runs it, deferred tools are hidden until it has found them. Otherwise all are shown."""
+    """If the client runs it, deferred tools are shown once it has found them. Otherwise all are shown."""
 
     type: Literal["tool_search"]
     execution: Literal["server", "client"] = "server"

@@ -15,7 +15,7 @@ from tests.client import http
 from tests.team import bearer
 
 # Something for every route, so that each gets as far as looking for the model.
-ASKED = {"prompt": "Hi", "input": "Hi", "query": "Hi", "documents": ["Hi"], "tokens": [1], "max_new_tokens": 1}
+ASKED = {"prompt": "Hi", "input": "Hi", "query": "Hi", "tokens": [1], "max_new_tokens": 1}
 ASKED |= {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 1, "max_output_tokens": 1}
 
 
@@ -34,6 +34,7 @@ def test_no_route_tells_a_key_of_a_model_that_it_may_not_use(team):
                 continue
             url = gateway.url + re.sub(r"\{.*?\}", other_id if "drain" in path else model or "none", path)
             body = ASKED | {"model": model, "prompts": [{"model": model, "prompt": "Hi"}]}
+            body |= {"documents": ["Hi"]} if "rerank" in path else {}  # A request for text is refused for them.
             yield path, http.request(method, url, json=body if method == "POST" else None, headers=bearer(secret))
 
     def telling(secret, model):

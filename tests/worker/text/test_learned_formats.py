@@ -272,7 +272,7 @@ def test_tools_too_many_for_a_grammar_of_tags_are_held_to_json():
     profile = profiles("tags")[1]
     tools = [Tool(f"t{n}", "", {"properties": {f"key_{n}_{k}": NUMBER for k in range(6)}}) for n in range(512)]
     grammar = grammar_of(profile, tools=tools, tool_choice="required")
-    good, bad = (f'<uses>\n<use tool="t7">{{"key_7_0": {value}}}\n</use>\n</uses>' for value in (1, "true"))
+    good, bad = (f'<uses>\n<use tool="t7">{{"key_7_0": {value}}}\n</use></uses>' for value in (1, "true"))
     assert (allows(profile, grammar, good), allows(profile, grammar, bad)) == (True, False)
     assert summary(read(parser_of("tags", tools), good))[2] == [("t7", {"key_7_0": 1})]
 

@@ -15,7 +15,7 @@ from shared.errors import RequestError
 from tests.worker.engine.bridge.test_lora import adapted
 from tests.worker.engine.bridge.test_vision import ONE, TWO, asking
 from tests.worker.engine.cuda.support import replayed_graphs
-from tests.worker.support import about, admitted, assert_same_reply, load, noise, prompt_of, run_jobs
+from tests.worker.support import about, assert_same_reply, load, noise, prompt_of, run_jobs
 from tests.worker.vision_checkpoints import write_vision
 from worker.engine.batching.scheduler import Scheduler
 from worker.engine.batching.speculation import PromptLookup
@@ -196,7 +196,7 @@ def test_an_image_of_native_resolution_is_scaled_down_to_the_cap_on_tiles(folder
 
 
 @pytest.mark.parametrize("family", ["qwen3_vl", "gemma3", "gemma4_small"])
-def test_image_tokens_in_a_text_are_plain_tokens_and_beside_an_image_are_refused(folder_of, family):
+def test_image_tokens_in_a_text_are_plain_tokens_and_in_a_message_are_text(folder_of, family):
     folder, model = folder_of(family), batching(folder_of(family))
     prompt = prompt_of(model, asking(ONE, WIDE))
     [plain] = run_jobs(model, msgspec.structs.replace(asking([]), prompts=[prompt]))
@@ -204,8 +204,8 @@ def test_image_tokens_in_a_text_are_plain_tokens_and_beside_an_image_are_refused
     [reply] = run_jobs(model, asking(ONE, WIDE))
     assert reply.cached_tokens == 0
     check(reply, folder, ONE, [WIDE])
-    with pytest.raises(RequestError, match="2 image placeholders"):
-        admitted(asking([about(None, model.text.vocabulary.decode([258]))], WIDE), model)
+    quoting, silent = (asking([about(None, text)], WIDE) for text in (model.text.vocabulary.decode([258]), "Hi"))
+    assert prompt_of(model, quoting).count(258) == prompt_of(model, silent).count(258) > 0
 
 
 @pytest.mark.parametrize("family", ["qwen3_5", "gemma4_small"])

@@ -80,11 +80,17 @@ def test_a_request_that_cannot_be_run_is_refused_before_it_reaches_the_server(mo
     broken = job_of(messages=[about(None, COLOUR)], images=[saved(circle("red"))[:200]])
     for job, words in [
         (broken, "Image 1 "),
-        (asking(circle("red"), question="<__media__>"), "2 image placeholders"),
         (asking(*[circle("red")] * 16), "maximum context length is 504"),
     ]:
         with pytest.raises(RequestError, match=words):
             prompt_of(model, job)
+
+
+def test_the_servers_marker_of_an_image_is_text_in_a_message(model):
+    quoting, silent = (asking(circle("red"), question=text) for text in ("<__media__>", "Hi"))
+    assert 0 < len(prompt_of(model, quoting)) - len(prompt_of(model, silent)) < 16
+    [reply] = run_jobs(model, quoting)
+    assert reply.ids
 
 
 def test_no_vision_leaves_the_projector_out_and_is_another_model(model, file):
