@@ -51,7 +51,9 @@ def test_a_framework_gets_its_answers(stack, url, program):
 
 
 def test_the_hubs_client_has_its_schemas_enforced(stack, url):
-    run(stack, RETRIEVAL / "python", HERE / "programs" / "use_hub.py", url)
+    # Offline, it refuses even loopback. So the gateway is named as the hub, and nothing can go elsewhere.
+    online = ["env", "HF_HUB_OFFLINE=0", f"HF_ENDPOINT={url}"]
+    run(stack, *online, RETRIEVAL / "python", HERE / "programs" / "use_hub.py", url)
 
 
 def test_the_jdks_client_gets_a_whole_reply_and_a_stream(stack, url):
