@@ -201,14 +201,19 @@ class PromptJob(Job, frozen=True, kw_only=True):
     @property
     def stored_format(self) -> int:
         # A worker that knows nothing of truncation refuses what does not fit, which is safe unless a length was set.
-        return 2 if self.suffix is not None or (self.truncation and self.truncation.by == "tokens") else self.format
+        is_cut = self.truncation and (self.truncation.by == "tokens" or self.truncation.to)
+        return 2 if self.suffix is not None or is_cut else self.format
+
+    @property
+    def newest_user_turn(self) -> int | None:
+        return newest_user_turn([message["role"] for message in self.messages], is_continued=self.is_continued)
 
     @property
     def needs_vision(self) -> bool:
         """Only an image that the user has just sent needs it. A line of text stands in for any other."""
         if not (self.images and self.messages):
             return bool(self.images)
-        newest = newest_user_turn([message["role"] for message in self.messages])
+        newest = self.newest_user_turn
         return newest is not None and not isinstance(self.messages[newest]["content"], str)
 
     def affinity(self) -> tuple[str | None, str | None]:
@@ -330,9 +335,10 @@ class RerankJob(PoolJob, frozen=True):
         return 2 if self.scale else super().stored_format
 
 
-def newest_user_turn(roles: Sequence[str]) -> int | None:
+def newest_user_turn(roles: Sequence[str], *, is_continued: bool = False) -> int | None:
     """The place of the user's message that is to be answered, unless the model or a tool has spoken since."""
-    spoken = [index for index, role in enumerate(roles) if role not in ("system", "developer")]
+    before_reply = roles[:-1] if is_continued and roles[-1] == "assistant" else roles
+    spoken = [index for index, role in enumerate(before_reply) if role not in ("system", "developer")]
     return spoken[-1] if spoken and roles[spoken[-1]] == "user" else None
 
 

@@ -87,7 +87,7 @@ class TextProfile:
             control.add(self.images.placeholder)
         # Some formats mark a call with the tokens that mark a turn. Those are special, and so stay escaped.
         own = {marker for marker in markers if not added.get(marker)} | set(self.reply_format.thought or ())
-        return Escaper(control, own)
+        return Escaper(control, own, self.template_source, self.reply_format.thought)
 
     def max_tokens_of(self, job: GenerateJob) -> int | None:
         return (self.default_max_tokens or job.usual_max_tokens) if job.max_tokens is None else job.max_tokens

@@ -1,5 +1,6 @@
 """Turns a job's messages or prompts into token ids, or says why they cannot be run."""
 
+import os
 from bisect import bisect_left
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -58,7 +59,7 @@ def _with_stand_ins(job: PromptJob, profile: TextProfile, *, decodes: bool) -> P
         if decodes:
             as_seen(image, number)
 
-    messages, files = with_stand_ins(job.messages, job.images, check if profile.images else None)
+    messages, files = with_stand_ins(job, check if profile.images else None)
     return msgspec.structs.replace(job, messages=messages, images=files)
 
 
@@ -113,19 +114,22 @@ class _Reader:
             # A result goes with its call.
             starts += [number for number, one in enumerate(messages) if number and one["role"] in ("user", "assistant")]
 
-        def text_from(start: int) -> tuple[str, list[bytes]]:
+        question = max((number for number, one in enumerate(messages) if one["role"] == "user"), default=None)
+
+        def kept_from(start: int) -> tuple[list[dict[str, Any]], list[bytes]]:
             files, kept, kept_files = iter(self._job.images), [], []
             for number, message in enumerate(messages):
                 parts = message["content"] if isinstance(message["content"], list) else []
                 own = [next(files) for part in parts if part["type"] == "image"]
-                if number >= start or message["role"] in ("system", "developer"):
+                if number >= start or number == question or message["role"] in ("system", "developer"):
                     kept.append(message)
                     kept_files += own
-            return self._rendered(kept), kept_files
+            return kept, kept_files
 
         def within(start: int, limit: int) -> Prompt | None:
+            kept, files = kept_from(start)
             try:
-                prompt = self._tokenised(*text_from(start), limit)
+                prompt = self._tokenised(self._rendered(kept), files, limit)
             except _TooLongError:
                 return None
             return prompt if len(prompt.ids) <= limit else None
@@ -135,7 +139,14 @@ class _Reader:
         first = bisect_left(starts, True, hi=len(starts) - 1, key=lambda start: within(start, room) is not None)
         if prompt := within(starts[first], most):
             return prompt
-        return self._cut(*text_from(starts[-1]), room, _KEPT_AT_START * (self._job.truncation.by == "messages"))
+        kept, files = kept_from(starts[-1])
+        text = self._rendered(kept)
+        if self._job.truncation.by == "tokens":
+            return self._cut(text, files, room)
+        # The longest message loses its start, but not its header: a user's text must not end up in the system's turn.
+        longest = max(kept, key=lambda message: len(message["content"]))
+        other = self._rendered([one | {"content": "\0"} if one is longest else one for one in kept])
+        return self._cut(text, files, room, len(os.path.commonprefix([text, other])))  # noqa: RUF071  They are no paths.
 
     def _completion(self, given: str | list[int], room: int | None) -> Prompt:
         job, profile = self._job, self._profile
@@ -147,7 +158,7 @@ class _Reader:
             given = profile.completion_template(given)
         if job.images and profile.images:
             given = profile.images.with_own_placeholder(given)
-        return self._cut(given, job.images, room, 0) if room else self._tokenised(given, job.images)
+        return self._cut(given, job.images, room) if room else self._tokenised(given, job.images)
 
     def _infill(self, prefix: str, room: int | None) -> Prompt:
         profile, vocabulary = self._profile, self._profile.vocabulary
@@ -166,15 +177,24 @@ class _Reader:
 
         return Prompt(start + profile.infill.prompt(prefix[-readable:], self._job, encode, room and room - len(start)))
 
-    def _cut(self, text: str, files: list[bytes], room: int, num_first: int) -> Prompt:
-        """Its last tokens, after its first `num_first`. A prompt with images is left whole."""
+    def _cut(self, text: str, files: list[bytes], room: int, gap: int = 0) -> Prompt:
+        """Leaves out the tokens that follow the character at `gap`. If those before it take over half of the room, some
+        of them go too. A prompt with images is left whole."""
         if files:
             return self._tokenised(text, files)
         # An escape takes up characters that are no part of a token.
         readable = (room + 1) * (self._profile.vocabulary.longest_token + len(ESCAPE) * (ESCAPE in text))
-        text = text if len(text) <= 2 * readable else text[:readable] + text[-readable:]
-        ids, num_first = self._encoded(text, self._lacks_frame(text)), min(num_first, room // 2)
-        return Prompt(ids if len(ids) <= room else ids[:num_first] + ids[num_first - room :])
+        head, rest = (
+            one if len(one) <= 2 * readable else one[:readable] + one[-readable:] for one in (text[:gap], text[gap:])
+        )
+        ids = self._encoded(head + rest, self._lacks_frame(text))
+        if len(ids) <= room:
+            return Prompt(ids)
+        head_size = min(len(self._encoded(head, self._lacks_frame(text))), len(ids)) if head else 0
+        num_last = min(len(ids) - head_size, room - min(head_size, room // 2))
+        num_first = min(_KEPT_AT_START, room - num_last)
+        before_gap = ids[head_size - (room - num_last - num_first) : head_size]
+        return Prompt(ids[:num_first] + before_gap + ids[len(ids) - num_last :])
 
     def _tokenised(self, text: str, files: list[bytes], limit: int | None = None) -> Prompt:
         job, images = self._job, self._profile.images if files else None

@@ -5,19 +5,21 @@ from itertools import count
 from typing import Any
 
 from shared.errors import RequestError
+from shared.jobs import PromptJob
 
 
 def with_stand_ins(
-    messages: list[dict[str, Any]], files: list[bytes], check: Callable[[bytes, int], object] | None
+    job: PromptJob, check: Callable[[bytes, int], object] | None
 ) -> tuple[list[dict[str, Any]], list[bytes]]:
-    """`check` refuses a file that cannot be shown, and is None for a text model. The last message is left as it is if
-    it is the user's, who can still be told."""
+    """`check` refuses a file that cannot be shown, and is None for a text model. In the message that is to be
+    answered, that refusal stands, as the user can still be told."""
+    newest = job.newest_user_turn
     numbers, kept = count(1), list[bytes]()
 
     def shown(part: dict[str, str], is_new: bool) -> dict[str, str]:
         if part["type"] != "image":
             return part
-        file = files[(number := next(numbers)) - 1]
+        file = job.images[(number := next(numbers)) - 1]
         try:
             if check is None:
                 return {"type": "text", "text": "[An image is left out here: this model reads only text.]"}
@@ -30,11 +32,11 @@ def with_stand_ins(
         kept.append(file)
         return part
 
-    def change(message: dict[str, Any]) -> dict[str, Any]:
+    def change(number: int, message: dict[str, Any]) -> dict[str, Any]:
         if isinstance(message["content"], str):
             return message
-        parts = [shown(part, message is messages[-1] and message["role"] == "user") for part in message["content"]]
+        parts = [shown(part, number == newest) for part in message["content"]]
         has_image = any(part["type"] == "image" for part in parts)
         return message | {"content": parts if has_image else "\n".join(part["text"] for part in parts)}
 
-    return list(map(change, messages)), kept
+    return [change(number, message) for number, message in enumerate(job.messages)], kept

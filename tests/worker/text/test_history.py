@@ -99,6 +99,28 @@ def test_results_without_ids_are_paired_with_their_calls_in_order():
     assert sorted(["first", "one", "second", "two"], key=prompt.index) == ["first", "one", "second", "two"]
 
 
+@pytest.mark.parametrize("temper", TEMPERS)
+def test_results_come_in_the_order_of_their_calls_unless_the_prompt_has_their_ids(temper):
+    *before, first, second = history("user two-calls tool tool".split())[0]
+    prompts = [
+        fitted(temper)(Chat([*before, *some], tools=TOOLS)) for some in ([first, second], [second, first], [second])
+    ]
+    assert prompts[0] == prompts[1]
+    assert prompts[2].index("No result") < prompts[2].index(second["content"])
+    with_ids = profile_of(template().replace("{{ m.content }}", "{{ m.tool_call_id }}{{ m.content }}")).chat_template
+    prompt = with_ids(Chat([*before, second, first], tools=TOOLS))
+    assert prompt.index(second["content"]) < prompt.index(first["content"])
+
+
+def test_arguments_that_are_a_list_reach_a_template_that_shows_only_objects():
+    source = template().replace(
+        "arguments | tojson", "arguments | tojson if (call.function.arguments | tojson)[0] != '['"
+    )
+    messages = history(["user", "call", "tool"])[0]
+    messages[1]["tool_calls"][0]["function"]["arguments"] = '["Oslo"]'
+    assert "Oslo" in profile_of(source).chat_template(Chat(messages, tools=TOOLS))
+
+
 def test_a_schema_that_the_template_trips_over_is_told_in_words():
     walk = "{% for t in tools or [] %}{{ t.function.name }}{% for p in t.function.parameters.properties.values() %}"
     source = template(tools=walk + "{{ 'type ' + p.type }}{{ p.description }}{% endfor %}{% endfor %}")

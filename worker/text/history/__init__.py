@@ -13,7 +13,7 @@ from itertools import combinations
 
 from worker.text.formats import Format
 from worker.text.history import calls, turns
-from worker.text.history.probes import num_lost, probe
+from worker.text.history.probes import num_lost, probe, shows_ids
 from worker.text.history.turns import Messages
 from worker.text.profile import Chat, ChatTemplate, TextProfile
 from worker.text.thinking import with_own_switch
@@ -27,6 +27,7 @@ _MENDS: tuple[Mend, ...] = (
     turns.merge_assistants,
     calls.strays_to_user,
     calls.answer_calls,
+    calls.results_in_order,
     calls.whole_arguments,
     turns.images_to_user,
     calls.name_results,
@@ -76,6 +77,7 @@ _TRIALS: dict[str, tuple[Mend, ...]] = {
     "user call.twice tool tool assistant user": (calls.one_call_a_turn,),
     "user call.text tool assistant user": (calls.text_before_calls, calls.text_into_result),
     "user call.cut tool": (calls.whole_arguments,),
+    "user call.list tool": (calls.whole_arguments,),
     "user call tool.empty": (turns.fill_empty,),
     "user call user": (calls.answer_calls,),
     "user call assistant user": (turns.merge_assistants, calls.answer_calls),
@@ -115,12 +117,14 @@ class _Fitted:
             usual |= self._learned({calls.spelled_out}, {"system user": (turns.fold_first_system,)})
         image_trials = dict.fromkeys(_IMAGE_TRIALS if profile.images else (), (turns.images_to_user,))
         self._usual, self._mends = usual, self._learned(usual, _TRIALS | image_trials)
+        if not shows_ids(partial(self._render, self._mends)):
+            self._usual, self._mends = usual | {calls.results_in_order}, self._mends | {calls.results_in_order}
         self._takes_plain = num_lost(partial(self._render, usual), probe("system user assistant user")) == 0
 
     def __call__(self, chat: Chat) -> str:
         if self._takes_plain and _is_plain(chat):
             return self._render(self._usual, chat)
-        plainest = _PLAINEST | (self._mends & {turns.fill_reasoning, turns.as_one_turn})
+        plainest = _PLAINEST | {calls.results_in_order} | (self._mends & {turns.fill_reasoning, turns.as_one_turn})
         ways = [partial(self._render, mends) for mends in (self._usual, self._mends, plainest)]
         try:
             return _best(ways, chat)

@@ -79,9 +79,21 @@ def strays_to_user(messages: Messages) -> Messages:
 
 def answer_calls(messages: Messages) -> Messages:
     def change(head: Message, calls: list[Message], results: Messages) -> Messages:
-        answered = {result["tool_call_id"] for result in results}
+        answered = {result.get("tool_call_id") for result in results}
         missing = [call["id"] for call in calls if call["id"] not in answered]
         return [head, *results, *({"role": "tool", "tool_call_id": one, "content": _NO_RESULT} for one in missing)]
+
+    return _rebuilt(messages, change)
+
+
+def results_in_order(messages: Messages) -> Messages:
+    """Where a prompt has no ids, only its place says which call a result answers."""
+
+    def change(head: Message, calls: list[Message], results: Messages) -> Messages:
+        places = {call["id"]: place for place, call in reversed(list(enumerate(calls)))}
+        last = max((places.get(result.get("tool_call_id"), 0) for result in results), default=0)
+        _, *filled = answer_calls([head | {"tool_calls": calls[:last]}, *results])
+        return [head, *sorted(filled, key=lambda result: places.get(result.get("tool_call_id"), len(calls)))]
 
     return _rebuilt(messages, change)
 

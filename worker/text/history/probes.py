@@ -23,7 +23,8 @@ def probe(shape: str) -> Chat:
         content: Any = [{"type": "text", "text": "Text"}, _IMAGE] if "image" in traits else "Text"
         message: Message = {"role": role, "content": "" if "empty" in traits else content}
         if role == "call":
-            function = {"name": "probe", "arguments": '{"a": "Te' if "cut" in traits else '{"a": "Text"}'}
+            arguments = '{"a": "Te' if "cut" in traits else '["Text"]' if "list" in traits else '{"a": "Text"}'
+            function = {"name": "probe", "arguments": arguments}
             unanswered = [f"call_{next(numbers)}" for _ in range(2 if "twice" in traits else 1)]
             calls = [{"id": call_id, "type": "function", "function": function} for call_id in unanswered]
             message = {"role": "assistant", "content": "Text" if "text" in traits else "", "tool_calls": calls}
@@ -31,6 +32,16 @@ def probe(shape: str) -> Chat:
             message["tool_call_id"] = unanswered.pop(0) if unanswered else "stray"
         messages.append(message)
     return Chat(messages, tools=[_TOOL] if "call" in shape or "tool" in shape else [])
+
+
+def shows_ids(template: ChatTemplate) -> bool:
+    """Whether the prompt tells which of two calls a result answers, other than by its place."""
+    chat = probe("user call.twice tool tool")
+    *before, first, second = chat.messages
+    try:
+        return template(chat) != template(dataclasses.replace(chat, messages=[*before, second, first]))
+    except Exception:
+        return False
 
 
 def num_lost(template: ChatTemplate, chat: Chat) -> int | None:
@@ -44,8 +55,9 @@ def num_lost(template: ChatTemplate, chat: Chat) -> int | None:
         return marks[-1]
 
     def marked_call(call: Message) -> Message:
-        is_whole = isinstance(parsed(call["function"]["arguments"] or "{}", None), dict)
-        return call | {"function": {"name": mark(), "arguments": '{"a": "' + mark() + ('"}' if is_whole else "")}}
+        given = parsed(call["function"]["arguments"] or "{}", None)
+        shape = '{"a": "%s"}' if isinstance(given, dict) else '["%s"]' if isinstance(given, list) else '{"a": "%s'
+        return call | {"function": {"name": mark(), "arguments": shape % mark()}}
 
     def marked(message: Message) -> Message:
         content = message["content"]
