@@ -17,7 +17,7 @@ SchemaOrItsText = Annotated[
 ]
 
 
-def _unwrapped(given: dict[str, Any]) -> dict[str, Any]:
+def unwrapped(given: dict[str, Any]) -> dict[str, Any]:
     """OpenAI wraps a schema with its name. Other servers' clients put the schema itself in that place."""
     is_wrapper = "schema" in given or given.keys() <= _WRAPPER_FIELDS
     return given if is_wrapper else {"schema": given}
@@ -32,7 +32,7 @@ class ResponseFormat(Schema):
     @field_validator("json_schema", mode="before", json_schema_input_type=JsonSchema)
     @classmethod
     def _wrap(cls, given: object) -> object:
-        return _unwrapped(given) if isinstance(given, dict) else given
+        return unwrapped(given) if isinstance(given, dict) else given
 
     def constraint(self, field: str) -> Constraint | None:
         if self.type == "regex":
@@ -40,11 +40,11 @@ class ResponseFormat(Schema):
                 raise refusal(f"{field}.value", "Input should be a regular expression")
             return Constraint(field, "regex", self.value)
         schema = self._schema(field)
-        if schema is not None and "type" in self.model_fields_set and self.type == "text":
+        if schema and "type" in self.model_fields_set and self.type == "text":
             raise refusal(f"{field}.type", "A schema is given, which text does not take")
         if schema is None and self.type == "json_schema":
             raise refusal(f"{field}.json_schema", "Field required")
-        if schema is None:
+        if schema is None or (self.type == "text" and not schema):
             return json_constraint(field, self.type, {})
         return Constraint(field, "json", schema if schema or self.type == "json_schema" else _ANY_OBJECT)
 
@@ -55,7 +55,7 @@ class ResponseFormat(Schema):
             value = from_json(self.value) if isinstance(self.value, str) else self.value
         except ValueError:
             value = None
-        schema = _unwrapped(value).get("schema", {}) if isinstance(value, dict) else None
+        schema = unwrapped(value).get("schema", {}) if isinstance(value, dict) else None
         if not isinstance(schema, dict):
             raise refusal(f"{field}.value", "Input should be a JSON schema")
         return schema
@@ -90,6 +90,17 @@ class ConstraintFields(Schema):
     guided_choice: Choices | None = None
     guided_grammar: str | None = None
 
+    @field_validator("json_schema", mode="before", json_schema_input_type=dict[str, Any] | str)
+    @classmethod
+    def _empty_is_absent(cls, given: object) -> object:
+        return None if given == "" else given
+
+    def _own_schema(self) -> dict[str, Any] | None:
+        schema = self.json_schema and unwrapped(self.json_schema).get("schema", {})
+        if self.json_schema and not isinstance(schema, dict):
+            raise refusal("json_schema.schema", "Input should be a JSON schema")
+        return schema
+
     def constraint(self, own: Constraint | None = None) -> Constraint | None:
         """`own` is from a field that only this dialect has."""
         outputs, grammar, anthropic = self.structured_outputs, self.grammar, self.output_config.format
@@ -103,7 +114,7 @@ class ConstraintFields(Schema):
             Constraint("structured_outputs.regex", "regex", outputs.regex),
             Constraint("structured_outputs.choice", "choice", outputs.choice),
             Constraint("structured_outputs.grammar", "grammar", outputs.grammar),
-            Constraint("json_schema", "json", self.json_schema and _unwrapped(self.json_schema).get("schema", {})),
+            Constraint("json_schema", "json", self._own_schema()),
             grammar.constraint("grammar")
             if isinstance(grammar, ResponseFormat)
             else Constraint("grammar", "grammar", grammar or None),

@@ -36,6 +36,10 @@ class InfillRequest(SamplingRequest):
     input_extra: list[ContextFile] = Field([], max_length=1024, fail_fast=True, description="Other files to show.")
     max_tokens: Count | None = Field(None, ge=0)
     n: Literal[1] = 1
+    n_indent: int = Field(0, description="It is passed over, as editors always send it.")
+    t_max_predict_ms: float = Field(0, description="It is passed over too.")
+
+    not_honoured = SamplingRequest.not_honoured | {"samplers": ([], ["top_k", "top_p", "infill"])}
 
     def to_job(self, dialect: str) -> Job:
         # As in llama.cpp, an editor may send more than fits.

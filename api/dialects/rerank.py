@@ -18,7 +18,9 @@ class Document(TypedDict):
 class RerankRequest(PoolingRequest):
     query: str
     documents: list[str] = Field(min_length=1, max_length=MAX_TEXTS, fail_fast=True)
-    top_n: Count | None = Field(None, ge=1, description="Return only the best so many.")
+    top_n: Count | None = Field(
+        None, ge=1, validation_alias=AliasChoices("top_n", "top_k"), description="Return only the best so many."
+    )
     return_documents: bool = True
     max_tokens_per_doc: Count | None = Field(None, ge=0, description="Cut each document to this many tokens.")
     normalize: bool | None = Field(

@@ -30,6 +30,7 @@ _NOT_HONOURED: dict[str, tuple[object, ...]] = {
     "modalities": (["text"],),
     "web_search_options": (None,),  # Even an empty object asks for a search.
     "best_of": (1,),
+    "text": ({}, {"format": {"type": "text"}}),
     **dict.fromkeys(["audio", "moderation", "mcp_servers", "container"], ()),
     # Those that only some dialects have
     **dict.fromkeys(["suffix", "echo", "logprobs", "top_logprobs", "tools", "functions"], ()),
@@ -108,7 +109,7 @@ class SamplingRequest(GenerationRequest, ConstraintFields, TemplateFields):
     max_completion_tokens: Count | None = Field(None, ge=1, description="Unset: until the context is full.")
     max_tokens: Count | None = Field(None, ge=1, description="Another name for max_completion_tokens.")
     max_output_tokens: Count | None = Field(None, ge=1)
-    max_new_tokens: Count | None = Field(None, ge=1)
+    max_new_tokens: Count | None = Field(None, ge=0)
     n_predict: Count | None = Field(None, ge=-2, description="Below 0: until the context is full.")
     temperature: Temperature | None = None
     do_sample: bool = Field(True, description="False is greedy, unless a temperature is given.")
@@ -143,10 +144,11 @@ class SamplingRequest(GenerationRequest, ConstraintFields, TemplateFields):
         validation_alias=AliasChoices("truncate_prompt_tokens", "truncate"),
         description="Keep only this many of the prompt's last tokens. -1 keeps as many as fit.",
     )
+    truncation: str | bool = Field("disabled", description="auto drops the oldest turns to fit.")
 
     not_honoured = _NOT_HONOURED
 
-    @field_validator("stop", mode="before", json_schema_input_type=StopString | list[StopString])
+    @field_validator("stop", "stop_sequences", mode="before", json_schema_input_type=StopString | list[StopString])
     @classmethod
     def _as_list(cls, stop: object) -> object:
         return [stop] if isinstance(stop, str) else stop
@@ -176,13 +178,14 @@ class SamplingRequest(GenerationRequest, ConstraintFields, TemplateFields):
         if not self.do_sample and self.temperature is None:
             values["temperature"] = 0
         kept = self.truncate_prompt_tokens
+        by_turns = Truncation("messages") if self.truncation in ("auto", True) else None
         shared = self.model_dump(include={"n", "stop_token_ids", "ignore_eos"}) | {
             "max_tokens": self._limit(),
             "sampling": Sampling(**values),
             "stop": self.stop + self.stop_sequences,
             "constraint": self.constraint(constraint) if self.model_fields_set & _CONSTRAINTS else constraint,
             "template_options": self.template_options(),
-            "truncation": Truncation("tokens", kept if kept > 0 else None) if kept else None,
+            "truncation": Truncation("tokens", kept if kept > 0 else None) if kept else by_turns,
         }
         return self._job(dialect, self.seed, **shared | payload)
 

@@ -13,7 +13,7 @@ import msgspec
 
 from api.http.body import Share
 from shared.errors import Code, RequestError, brief
-from shared.jobs import Job, PromptJob, newest_user_turn
+from shared.jobs import Job, PromptJob
 from shared.settings import GatewaySettings
 
 MAX_IMAGES = 32
@@ -37,7 +37,7 @@ def stand_in(kind: str, problem: object) -> str:
 
 async def with_images(job: PromptJob, urls: list[tuple[str, str]], settings: GatewaySettings, share: Share) -> Job:
     """An image outside the user's last message is never refused, as that would refuse every later turn too."""
-    earlier = job.messages[: newest_user_turn([message["role"] for message in job.messages])]
+    earlier = job.messages[: job.newest_user_turn]
     contents = [message["content"] for message in earlier if isinstance(message["content"], list)]
     num_earlier = sum(part["type"] == "image" for content in contents for part in content)
     images = await read_images(urls, settings, share, num_earlier)
@@ -108,7 +108,9 @@ def _decode(url: str) -> bytes:
     try:
         return from_base64(url)
     except (binascii.Error, ValueError):
-        raise _RefusedError("It must be a whole data URL, as in data:image/png;base64,…, or an http(s) URL") from None
+        raise _RefusedError(
+            "It is not base64, a whole data URL, as in data:image/png;base64,…, or an http(s) URL"
+        ) from None
 
 
 async def _fetch(address: str, hosts: list[str], limit: int) -> bytes:

@@ -81,6 +81,7 @@ class CountRequest(SamplingRequest):
     system: Annotated[list[Text], Field(fail_fast=True), text_as_part("text")] = []
     tools: list[CustomTool] = Field([], max_length=MAX_TOOLS, fail_fast=True)
     tool_choice: ToolChoice = ToolChoice()
+    parallel_tool_calls: bool = True
     context_management: ContextManagement = ContextManagement()
     output_config: MessageOutputConfig = MessageOutputConfig()
     max_tokens: Count | None = Field(None, ge=0)
@@ -136,7 +137,7 @@ class CountRequest(SamplingRequest):
                 self._shown_tools(),
                 choice.type if choice.type == "auto" or choice.type == "none" else "required",
                 forced=choice.name if choice.type == "tool" else None,
-                parallel=not choice.disable_parallel_tool_use,
+                parallel=self.parallel_tool_calls and not choice.disable_parallel_tool_use,
             ),
         )
 
@@ -150,7 +151,7 @@ class CountRequest(SamplingRequest):
         ]
 
     def _files(self) -> list[Attached]:
-        newest = newest_user_turn([message.role for message in self.messages])
+        newest = newest_user_turn([message.role for message in self.messages], is_continued=True)
         # Claude Code puts a PDF that its tool has read beside the result, and not inside it.
         if newest is not None and any(isinstance(block, Result) for block in self.messages[newest].blocks):
             newest = None

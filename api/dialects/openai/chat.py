@@ -21,6 +21,7 @@ from api.dialects.base import (
     tiles_for,
     tool_fields,
 )
+from api.dialects.constraints import OutputConfig
 from api.dialects.custom_tools import InputReader
 from api.dialects.documents import Attached, with_documents
 from api.dialects.openai.chat_input import (
@@ -33,6 +34,7 @@ from api.dialects.openai.chat_input import (
     Message,
     Named,
     NamedTool,
+    ThinkingPart,
 )
 from api.dialects.sampling import SamplingRequest
 from api.http.errors import error_body
@@ -59,7 +61,10 @@ def for_template(given: Message) -> dict[str, Any]:
     calls = [(call.id, call.function) for call in given.tool_calls]
     calls += [("", given.function_call)] if given.function_call else []
     message["role"] = "tool" if given.role == "function" else given.role
-    message["content"] = as_content([None if isinstance(part, ImagePart) else part.text for part in given.content])
+    if thoughts := [one.text for part in given.content if isinstance(part, ThinkingPart) for one in part.thinking]:
+        message.setdefault("reasoning_content", "\n".join(thoughts))
+    parts = [None if isinstance(part, ImagePart) else part.text for part in given.content if part.type != "thinking"]
+    message["content"] = as_content([*parts, given.refusal] if given.refusal else parts)
     return message | call_message([(call_id, called.name, called.arguments) for call_id, called in calls])
 
 
@@ -72,6 +77,7 @@ class ChatRequest(OpenAIRequest):
     parallel_tool_calls: bool = True
     functions: list[Function] = Field([], max_length=MAX_TOOLS, description="The older form of tools.")
     function_call: Literal["auto", "none"] | Named = "auto"
+    text: OutputConfig = Field(OutputConfig(), description="Responses' place for the format.")
     continue_final_message: bool = Field(False, description="Go on from the last message, which is the assistant's.")
     add_generation_prompt: bool | None = Field(None, description="If given, the opposite of continue_final_message.")
 
@@ -85,6 +91,7 @@ class ChatRequest(OpenAIRequest):
                 raise refusal(f"messages[{index}].content", "Field required")
         return self._sampled(
             dialect,
+            self.text.format.constraint("text.format") if self.text.format else None,
             messages=list(map(for_template, self.messages)),
             is_continued=self.continue_final_message,
             logprobs=self.top_logprobs if self.logprobs else None,
@@ -121,7 +128,8 @@ class ChatRequest(OpenAIRequest):
             for index, part in enumerate(message.content)
             if isinstance(part, FilePart)
         ]
-        newest = newest_user_turn([message.role for message in self.messages]) if files else None
+        roles = [message.role for message in self.messages]
+        newest = newest_user_turn(roles, is_continued=self.continue_final_message)
         return [Attached(field, file, number == newest) for number, field, file in files]
 
     def image_urls(self) -> list[tuple[str, str]]:

@@ -1,10 +1,10 @@
 """The messages and tools of a chat request, as OpenAI's clients send them."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
-from pydantic import AliasChoices, Discriminator, Field, Tag, field_validator
+from pydantic import AliasChoices, BeforeValidator, Discriminator, Field, Tag, field_validator
 
-from api.dialects.base import Function, Schema, text_as_part
+from api.dialects.base import Function, Schema, as_json, text_as_part
 from api.dialects.custom_tools import Custom, as_arguments
 from api.dialects.documents import FileFields
 
@@ -38,12 +38,19 @@ class FilePart(Schema):
         return self.file.text
 
 
-Part = Annotated[TextPart | ImagePart | FilePart, Field(discriminator="type")]
+class ThinkingPart(Schema):
+    """Reasoning, as Mistral and some proxies return it."""
+
+    type: Literal["thinking"]
+    thinking: Annotated[list[TextPart], Field(max_length=1024, fail_fast=True), text_as_part("text")] = []
+
+
+Part = Annotated[TextPart | ImagePart | FilePart | ThinkingPart, Field(discriminator="type")]
 
 
 class CalledFunction(Schema):
     name: str
-    arguments: str
+    arguments: Annotated[str, BeforeValidator(as_json, json_schema_input_type=str | dict[str, Any])] = "{}"
 
 
 class ToolCall(Schema):
@@ -80,6 +87,7 @@ AnyCall = Annotated[
 class Message(Schema):
     role: Literal["system", "developer", "user", "assistant", "tool", "function"]
     content: Annotated[list[Part], Field(max_length=1024, fail_fast=True), text_as_part("text")] = []
+    refusal: str = ""
     name: str | None = None
     reasoning_content: str | None = Field(None, validation_alias=AliasChoices("reasoning_content", "reasoning"))
     tool_calls: list[AnyCall] = Field([], max_length=1024)

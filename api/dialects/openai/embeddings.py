@@ -48,7 +48,13 @@ class PoolingRequest(GenerationRequest):
 class EmbeddingRequest(PoolingRequest):
     input: list[str] = Field(min_length=1, max_length=MAX_TEXTS, fail_fast=True)
     encoding_format: Literal["float", "base64"] = "float"
-    dimensions: int | None = Field(None, ge=1, le=2**20, description="Keep only the first so many.")
+    dimensions: int | None = Field(
+        None,
+        ge=1,
+        le=2**20,
+        validation_alias=AliasChoices("dimensions", "output_dimension"),
+        description="Keep only the first so many.",
+    )
 
     not_honoured = PoolingRequest.not_honoured | {"embd_normalize": (2,), "embed_dtype": ("float32",)}
     not_honoured |= dict.fromkeys(["normalize", "use_activation"], (True,)) | {"endianness": ("native", "little")}

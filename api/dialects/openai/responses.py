@@ -43,7 +43,10 @@ from api.dialects.openai.responses_reply import (
 )
 from api.dialects.openai.responses_tools import AllowedTools, Choice, Offers, Toolbox
 from api.dialects.sampling import Reasoning, SamplingRequest
-from shared.jobs import GenerateJob, Job, Truncation, newest_user_turn
+from api.http.budget import SMALL_BYTES
+from shared.chunks import encode
+from shared.errors import Code, RequestError
+from shared.jobs import GenerateJob, Job, newest_user_turn
 from shared.models.facts import Facts
 
 # Open Responses' clients send this header. It settles the few points on which that standard and OpenAI disagree.
@@ -117,8 +120,6 @@ class ResponseRequest(SamplingRequest):
         else:
             fields = tools.job_fields(self.tool_choice, parallel=self.parallel_tool_calls and self.max_tool_calls != 1)
             fields |= {"rendering": rendering, "constraint": json_constraint("text.format", given.type, given.schema_)}
-        if self.truncation == "auto" and not self.truncate_prompt_tokens:
-            fields["truncation"] = Truncation("messages")
         if self.prompt_cache_options.prewarm:
             fields["max_tokens"] = 0
         return self._sampled(
@@ -202,15 +203,20 @@ async def _with_referenced_items(body: dict[str, Any], context: Context) -> dict
     items, known = body.get("input"), dict[str, Any]()
     if not isinstance(items, list) or len(items) > MAX_ITEMS:
         return body
-    items = list(items)
+    items, size = list(items), 0
     for index, item in enumerate(items):
         if isinstance(item, dict) and _is_reference(item):
             if (item_id := str(item.get("id"))) not in known:
                 kept = await read_kept(f"resp_{item_id.partition('_')[2][:32]}", context)
-                known |= {one["id"]: one for one in kept.response["output"]}
+                known |= {one["id"]: (one, len(encode(one))) for one in kept.response["output"]}
             if item_id not in known:
                 raise refusal(f"input[{index}].id", "Its response has no such item")
-            items[index] = known[item_id]
+            items[index], item_size = known[item_id]
+            if (size := size + item_size) > (limit := context.settings.max_body_bytes):
+                message = f"input[{index}]: The items given by their ids come to over the limit of {limit} bytes."
+                raise RequestError(Code.REQUEST_TOO_LARGE, message, f"input[{index}]")
+    if size > SMALL_BYTES:
+        await context.share.take(size)
     return body | {"input": items}
 
 

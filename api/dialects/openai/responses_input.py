@@ -3,9 +3,10 @@
 from collections.abc import Iterator
 from typing import Annotated, Any, Literal
 
-from pydantic import AliasChoices, BeforeValidator, Field
+from pydantic import AliasChoices, BeforeValidator, Field, model_validator
 
 from api.dialects.base import JsonSchema, Schema, as_content, as_json, call_message, text_as_part
+from api.dialects.constraints import unwrapped
 from api.dialects.custom_tools import as_arguments
 from api.dialects.documents import FileFields, Unsupported
 from api.dialects.openai import responses_compaction as compaction
@@ -174,6 +175,12 @@ class TextFormat(JsonSchema):
     type: Literal["text", "json_object", "json_schema"] = "text"
     description: str | None = None
 
+    @model_validator(mode="before")
+    @classmethod
+    def _take_chats_form(cls, given: Any) -> Any:
+        nested = given.get("json_schema") if isinstance(given, dict) else None
+        return given | unwrapped(nested) if isinstance(nested, dict) else given
+
 
 class TextOptions(Schema):
     format: TextFormat = TextFormat()
@@ -270,7 +277,8 @@ def messages_of(items: list[Item], tools: Toolbox) -> list[Message]:
                     own_turn(must_be_empty=True)["content"] = content
             case ReasoningItem():
                 if thought := "\n".join(part.text for part in item.content if isinstance(part, InputText)):
-                    own_turn(must_be_empty=True)["reasoning_content"] = thought
+                    turn = own_turn(must_be_empty=True)
+                    turn["reasoning_content"] = "\n".join(filter(None, [turn.get("reasoning_content"), thought]))
             case MessageItem():
                 messages.append({"role": item.role, "content": _content(item)})
             case AgentMessage():

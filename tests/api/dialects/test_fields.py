@@ -12,7 +12,7 @@ from bench.harness.checkpoints import write_tiny
 from bench.harness.workers import Quirks
 from shared.errors import RequestError
 from shared.jobs import Sampling, Truncation
-from tests.api.dialects.samples import TRIP, Trip, user
+from tests.api.dialects.samples import IMAGE, TRIP, Trip, user
 from tests.client import http
 
 BODIES = {
@@ -46,6 +46,8 @@ HONOURED = [
     ({"logit_bias": [[5, 1.5], [6, False]]}, "sampling", Sampling(logit_bias={5: 1.5, 6: -100})),
     ({"do_sample": False}, "sampling", Sampling(temperature=0)),
     ({"stop": "a", "stop_sequences": ["b"]}, "stop", ["a", "b"]),
+    ({"stop_sequences": "a"}, "stop", ["a"]),
+    ({"json_schema": "", "response_format": {"type": "text", "json_schema": {}}}, "constraint", None),
     ({"random_seed": 7}, "seed", 7),
     ({"ignore_eos": True}, "ignore_eos", True),
     ({"truncate_prompt_tokens": 9}, "truncation", Truncation("tokens", 9)),
@@ -90,6 +92,68 @@ def test_each_spelling_means_the_same_in_every_dialect(dialect):
         assert job_for(dialect, fields).constraint.value == "a+"
     for limit in ("max_tokens", "max_completion_tokens", "max_output_tokens", "max_new_tokens", "n_predict"):
         assert job_for(dialect, {limit: 7}).max_tokens == 7 or dialect == "messages"  # It requires its own.
+
+
+@pytest.mark.parametrize("dialect", BODIES)
+def test_any_dialect_may_ask_for_a_prompt_that_fits(dialect):
+    assert job_for(dialect, {"truncation": "auto"}).truncation == Truncation(
+        "tokens" if dialect == "infill" else "messages"
+    )
+
+
+def test_infill_takes_what_llama_cpps_plug_ins_always_send():
+    usual = {"n_indent": 4, "samplers": ["top_k", "top_p", "infill"], "t_max_prompt_ms": 500, "t_max_predict_ms": 1000}
+    assert [job_for("infill", usual | {"n_predict": limit}).max_tokens for limit in (128, 0)] == [128, 0]
+
+
+def test_a_past_turn_may_have_another_servers_shape():
+    calls = [{"function": {"name": "f", "arguments": one}} for one in ({"a": 1}, None)]
+    turn = {
+        "role": "assistant",
+        "content": [{"type": "thinking", "thinking": "Hm"}],
+        "refusal": "No",
+        "tool_calls": calls,
+    }
+    [message] = job_for("chat", {"messages": [turn]}).messages
+    assert (message["reasoning_content"], message["content"]) == ("Hm", "No")
+    assert [call["function"]["arguments"] for call in message["tool_calls"]] == ['{"a": 1}', "{}"]
+
+
+def test_a_fault_in_a_tools_function_is_named_by_its_whole_path():
+    with pytest.raises(RequestError, match=r"tools\[0\]\.function\.name: Field required"):
+        job_for("chat", {"tools": [{"type": "function", "function": {}}]})
+
+
+@pytest.mark.parametrize("dialect", ["chat", "responses"])
+@pytest.mark.parametrize("shape", [{"schema": TRIP}, {"json_schema": {"name": "trip", "schema": TRIP}}])
+def test_chat_and_responses_take_each_others_form_of_a_schema(dialect, shape):
+    assert job_for(dialect, {"text": {"format": {"type": "json_schema"} | shape}}).constraint.value == TRIP
+
+
+@pytest.mark.parametrize("schema", [1, "x", True, None])
+def test_a_wrapped_schema_that_is_none_is_refused(schema):
+    with pytest.raises(RequestError, match=r"json_schema\.schema"):
+        job_for("chat", {"json_schema": {"schema": schema}})
+
+
+def test_messages_takes_openais_switch_of_parallel_calls():
+    asked = {"tools": [{"name": "book", "input_schema": TRIP}], "parallel_tool_calls": False}
+    assert job_for("messages", asked).parallel_calls is False
+
+
+def test_two_reasoning_items_in_a_row_are_both_kept():
+    thoughts = [{"type": "reasoning", "content": [{"type": "reasoning_text", "text": text}]} for text in "ab"]
+    assert job_for("responses", {"input": [*user("Go"), *thoughts]}).messages[1]["reasoning_content"] == "a\nb"
+
+
+def test_an_image_before_the_start_of_a_reply_is_new(fleet):
+    messages = [{"role": "user", "content": [{"type": "image_url", "image_url": IMAGE}]}]
+    body = {"model": "tiny", "messages": [*messages, {"role": "assistant", "content": "It is"}], "max_tokens": 1}
+    url = f"{fleet.gateway.url}/v1/chat/completions"
+    assert [http.post(url, json=body | {"continue_final_message": one}).status_code for one in (True, False)] == [
+        400,
+        200,
+    ]
 
 
 @pytest.mark.parametrize("dialect", BODIES)

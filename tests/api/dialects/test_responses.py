@@ -8,6 +8,7 @@ from openai.types.responses import ResponseStreamEvent
 from pydantic import TypeAdapter
 
 from bench.harness.processes import wait_until
+from bench.harness.workers import Quirks
 from tests.api.dialects.samples import EVERYTHING, IMAGE, TRIP, TRIPS, Trip, user
 from tests.client import http
 
@@ -122,12 +123,16 @@ def test_namespaces_may_share_a_tools_name_and_a_request_may_allow_only_some_too
     assert shown.usage.input_tokens == create(fleet, "Go", tools=[BOOK]).usage.input_tokens
 
 
-def test_a_job_that_fails_in_the_middle_raises_in_the_client(fleet):
-    stream = create(fleet, "«" + "a" * 1900 + "»", stream=True)
-    job = next(stream).response.id.removeprefix("resp_")
-    wait_until(lambda: http.delete(f"{fleet.gateway.url}/v1/jobs/{job}").is_success)
-    with pytest.raises(openai.APIError, match="cancelled"):
-        list(stream)
+def test_a_job_that_fails_in_the_middle_raises_in_the_client(stack, tiny):
+    stack.redis()
+    stack.worker(tiny, Quirks(is_parrot=True, step_seconds=0.05))  # So slow that the reply cannot end first.
+    url = f"{stack.gateway().url}/v1"
+    with openai.OpenAI(base_url=url, api_key="one", max_retries=0) as client:
+        stream = client.responses.create(model="tiny", input="«" + "a" * 1900 + "»", stream=True)
+        job = next(stream).response.id.removeprefix("resp_")
+        wait_until(lambda: http.delete(f"{url}/jobs/{job}").is_success)
+        with pytest.raises(openai.APIError, match="cancelled"):
+            list(stream)
 
 
 def test_an_item_of_a_kept_response_may_be_given_by_its_id(fleet):
@@ -139,6 +144,13 @@ def test_an_item_of_a_kept_response_may_be_given_by_its_id(fleet):
     assert (by_id, "Earlier" in by_id) == (whole, True)
     assert raw(fleet, {"input": [{"type": "item_reference", "id": f"{item.id}9"}]}).status_code == 400
     assert raw(fleet, {"input": [{"type": "item_reference", "id": "msg_*"}]}).status_code == 404
+
+
+def test_items_that_are_given_by_id_count_toward_the_limit_of_a_body(fleet):
+    [item] = create(fleet, f"«{'a' * 200}»").output
+    url = f"{fleet.stack.gateway(max_body_bytes=8000).url}/v1/responses"
+    bodies = [{"model": "parrot", "input": [{"id": item.id}] * count, "max_output_tokens": 1} for count in (2, 50)]
+    assert [http.post(url, json=body).status_code for body in bodies] == [200, 413]
 
 
 def test_an_earlier_refusal_stays_in_the_prompt_and_what_cannot_be_honoured_is_named(fleet):
