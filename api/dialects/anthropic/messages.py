@@ -99,9 +99,15 @@ class CountRequest(SamplingRequest):
         return await super().complete(job, context)
 
     def image_urls(self) -> list[tuple[str, str]]:
+        # The model reads blocks in another order than the request has them in.
+        fields = {
+            id(block): field
+            for number, message in enumerate(self.messages)
+            for field, block in walk(message.content, f"messages[{number}].content")
+        }
         return [
-            (f"messages[{number}].content", block.url)
-            for number, (_, blocks) in enumerate(self._runs())
+            (fields[id(block)], block.url)
+            for _, blocks in self._runs()
             for _, block in walk(blocks, "")
             if isinstance(block, Image)
         ]

@@ -56,6 +56,23 @@ def test_whatever_a_client_replays_is_taken_and_its_text_reaches_the_model_in_or
     assert (places, "SECRET" in prompt) == (sorted(places), False)
 
 
+def test_an_image_is_named_by_its_place_in_the_request_though_turns_are_merged_and_results_come_first():
+    def image(url):
+        return {"type": "image", "source": {"type": "url", "url": url}}
+
+    result = {"type": "tool_result", "tool_use_id": "1", "content": [text("Here"), image("b")]}
+    messages = [
+        *user("Go"),
+        *user([image("a"), result]),
+        {"role": "user", "tool_call_id": "2", "content": [image("c")]},
+    ]
+    assert validate(MessageRequest, {"model": "m", "max_tokens": 1, "messages": messages}).image_urls() == [
+        ("messages[1].content[1].content[1]", "b"),
+        ("messages[2].content[0]", "c"),
+        ("messages[1].content[0]", "a"),
+    ]
+
+
 def test_a_deferred_tool_is_shown_once_it_is_referred_to_and_until_it_is_removed():
     def shown(*later):
         tools = [BOOK | {"name": "late", "defer_loading": True}, BOOK]
