@@ -1,6 +1,6 @@
 """Ollama's routes, which the release lacks, work with the release's workers."""
 
-from tests.api.dialects.ollama.support import DURATIONS, JOBS, by_name, whole
+from tests.api.dialects.ollama.support import DURATIONS, JOBS, by_name, send, whole
 
 
 def test_a_released_worker_serves_ollamas_routes_though_its_card_has_no_facts(release, stack, tiny, minilm):
@@ -23,6 +23,9 @@ def test_a_released_worker_serves_ollamas_routes_though_its_card_has_no_facts(re
     for route, fields in (("chat", {}), ("generate", {}), ("generate", {"raw": True})):
         reply = whole(gateway, route, **JOBS[route] | fields | {"options": options})
         assert (reply["eval_count"], all(map(reply.get, DURATIONS))) == (3, True)
+    # It would pass over a `num_ctx` that is a limit, so that job is left for a newer worker.
+    limited = send(gateway, "chat", JOBS["chat"] | {"options": options | {"num_ctx": 300}})
+    assert "Every worker for tiny was busy" in limited.json()["error"]
     assert whole(gateway, "chat", model="tiny")["done_reason"] == "load"
     long = whole(gateway, "embed", model="minilm", input="word " * 1000, options=options)
     assert len(long["embeddings"][0]) == 384

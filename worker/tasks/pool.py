@@ -89,7 +89,7 @@ def _read_texts(job: PoolJob, profile: TextProfile, engine: EngineInfo) -> list[
             message += f"takes {limit} tokens. {TRUNCATION_ADVICE}"
             raise RequestError(Code.CONTEXT_LENGTH_EXCEEDED, message, f"{field}[{index}]")
         if cut_to and len(ids) > cut_to:
-            message = f"A limit of {cut_to} tokens leaves no room for this model's own special tokens."
+            message = f"truncate_prompt_tokens: A limit of {cut_to} leaves no room for this model's own special tokens."
             raise RequestError(Code.INVALID_REQUEST, message, "truncate_prompt_tokens")
         if not ids:
             raise RequestError(Code.INVALID_REQUEST, f"{field}[{index}] is empty.", f"{field}[{index}]")

@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import time
 from collections.abc import Iterator
 from typing import Any, NotRequired
 
@@ -15,7 +14,7 @@ from shared.queue.job_queue import Card
 
 _OPTION_NAMES = {"repetition_penalty": "repeat_penalty", "max_tokens": "num_predict"}
 # Ollama's command line shows a time this far off as "Forever".
-_FOR_EVER = 100 * 365 * 24 * 3600
+_FOR_EVER = "2200-01-01T00:00:00Z"
 
 
 class OllamaDetails(TypedDict):
@@ -77,7 +76,7 @@ class Description:
         is_on_gpu = any(worker.device not in (None, "cpu", "remote") for worker in workers)
         return {
             **self._named(),
-            "expires_at": timestamp(int(time.time()) + _FOR_EVER),
+            "expires_at": _FOR_EVER,
             "size_vram": self._facts.weight_bytes if is_on_gpu else 0,
             "context_length": self._context,
         }

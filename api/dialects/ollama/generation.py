@@ -124,6 +124,9 @@ class TextRequest(OllamaRequest):
             return job
         if job.needs_vision:
             self.require(card, "vision", "vision (images)")
+        if job.truncation and 0 < int(card.get("context_length", 0)) <= (job.truncation.to or 0):
+            # Such a `num_ctx` limits nothing, and without it an older worker may take the job.
+            job = msgspec.structs.replace(job, truncation=Truncation("messages"))
         think = capabilities(card).get("thinking") or None if self.think is None else self.think
         sampling = self.options.sampling(Facts.of(card))
         return msgspec.structs.replace(job, sampling=sampling, template_options=_template_options(think))
