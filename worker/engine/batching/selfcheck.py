@@ -33,6 +33,9 @@ _SIZES = {"cpu": (21, 7), "cuda": (230, 37)}
 _SHORT_SPAN = 8
 _STATES = 6
 _MOST_COLUMNS = 8192
+# A text's first token can have activations so large that transformers' own 16-bit logits for it are a quarter off,
+# whatever the text. So its row may differ this many times as much as the others.
+_FIRST_TOKEN_SLACK = 2
 
 
 class _InFloat32(TorchFunctionMode):
@@ -212,6 +215,7 @@ class SelfCheck:
         logits = model.forward(_as_pending(batch, self._device) if model.is_asynchronous else batch)
         expected = torch.cat([text.logits[span.wanted.start : span.wanted.stop] for span, text in step])
         sizes = (expected - self._common).norm(dim=-1).maximum(expected.norm(dim=-1) / 2)
+        sizes *= torch.tensor([1 if place else _FIRST_TOKEN_SLACK for span in spans for place in span.wanted])
         errors: torch.Tensor = (self._comparable(logits) - expected).norm(dim=-1) / sizes.clamp(min=1e-9)
         return errors
 

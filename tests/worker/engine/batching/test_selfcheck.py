@@ -109,6 +109,19 @@ def test_a_sound_path_is_accepted(model, path, request):
     assert load(request.getfixturevalue(model), path).info.name == path
 
 
+@pytest.mark.parametrize(("position", "error", "is_accepted"), [(0, 0.3, True), (0, 0.7, False), (1, 0.3, False)])
+def test_only_a_first_token_may_be_as_far_off_as_transformers_rounds_it(
+    tiny, monkeypatch, position, error, is_accepted
+):
+    def rounded(forward, batch):
+        logits = forward(batch)
+        logits[batch.positions[batch.wanted] == position] *= 1 + error
+        return logits
+
+    plant(rounded, "fused", monkeypatch)
+    assert (engine_for(tiny, dtype="bfloat16").info.name == "fused") == is_accepted
+
+
 def test_zeroed_decode_attention_is_rejected_on_the_triton_path(windowed, monkeypatch):
     attend = triton_attention.attend
 
