@@ -14,6 +14,8 @@ from worker.text.vocabulary import ESCAPE, any_of
 _BRACKETED = re.compile(r"<[^\s].*>|\[[^\s].*\]", re.DOTALL)
 _BARRED = re.compile(r"<[|｜].*[|｜]>")  # noqa: RUF001
 _DELETION = re.compile(r"""replace\(\s*(['"])([^'"\\]+)\1\s*,\s*(?:''|"")\s*\)""")
+_WRITES_TAGS = re.compile(r"""</(?:\{\{-?|['"]\s*[~+])\s*\w+\s*(?:-?\}\}|[~+]\s*['"])>""")
+_LOOKUP = re.compile(r"""\w(?:\.get\(['"]|\[['"]|\.)(\w+)""")
 _JSON_ESCAPE = re.compile(r"\\u[0-9a-fA-F]{4}|\\.", re.DOTALL)
 
 
@@ -39,6 +41,7 @@ class Escaper:
         self.control, self._thought = frozenset(control), thought
         deleted = {found[2] for found in _DELETION.finditer(template)}
         self._any, self._foreign = _Marker(self.control, (), deleted), _Marker(self.control, own, deleted)
+        self._in_tags = _Marker(self.control, (), deleted, _tag_names(self.control, template))
 
     def text(self, text: str) -> str:
         return self._any(text)
@@ -46,6 +49,11 @@ class Escaper:
     def data(self, value: Any) -> Any:
         """With every text in it escaped, keys too."""
         return _walk(value, self._any)
+
+    def tool(self, tool: dict[str, Any]) -> dict[str, Any]:
+        schema = {name: _walk(one, self._in_tags) for name, one in tool["function"].items() if name == "parameters"}
+        escaped: dict[str, Any] = self.data(tool)
+        return escaped | {"function": escaped["function"] | schema}
 
     def message(self, message: dict[str, Any]) -> dict[str, Any]:
         marked = self._any if message["role"] in ("user", "tool") else self._foreign
@@ -55,7 +63,7 @@ class Escaper:
             message = message | {"content": self._without_false_end(message["content"])}
         escaped: dict[str, Any] = _walk(message | {"tool_calls": None} if "tool_calls" in message else message, marked)
         if "tool_calls" in message:
-            escaped["tool_calls"] = self.data(list(map(self._unescaped, message["tool_calls"])))
+            escaped["tool_calls"] = list(map(self._call, message["tool_calls"]))
         return escaped
 
     def _without_false_end(self, text: str) -> str:
@@ -64,19 +72,26 @@ class Escaper:
             return text
         return re.sub(rf"""[ `'"](?={re.escape(self._thought[1])}).""", rf"\g<0>{ESCAPE}", text)
 
-    def _unescaped(self, call: dict[str, Any]) -> dict[str, Any]:
+    def _call(self, call: dict[str, Any]) -> dict[str, Any]:
         """Arguments are JSON text, in which `\\u003c` becomes `<` once it is parsed."""
         plain = _JSON_ESCAPE.sub(_as_itself, call["function"]["arguments"])
-        return call if self._any(plain) == plain else call | {"function": call["function"] | {"arguments": plain}}
+        escaped: dict[str, Any] = self.data(call)
+        if (arguments := self._in_tags(plain)) != plain:
+            escaped["function"]["arguments"] = arguments
+        return escaped
 
 
 class _Marker:
     """Marks the control tokens in a text, and what a template could turn into one."""
 
-    def __init__(self, control: Collection[str], kept: Collection[str], deleted: Collection[str]) -> None:
-        """`deleted` are the texts that the template removes from messages, such as `/no_think`."""
+    def __init__(
+        self, control: Collection[str], kept: Collection[str], deleted: Collection[str], words: Collection[str] = ()
+    ) -> None:
+        """`deleted` are the texts that the template removes from messages, such as `/no_think`. `words` are marked
+        where one is a whole text or key."""
         tokens, self._deleted = {token.strip() for token in control if token not in kept}, deleted
         forms = tokens | {form for token in tokens for form in _without_brackets(token)}
+        forms |= {f'"{word}"' for word in words}
         # Only the first character is matched, so that tokens which overlap are all found.
         self._starts = re.compile(f"{_first_of(forms)}(?<=(?={any_of(forms)}).)")
         self._all_starts = re.compile(f"{self._starts.pattern}|(?!{any_of(kept) or '(?!)'}){_first_of(tokens)}")
@@ -97,6 +112,14 @@ def _without_brackets(token: str) -> list[str]:
         return []
     # A plain word is left alone, as templates look up keys such as `function`.
     return [f'{token[:-1]}"', f'"{token[1:]}', *([] if token[1:-1].isidentifier() else [f'"{token[1:-1]}"'])]
+
+
+def _tag_names(control: Collection[str], template: str) -> set[str]:
+    """The plain words that become a control token if the template writes keys as tags, less those that it looks up."""
+    if not _WRITES_TAGS.search(template):
+        return set()
+    names = {found[1] for token in control if (found := re.fullmatch(r"</?(\w+)>", token))}
+    return names - set(_LOOKUP.findall(template))
 
 
 def _walk(value: Any, marked: _Marker) -> Any:

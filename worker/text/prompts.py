@@ -230,7 +230,7 @@ class _Reader:
             remedy = "send it a prompt at /v1/completions, or give it a --chat-template"
             raise RequestError(Code.INVALID_REQUEST, f"{job.name} has no chat template; {remedy}.", "messages")
         escaper = profile.escaper
-        tools, options = escaper.data([tool.for_template() for tool in job.tools]), escaper.data(job.template_options)
+        tools, options = [escaper.tool(tool.for_template()) for tool in job.tools], escaper.data(job.template_options)
         chat = Chat(list(map(escaper.message, messages)), job.created, tools, options, job.is_continued)
         if profile.images:
             chat = replace(chat, messages=profile.images.for_template(chat.messages))

@@ -83,6 +83,22 @@ def test_a_template_that_puts_a_key_in_brackets_cannot_be_made_to_close_a_contro
     assert (ids.count(profile.vocabulary.id_of("<|end|>")), profile.vocabulary.decode(ids).count("<|end|>")) == (1, 2)
 
 
+@pytest.mark.parametrize("tag", ["<{{ key }}></{{ key }}>", "{{ '<' ~ key ~ '></' ~ key ~ '>' }}"])
+@pytest.mark.parametrize("is_argument", [True, False])
+def test_a_plain_word_does_not_become_a_control_token_where_a_template_writes_keys_as_tags(tag, is_argument):
+    tokenizer = byte_tokenizer()
+    tokenizer.add_special_tokens({"additional_special_tokens": ["<turn>", "</turn>"]})
+    keys = "{% for key in SOURCE %}" + tag + "{% endfor %}"
+    of_tools = "{% for t in tools or [] %}" + keys.replace("SOURCE", "t.function.parameters") + "{% endfor %}"
+    of_calls = "{% for m in messages %}{% for c in m.tool_calls or [] %}"
+    of_calls += keys.replace("SOURCE", "c.function.arguments if key | last == 'n'") + "{% endfor %}" * 2
+    profile = profile_of(of_tools + of_calls + template(), tokenizer)
+    messages = calling('{"t\\u0075rn": 1}' if is_argument else "{}")
+    ids = ids_of(profile, messages=messages, tools=[Tool("f", "", {} if is_argument else {"turn": 1})])
+    assert "<turn></turn>" in profile.vocabulary.decode(ids)
+    assert not set(map(profile.vocabulary.id_of, ["<turn>", "</turn>"])) & set(ids)
+
+
 @pytest.mark.parametrize(
     ("said", "shown"),
     [
