@@ -112,6 +112,7 @@ def test_a_long_string_is_streamed_and_a_cut_call_is_left_open(style):
 @pytest.mark.parametrize("filler", [" ", "a", "<", '<|do|>[{"n": ["', "<run=", "<|ns|><a>", "[", "<hm>"])
 @pytest.mark.parametrize("style", ["objects in a list", "nested tags", "Python", "tags as Python prints them"])
 def test_the_text_that_is_looked_at_grows_no_faster_than_the_reply(style, filler, monkeypatch):
+    parser_of(style)  # Learning the format reads samples, once, which is no part of a reply's cost.
     sizes, plain = [], Scanner._slice
     monkeypatch.setattr(Scanner, "_slice", lambda *given: sizes.append(len(text := plain(*given)) + 1) or text)
 
