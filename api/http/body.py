@@ -225,9 +225,8 @@ def _field_name(location: tuple[int | str, ...], value: Any) -> str:
             value = value[step] if isinstance(value, list) else None
         elif isinstance(value, dict):
             is_last, is_tag = number == len(location), value.get("type") == step
-            if (
-                is_tag and not is_last and isinstance(value.get(step), dict)
-            ):  # As in {"type": "function", "function": {}}.
+            # As in {"type": "function", "function": {}}.
+            if is_tag and not is_last and isinstance(value.get(step), dict):
                 is_tag = location[number] in value
             if (step in value and not is_tag) or (is_last and re.fullmatch(r"[a-z_]+", step)):
                 name, value = f"{name}.{step[:64]}", value.get(step)

@@ -41,7 +41,8 @@ class Escaper:
         self.control, self._thought = frozenset(control), thought
         deleted = {found[2] for found in _DELETION.finditer(template)}
         self._any, self._foreign = _Marker(self.control, (), deleted), _Marker(self.control, own, deleted)
-        self._in_tags = _Marker(self.control, (), deleted, _tag_names(self.control, template))
+        names = _tag_names(self.control, template)
+        self._in_tags = _Marker(self.control, (), deleted, names) if names else self._any
 
     def text(self, text: str) -> str:
         return self._any(text)
@@ -51,9 +52,9 @@ class Escaper:
         return _walk(value, self._any)
 
     def tool(self, tool: dict[str, Any]) -> dict[str, Any]:
-        schema = {name: _walk(one, self._in_tags) for name, one in tool["function"].items() if name == "parameters"}
-        escaped: dict[str, Any] = self.data(tool)
-        return escaped | {"function": escaped["function"] | schema}
+        escaped: dict[str, Any] = self.data(tool | {"function": tool["function"] | {"parameters": None}})
+        escaped["function"]["parameters"] = _walk(tool["function"]["parameters"], self._in_tags)
+        return escaped
 
     def message(self, message: dict[str, Any]) -> dict[str, Any]:
         marked = self._any if message["role"] in ("user", "tool") else self._foreign

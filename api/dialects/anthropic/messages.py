@@ -1,5 +1,6 @@
 """Anthropic's `/v1/messages` and its `count_tokens`: the requests."""
 
+from collections.abc import Iterator
 from itertools import groupby
 from typing import Annotated, Any, Literal
 
@@ -99,12 +100,9 @@ class CountRequest(SamplingRequest):
         return await super().complete(job, context)
 
     def image_urls(self) -> list[tuple[str, str]]:
+        if not (fields := {id(block): field for _, field, block in self._blocks() if isinstance(block, Image)}):
+            return []
         # The model reads blocks in another order than the request has them in.
-        fields = {
-            id(block): field
-            for number, message in enumerate(self.messages)
-            for field, block in walk(message.content, f"messages[{number}].content")
-        }
         return [
             (fields[id(block)], block.url)
             for _, blocks in self._runs()
@@ -156,6 +154,12 @@ class CountRequest(SamplingRequest):
             for role, run in groupby(shown, key=lambda message: message.role)
         ]
 
+    def _blocks(self) -> Iterator[tuple[int, str, Any]]:
+        """Each block as it was sent, after its message's number and its field."""
+        for number, message in enumerate(self.messages):
+            for field, block in walk(message.content, f"messages[{number}].content"):
+                yield number, field, block
+
     def _files(self) -> list[Attached]:
         newest = newest_user_turn([message.role for message in self.messages], is_continued=True)
         # Claude Code puts a PDF that its tool has read beside the result, and not inside it.
@@ -163,8 +167,7 @@ class CountRequest(SamplingRequest):
             newest = None
         return [
             Attached(field, block, number == newest)
-            for number, message in enumerate(self.messages)
-            for field, block in walk(message.content, f"messages[{number}].content")
+            for number, field, block in self._blocks()
             if isinstance(block, Document)
         ]
 

@@ -128,6 +128,8 @@ class ChatRequest(OpenAIRequest):
             for index, part in enumerate(message.content)
             if isinstance(part, FilePart)
         ]
+        if not files:
+            return []
         roles = [message.role for message in self.messages]
         newest = newest_user_turn(roles, is_continued=self.continue_final_message)
         return [Attached(field, file, number == newest) for number, field, file in files]

@@ -92,7 +92,7 @@ _IMAGE_TRIALS = ("system.image user", "user assistant.image user", "user call to
 # These leave only texts of the user and the assistant in turn, which any template takes.
 _PLAINEST = frozenset(
     {turns.fold_late_system, turns.merge_assistants, turns.images_to_user, calls.spelled_out, turns.fold_first_system}
-    | {turns.merge_users, turns.fill_empty, turns.open_with_user, turns.end_with_user}
+    | {turns.merge_users, turns.fill_empty, turns.open_with_user, turns.end_with_user, calls.results_in_order}
 )
 _PLAIN_ROLES = re.compile(r"s?(ua)*u")
 
@@ -124,7 +124,7 @@ class _Fitted:
     def __call__(self, chat: Chat) -> str:
         if self._takes_plain and _is_plain(chat):
             return self._render(self._usual, chat)
-        plainest = _PLAINEST | {calls.results_in_order} | (self._mends & {turns.fill_reasoning, turns.as_one_turn})
+        plainest = _PLAINEST | (self._mends & {turns.fill_reasoning, turns.as_one_turn})
         ways = [partial(self._render, mends) for mends in (self._usual, self._mends, plainest)]
         try:
             return _best(ways, chat)
