@@ -21,10 +21,12 @@ from api.http.budget import Lanes
 from api.http.errors import failure_of, headers_of
 from api.http.exchange import HEADERS, endpoint
 from api.page import page_routes
+from api.routes.admin import admin_routes
 from api.routes.jobs import JobStatus, job_routes
 from api.routes.metrics import metrics_routes, report_refusals
 from api.routes.status import status_routes
 from shared.errors import Code, Failure, RedisCallError, RequestError
+from shared.models.folder import watch_models_dir
 
 _REFERENCE = "#/components/schemas/{model}"
 _JSON = "application/json"
@@ -59,6 +61,7 @@ def create_app(gateway: Gateway) -> FastAPI:
     settings, keyring = gateway.settings, Keyring(gateway.link, gateway.settings)
 
     def lifespan(_: FastAPI) -> AbstractAsyncContextManager[None]:
+        gateway.duties.start(watch_models_dir(gateway.link, settings))
         gateway.duties.repeat(keyring.refresh, REFRESH_EVERY)
         gateway.duties.repeat(lambda: report_refusals(gateway.link), 1)
         return gateway.running()
@@ -76,6 +79,7 @@ def create_app(gateway: Gateway) -> FastAPI:
             app.include_router(module.routes(gateway))
     app.include_router(file_routes(gateway.link, settings))
     app.include_router(batch_routes(gateway.link, settings))
+    app.include_router(admin_routes(gateway))
     app.include_router(metrics_routes(gateway.link))
     app.include_router(page_routes())
     app.add_middleware(Intake, Lanes(settings), settings.body_timeout)

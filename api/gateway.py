@@ -18,7 +18,6 @@ from shared.api_keys import ApiKey
 from shared.chunks import Head
 from shared.errors import Code, Failure, RequestError
 from shared.jobs import Job
-from shared.models.files import read_models_dir
 from shared.models.registry import Registry
 from shared.queue.job_queue import Retention
 from shared.redis.link import Link, RedisUnavailableError, ScriptError
@@ -70,9 +69,8 @@ class Submission:
 
 class Gateway:
     def __init__(self, settings: GatewaySettings, link: Link | None = None) -> None:
-        specs = read_models_dir(settings.models_dir) if settings.models_dir else []
         self.settings, self.link = settings, link or Link(settings.redis_url)
-        self.registry = Registry(self.link, settings.queue_timeout, specs)
+        self.registry = Registry(self.link, settings)
         # `duties` are cancelled at shutdown. `_cleanups` get a moment to finish first.
         self.duties, self._cleanups = Background(), Background()
         self._limiter = Limiter(self.link, settings.job_ttl)

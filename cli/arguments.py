@@ -2,6 +2,7 @@
 
 import argparse
 import logging
+from importlib import import_module
 from typing import Any, NoReturn
 
 from cli import fastchat
@@ -43,8 +44,9 @@ _OWN: dict[str, dict[str, dict[str, Any]]] = {
         "--check": {"action": "store_true", "help": "Fail unless this host has a ready worker."},
         "--watch": {"action": "store_true", "help": "Keep it up to date, until Ctrl-C."},
     },
-    "usage": {"--json": {"action": "store_true", "help": "Print it as JSON."}},
 }
+# Each of these has a function `add_arguments(parser)`, which gives the parsers that are to take the settings.
+_DESCRIBE_THEMSELVES = ("models", "keys", "usage", "backup", "restore")
 _EPILOG = "A setting such as --redis-url can also be given as BATON_REDIS_URL, in the environment or in .env."
 
 
@@ -73,7 +75,8 @@ def parse(command: str, words: list[str]) -> argparse.Namespace:
     parser = _Parser(f"baton {command}", COMMANDS[command])
     for name, options in _OWN.get(command, {}).items():
         parser.add_argument(name, **options)
-    for leaf in _add_key_actions(parser) if command == "keys" else [parser]:
+    is_own = command in _DESCRIBE_THEMSELVES
+    for leaf in import_module(f"cli.commands.{command}").add_arguments(parser) if is_own else [parser]:
         add_flags(leaf, _SETTINGS.get(command, RedisSettings))
     # Models may stand on both sides of a flag.
     parse_words = parser.parse_intermixed_args if command == "up" else parser.parse_args
@@ -86,23 +89,3 @@ def warn_of_misspelt_variables() -> None:
     for name in sorted(given_variables() - known - {"BATON_MODEL"}):
         if name.startswith("BATON_") and (hint := suggestion(name, sorted(known), cutoff=0.9)):
             logger.warning("%s is not a setting, and has no effect.%s", name, hint)
-
-
-def _add_key_actions(keys: argparse.ArgumentParser) -> list[argparse.ArgumentParser]:
-    actions = keys.add_subparsers(dest="action", metavar="add|list|revoke", required=True)
-    summaries = {
-        "add": "Make a key, and print it once.",
-        "list": "Show the keys.",
-        "revoke": "End a key, within seconds.",
-    }
-    add, listing, revoke = (actions.add_parser(name, help=text, description=text) for name, text in summaries.items())
-    add.add_argument("key", metavar="NAME", help="Whose it is.")
-    add.add_argument("--models", help="The models that it may use, with commas between. By default, all.")
-    add.add_argument("--requests-per-minute", "--rpm", type=int, metavar="N")
-    add.add_argument("--tokens-per-minute", "--tpm", type=int, metavar="N", help="Of prompts and replies together.")
-    add.add_argument("--concurrency", type=int, metavar="N", help="Requests that may be waiting or running at once.")
-    add.add_argument("--priority", type=int, default=0, metavar="N", help="From -9 to 9; a higher one goes first. [0]")
-    add.add_argument("--admin", action="store_true", help="It may drain workers.")
-    listing.add_argument("--json", action="store_true", help="Print them as JSON.")
-    revoke.add_argument("key", metavar="KEY", help="Its name, its id or the key itself.")
-    return [add, listing, revoke]

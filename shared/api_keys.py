@@ -38,6 +38,15 @@ class ApiKey(msgspec.Struct, frozen=True):
     def is_limited(self) -> bool:
         return bool(self.requests_per_minute or self.tokens_per_minute or self.concurrency)
 
+    @property
+    def runs_fleet(self) -> bool:
+        """An admin key that is kept to some models may only drain their workers."""
+        return self.is_admin and self.models is None
+
+    def worker_id(self, worker: str) -> str:
+        """As this key is shown it. An id starts with the name of the worker's host, which is for admins to know."""
+        return worker if self.is_admin else worker.rpartition("-")[2]
+
     def without_limits(self) -> "ApiKey":
         return msgspec.structs.replace(self, requests_per_minute=None, tokens_per_minute=None, concurrency=None)
 

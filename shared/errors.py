@@ -23,6 +23,7 @@ class Code(StrEnum):
     IDEMPOTENCY_KEY_REUSED = "idempotency_key_reused"
     QUEUE_FULL = "queue_full"
     RATE_LIMIT_EXCEEDED = "rate_limit_exceeded"
+    INSUFFICIENT_QUOTA = "insufficient_quota"
     INTERNAL = "internal_error"
     GENERATION_FAILED = "generation_failed"
     JOB_KILLED_WORKERS = "job_killed_workers"

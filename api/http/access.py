@@ -18,7 +18,6 @@ from api.http.errors import failure_of
 from shared.api_keys import ANYONE, ApiKey, hashed, id_of, read_stored
 from shared.errors import Code, Failure, RedisCallError, RequestError
 from shared.jobs import Job
-from shared.queue.fleet import Fleet, survey
 from shared.redis.link import Link, RedisUnavailableError, ScriptError
 from shared.redis.names import OPEN_GATEWAYS, limit_keys
 from shared.redis.scripts import Script, read_lua
@@ -102,15 +101,6 @@ def api_key_of(request: Request) -> ApiKey:
 
 def may_use(api_key: ApiKey, name: str, alias_of: str | None) -> bool:
     return api_key.models is None or name in api_key.models or alias_of in api_key.models
-
-
-async def fleet_for(api_key: ApiKey, link: Link) -> Fleet:
-    """Without the models and adapters that the key may not use."""
-    models = [model for model in (await survey(link)).models if may_use(api_key, model.id, None)]
-    for worker in (worker for model in models for worker in model.workers if worker.adapters):
-        names = [name for name in (worker.adapters or "").split() if may_use(api_key, name, None)]
-        worker.adapters = " ".join(names) or None
-    return Fleet(models=models)
 
 
 def check_model(api_key: ApiKey, job: Job) -> None:

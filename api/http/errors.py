@@ -26,6 +26,7 @@ STATUS: dict[str, int] = {
     Code.IDEMPOTENCY_KEY_REUSED: 422,
     Code.QUEUE_FULL: 429,
     Code.RATE_LIMIT_EXCEEDED: 429,
+    Code.INSUFFICIENT_QUOTA: 429,
     Code.INTERNAL: 500,
     Code.GENERATION_FAILED: 500,
     Code.JOB_KILLED_WORKERS: 500,
@@ -85,6 +86,7 @@ def error_response(failure: Failure, headers: dict[str, str] | None = None, body
     REFUSALS[failure.code] += 1
     if status in (429, 503):
         headers.setdefault("retry-after", "1")
-    if failure.code == Code.JOB_KILLED_WORKERS:
-        headers["x-should-retry"] = "false"  # OpenAI's clients retry a 500, which would kill three more workers.
+    # OpenAI's clients retry a 500 or a 429, which would kill three more workers, or meet the same spent budget.
+    if failure.code in (Code.JOB_KILLED_WORKERS, Code.INSUFFICIENT_QUOTA):
+        headers["x-should-retry"] = "false"
     return json_response(body or error_body(failure), status, headers)

@@ -129,6 +129,8 @@ class Reader:
         if state == "full":
             message = f"The queue of {self.job.model} is full: {self._settings.max_queue} requests are waiting."
             raise RequestError(Code.QUEUE_FULL, message)
+        if state == "removed":
+            raise RequestError(Code.MODEL_NOT_FOUND, f"The model {self.job.name!r} has been removed.", "model")
         if state == "mismatch":
             raise idempotency_key_reused()
         if stored:  # The first request's seed and date are the ones that count.

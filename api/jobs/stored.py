@@ -25,7 +25,7 @@ class StoredJob:
     @classmethod
     async def find(cls, link: Link, registry: Registry, job_id: str) -> "StoredJob | None":
         await registry.refresh()
-        queues = [JobQueue(link, model) for model in registry.cards]
+        queues = [JobQueue(link, model) for model in registry.queues]
         found = await asyncio.gather(*(queue.has(job_id) for queue in queues))
         return next((cls(queue, job_id) for queue, has in zip(queues, found, strict=True) if has), None)
 

@@ -9,8 +9,9 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Histo
 from prometheus_client.registry import Collector
 from starlette.responses import Response
 
-from api.http.access import api_key_of, fleet_for
+from api.http.access import api_key_of
 from api.http.errors import REFUSALS
+from api.http.visibility import fleet_for
 from shared.queue.fleet import Fleet, ModelStatus, WorkerState
 from shared.queue.job_queue import BOUNDS_MS
 from shared.redis.link import Link

@@ -7,8 +7,9 @@ from fastapi import APIRouter, Request
 from typing_extensions import TypedDict
 
 from api.gateway import Gateway
-from api.http.access import api_key_of, fleet_for, may_use
+from api.http.access import api_key_of, may_use
 from api.http.errors import ErrorBody
+from api.http.visibility import fleet_for
 from shared.errors import Code, RequestError
 from shared.queue.fleet import Fleet, model_names, survey
 from shared.queue.job_queue import Card, JobQueue

@@ -32,6 +32,26 @@ _COLUMNS = ("id", "name", "models", "requests/min", "tokens/min", "concurrency",
 _FAILOVER_SECONDS = 15
 
 
+def add_arguments(keys: argparse.ArgumentParser) -> list[argparse.ArgumentParser]:
+    actions = keys.add_subparsers(dest="action", metavar="add|list|revoke", required=True)
+    summaries = {
+        "add": "Make a key, and print it once.",
+        "list": "Show the keys.",
+        "revoke": "End a key, within seconds.",
+    }
+    add, listing, revoke = (actions.add_parser(name, help=text, description=text) for name, text in summaries.items())
+    add.add_argument("key", metavar="NAME", help="Whose it is.")
+    add.add_argument("--models", help="The models that it may use, with commas between. By default, all.")
+    add.add_argument("--requests-per-minute", "--rpm", type=int, metavar="N")
+    add.add_argument("--tokens-per-minute", "--tpm", type=int, metavar="N", help="Of prompts and replies together.")
+    add.add_argument("--concurrency", type=int, metavar="N", help="Requests that may be waiting or running at once.")
+    add.add_argument("--priority", type=int, default=0, metavar="N", help="From -9 to 9; a higher one goes first. [0]")
+    add.add_argument("--admin", action="store_true", help="It may drain workers.")
+    listing.add_argument("--json", action="store_true", help="Print them as JSON.")
+    revoke.add_argument("key", metavar="KEY", help="Its name, its id or the key itself.")
+    return [add, listing, revoke]
+
+
 def run(settings: RedisSettings, arguments: argparse.Namespace) -> None:
     action = {"add": _add, "list": _list, "revoke": _revoke}[arguments.action]
     with_link(settings.redis_url, partial(action, arguments=arguments))

@@ -14,6 +14,11 @@ from shared.settings import RedisSettings
 _COUNTS = ("requests", "prompt_tokens", "completion_tokens")
 
 
+def add_arguments(parser: argparse.ArgumentParser) -> list[argparse.ArgumentParser]:
+    parser.add_argument("--json", action="store_true", help="Print it as JSON.")
+    return [parser]
+
+
 def run(settings: RedisSettings, arguments: argparse.Namespace) -> None:
     rows = with_link(settings.redis_url, _read)
     if arguments.json:

@@ -11,23 +11,27 @@ import msgspec
 from shared.api_keys import ApiKey
 from shared.errors import Code, RequestError
 from shared.jobs import Abilities, Job
+from shared.models.files import read_models_dir
 from shared.models.fit import card_for_all, overflow
-from shared.models.spec import ModelSpec
 from shared.models.tags import match_name
 from shared.queue.fleet import model_names, survey_model
 from shared.queue.job_queue import Card, JobQueue
 from shared.redis.link import Link, RedisFullError
 from shared.redis.names import MODEL_NAME, MODELS
+from shared.settings import GatewaySettings
 
 
 class Registry:
-    def __init__(self, link: Link, queue_timeout: float, specs: list[ModelSpec]) -> None:
-        """The models of `specs` are known from the start, so that their requests wait for a worker."""
+    def __init__(self, link: Link, settings: GatewaySettings) -> None:
+        """The models of --models-dir are known from the start, so that their requests wait for a worker."""
+        specs = read_models_dir(settings.models_dir) if settings.models_dir else []
+        # Every name that may have jobs, even if it is no longer served.
+        self.queues: list[str] = []
         self._declared: dict[str, Card] = {spec.name: {} for spec in specs}
         self._declared |= {alias: {"base": spec.name} for spec in specs for alias in spec.aliases}
         self.cards = dict(self._declared)
         self._link = link
-        self._queue_timeout = queue_timeout
+        self._queue_timeout = settings.queue_timeout
         self._refreshing: asyncio.Task[None] | None = None
 
     async def refresh(self) -> None:
@@ -129,6 +133,7 @@ class Registry:
         found = await asyncio.gather(*(queue.read_card() for queue in queues))
         stored = {queue.model: card for queue, card in zip(queues, found, strict=True) if card}
         self.cards = dict(sorted((self._declared | stored).items()))
+        self.queues = sorted({*listed, *self.cards})
         if unlisted := {*lost, *self._declared} - {*listed}:
             with suppress(RedisFullError):
                 await self._link.call("SADD", MODELS, *unlisted)

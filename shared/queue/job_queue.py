@@ -22,7 +22,9 @@ _TOKENS_PER_COST, _HIGHEST_COST = 64, 256
 
 Card = dict[str, str]
 # The first three are a job's own. docs/architecture.md has them all.
-State = Literal["waiting", "running", "ended", "attached", "full", "mismatch", "behind", "conflict", "restored"]
+State = Literal[
+    "waiting", "running", "ended", "attached", "full", "mismatch", "behind", "conflict", "restored", "removed"
+]
 NextStep = Literal["wait", "again", "suspect"]
 
 
@@ -137,6 +139,8 @@ class HeartbeatReply(NamedTuple):
     served_context: int
     # The sorts of worker that are ready, or worth waiting for.
     sorts: list[Claimant]
+    # Its model has been removed.
+    is_removed: bool
 
 
 class Sweep(NamedTuple):
@@ -252,10 +256,12 @@ class JobQueue:
     ) -> HeartbeatReply:
         """`leases` are those of the jobs that it is running, by their ids. Any other of its jobs is queued again."""
         call = {"worker": worker, "ttl_ms": int(ttl * 1000), "status": status, "leases": leases, "served": served}
-        lost, *rest, found = await self._run(_HEARTBEAT, call | room._asdict() | {"card": card, "leaving": is_leaving})
+        lost, *rest, found, is_removed = await self._run(
+            _HEARTBEAT, call | room._asdict() | {"card": card, "leaving": is_leaving}
+        )
         words = (sort.decode().split() for sort in found)
         sorts = [Claimant("", fingerprint, adapters, (), int(context)) for context, fingerprint, *adapters in words]
-        return HeartbeatReply._make([[job_id.decode() for job_id in lost], *rest, sorts])
+        return HeartbeatReply._make([[job_id.decode() for job_id in lost], *rest, sorts, is_removed])
 
     async def sweep(self, worker: str, ttl: float, watcher: int, *, is_thorough: bool, trusts_doorbells: bool) -> Sweep:
         call = {"worker": worker, "ttl_ms": int(ttl * 1000), "watcher": watcher, "is_thorough": is_thorough}

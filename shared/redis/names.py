@@ -8,6 +8,10 @@ API_KEYS = "baton:keys"
 OPEN_GATEWAYS = "baton:open-gateways"
 OPEN_BATCHES = "baton:open-batches"
 ERRORS = "baton:errors"
+DEFINITIONS = "baton:definitions"
+NODES = "baton:nodes"
+FOLDERS = "baton:folders"
+CHANGES = "baton:changes"
 MODEL_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9._/:@+-]{0,199}")
 
 
@@ -34,6 +38,22 @@ class ModelKeys:
     @property
     def usage(self) -> str:
         return self._key("usage")
+
+    def usage_on(self, day: str) -> str:
+        """`day` is a date in UTC, as YYYY-MM-DD."""
+        return self._key(f"usage:{day}")
+
+    @property
+    def usage_days(self) -> str:
+        return self._key("usage-days")
+
+    @property
+    def starting(self) -> str:
+        return self._key("starting")
+
+    @property
+    def keep_alive(self) -> str:
+        return self._key("keep-alive")
 
     @property
     def fence(self) -> list[str]:

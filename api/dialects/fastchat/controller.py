@@ -11,8 +11,9 @@ from pydantic import Field
 from api.dialects.base import Count, Schema, refusal
 from api.dialects.fastchat.worker import COUNT, CountTokenRequest
 from api.gateway import Gateway, Order
-from api.http.access import api_key_of, fleet_for
+from api.http.access import api_key_of
 from api.http.body import Body, read_json, share_of, validate
+from api.http.visibility import fleet_for
 from shared.queue.job_queue import Card
 
 

@@ -116,4 +116,4 @@ end
 local function flag(value) return value and 1 or 0 end
 return {lost, flag(has_overdue or has_released or has_gained), flag(drain),
         flag(status.state == 'draining' and next(call.leases) and has_successor()), flag(is_new or is_card_stale),
-        watcher, redis.call('ZCARD', ready), served, sorts}
+        watcher, redis.call('ZCARD', ready), served, sorts, redis.call('HEXISTS', card, 'removed')}

@@ -1,5 +1,6 @@
 -- Queues a new job, unless its id is there already.
--- Returns {'waiting'}, {'attached', the stored request}, {'mismatch'} (the id is another request's) or {'full'}.
+-- Returns {'waiting'}, {'attached', the stored request}, {'mismatch'} (the id is another request's), {'full'}, or
+-- {'removed'} if the model has been.
 if record then
   -- A request that is sent again after it timed out in the queue, with nothing generated, gets another try.
   local is_retry = not record.fingerprint and (record.ended == 'no_worker' or record.ended == 'queue_timeout')
@@ -10,9 +11,11 @@ if record then
   discard(id, record)
 end
 drop_lapsed()
-if redis.call('ZCOUNT', waiting, '-inf', LAST_LIVE) >= call.max_queue then
+local refusal = redis.call('HEXISTS', card, 'removed') == 1 and 'removed' or
+                redis.call('ZCOUNT', waiting, '-inf', LAST_LIVE) >= call.max_queue and 'full'
+if refusal then
   redis.call('DEL', blobs_key(id))
-  return {'full'}
+  return {refusal}
 end
 create()
 return {'waiting'}

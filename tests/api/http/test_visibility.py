@@ -4,7 +4,7 @@ import re
 
 from api.app import create_app
 from api.gateway import Gateway
-from api.http import access
+from api.http import visibility
 from bench.harness.processes import wait_until
 from shared.api_keys import ApiKey
 from shared.queue.fleet import Fleet, ModelStatus, WorkerStatus
@@ -58,6 +58,6 @@ async def test_a_key_sees_only_its_own_adapters_on_a_worker(monkeypatch):
         worker = WorkerStatus(id="w", state="ready", host="h", pid=1, running=0, adapters="ours theirs")
         return Fleet(models=[ModelStatus(id="m", waiting=0, running=0, workers=[worker])])
 
-    monkeypatch.setattr(access, "survey", survey)
-    fleet = await access.fleet_for(ApiKey("id", models=["m", "ours"]), None)
+    monkeypatch.setattr(visibility, "survey", survey)
+    fleet = await visibility.fleet_for(ApiKey("id", models=["m", "ours"]), None)
     assert fleet.models[0].workers[0].adapters == "ours"
