@@ -1,4 +1,7 @@
-"""API keys as Redis holds them: by their hash, never themselves."""
+"""API keys as Redis holds them: by their hash, never themselves.
+
+A key that has been rotated has an entry for each of its secrets. They differ only in `secret_expires_at`.
+"""
 
 import hashlib
 import re
@@ -8,20 +11,21 @@ from typing import NamedTuple
 
 import msgspec
 
-from shared.errors import brief
+from shared.errors import Code, RequestError, brief
 from shared.redis.link import Link
 from shared.redis.names import API_KEYS
-from shared.redis.scripts import Script
+from shared.redis.scripts import Script, read_lua
 
 LOWEST_PRIORITY, HIGHEST_PRIORITY = -9, 9
+SECRET_PREFIX = "sk-baton-"
 # A script may write to a full Redis, where an API key must still be revocable.
-_WRITE = Script("return redis.call('HSET', KEYS[1], cjson.decode(ARGV[1]).digest, ARGV[2])")
+_WRITE = Script(read_lua("shared", "api_keys"))
 
 
 class ApiKey(msgspec.Struct, frozen=True):
     """What its holder may do. None is no limit."""
 
-    # The start of its hash. Jobs, files and usage are filed under it.
+    # The start of its first secret's hash. Jobs, files and usage are filed under it.
     id: str
     name: str = ""
     models: list[str] | None = None
@@ -33,10 +37,33 @@ class ApiKey(msgspec.Struct, frozen=True):
     created: int = 0
     is_revoked: bool = False
     v: int = 1
+    tokens_per_day: int | None = None
+    tokens_per_month: int | None = None
+    expires_at: int | None = None
+    # Set in the entry of a secret that has been replaced.
+    secret_expires_at: int | None = None
+
+    @property
+    def budgets(self) -> tuple[int | None, int | None]:
+        return self.tokens_per_day, self.tokens_per_month
+
+    @property
+    def has_expired(self) -> bool:
+        return self.expires_at is not None and self.expires_at <= time.time()
+
+    @property
+    def has_old_secret(self) -> bool:
+        """Its secret has been replaced, and the overlap is over."""
+        return self.secret_expires_at is not None and self.secret_expires_at <= time.time()
+
+    @property
+    def is_stored(self) -> bool:
+        """Not so `ANYONE` and the keys of --api-keys."""
+        return bool(self.created)
 
     @property
     def is_limited(self) -> bool:
-        return bool(self.requests_per_minute or self.tokens_per_minute or self.concurrency)
+        return bool(self.requests_per_minute or self.tokens_per_minute or self.concurrency or any(self.budgets))
 
     @property
     def runs_fleet(self) -> bool:
@@ -48,11 +75,14 @@ class ApiKey(msgspec.Struct, frozen=True):
         return worker if self.is_admin else worker.rpartition("-")[2]
 
     def without_limits(self) -> "ApiKey":
-        return msgspec.structs.replace(self, requests_per_minute=None, tokens_per_minute=None, concurrency=None)
+        limits = ("requests_per_minute", "tokens_per_minute", "concurrency", "tokens_per_day", "tokens_per_month")
+        return msgspec.structs.replace(self, **dict.fromkeys(limits))
 
 
 # Every caller of a gateway that checks no keys.
 ANYONE = ApiKey("", "anyone", is_admin=True)
+# One key's, by the hashes of its secrets.
+Entries = dict[str, ApiKey]
 
 
 def hashed(secret: str) -> str:
@@ -64,23 +94,44 @@ def id_of(secret: str) -> str:
     return hashed(secret)[:16]
 
 
+def new_secret() -> str:
+    return SECRET_PREFIX + secrets.token_hex(24)
+
+
 def new_key(**fields: object) -> tuple[str, ApiKey]:
-    secret = f"sk-baton-{secrets.token_hex(24)}"
+    secret = new_secret()
     return secret, msgspec.convert({"id": id_of(secret), "created": int(time.time()), **fields}, ApiKey)
 
 
+def current_of(entries: Entries) -> ApiKey:
+    """The entry of the newest secret."""
+    return min(entries.values(), key=lambda key: key.secret_expires_at is not None)
+
+
 class StoredKeys(NamedTuple):
-    """Both are by their hashes."""
+    """All are by their hashes."""
 
     # Revoked ones are kept, so that their usage still has a name.
     keys: dict[str, ApiKey]
     # For each entry that does not decode, a sentence that says so. It lets nobody in.
     damaged: dict[bytes, str]
+    # The entries as Redis has them.
+    texts: dict[bytes, bytes]
+
+    def by_id(self) -> dict[str, Entries]:
+        grouped: dict[str, Entries] = {}
+        for digest, key in self.keys.items():
+            grouped.setdefault(key.id, {})[digest] = key
+        return grouped
 
 
 async def read_stored(link: Link) -> StoredKeys:
-    stored = StoredKeys({}, {})
-    for digest, text in (await link.call("HGETALL", API_KEYS)).items():
+    return decode_stored(await link.call("HGETALL", API_KEYS))
+
+
+def decode_stored(texts: dict[bytes, bytes]) -> StoredKeys:
+    stored = StoredKeys({}, {}, texts)
+    for digest, text in texts.items():
         try:
             stored.keys[digest.decode()] = msgspec.json.decode(text, type=ApiKey)
         except (msgspec.DecodeError, ValueError, RecursionError) as error:
@@ -89,6 +140,11 @@ async def read_stored(link: Link) -> StoredKeys:
                 f"The entry {name} of {API_KEYS} does not decode ({brief(error)}), so its key is refused. "
                 f"`baton keys revoke {name}` removes it."
             )
+    # An older `baton keys revoke` marks only one of a key's entries.
+    revoked = {key.id for key in stored.keys.values() if key.is_revoked}
+    for name, key in stored.keys.items():
+        if key.id in revoked and not key.is_revoked:
+            stored.keys[name] = msgspec.structs.replace(key, is_revoked=True)
     return stored
 
 
@@ -102,8 +158,36 @@ async def read_keys(link: Link) -> dict[str, ApiKey]:
 
 
 async def write_key(link: Link, digest: str, api_key: ApiKey) -> None:
+    """For a new key. Raises RequestError if its name is taken."""
+    await _write(link, {digest: (b"*", msgspec.json.encode(api_key))}, api_key if api_key.name else None)
+
+
+async def swap_entries(link: Link, stored: StoredKeys, before: Entries, after: Entries) -> bool:
+    """False, with nothing written, if the key is no longer as in `stored`. A name that is taken raises."""
+    texts = {
+        digest: (stored.texts.get(digest.encode(), b""), msgspec.json.encode(after[digest]) if digest in after else b"")
+        for digest in before | after
+    }
+    key = current_of(after)
+    return await _write(link, texts, key if key.name != current_of(before).name else None)
+
+
+async def drop_old_secrets(link: Link, stored: StoredKeys) -> None:
+    """An older gateway knows no overlap, and takes a secret for as long as it has an entry."""
+    for key_id in {key.id for key in stored.keys.values() if key.has_old_secret}:
+        entries = {digest: key for digest, key in stored.keys.items() if key.id == key_id}
+        if kept := {digest: key for digest, key in entries.items() if not key.has_old_secret}:
+            await swap_entries(link, stored, entries, kept)
+
+
+async def _write(link: Link, texts: dict[str, tuple[bytes, bytes]], named: ApiKey | None) -> bool:
+    call = {"digests": list(texts), "id": named and named.id, "name": named and named.name}
     async with link.replicated(API_KEYS):
-        await _WRITE.run(link, [API_KEYS], {"digest": digest}, msgspec.json.encode(api_key))
+        outcome: bytes = await _WRITE.run(link, [API_KEYS], call, *(text for pair in texts.values() for text in pair))
+    if named and outcome == b"taken":
+        message = f"There is already a key called {named.name}; revoke it, or choose another name."
+        raise RequestError(Code.INVALID_REQUEST, message, "name")
+    return outcome == b"written"
 
 
 async def remove_entry(link: Link, digest: bytes) -> None:

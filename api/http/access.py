@@ -8,6 +8,7 @@ import time
 from collections import Counter
 from collections.abc import Callable
 from contextlib import suppress
+from typing import NamedTuple
 
 from starlette.datastructures import Headers
 from starlette.requests import Request
@@ -15,13 +16,15 @@ from starlette.responses import Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from api.http.errors import failure_of
-from shared.api_keys import ANYONE, ApiKey, hashed, id_of, read_stored
+from shared.api_keys import ANYONE, ApiKey, StoredKeys, drop_old_secrets, hashed, id_of, read_stored
+from shared.budgets import periods
 from shared.errors import Code, Failure, RedisCallError, RequestError
 from shared.jobs import Job
 from shared.redis.link import Link, RedisUnavailableError, ScriptError
-from shared.redis.names import OPEN_GATEWAYS, limit_keys
+from shared.redis.names import OPEN_GATEWAYS, limit_keys, spent_key
 from shared.redis.scripts import Script, read_lua
 from shared.settings import GatewaySettings
+from shared.times import show_moment
 
 logger = logging.getLogger(__name__)
 
@@ -30,6 +33,8 @@ OPEN_PATHS = re.compile(r"/|/(health|ready)z?|/page/[a-z]+\.[a-z]+")
 _NO_KEY = Failure(Code.INVALID_API_KEY, "This server needs one of its API keys, as a Bearer token or in x-api-key.")
 REFRESH_EVERY = 1.0
 _LIMITS = Script(read_lua("api.http", "limits"))
+# A period's count outlives it by this much, for a gateway whose clock is behind.
+_SPENT_GRACE = 3600
 
 
 class Keyring:
@@ -40,33 +45,45 @@ class Keyring:
         self._given = {hashed(secret): ApiKey(id_of(secret)) for secret in settings.api_keys}
         self._stored: dict[str, ApiKey] | None = None
         self._damaged: set[bytes] = set()
+        self._asked_at = 0.0
 
     async def find(self, secrets: list[str]) -> ApiKey | None:
+        """Raises RequestError for a key whose time is up, so that its holder learns why."""
+        reason = ""
         # Looking up hashes gives nothing of a key away by its timing.
         for digest in map(hashed, secrets):
             if digest not in self._given and self._stored is None:
-                await self._read()
+                await self.read()
             if (api_key := self._given.get(digest) or (self._stored or {}).get(digest)) and not api_key.is_revoked:
-                return api_key
+                if api_key.has_old_secret:
+                    continue
+                if not api_key.has_expired:
+                    return api_key
+                reason = f"This key expired at {show_moment(api_key.expires_at or 0)}."
+        if reason:
+            raise RequestError(Code.INVALID_API_KEY, reason)
         return None
 
     async def refresh(self) -> None:
         if self._settings.checks_keys:
-            await self._read()
+            await drop_old_secrets(self._link, await self.read())
         else:  # So that `baton keys add` can warn that this gateway checks no keys.
             place = f"{socket.gethostname()}:{self._settings.port}"
             await self._link.call("ZADD", OPEN_GATEWAYS, time.time() + 5 * REFRESH_EVERY, place)
             await self._link.call("ZREMRANGEBYSCORE", OPEN_GATEWAYS, 0, time.time())
 
-    async def _read(self) -> None:
+    async def read(self) -> StoredKeys:
+        asked_at = time.monotonic()
         try:
-            self._stored, damaged = await read_stored(self._link)
+            stored = await read_stored(self._link)
         except ScriptError as error:
             reason = "holds the wrong type of value in place of the API keys (WRONGTYPE)"
             raise RedisUnavailableError(str(error), reason) from error
-        for digest in damaged.keys() - self._damaged:
-            logger.error("%s", damaged[digest])
-        self._damaged = set(damaged)
+        if asked_at >= self._asked_at:  # A slow reading must not undo a later one.
+            for digest in stored.damaged.keys() - self._damaged:
+                logger.error("%s", stored.damaged[digest])
+            self._stored, self._damaged, self._asked_at = stored.keys, set(stored.damaged), asked_at
+        return stored
 
 
 class KeyCheck:
@@ -80,10 +97,10 @@ class KeyCheck:
             headers = Headers(scope=scope)
             try:
                 if api_key := await self._keyring.find(secrets_of(headers)):
-                    scope["api_key"] = api_key
+                    scope["api_key"], scope["keyring"] = api_key, self._keyring
                 else:
                     app = self._refuse(scope["path"], _NO_KEY, headers)
-            except RedisUnavailableError as error:
+            except (RedisUnavailableError, RequestError) as error:
                 app = self._refuse(scope["path"], failure_of(error), headers)
         await app(scope, receive, send)
 
@@ -99,6 +116,13 @@ def api_key_of(request: Request) -> ApiKey:
     return api_key
 
 
+async def refresh_keys(request: Request) -> None:
+    """So that a change which this request has made holds at once on this gateway."""
+    if keyring := request.scope.get("keyring"):
+        with suppress(RedisCallError):
+            await keyring.read()
+
+
 def may_use(api_key: ApiKey, name: str, alias_of: str | None) -> bool:
     return api_key.models is None or name in api_key.models or alias_of in api_key.models
 
@@ -110,47 +134,90 @@ def check_model(api_key: ApiKey, job: Job) -> None:
         raise RequestError(Code.FORBIDDEN, message, "model")
 
 
+class Estimate(NamedTuple):
+    """A job's tokens, before it has run."""
+
+    likely: int
+    most: int
+
+
 class Limiter:
-    """Requests and tokens a minute, and concurrency, counted in Redis across all gateways."""
+    """Requests and tokens a minute, concurrency and budgets, counted in Redis across all gateways."""
 
     def __init__(self, link: Link, job_ttl: float) -> None:
         """The open requests of a gateway that has died stop counting after `job_ttl`, as its jobs do."""
         self._link, self._ttl = link, job_ttl
         self._open: dict[str, tuple[ApiKey, Counter[str]]] = {}
+        self._has_lines = False
 
     async def admit(self, api_key: ApiKey, job_id: str, *, is_resumed: bool = False) -> dict[str, str]:
         """Gives OpenAI's rate-limit headers. Unless this raises, the caller must `settle` the job."""
-        refusal, *amounts = await self._run(api_key, {"admit": True, "is_resumed": is_resumed, "open": [job_id]})
+        kind, amounts = await self._admit(api_key, job_id, {"is_resumed": is_resumed})
         headers, waits = {}, {"concurrency": 1.0}
         limits = {"requests": api_key.requests_per_minute, "tokens": api_key.tokens_per_minute}
-        for (kind, limit), left in zip(limits.items(), map(float, amounts), strict=True):
+        for (name, limit), left in zip(limits.items(), map(float, amounts), strict=True):
             if limit:
-                waits[kind] = (1 - left) * 60 / limit
-                headers[f"x-ratelimit-limit-{kind}"] = str(limit)
-                headers[f"x-ratelimit-remaining-{kind}"] = str(max(int(left), 0))
-                headers[f"x-ratelimit-reset-{kind}"] = f"{math.ceil((limit - left) * 60 / limit)}s"
-        if kind := refusal.decode():
+                waits[name] = (1 - left) * 60 / limit
+                headers[f"x-ratelimit-limit-{name}"] = str(limit)
+                headers[f"x-ratelimit-remaining-{name}"] = str(max(int(left), 0))
+                headers[f"x-ratelimit-reset-{name}"] = f"{math.ceil((limit - left) * 60 / limit)}s"
+        if kind:
             what = f"{limits[kind]} {kind} a minute" if kind in limits else f"{api_key.concurrency} requests at once"
             wait = max(math.ceil(waits[kind]), 1)
             message = f"This key has reached its limit of {what}. Try again in {wait} s."
             raise RequestError(Code.RATE_LIMIT_EXCEEDED, message, headers=headers | {"retry-after": str(wait)})
-        self._open.setdefault(api_key.id, (api_key, Counter()))[1][job_id] += 1
         return headers
+
+    async def admit_line(self, api_key: ApiKey, job_id: str, estimate: Estimate, *, is_resumed: bool) -> bool:
+        """Whether a batch's line may start now, and must then be settled. Only a spent budget raises."""
+        self._has_lines = True
+        kind, _ = await self._admit(api_key, job_id, {"is_resumed": is_resumed, "line": estimate._asdict()})
+        return not kind
 
     async def renew(self) -> None:
         for api_key, jobs in list(self._open.values()):
             with suppress(RedisCallError):
-                if jobs and api_key.concurrency:
-                    await self._run(api_key, {"open": list(jobs)})
+                if jobs and (api_key.concurrency or self._has_lines):
+                    await self._run(api_key, {"renew": list(jobs)})
 
     async def settle(self, api_key: ApiKey, job_id: str, tokens: int, keep_ms: int | None, *, has_ended: bool) -> None:
         """Charge a job's tokens. For `keep_ms`, a request that attaches to the job is not charged for them again."""
-        self._open[api_key.id] = (api_key, self._open[api_key.id][1] - Counter([job_id]))
-        charge = tokens if api_key.tokens_per_minute else None
+        if api_key.id in self._open:
+            newest, jobs = self._open[api_key.id]
+            self._open[api_key.id] = (newest, jobs - Counter([job_id]))
+        charge = tokens if api_key.tokens_per_minute or any(api_key.budgets) else None
         await self._run(api_key, {"close": job_id if has_ended else None, "charge": charge, "keep_ms": keep_ms}, job_id)
 
+    async def _admit(self, api_key: ApiKey, job_id: str, call: dict[str, object]) -> tuple[str, list[bytes]]:
+        """The limit that refuses it, if any, and what is left in the buckets."""
+        refusal, *amounts = await self._run(api_key, call | {"admit": job_id})
+        if kind := refusal.decode():
+            _raise_if_budget(api_key, kind)
+        else:
+            jobs = self._open[api_key.id][1] if api_key.id in self._open else Counter()
+            jobs[job_id] += 1
+            self._open[api_key.id] = (api_key, jobs)
+        return kind, amounts
+
     async def _run(self, api_key: ApiKey, call: dict[str, object], job_id: str = "") -> list[bytes]:
+        keys = limit_keys(api_key.id, job_id)
         call |= {"requests": api_key.requests_per_minute, "tokens": api_key.tokens_per_minute}
         call |= {"concurrency": api_key.concurrency, "ttl_ms": int(self._ttl * 1000)}
-        reply: list[bytes] = await _LIMITS.run(self._link, limit_keys(api_key.id, job_id), call)
+        if any(api_key.budgets):
+            running = periods()
+            keys += [spent_key(api_key.id, period.name) for period in running]
+            call["budgets"] = [
+                {"unit": period.unit, "limit": limit or 0, "kept_until": period.ends_at + _SPENT_GRACE}
+                for period, limit in zip(running, api_key.budgets, strict=True)
+            ]
+        reply: list[bytes] = await _LIMITS.run(self._link, keys, call)
         return reply
+
+
+def _raise_if_budget(api_key: ApiKey, refusal: str) -> None:
+    for period, limit in zip(periods(), api_key.budgets, strict=True):
+        if refusal == period.unit:
+            again = show_moment(period.ends_at)
+            message = f"This key has spent its budget of {limit} tokens a {period.unit}. It starts again at {again}."
+            wait = max(math.ceil(period.ends_at - time.time()), 1)
+            raise RequestError(Code.INSUFFICIENT_QUOTA, message, headers={"retry-after": str(wait)})

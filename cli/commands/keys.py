@@ -1,79 +1,86 @@
-"""`baton keys add|list|revoke`"""
+"""`baton keys add|list|edit|rotate|revoke`"""
 
 import argparse
-import asyncio
-import re
+import json
 import sys
 import time
 from functools import partial
+from typing import Any, TypeVar
 
-import msgspec
+from pydantic import BaseModel, ValidationError
 
 from cli.connection import with_link
+from cli.flags import flag_of
 from cli.tables import new_console, table
-from shared.api_keys import (
-    HIGHEST_PRIORITY,
-    LOWEST_PRIORITY,
-    ApiKey,
-    hashed,
-    id_of_entry,
-    new_key,
-    read_stored,
-    remove_entry,
-    write_key,
-)
-from shared.errors import FatalError
-from shared.redis.failures import FAILING_OVER
-from shared.redis.link import Link, RedisUnavailableError
+from shared import audit
+from shared.api_keys import StoredKeys, hashed, id_of_entry, read_stored, remove_entry
+from shared.errors import FatalError, RequestError, first_problem
+from shared.key_admin import KeyAdmin, KeyFields, NoSuchKeyError, Rotation, ShownKey, find_id, show_keys
+from shared.redis.link import Link
 from shared.redis.names import OPEN_GATEWAYS
 from shared.settings import RedisSettings
+from shared.times import show_moment
 
-_COLUMNS = ("id", "name", "models", "requests/min", "tokens/min", "concurrency", "priority", "")
-_FAILOVER_SECONDS = 15
+M = TypeVar("M", bound=BaseModel)
+
+_COLUMNS = ("id", "name", "models", "requests/min", "tokens/min", "concurrency", "priority", "", "spent", "expires")
+_SUMMARIES = {
+    "add": "Make a key, and print it once.",
+    "list": "Show the keys.",
+    "edit": "Change what a key may do. `none` lifts a limit.",
+    "rotate": "Give a key a new secret, and print it once.",
+    "revoke": "End a key, within seconds.",
+}
+_LIMITS = {
+    ("--requests-per-minute", "--rpm"): None,
+    ("--tokens-per-minute", "--tpm"): "Of prompts and replies together.",
+    ("--concurrency",): "Requests that may be waiting or running at once.",
+    ("--tokens-per-day",): "A budget, which starts again at midnight UTC.",
+    ("--tokens-per-month",): "A budget, which starts again on the first of the month, in UTC.",
+}
+_FLAGS = {"name": "The name", "expires_at": "--expires"}
 
 
 def add_arguments(keys: argparse.ArgumentParser) -> list[argparse.ArgumentParser]:
-    actions = keys.add_subparsers(dest="action", metavar="add|list|revoke", required=True)
-    summaries = {
-        "add": "Make a key, and print it once.",
-        "list": "Show the keys.",
-        "revoke": "End a key, within seconds.",
-    }
-    add, listing, revoke = (actions.add_parser(name, help=text, description=text) for name, text in summaries.items())
-    add.add_argument("key", metavar="NAME", help="Whose it is.")
-    add.add_argument("--models", help="The models that it may use, with commas between. By default, all.")
-    add.add_argument("--requests-per-minute", "--rpm", type=int, metavar="N")
-    add.add_argument("--tokens-per-minute", "--tpm", type=int, metavar="N", help="Of prompts and replies together.")
-    add.add_argument("--concurrency", type=int, metavar="N", help="Requests that may be waiting or running at once.")
-    add.add_argument("--priority", type=int, default=0, metavar="N", help="From -9 to 9; a higher one goes first. [0]")
-    add.add_argument("--admin", action="store_true", help="It may drain workers.")
+    actions = keys.add_subparsers(dest="action", metavar="|".join(_SUMMARIES), required=True)
+    parsers = [actions.add_parser(name, help=text, description=text) for name, text in _SUMMARIES.items()]
+    add, listing, edit, rotate, revoke = parsers
+    add.add_argument("name", metavar="NAME", help="Whose it is.")
     listing.add_argument("--json", action="store_true", help="Print them as JSON.")
-    revoke.add_argument("key", metavar="KEY", help="Its name, its id or the key itself.")
-    return [add, listing, revoke]
+    for parser in (edit, rotate, revoke):
+        parser.add_argument("key", metavar="KEY", help="Its name, its id or the key itself.")
+    edit.add_argument("--name", default=argparse.SUPPRESS, help="A new name.")
+    for parser in (add, edit):
+        flag = partial(parser.add_argument, default=argparse.SUPPRESS)
+        flag("--models", type=_models, help="The models that it may use, with commas between, or `all`.")
+        for names, text in _LIMITS.items():
+            flag(*names, type=_limit, metavar="N", help=text)
+        flag("--priority", type=int, metavar="N", help="From -9 to 9; a higher one goes first. A new key has 0.")
+        flag("--expires", dest="expires_at", type=_expiry, metavar="WHEN", help="As 30d, 2030-01-31 (UTC) or `never`.")
+        flag("--admin", dest="is_admin", action=argparse.BooleanOptionalAction, help="It may use the admin routes.")
+    rotate.add_argument(
+        "--overlap",
+        default=argparse.SUPPRESS,
+        metavar="TIME",
+        help="How long the old secret still works, as 15m or 7d. 0 ends it now. [1h]",
+    )
+    return parsers
 
 
 def run(settings: RedisSettings, arguments: argparse.Namespace) -> None:
-    action = {"add": _add, "list": _list, "revoke": _revoke}[arguments.action]
-    with_link(settings.redis_url, partial(action, arguments=arguments))
+    action = {"add": _add, "list": _list, "edit": _edit, "rotate": _rotate, "revoke": _revoke}[arguments.action]
+    try:
+        with_link(settings.redis_url, partial(action, arguments=arguments))
+    except RequestError as error:
+        raise FatalError(error.failure.message) from None
 
 
 async def _add(link: Link, arguments: argparse.Namespace) -> None:
-    if not re.fullmatch(r"[\w.@+ -]{1,64}", arguments.key):
-        raise FatalError("A key's name may have up to 64 letters, digits, spaces and .@+-_ in it.")
-    if arguments.key in (key.name for key in await _active(link)):
-        raise FatalError(f"There is already a key called {arguments.key}; revoke it, or choose another name.")
-    if not LOWEST_PRIORITY <= arguments.priority <= HIGHEST_PRIORITY:
-        raise FatalError(f"--priority must be from {LOWEST_PRIORITY} to {HIGHEST_PRIORITY}.")
-    limits = {name: getattr(arguments, name) for name in ("requests_per_minute", "tokens_per_minute", "concurrency")}
-    if any(limit is not None and not 0 < limit < 10**12 for limit in limits.values()):
-        raise FatalError("A limit must be a positive number; leave it out for none.")
-    models = None if arguments.models is None else [name.strip() for name in arguments.models.split(",")]
-    secret, key = new_key(
-        name=arguments.key, models=models, priority=arguments.priority, is_admin=arguments.admin, **limits
+    key = await _admin(link).add(_given(KeyFields, arguments))
+    print(key["secret"])
+    print(
+        f"That is the key of {key['name']}, whose id is {key['id']}. It is not stored, so copy it now.", file=sys.stderr
     )
-    await _write(link, hashed(secret), key)
-    print(secret)
-    print(f"That is the key of {key.name}, whose id is {key.id}. It is not stored, so copy it now.", file=sys.stderr)
     if unguarded := await link.call("ZRANGEBYSCORE", OPEN_GATEWAYS, time.time(), "+inf"):
         places = b", ".join(unguarded).decode()
         print(
@@ -83,56 +90,101 @@ async def _add(link: Link, arguments: argparse.Namespace) -> None:
 
 
 async def _list(link: Link, arguments: argparse.Namespace) -> None:
-    keys = await _active(link)
+    stored = await read_stored(link)
+    for problem in stored.damaged.values():
+        print(f"Warning: {problem}", file=sys.stderr)
+    keys = await show_keys(link, stored)
     if arguments.json:
-        print(msgspec.json.format(msgspec.json.encode(keys)).decode())
+        print(json.dumps(keys, indent=2, ensure_ascii=False))
     else:
         new_console().print(
             table(_COLUMNS, map(_row, keys)) if keys else "No keys yet. Make one with `baton keys add NAME`."
         )
 
 
+async def _edit(link: Link, arguments: argparse.Namespace) -> None:
+    if not (fields := _given(KeyFields, arguments)).model_fields_set:
+        raise FatalError("Say what to change, as in `baton keys edit ada --rpm 60`.")
+    key = await _admin(link).edit(_id_of(await read_stored(link), arguments.key), fields)
+    new_console().print(table(_COLUMNS, [_row(key)]))
+
+
+async def _rotate(link: Link, arguments: argparse.Namespace) -> None:
+    rotation = _given(Rotation, arguments)
+    key = await _admin(link).rotate(_id_of(await read_stored(link), arguments.key), rotation)
+    old = f"works until {show_moment(key['overlap_ends_at'])}" if "overlap_ends_at" in key else "no longer works"
+    print(key["secret"])
+    print(
+        f"That is the new key of {key['name']}. It is not stored, so copy it now. The old one {old}.", file=sys.stderr
+    )
+
+
 async def _revoke(link: Link, arguments: argparse.Namespace) -> None:
-    keys, damaged = await read_stored(link)
-    for digest, key in keys.items():
-        if not key.is_revoked and (arguments.key in (key.id, key.name) or hashed(arguments.key) == digest):
-            await _write(link, digest, msgspec.structs.replace(key, is_revoked=True))
-            print(f"Revoked the key of {key.name}.")
-            return
-    for entry in damaged:
-        if arguments.key == id_of_entry(entry) or hashed(arguments.key).encode() == entry:
-            await remove_entry(link, entry)
-            print(f"Removed the damaged entry {id_of_entry(entry)}.")
-            return
-    raise FatalError("There is no such key; `baton keys list` shows those there are.")
+    stored = await read_stored(link)
+    entry = next((one for one in stored.damaged if _names_entry(arguments.key, one)), None)
+    if entry is not None:
+        await remove_entry(link, entry)
+        await audit.record(link, audit.operator(), "key.remove", id_of_entry(entry), "damaged", is_quiet=True)
+        print(f"Removed the damaged entry {id_of_entry(entry)}.")
+    # The damaged entry may have been only the first of a key's secrets, which has the key's id.
+    if entry is None or find_id(stored, arguments.key):
+        print(f"Revoked the key of {(await _admin(link).revoke(_id_of(stored, arguments.key)))['name']}.")
 
 
-async def _write(link: Link, digest: str, key: ApiKey) -> None:
-    """A write that a failover may have lost is made again, on the new master."""
-    deadline = time.monotonic() + _FAILOVER_SECONDS
-    while True:
-        try:
-            return await write_key(link, digest, key)
-        except RedisUnavailableError as error:
-            if error.reason != FAILING_OVER or time.monotonic() > deadline:
-                raise
-        await asyncio.sleep(0.1)
+def _admin(link: Link) -> KeyAdmin:
+    return KeyAdmin(link, audit.operator(), is_quiet=True)
 
 
-async def _active(link: Link) -> list[ApiKey]:
-    keys, damaged = await read_stored(link)
-    for problem in damaged.values():
-        print(f"Warning: {problem}", file=sys.stderr)
-    return sorted((key for key in keys.values() if not key.is_revoked), key=lambda key: key.name)
+def _names_entry(given: str, entry: bytes) -> bool:
+    return given == id_of_entry(entry) or hashed(given).encode() == entry
 
 
-def _row(key: ApiKey) -> list[object]:
-    limits = (limit or "-" for limit in (key.requests_per_minute, key.tokens_per_minute, key.concurrency))
+def _id_of(stored: StoredKeys, given: str) -> str:
+    by_secret = stored.keys.get(hashed(given))
+    if not (key_id := by_secret.id if by_secret else find_id(stored, given)):
+        raise NoSuchKeyError
+    return key_id
+
+
+def _given(schema: type[M], arguments: argparse.Namespace) -> M:
+    try:
+        return schema(**{name: value for name, value in vars(arguments).items() if name in schema.model_fields})
+    except ValidationError as error:
+        (name, *_), problem = first_problem(error)
+        raise FatalError(f"{_FLAGS.get(str(name), flag_of(str(name)))} will not do: {problem}.") from None
+
+
+def _models(text: str) -> list[str] | None:
+    return None if text == "all" else [name for part in text.split(",") if (name := part.strip())]
+
+
+def _limit(text: str) -> int | None:
+    try:
+        return None if text == "none" else int(text)
+    except ValueError:
+        raise argparse.ArgumentTypeError(f"it must be a whole number or `none`, not {text!r}") from None
+
+
+def _expiry(text: str) -> str | None:
+    return None if text in ("never", "none") else text
+
+
+def _row(key: ShownKey) -> list[Any]:
+    limits = (limit or "-" for limit in (key["requests_per_minute"], key["tokens_per_minute"], key["concurrency"]))
+    budgets = (("day", "today", key.get("tokens_per_day")), ("month", "this month", key.get("tokens_per_month")))
+    spent = [f"{key['spent'][unit]} of {budget} {when}" for unit, when, budget in budgets if budget]
+    ends = []
+    if expires_at := key.get("expires_at"):
+        ends.append(show_moment(expires_at) if expires_at > time.time() else f"expired {show_moment(expires_at)}")
+    if overlap_ends_at := key.get("overlap_ends_at"):
+        ends.append(f"old secret {show_moment(overlap_ends_at)}")
     return [
-        key.id,
-        key.name,
-        "all" if key.models is None else ",".join(key.models),
+        key["id"],
+        key["name"],
+        "all" if key["models"] is None else ",".join(key["models"]),
         *limits,
-        key.priority,
-        "admin" * key.is_admin,
+        key["priority"],
+        "admin" if key["is_admin"] else "",
+        ", ".join(spent) or "-",
+        ", ".join(ends) or "-",
     ]

@@ -81,7 +81,11 @@ def response_key(response_id: str) -> str:
 
 
 def limit_keys(api_key_id: str, job_id: str) -> list[str]:
-    return [f"baton:limits:{{{api_key_id}}}{suffix}" for suffix in ("", ":open", f":charged:{job_id}")]
+    return [f"baton:limits:{{{api_key_id}}}{suffix}" for suffix in ("", ":open", f":charged:{job_id}", ":reserved")]
+
+
+def spent_key(api_key_id: str, period: str) -> str:
+    return f"baton:limits:{{{api_key_id}}}:spent:{period}"
 
 
 def index_key(kind: str, owner: str) -> str:
