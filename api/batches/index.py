@@ -31,6 +31,11 @@ class Index:
         """Oldest first. Some may have expired."""
         return [one.decode() for one in await self._link.call("ZRANGE", self.key(owner), 0, -1)]
 
+    async def ages(self, owner: str) -> dict[str, float]:
+        """When each was added, by its id."""
+        scored = await self._link.call("ZRANGE", self.key(owner), 0, -1, "WITHSCORES")
+        return {one.decode(): float(added) for one, added in zip(scored[::2], scored[1::2], strict=True)}
+
     async def page(
         self,
         owner: str,

@@ -2,7 +2,7 @@
 
 import codecs
 import io
-from collections.abc import AsyncIterable, AsyncIterator
+from collections.abc import AsyncIterable, AsyncIterator, Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -20,6 +20,10 @@ class Line:
     number: int
     custom_id: str
     body: dict[str, Any]
+
+    @property
+    def model(self) -> str:
+        return name if isinstance(name := self.body.get("model"), str) else ""
 
 
 class BadLineError(Exception):
@@ -88,7 +92,9 @@ def _check_layout(number: int, first: str) -> None:
         raise BadLineError(number, "invalid_json_line", f"The file is indented JSON. {wanted}; `jq -c .` does that.")
 
 
-async def check(content: AsyncIterable[bytes], endpoint: str, longest: int) -> tuple[int, list[dict[str, Any]]]:
+async def check(
+    content: AsyncIterable[bytes], endpoint: str, longest: int, on_line: Callable[[Line], None] = lambda _: None
+) -> tuple[int, list[dict[str, Any]]]:
     """How many requests a file holds, and what is wrong with it."""
     seen: dict[str, int] = {}
     errors: list[BadLineError] = []
@@ -97,7 +103,8 @@ async def check(content: AsyncIterable[bytes], endpoint: str, longest: int) -> t
             if not (seen or errors):
                 _check_layout(number, text)
             try:
-                if (first := seen.setdefault(parse(number, text, endpoint).custom_id, number)) != number:
+                on_line(line := parse(number, text, endpoint))
+                if (first := seen.setdefault(line.custom_id, number)) != number:
                     raise BadLineError(
                         number, "duplicate_custom_id", f"Line {first} has the same custom_id.", "custom_id"
                     )

@@ -12,7 +12,7 @@ from starlette.datastructures import UploadFile
 from starlette.responses import Response, StreamingResponse
 
 from api.batches.files import PART_BYTES, Files
-from api.batches.store import RUNNING, WINDOW_SECONDS, Batches
+from api.batches.store import WINDOW_SECONDS, Batches
 from api.dialects.base import Schema, refusal
 from api.http.access import api_key_of
 from api.http.body import FORM_BYTES, read_form, read_json, validate, whole_number
@@ -117,7 +117,7 @@ def batch_routes(link: Link, settings: GatewaySettings) -> APIRouter:
     async def cancel_batch(batch_id: str, request: Request) -> Response:
         """One that has already ended stays as it is."""
         batch = await batches.get(api_key_of(request).id, batch_id)
-        return json_response((await batches.move(batch.id, RUNNING, "cancelling") or batch).shown())
+        return json_response((await batches.cancel(batch)).shown())
 
     return router
 

@@ -17,14 +17,19 @@ from typing import Any
 from api.batches import lines
 from api.batches.files import File, Files
 from api.batches.lines import Line
-from api.batches.store import OPEN, Batch, Batches
+from api.batches.store import OPEN, RUNNING, Batch, Batches
+from api.batches.throttle import Throttle, estimate
 from api.dialects import dialect_at
+from api.dialects.base import Dialect, GenerationRequest
 from api.gateway import Gateway, Order
 from api.http.errors import STATUS, error_body
+from api.jobs.stored import StoredJob
+from shared.api_keys import ANYONE
 from shared.chunks import Tally, encode
 from shared.errors import Code, RedisCallError, RequestError
 from shared.queue.job_queue import JobQueue, Retention
 from shared.redis.link import RedisUnavailableError
+from shared.redis.names import MODEL_NAME
 from shared.system.tasks import cancel
 
 logger = logging.getLogger(__name__)
@@ -32,6 +37,9 @@ logger = logging.getLogger(__name__)
 LEASE_SECONDS = 5
 # A run ends after this long if other batches are waiting. Its jobs go on in the meantime.
 SLICE_SECONDS = 5
+# Or after this long, if it has nothing running and only waits for its key's limits.
+_IDLE_SLICE_SECONDS = 1
+_MODELS_NOTED = 16
 _OUTAGES = (Code.REDIS_UNAVAILABLE, Code.REDIS_FULL, Code.SHUTTING_DOWN)
 
 
@@ -41,12 +49,14 @@ class BatchRun:
         self._batches, self._files = Batches(gateway.link), Files(gateway.link)
         self._lease = secrets.token_hex(8)
         self._batch = Batch(batch_id, {})
+        self._throttle = Throttle(gateway)
 
     async def run(self) -> bool:
         """Whether the batch needs another run. The lease keeps out a second run at the same time."""
         if not await self._renew() or self._batch.status not in OPEN:
             return False
         try:
+            await self._follow_key()
             if self._batch.status == "validating":
                 await self._while_leased(self._validate())
             if self._batch.status == "in_progress" and not self._is_over:
@@ -56,8 +66,8 @@ class BatchRun:
         except RequestError as error:
             if error.failure.code in _OUTAGES:
                 raise RedisUnavailableError(error.failure.message) from None
-            problem = [{"code": error.failure.code, "message": error.failure.message, "line": None, "param": None}]
-            await self._end("cancelled" if self._batch.status == "cancelling" else "failed", errors=json.dumps(problem))
+            errors = _errors(error.failure.code, error.failure.message)
+            await self._end("cancelled" if self._batch.status == "cancelling" else "failed", errors=errors)
         finally:
             with suppress(RedisCallError):
                 self._batch = await self._batches.lease(self._id, self._lease, 0) or self._batch
@@ -76,6 +86,13 @@ class BatchRun:
         self._batch = batch or self._batch
         return batch is not None
 
+    async def _follow_key(self) -> None:
+        """Takes up the key's limits of now, and cancels the batch if the key has ended."""
+        if (ending := await self._throttle.follow(self._batch.api_key)) and self._batch.status in RUNNING:
+            errors = _errors(Code.INVALID_API_KEY, f"The batch was cancelled because its API key {ending}.")
+            self._batch = await self._batches.move(self._id, RUNNING, "cancelling", errors=errors) or self._batch
+            logger.info("Batch %s: its key %s.", self._id, ending)
+
     async def _while_leased(self, work: Coroutine[Any, Any, None], *, may_stop: bool = False) -> None:
         task, started = asyncio.create_task(work), time.monotonic()
         try:
@@ -85,8 +102,11 @@ class BatchRun:
                     raise RedisUnavailableError("another batch worker has taken the batch over")
                 if task.done():
                     return task.result()
-                if may_stop and (self._is_over or (time.monotonic() - started > SLICE_SECONDS and self._others_wait())):
-                    return None
+                if may_stop:
+                    await self._follow_key()
+                    longest = _IDLE_SLICE_SECONDS if self._throttle.is_idle else SLICE_SECONDS
+                    if self._is_over or (time.monotonic() - started > longest and self._others_wait()):
+                        return None
         finally:
             await cancel(task)
 
@@ -94,12 +114,19 @@ class BatchRun:
         return self._files.content(await self._files.get(self._batch.api_key.id, self._batch.fields["input_file_id"]))
 
     async def _validate(self) -> None:
-        longest = self._gateway.settings.max_body_bytes
-        total, errors = await lines.check(await self._content(), self._batch.fields["endpoint"], longest)
+        longest, models = self._gateway.settings.max_body_bytes, set[str]()
+
+        def note_model(line: Line) -> None:
+            if len(models) < _MODELS_NOTED and MODEL_NAME.fullmatch(line.model):
+                models.add(line.model)
+
+        total, errors = await lines.check(await self._content(), self._batch.fields["endpoint"], longest, note_model)
         if errors:
             await self._batches.move(self._id, ("validating",), "failed", errors=json.dumps(errors))
         else:
-            await self._batches.move(self._id, ("validating",), "in_progress", total=total)
+            await self._batches.move(
+                self._id, ("validating",), "in_progress", total=total, models=" ".join(sorted(models))
+            )
         logger.info("Batch %s: %s.", self._id, "its file has mistakes" if errors else f"running {total} requests")
 
     async def _unfinished(self) -> AsyncIterator[Line]:
@@ -117,6 +144,7 @@ class BatchRun:
                     running.remove(task)
                     task.result()
 
+        await self._gateway.registry.refresh()
         try:
             async for line in self._unfinished():
                 running.add(asyncio.create_task(self._run_line(line)))
@@ -126,25 +154,63 @@ class BatchRun:
             await cancel(*running)
 
     async def _run_line(self, line: Line) -> None:
-        gateway, api_key, job_id = self._gateway, self._batch.api_key.without_limits(), self._job_id(line)
-        dialect, queue = dialect_at(self._batch.fields["endpoint"]), None
-        tally = None
+        gateway, throttle, job_id = self._gateway, self._throttle, self._job_id(line)
+        dialect, reader = dialect_at(self._batch.fields["endpoint"]), None
         # The job outlives this run, and its result waits for the next.
         keep_ms = max(self._batch.number("expires_at") - int(time.time()), 0) * 1000 + 60_000
-        order = Order(api_key, job_id, Retention(keep_ms, keep_ms, digest=job_id), user=self._id, is_background=True)
+        retention = Retention(keep_ms, keep_ms, digest=job_id)
         try:
-            request, _ = await dialect.request.parse(line.body | {"stream": False}, gateway.context_of(api_key))
+            request, _ = await dialect.request.parse(
+                line.body | {"stream": False}, gateway.context_of(throttle.api_key)
+            )
+            if throttle.api_key.is_limited:
+                await self._wait_for_limits(line, request, dialect)
+            # The throttle stands in for the gateway's own check, which would refuse a line and not keep it waiting.
+            order = Order(throttle.api_key.without_limits(), job_id, retention, user=self._id, is_background=True)
             async with gateway.submit(dialect, request, order) as submission:
-                queue = submission.reader.queue
+                reader = submission.reader
                 status, body = 200, await submission.whole()
-                tally = submission.reader.transcript.tally
         except RequestError as error:
             if error.failure.code in _OUTAGES:
                 raise
             status, body = STATUS.get(error.failure.code, 500), error_body(error.failure)
+        if reader:
+            await throttle.settle(job_id, reader.transcript.tally.total_tokens)
+        else:
+            await self._abandon(line)
+        tally = reader.transcript.tally if reader and status == 200 else None
         await self._record(line, {"status_code": status, "request_id": job_id, "body": body}, None, tally)
-        if queue:
-            await queue.discard(job_id)
+        if reader:
+            await reader.queue.discard(job_id)
+
+    async def _wait_for_limits(self, line: Line, request: GenerationRequest, dialect: Dialect) -> None:
+        registry, name = self._gateway.registry, self._served_name(line)
+        if name and name not in registry.cards_for(self._throttle.api_key):
+            return  # It is about to be refused.
+        context_length = int(registry.card_of(name).get("context_length", 0)) if name else 0
+        tokens = estimate(request, dialect.name, context_length)
+        await self._throttle.admit(self._job_id(line), tokens, is_begun=bool(await self._begun(line)))
+
+    def _served_name(self, line: Line) -> str | None:
+        for api_key in (self._throttle.api_key, ANYONE):  # The key may have lost the model since the line began.
+            with suppress(RequestError):
+                return self._gateway.registry.name_of(line.model, api_key)
+        return None
+
+    async def _begun(self, line: Line) -> StoredJob | None:
+        """The line's job, if this run or an earlier one has queued it."""
+        if not (name := self._served_name(line)):
+            return None
+        queue = JobQueue(self._gateway.link, self._gateway.registry.cards[name].get("base", name))
+        return StoredJob(queue, self._job_id(line)) if await queue.has(self._job_id(line)) else None
+
+    async def _abandon(self, line: Line) -> None:
+        """Ends the job of a line that will have no reply, and charges it as far as it got."""
+        if job := await self._begun(line):
+            await self._throttle.settle(job.id, await job.count_tokens() if self._throttle.api_key.is_limited else 0)
+            await job.queue.discard(job.id)
+        else:
+            await self._throttle.release(self._job_id(line))
 
     async def _record(
         self, line: Line, response: dict[str, Any] | None, error: dict[str, str] | None, tally: Tally | None = None
@@ -158,10 +224,8 @@ class BatchRun:
         if self._batch.number("total") and not self._is_whole:
             await self._gateway.registry.refresh()
             error = {"code": f"batch_{status}", "message": f"The batch was {status} first."}
-            cards = self._gateway.registry.cards
             async for line in self._unfinished():
-                if isinstance(name := line.body.get("model"), str) and name in cards:  # It may have been begun.
-                    await JobQueue(self._gateway.link, cards[name].get("base", name)).discard(self._job_id(line))
+                await self._abandon(line)
                 await self._record(line, None, error)
         await self._end(status)
 
@@ -178,3 +242,7 @@ class BatchRun:
 
     def _job_id(self, line: Line) -> str:
         return hashlib.sha256(f"{self._id} {line.number}".encode()).hexdigest()[:32]
+
+
+def _errors(code: str, message: str) -> str:
+    return json.dumps([{"code": code, "message": message, "line": None, "param": None}])

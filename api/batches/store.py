@@ -5,6 +5,8 @@ import logging
 import re
 import secrets
 import time
+from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -116,14 +118,38 @@ class Batches:
         async with self._link.replicated(*batch_keys(batch_id)):
             return await self._change(batch_id, {"from": origins, "set": changes})
 
-    async def find(self, owner: str, batch_id: str) -> Batch | None:
-        batch = await self.read(batch_id) if re.fullmatch(r"batch_[0-9a-f]{24}", batch_id) else None
-        return batch if batch and batch.api_key.id == owner else None
+    async def cancel(self, batch: Batch) -> Batch:
+        """One that has already ended stays as it is."""
+        return await self.move(batch.id, RUNNING, "cancelling") or batch
 
-    async def get(self, owner: str, batch_id: str) -> Batch:
+    async def find(self, owner: str | None, batch_id: str) -> Batch | None:
+        """With None for `owner`, whoever's it is."""
+        batch = await self.read(batch_id) if re.fullmatch(r"batch_[0-9a-f]{24}", batch_id) else None
+        return batch if batch and owner in (None, batch.api_key.id) else None
+
+    async def get(self, owner: str | None, batch_id: str) -> Batch:
         if not (batch := await self.find(owner, batch_id)):
             raise RequestError(Code.NOT_FOUND, f"There is no batch {batch_id[:100]!r}. It may have expired.")
         return batch
+
+    async def newest(self, owners: Sequence[str], count: int, *, only_theirs: bool) -> list[Batch]:
+        """The unfinished batches, and then the finished ones of `owners`. Each group has its newest first."""
+        listed = [one.decode(errors="replace") for one in await self._link.call("ZREVRANGE", OPEN_BATCHES, 0, -1)]
+        ages: dict[str, float] = {}
+        for owner in owners:
+            ages |= await self.index.ages(owner)
+        found: dict[str, Batch] = {}
+        for ids, may_have_ended in (
+            ([batch_id for batch_id in listed if batch_id in ages or not only_theirs], False),
+            (sorted(ages, key=ages.__getitem__, reverse=True), True),
+        ):
+            for batch_id in ids:
+                if len(found) == count:
+                    break
+                with suppress(ScriptError, KeyError, ValueError):  # A damaged one is reported by the batch worker.
+                    if (batch := await self.find(None, batch_id)) and (batch.status in OPEN or may_have_ended):
+                        found.setdefault(batch_id, batch)
+        return list(found.values())
 
     async def unattended(self) -> list[str]:
         """The open batches that no batch worker is running, oldest first."""

@@ -1,10 +1,12 @@
 """Looks at a job in Redis without following it: nothing here keeps one alive."""
 
 import asyncio
+import re
 from collections.abc import AsyncIterator
+from contextlib import suppress
 from dataclasses import dataclass
 
-from shared.chunks import Chunk, Head, decode_chunk
+from shared.chunks import Chunk, Head, Tally, decode_chunk
 from shared.errors import Code, RequestError
 from shared.jobs import Job, decode_job
 from shared.models.registry import Registry
@@ -24,6 +26,8 @@ class StoredJob:
 
     @classmethod
     async def find(cls, link: Link, registry: Registry, job_id: str) -> "StoredJob | None":
+        if not re.fullmatch(r"[0-9a-f]{32}", job_id):
+            return None
         await registry.refresh()
         queues = [JobQueue(link, model) for model in registry.queues]
         found = await asyncio.gather(*(queue.has(job_id) for queue in queues))
@@ -35,6 +39,18 @@ class StoredJob:
         if not request:
             raise JobGoneError
         return state, decode_job(request)
+
+    async def cancel(self, message: str = "The job was cancelled.") -> None:
+        """One that has already ended stays as it is."""
+        await self.queue.fail(self.id, Code.CANCELLED, message)
+
+    async def count_tokens(self) -> int:
+        """Of its prompt, and of its reply so far."""
+        tally = Tally(choices_per_prompt=1)
+        with suppress(JobGoneError):
+            async for chunk in self.chunks_after(Head()):
+                tally.count(chunk)
+        return tally.total_tokens
 
     async def chunks_after(self, head: Head) -> AsyncIterator[Chunk]:
         """The log as far as it goes now. Their blobs are not loaded."""

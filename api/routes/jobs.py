@@ -1,6 +1,5 @@
 """`/v1/jobs/{id}`: read or cancel a job from any gateway."""
 
-import re
 from typing import Any, Literal
 
 from fastapi import APIRouter, Request
@@ -50,8 +49,7 @@ def job_routes(gateway: Gateway) -> APIRouter:
     router = APIRouter(tags=["Jobs"], responses={"4XX": {"model": ErrorBody}})
 
     async def find(job_id: str) -> StoredJob:
-        is_an_id = re.fullmatch(r"[0-9a-f]{32}", job_id)
-        if is_an_id and (stored := await StoredJob.find(gateway.link, gateway.registry, job_id)):
+        if stored := await StoredJob.find(gateway.link, gateway.registry, job_id):
             return stored
         raise JobGoneError
 
@@ -66,7 +64,7 @@ def job_routes(gateway: Gateway) -> APIRouter:
         stored = await find(job_id)
         # Read first: a reader that hears of the cancellation may delete the job at once.
         before = await _describe(stored, api_key_of(request))
-        await stored.queue.fail(job_id, Code.CANCELLED, "The job was cancelled.")
+        await stored.cancel()
         try:
             return reply_response(await _describe(stored, api_key_of(request)))
         except JobGoneError:
