@@ -11,7 +11,8 @@ COPY worker worker
 ENTRYPOINT ["baton"]
 
 FROM base AS api
-RUN pip install --constraint constraints.txt .
+# Only a gateway sends traces, and only if the OTEL_* variables ask for them.
+RUN pip install --constraint constraints.txt '.[otel]'
 USER 1000
 WORKDIR /home/baton
 EXPOSE 8000

@@ -50,6 +50,9 @@ services:
     environment:
       BATON_REDIS_URL: redis://redis:6379
       BATON_AUTH:
+      OTEL_EXPORTER_OTLP_ENDPOINT:
+      OTEL_EXPORTER_OTLP_HEADERS:
+      OTEL_EXPORTER_OTLP_PROTOCOL:
     ports:
       - "127.0.0.1:${BATON_PORT:-8000}:8000"
     healthcheck:

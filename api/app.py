@@ -1,10 +1,12 @@
 """Puts the gateway's routes together."""
 
-from contextlib import AbstractAsyncContextManager
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
 from importlib.metadata import version
 from typing import Any
 
 from fastapi import FastAPI, Request
+from fastapi.telemetry import TelemetryConfig
 from pydantic import TypeAdapter
 from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
@@ -19,17 +21,21 @@ from api.http.access import REFRESH_EVERY, KeyCheck, Keyring
 from api.http.body import Intake
 from api.http.budget import Lanes
 from api.http.errors import failure_of, headers_of
-from api.http.exchange import HEADERS, endpoint
+from api.http.exchange import HEADERS, ID_HEADERS, Recorder, endpoint
 from api.page import page_routes
 from api.routes.admin import admin_routes
 from api.routes.jobs import JobStatus, job_routes
 from api.routes.metrics import metrics_routes, report_refusals
 from api.routes.status import status_routes
+from api.tracing import tracer_from_environment
 from shared.errors import Code, Failure, RedisCallError, RequestError
 from shared.models.folder import watch_models_dir
+from shared.request_record import TIMING_HEADERS
 
 _REFERENCE = "#/components/schemas/{model}"
 _JSON = "application/json"
+# FastAPI's own would repeat the spans of api/tracing/, and looks for a provider on every request.
+_NO_TELEMETRY: TelemetryConfig = {"tracing": False, "metrics": False, "logs": False}
 
 
 class _App(FastAPI):
@@ -59,14 +65,19 @@ class _App(FastAPI):
 
 def create_app(gateway: Gateway) -> FastAPI:
     settings, keyring = gateway.settings, Keyring(gateway.link, gateway.settings)
+    tracer = tracer_from_environment()
 
-    def lifespan(_: FastAPI) -> AbstractAsyncContextManager[None]:
+    @asynccontextmanager
+    async def lifespan(_: FastAPI) -> AsyncIterator[None]:
         gateway.duties.start(watch_models_dir(gateway.link, settings))
         gateway.duties.repeat(keyring.refresh, REFRESH_EVERY)
         gateway.duties.repeat(lambda: report_refusals(gateway.link), 1)
-        return gateway.running()
+        async with gateway.running():
+            yield
+        if tracer:
+            await tracer.close()
 
-    app = _App(title="Baton", version=version("baton-llm"), lifespan=lifespan, redoc_url=None)
+    app = _App(title="Baton", version=version("baton-llm"), lifespan=lifespan, redoc_url=None, telemetry=_NO_TELEMETRY)
     for dialect in dialects().values():
         generate = endpoint(gateway, dialect)
         app.post(dialect.path, name=dialect.name, tags=["Generation"], openapi_extra=_describe(dialect))(generate)
@@ -92,10 +103,13 @@ def create_app(gateway: Gateway) -> FastAPI:
             allow_methods=settings.cors_methods or ["*"],
             allow_headers=settings.cors_headers or ["*"],
             allow_credentials=settings.cors_credentials,
-            expose_headers=["x-request-id", "request-id", "retry-after", "location"],
+            expose_headers=[*ID_HEADERS, *TIMING_HEADERS, "retry-after", "location"],
         )
     for kind in (RequestError, RedisCallError, HTTPException, Exception):
         app.add_exception_handler(kind, _on_error)
+    # `add_middleware` would leave it inside the handler of unexpected errors.
+    trace = tracer.trace if tracer else None
+    app.middleware_stack = Recorder(app.build_middleware_stack(), checks_keys=settings.checks_keys, trace=trace)
     return app
 
 

@@ -1,6 +1,7 @@
 """The parts that every route shares, and the one way to submit a job."""
 
 import asyncio
+import logging
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from copy import copy
@@ -22,6 +23,7 @@ from shared.models.registry import Registry
 from shared.queue.job_queue import Retention
 from shared.redis.link import Link, RedisUnavailableError, ScriptError
 from shared.redis.subscriber import Subscriber
+from shared.request_record import RequestRecord, current_record
 from shared.settings import GatewaySettings
 from shared.system.tasks import Background
 
@@ -46,6 +48,8 @@ class Order:
     headers: dict[str, str] = field(default_factory=dict)
     # It is held for as long as the job is in the gateway's memory.
     share: Share = field(default_factory=Share)
+    # The person behind the API key, as `end_user_of` gives them.
+    end_user: str = ""
 
 
 @dataclass
@@ -100,7 +104,10 @@ class Gateway:
         """Queue a request's job. On leaving, the job is cancelled, unless its retention lets a client come back."""
         api_key, context = order.api_key, self.context_of(order.api_key, order.share)
         retention = order.retention or Retention(int(self.settings.job_ttl * 1000))
-        job = await self._prepare(await order.share.run(request.to_job, dialect.name), request, order, context)
+        # A batch's lines come in no HTTP request, and there are too many of them for the usual level.
+        record = current_record.get() or RequestRecord("POST", dialect.path, order.job_id, api_key, logging.DEBUG)
+        record.job = job = await order.share.run(request.to_job, dialect.name)
+        record.job = job = await self._prepare(job, request, order, context, record)
         # A batch line's id is not its client's choice, so it cannot clash with another job's.
         is_resumed = bool(retention.digest) and not order.is_background and await self._confirm(order, job, retention)
         if api_key.is_limited:
@@ -108,14 +115,17 @@ class Gateway:
         reader, submission = Reader(self.link, self._subscriber, self.settings, order.job_id, job, retention), None
         self._readers.add(reader)
         order.share.hold()
+        record.hold()
         try:
             self._refuse_if_ending()
             await reader.open()
             reply = dialect.reply(order.job_id, reader.job, request if request.stream else None)
+            record.follow(reader.job, reader.transcript, reply.id)
             submission = Submission(reader, reply, context)
             yield submission
         finally:
-            self._cleanups.start(self._release(reader, order, is_detached=bool(submission and submission.is_detached)))
+            is_detached = bool(submission and submission.is_detached)
+            self._cleanups.start(self._release(reader, order, record, is_detached=is_detached))
 
     def end_replies(self) -> None:
         self._is_ending = True
@@ -126,13 +136,26 @@ class Gateway:
         if self._is_ending:
             raise RequestError.of(_SHUTTING_DOWN)
 
-    async def _prepare(self, job: Job, request: GenerationRequest, order: Order, context: Context) -> Job:
+    async def _prepare(
+        self, job: Job, request: GenerationRequest, order: Order, context: Context, record: RequestRecord
+    ) -> Job:
         """The job with all that its request refers to, addressed to its queue."""
+
+        def while_waiting() -> None:
+            record.note_wait_for_model()
+            self._refuse_if_ending()
+
         api_key = order.api_key
         job = msgspec.structs.replace(
-            job, api_key_id=api_key.id, priority=api_key.priority, user=order.user, is_background=order.is_background
+            job,
+            api_key_id=api_key.id,
+            priority=api_key.priority,
+            user=order.user,
+            end_user=order.end_user,
+            is_background=order.is_background,
         )
-        job = await self.registry.route(job, api_key, while_waiting=self._refuse_if_ending)
+        record.note_routing()
+        job = await self.registry.route(job, api_key, while_waiting=while_waiting)
         check_model(api_key, job)
         job = await request.complete(job, context)
         await self.registry.check(job, context.share.run)
@@ -151,7 +174,7 @@ class Gateway:
                 raise cannot_resume()
         return earlier is not None
 
-    async def _release(self, reader: Reader, order: Order, *, is_detached: bool) -> None:
+    async def _release(self, reader: Reader, order: Order, record: RequestRecord, *, is_detached: bool) -> None:
         try:
             while is_detached and not (await reader.read())[-1].done:
                 pass
@@ -160,6 +183,8 @@ class Gateway:
             order.share.release()
             if order.api_key.is_limited:
                 self._cleanups.start(self._charge(reader, reader.transcript, order.api_key, reader.job.uses_engine))
+            record.job_outcome = reader.outcome
+            record.release()
             await reader.close()
 
     async def _charge(self, reader: Reader, transcript: Transcript, api_key: ApiKey, uses_engine: bool) -> None:

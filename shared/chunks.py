@@ -65,6 +65,11 @@ class Acceptance(msgspec.Struct, omit_defaults=True):
     fingerprint: str
     prompt_tokens: int
     context_length: int = 0
+    # In milliseconds by Redis's clock: when the job was queued or last had a token, and when this worker took it.
+    queued_at: int = 0
+    claimed_at: int = 0
+    # How much of the time between them the model took to load.
+    load_ms: int = 0
 
 
 class Head(NamedTuple):
@@ -93,6 +98,8 @@ class Chunk(msgspec.Struct, omit_defaults=True):
     fingerprint: str | None = None
     # Of a last chunk: when it was made, in seconds, so that every gateway reports the same time.
     ended_at: int | None = None
+    # Of a worker's first chunk with output, and of its last: when it was made, in milliseconds by Redis's clock.
+    made_at: int | None = None
 
     @property
     def head(self) -> Head:

@@ -57,6 +57,8 @@ class Job(msgspec.Struct, frozen=True, omit_defaults=True, kw_only=True):
     user: str = ""
     priority: int = 0
     is_background: bool = False
+    # The person behind a shared API key, as the caller names them. Usage is counted under it.
+    end_user: str = ""
     dialect: str
     # What the dialect needs to know in order to render the reply. Workers do not read it.
     rendering: dict[str, Any] = {}

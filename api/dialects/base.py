@@ -268,12 +268,18 @@ class Reply(ABC):
     """Renders one job."""
 
     call_prefix: ClassVar[str] = "call_"
+    # The reply's id is this and its job's.
+    id_prefix: ClassVar[str] = ""
     # The content type, if `whole` gives bytes. Anything else that it gives is sent as JSON.
     file_type = "application/octet-stream"
 
     def __init__(self, job_id: str, job: Job, request: Any) -> None:
         """`request` is given only if the reply is to be streamed."""
         self.job_id, self.job = job_id, job
+
+    @property
+    def id(self) -> str:
+        return self.id_prefix + self.job_id
 
     @abstractmethod
     def whole(self, result: Result) -> object: ...
@@ -308,6 +314,10 @@ class StreamedReply(Reply):
     @abstractmethod
     def end(self, error: Failure | None) -> bytes:
         """What closes the stream."""
+
+    def end_with_timings(self, error: Failure | None, timings: dict[str, Any]) -> bytes:
+        """For `Prefer: timings`. They are a comment, since they differ between requests for the same events."""
+        return (b": timings %b\n" % one_line(timings) if self.media_type == SSE else b"") + self.end(error)
 
 
 def _as_openai(failure: Failure, _request: Headers, headers: dict[str, str]) -> Response:

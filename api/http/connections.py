@@ -9,6 +9,8 @@ from httptools import HttpParserUpgrade, HttpRequestParser
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from api.http.body import Share
+from shared.errors import Code
+from shared.request_record import RequestRecord
 from shared.settings import GatewaySettings
 
 MAX_HEADER_BYTES = 2**20
@@ -81,6 +83,13 @@ class _Protocol(HttpToolsProtocol):
         # Any byte stops uvicorn's keep-alive timer, be it of the next request or of a body that was refused.
         if self.cycle is None or self.cycle.response_complete:
             self._start_timer()
+
+    def send_400_response(self, msg: str) -> None:
+        """What is not HTTP never reaches the app, which logs every other request."""
+        super().send_400_response(msg)
+        record = RequestRecord("-", "-")
+        record.status, record.failure, record.client = 400, Code.INVALID_REQUEST, self.client and self.client[0]
+        record.finish()
 
     def on_message_begin(self) -> None:
         super().on_message_begin()

@@ -9,6 +9,7 @@ from typing_extensions import TypedDict
 from shared.chunks import encode
 from shared.errors import Code, Failure, RequestError
 from shared.redis.failures import UNREACHABLE, RedisFullError, RedisUnavailableError, ScriptError
+from shared.request_record import note_failure
 
 logger = logging.getLogger(__name__)
 
@@ -84,6 +85,7 @@ def json_response(body: object, status: int = 200, headers: dict[str, str] | Non
 def error_response(failure: Failure, headers: dict[str, str] | None = None, body: object = None) -> Response:
     status, headers = STATUS.get(failure.code, 500), dict(headers or {})
     REFUSALS[failure.code] += 1
+    note_failure(failure)
     if status in (429, 503):
         headers.setdefault("retry-after", "1")
     # OpenAI's clients retry a 500 or a 429, which would kill three more workers, or meet the same spent budget.

@@ -1,8 +1,9 @@
-"""One request for a job over HTTP: answered whole, as a stream or later, and cancelled if its client leaves."""
+"""One request over HTTP: put on record, answered whole, as a stream or later, and cancelled if its client leaves."""
 
 import asyncio
 import hashlib
 import json
+import logging
 import re
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
@@ -12,7 +13,7 @@ import msgspec
 from starlette.datastructures import Headers
 from starlette.requests import Request
 from starlette.responses import Response
-from starlette.types import Receive, Scope, Send
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from api.dialects.base import SSE, Dialect, GenerationRequest, StreamedReply
 from api.gateway import Gateway, Order, Submission, cannot_resume
@@ -22,28 +23,73 @@ from api.http.errors import failure_of, headers_of, json_response
 from api.http.large_replies import reply_response
 from api.jobs.follow import new_job_id
 from api.routes.jobs import describe_job
+from shared.api_keys import ANYONE
 from shared.blobs import encode_blob
 from shared.chunks import Chunk, Head, merge
-from shared.errors import Code, RequestError
+from shared.errors import Code, Failure, RequestError
 from shared.queue.job_queue import Retention
+from shared.request_record import CLIENT_LEFT, Polls, RequestRecord, current_record
 from shared.settings import GatewaySettings
 from shared.system.tasks import cancel
+from shared.usage import end_user_of, named_user
 
 HEADERS = {
     "Idempotency-Key": "The same request with the same key attaches to the same job, on any gateway.",
     "Last-Event-ID": "With Idempotency-Key: resume a stream after this event.",
     "Prefer": "`respond-async` returns 202 and the job's address at once. With Idempotency-Key, "
-    "`mark-workers` adds a comment to a stream for each worker that has a part in it.",
+    "`mark-workers` adds a comment to a stream for each worker that has a part in it. "
+    "`timings` ends a stream with where its time went.",
+    "traceparent": "The W3C trace that this request's spans are part of, if the gateway sends traces.",
 }
 _MAX_IDEMPOTENCY_KEY = 255
 # Proxies give up on a silent connection, so after this long a stream starts, or says that it is alive.
 KEEP_ALIVE = 15.0
+ID_HEADERS = ("x-request-id", "request-id")  # OpenAI's name, and Anthropic's.
+
+
+class Recorder:
+    """Gives every request a record and an id. It stands outside all else, so that it sees each refusal."""
+
+    def __init__(self, app: ASGIApp, *, checks_keys: bool, trace: Callable[[RequestRecord], None] | None) -> None:
+        self._app, self._unchecked, self._trace = app, None if checks_keys else ANYONE, trace
+        self._polls = Polls()
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http":
+            return await self._app(scope, receive, send)
+
+        def send_and_note(message: Message) -> Awaitable[None]:
+            if message["type"] == "http.response.start":
+                record.status = message["status"]
+                if not record.id:
+                    record.id = new_job_id()
+                    ids = [(name.encode(), record.id.encode()) for name in ID_HEADERS]
+                    message["headers"] = [*message.get("headers", ()), *ids]
+            return send(message)
+
+        record = scope["record"] = RequestRecord(scope["method"], scope["path"])
+        record.hold()
+        token = current_record.set(record)
+        try:
+            await self._app(scope, receive, send_and_note)
+        finally:
+            current_record.reset(token)
+            record.api_key, record.client = scope.get("api_key", self._unchecked), (scope.get("client") or [None])[0]
+            record.status = record.status or CLIENT_LEFT
+            if self._polls.is_routine(record, scope["headers"]):
+                record.level = logging.DEBUG
+            elif self._trace:
+                record.trace, record.headers = self._trace, scope["headers"]
+                record.route = getattr(scope.get("route"), "path", None)
+            record.release()
 
 
 def endpoint(gateway: Gateway, dialect: Dialect) -> Callable[[Request], Awaitable[Response]]:
     async def generate(request: Request) -> Response:
+        record: RequestRecord = request.scope["record"]
         try:
             body = await dialect.request.read(request, gateway.settings.max_body_bytes) | request.path_params
+            record.note_asked(body.get("model"), end_user_of(body, request.headers))
             context = gateway.context_of(api_key_of(request), share_of(request))
             parsed, body = await dialect.request.parse(body, context)
             if parsed.stream and not issubclass(dialect.reply, StreamedReply):
@@ -53,6 +99,7 @@ def endpoint(gateway: Gateway, dialect: Dialect) -> Callable[[Request], Awaitabl
             # An exchange makes a digest of the body, which takes long for a large one.
             return await context.share.run(Exchange, gateway, dialect, request, parsed, body)
         except RequestError as error:
+            record.failure = error.failure.code
             return dialect.refuse(error.failure, request.headers, error.headers)
 
     return generate
@@ -64,19 +111,22 @@ class Exchange(Response):
     ) -> None:
         super().__init__()
         self._gateway, self._dialect, self._request, self._request_headers = gateway, dialect, request, http.headers
+        self._record: RequestRecord = http.scope["record"]
         # Even where no API key is checked, the one that is sent tells clients apart.
         caller = (api_key := api_key_of(http)).id or secrets_of(http.headers)
         self._delivery = delivery = Delivery.of(
             http.headers, caller, [dialect.name, body], is_streamed=request.stream, is_large=share_of(http).is_taken
         )
+        self._record.id, self._record.api_key = delivery.job_id, api_key
         self._order = Order(
             api_key,
             delivery.job_id,
             delivery.retention(gateway.settings),
-            user=_short_hash([caller, _user_of(body, http.headers)])[:16],
+            user=_short_hash([caller, named_user(body, http.headers)])[:16],
             resume_at=delivery.resume_after.head if delivery.resume_after else None,
-            headers=dict.fromkeys(["x-request-id", "request-id"], delivery.job_id),  # OpenAI's name, and Anthropic's.
+            headers=dict.fromkeys(ID_HEADERS, delivery.job_id),
             share=share_of(http),
+            end_user=self._record.end_user,
         )
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -89,8 +139,10 @@ class Exchange(Response):
                 async with self._gateway.submit(self._dialect, self._request, self._order) as submission:
                     response = await self._answer(submission, send)
             except Exception as error:
-                headers = self._order.headers | headers_of(error)
-                response = self._dialect.refuse(failure_of(error), self._request_headers, headers)
+                failure = failure_of(error)
+                self._record.failure = failure.code
+                headers = self._order.headers | self._record.timing_headers() | headers_of(error)
+                response = self._dialect.refuse(failure, self._request_headers, headers)
             if response:
                 await response(scope, receive, send)
 
@@ -109,11 +161,13 @@ class Exchange(Response):
             return json_response(describe_job(job_id, reply.job, "queued"), 202, headers)
         if self._request.stream:
             assert isinstance(reply, StreamedReply)
-            await EventStream(send, headers, reply, self._delivery).run(submission)
+            await EventStream(send, headers, reply, self._delivery, self._record).run(submission)
             return None
-        if isinstance(body := await submission.rendered(), bytes):
-            return Response(body, 200, headers, reply.file_type)
-        return reply_response(body, headers)
+        body = await submission.rendered()
+        headers = headers | self._record.timing_headers()
+        return (
+            Response(body, 200, headers, reply.file_type) if isinstance(body, bytes) else reply_response(body, headers)
+        )
 
 
 class EventId(NamedTuple):
@@ -142,6 +196,7 @@ class Delivery:
     resume_after: EventId | None
     is_async: bool
     marks_workers: bool
+    ends_with_timings: bool = False
 
     @classmethod
     def of(
@@ -162,6 +217,7 @@ class Delivery:
             resume_after=EventId.parse(last_event_id) if last_event_id else None,
             is_async="respond-async" in asked,
             marks_workers="mark-workers" in asked,
+            ends_with_timings="timings" in asked,
         )
 
     def retention(self, settings: GatewaySettings) -> Retention | None:
@@ -174,8 +230,10 @@ class Delivery:
 
 
 class EventStream:
-    def __init__(self, send: Send, headers: dict[str, str], reply: StreamedReply, delivery: Delivery) -> None:
-        self._send, self._reply = send, reply
+    def __init__(
+        self, send: Send, headers: dict[str, str], reply: StreamedReply, delivery: Delivery, record: RequestRecord
+    ) -> None:
+        self._send, self._reply, self._record = send, reply, record
         self._headers = headers | {
             "content-type": reply.media_type,
             "cache-control": "no-cache",
@@ -183,6 +241,7 @@ class EventStream:
         }
         self._is_resumable = bool(delivery.digest) and reply.media_type == SSE
         self._resume_after, self._marks_workers = delivery.resume_after, delivery.marks_workers
+        self._ends_with_timings = delivery.ends_with_timings
         self._has_started = self._has_written = self._is_ending = False
         # Events reach the client in the order in which they were numbered.
         self._writing = asyncio.Lock()
@@ -200,16 +259,22 @@ class EventStream:
                 if last.done:
                     self._is_ending = True
                     await self._reply.keep(submission.context)  # First, as the client may go on from it at once.
-                    await self._write(events + self._reply.end(last.error), is_last=True)
+                    await self._write(events + self._end(last.error), is_last=True)
                     return
                 await self._write(events)
         except Exception as error:
             if not self._has_started:
                 raise
             self._is_ending = True
-            await self._write(self._reply.end(failure_of(error)), is_last=True)
+            await self._write(self._end(failure_of(error)), is_last=True)
         finally:
             keeping_alive.cancel()
+
+    def _end(self, error: Failure | None) -> bytes:
+        self._record.failure = error.code if error else None
+        if self._ends_with_timings:
+            return self._reply.end_with_timings(error, self._record.timings_for_client())
+        return self._reply.end(error)
 
     def _merged(self, chunks: list[Chunk]) -> bytes:
         """A client that lags gets fewer, larger events."""
@@ -229,7 +294,7 @@ class EventStream:
             if ends_short or (seen and chunk.seq == seen.head.seq and chunk.head != seen.head):
                 raise cannot_resume()
             if chunk.accepted and self._marks_workers and (seen is None or chunk.seq > seen.head.seq):
-                events.append(f": worker {chunk.accepted.worker}\n".encode())
+                events.append(f": worker {self._record.worker_for_client(chunk.accepted.worker)}\n".encode())
             for number, event in enumerate(self._reply.events(chunk)):
                 if seen is None or (chunk.seq, number) > (seen.head.seq, seen.number):
                     events.append(f"id: {EventId(chunk.head, number)}\n".encode() + event)
@@ -249,18 +314,12 @@ class EventStream:
         async with self._writing:
             if not self._has_started:
                 self._has_started = True
-                headers = [(name.encode(), value.encode()) for name, value in self._headers.items()]
+                named = self._headers | self._record.timing_headers(is_whole=False)
+                headers = [(name.encode(), value.encode()) for name, value in named.items()]
                 await self._send({"type": "http.response.start", "status": 200, "headers": headers})
             if data or is_last:
                 self._has_written = True
                 await self._send({"type": "http.response.body", "body": data, "more_body": not is_last})
-
-
-def _user_of(body: dict[str, Any], headers: Headers) -> object:
-    """As Open WebUI, OpenAI's clients or Anthropic's name the person behind a shared key."""
-    metadata = body.get("metadata")
-    anthropics = metadata.get("user_id") if isinstance(metadata, dict) else None
-    return headers.get("x-openwebui-user-id") or body.get("user") or body.get("safety_identifier") or anthropics
 
 
 def _short_hash(value: object) -> str:

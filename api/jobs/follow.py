@@ -23,6 +23,7 @@ from shared.redis.subscriber import Subscriber
 from shared.settings import GatewaySettings
 from shared.system.spool import Spool
 from shared.system.tasks import back_off, cancel, wait_for_event
+from shared.timeline import Timeline, now_ms
 
 logger = logging.getLogger(__name__)
 
@@ -43,10 +44,12 @@ class ForkError(Exception):
 class Transcript:
     """The chunks that a reader has received. If Redis loses them, they are restored from here."""
 
-    def __init__(self) -> None:
+    def __init__(self, choices_per_prompt: int = 1) -> None:
         self.head = Head()
-        self.tally = Tally(choices_per_prompt=1)
+        self.tally = Tally(choices_per_prompt)
+        self.timeline = Timeline()
         self.outcome: str | None = None
+        self.finish_reasons: list[str] = []
         # Of the model that must continue this reply, once there is something to continue.
         self.fingerprint: str | None = None
         self.blobs: list[Blob] = []
@@ -77,6 +80,8 @@ class Transcript:
         if head.checksum != chunk.checksum or is_by_another_model:
             raise ForkError
         self.head, self.outcome = head, chunk.outcome
+        if chunk.accepted or chunk.done or self.timeline.awaits_output:
+            self.timeline.note(chunk, self.tally.completion_tokens)
         self.tally.count(chunk)
         self._history.append(text + b"\n")
         self.unread.append(chunk)
@@ -85,6 +90,8 @@ class Transcript:
             self._last_fingerprint = chunk.accepted.fingerprint
         for delta in chunk.choices:
             self.fingerprint = chunk.fingerprint or self._last_fingerprint  # Older workers send only the second.
+            if delta.finish_reason:
+                self.finish_reasons.append(delta.finish_reason)
             for blob in delta.blobs:
                 self.blobs.append(blob)
                 self._unread_bytes += blob.size
@@ -104,8 +111,8 @@ class Reader:
         self.job, self.retention, self.queue = job, retention, JobQueue(link, job.model)
         self._link, self._subscriber, self._settings = link, subscriber, settings
         self.id = self.first_id = job_id
-        self._opened_at = self._renewed_at = time.monotonic()
-        self.transcript = Transcript()
+        self._renewed_at = time.monotonic()
+        self.transcript = Transcript(job.choices_per_prompt)
         self._failure: Failure | None = None
         self._loop = asyncio.get_running_loop()
         # A bare future, because an Event would cost a good part of the work of relaying a chunk.
@@ -115,6 +122,11 @@ class Reader:
         self._alive_at = time.monotonic()
         self._waited_for_loading = 0.0
         self._keeper: asyncio.Task[None] | None = None
+
+    @property
+    def outcome(self) -> str | None:
+        """`completed` or an error's code, once it has ended."""
+        return self.transcript.outcome or (self._failure.code if self._failure else None)
 
     async def open(self) -> None:
         """Submit the job, or attach to it if it is there already."""
@@ -134,6 +146,7 @@ class Reader:
         if state == "mismatch":
             raise idempotency_key_reused()
         if stored:  # The first request's seed and date are the ones that count.
+            self.transcript.timeline.stored_at = None
             contents, self.job = {blob.sha256: blob.data for blob in self.job.blobs}, decode_job(stored)
             for blob in self.job.blobs:
                 blob.data = contents.get(blob.sha256, b"")
@@ -171,7 +184,6 @@ class Reader:
         if self._keeper:
             await cancel(self._keeper)
             self._keeper = None  # A cancelled task keeps its frames, and so this reader.
-            self._log_end()
         self._subscriber.unsubscribe(self._channel, self)
         if not self.retention.keep_ms:
             with suppress(RedisCallError):
@@ -195,19 +207,6 @@ class Reader:
     @property
     def _channel(self) -> str:
         return self.queue.keys.chunks(self.id)
-
-    def _log_end(self) -> None:
-        job, transcript = self.job, self.transcript
-        JobLog(logger, self.first_id).log(
-            logging.DEBUG if job.is_background else logging.INFO,
-            "%s after %.2f s on %s, with %d + %d tokens%s.",
-            self._failure.code if self._failure else transcript.outcome or "left by its client",
-            time.monotonic() - self._opened_at,
-            job.name,
-            transcript.tally.prompt_tokens,
-            transcript.tally.completion_tokens,
-            f", for key {job.api_key_id}" if job.api_key_id else "",
-        )
 
     def _add(self, chunk: Chunk, text: bytes) -> bool:
         self._alive_at = time.monotonic()
@@ -288,6 +287,8 @@ class Reader:
         transcript, retention = self.transcript, self.retention
         # Redis still has its usage if the job has only moved, or if only its record has expired during an outage.
         has_lapsed = transcript.head.seq > 0 and time.monotonic() - self._renewed_at > retention.ttl_ms / 1000
+        if transcript.timeline.stored_at:
+            transcript.timeline.stored_at = now_ms()
         restored = await self.queue.restore(
             self.id,
             self.job,

@@ -16,7 +16,10 @@ export async function call(path, options = {}) {
   throw Object.assign(new Error(message), { status: response.status });
 }
 
-export const read = async (path) => (await call(path, { signal: AbortSignal.timeout(10_000) })).json();
+// The header keeps a call that is made every second out of the gateway's log.
+export async function poll(path) {
+  return (await call(path, { headers: { "x-baton-poll": "1" }, signal: AbortSignal.timeout(10_000) })).json();
+}
 
 export async function* linesOf(response) {
   const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();

@@ -1,6 +1,6 @@
 // Keeps the page up to date.
 
-import { read, useKey } from "./api.js";
+import { poll, useKey } from "./api.js";
 import { ask, byId, setText } from "./dom.js";
 import { showDeadJobs, showModels } from "./fleet.js";
 import { offerModels } from "./playground.js";
@@ -26,7 +26,7 @@ function showConnection(state, text) {
 async function refresh() {
   const mayAsk = !hasAskedForKey;
   try {
-    const [fleet, deadJobs, served] = await Promise.all(["v1/fleet", "v1/fleet/dead", "v1/models"].map(read));
+    const [fleet, deadJobs, served] = await Promise.all(["v1/fleet", "v1/fleet/dead", "v1/models"].map(poll));
     showModels(fleet.models);
     showDeadJobs(deadJobs);
     offerModels(served.data);

@@ -40,8 +40,10 @@ function growthBetween(before, after) {
 // NaN if nothing was observed.
 function meanOf(growth, histogram) {
   const sum = `${histogram}:ms`;
+  // A batch's lines are meant to wait, so they are left out.
+  const live = (name) => (growth[name] ?? 0) - (growth[`batch:${name}`] ?? 0);
   const buckets = Object.keys(growth).filter((name) => name.startsWith(`${histogram}:`) && name !== sum);
-  return (growth[sum] ?? 0) / buckets.reduce((total, name) => total + growth[name], 0);
+  return live(sum) / buckets.reduce((total, name) => total + live(name), 0);
 }
 
 function newPlot(id, format) {

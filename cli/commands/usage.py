@@ -2,39 +2,40 @@
 
 import argparse
 import json
+import sys
 
 from cli.connection import with_link
 from cli.tables import new_console, table
-from shared.api_keys import ANYONE, read_keys
-from shared.queue.fleet import model_names
-from shared.redis.link import Link
-from shared.redis.names import ModelKeys
+from shared.errors import FatalError, RequestError
 from shared.settings import RedisSettings
-
-_COUNTS = ("requests", "prompt_tokens", "completion_tokens")
+from shared.usage import GROUPS, Query, read_usage
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> list[argparse.ArgumentParser]:
-    parser.add_argument("--json", action="store_true", help="Print it as JSON.")
+    by = f"What each row stands for: some of {', '.join(GROUPS)}, with commas between. [{','.join(Query.by)}]"
+    parser.add_argument("--by", metavar="GROUPS", help=by)
+    parser.add_argument("--since", metavar="DAY", help="The first day to count, as YYYY-MM-DD in UTC.")
+    parser.add_argument("--until", metavar="DAY", help="The last day to count.")
+    parser.add_argument("--key", metavar="NAME", help="Only this API key's, by its name or its id.")
+    parser.add_argument("--model", metavar="NAME", help="Only this model's.")
+    parser.add_argument("--user", metavar="NAME", help="Only this end user's.")
+    formats = parser.add_mutually_exclusive_group()
+    formats.add_argument("--json", action="store_true", help="Print it as JSON.")
+    formats.add_argument("--csv", action="store_true", help="Print it as CSV, for a spreadsheet.")
     return [parser]
 
 
 def run(settings: RedisSettings, arguments: argparse.Namespace) -> None:
-    rows = with_link(settings.redis_url, _read)
+    try:
+        query = Query.parse(vars(arguments))
+        report = with_link(settings.redis_url, lambda link: read_usage(link, query))
+    except RequestError as error:
+        raise FatalError(f"--{error}") from None
     if arguments.json:
-        print(json.dumps(rows, indent=2))
+        print(json.dumps(report.rows, indent=2))
+    elif arguments.csv:
+        sys.stdout.buffer.write(report.as_csv())
+    elif report.rows:
+        new_console().print(table(report.columns, (row.values() for row in report.rows)))
     else:
-        new_console().print(table(rows[0], (row.values() for row in rows)) if rows else "Nothing has been used yet.")
-
-
-async def _read(link: Link) -> list[dict[str, object]]:
-    names = {key.id: key.name for key in (ANYONE, *(await read_keys(link)).values())}
-    rows: list[dict[str, object]] = []
-    for model in await model_names(link):
-        counts = {
-            field.decode(): int(count) for field, count in (await link.call("HGETALL", ModelKeys(model).usage)).items()
-        }
-        for key in {field.partition(":")[0] for field in counts if ":" in field}:
-            own = {name: counts.get(f"{key}:{name}", 0) for name in _COUNTS}
-            rows.append({"key": key, "name": names.get(key, "from --api-keys"), "model": model, **own})
-    return sorted(rows, key=lambda row: (str(row["name"]), str(row["key"]), str(row["model"])))
+        print("Nothing has been used yet." if query == Query(query.by) else "No usage matches.")

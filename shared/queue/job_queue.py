@@ -19,6 +19,8 @@ BOUNDS_MS = (5, 10, 25, 50, 100, 250, 500, 1000, 2500, 5000, 10000, 30000, 60000
 PART_BYTES = 2**20
 # A job's cost in the fair queue is its work in these units. The cap keeps a wide job's user from waiting for ever.
 _TOKENS_PER_COST, _HIGHEST_COST = 64, 256
+# How long a day's usage is kept, and how many end users it names for one API key.
+USAGE_DAYS, MOST_END_USERS = 400, 1000
 
 Card = dict[str, str]
 # The first three are a job's own. docs/architecture.md has them all.
@@ -30,6 +32,7 @@ NextStep = Literal["wait", "again", "suspect"]
 
 def _script(*names: str, flags: str = "allow-oom") -> Script:
     constants = f"local PART_BYTES, BOUNDS_MS = {PART_BYTES}, {{{', '.join(map(str, BOUNDS_MS))}}}"
+    constants += f"\nlocal USAGE_DAYS, MOST_END_USERS = {USAGE_DAYS}, {MOST_END_USERS}"
     parts = (read_lua("shared.queue", f"lua/{name}") for name in ("prelude", *names))
     return Script("\n".join([constants, *parts]), flags)
 
@@ -50,6 +53,8 @@ _BLOB = _script("blob")
 _CARD = _script("card")
 _DRAIN = _script("drain")
 _SURVEY = _script("survey", flags="no-writes")
+_TRAFFIC = _script("traffic", flags="no-writes")
+_USAGE = _script("usage", flags="no-writes")
 
 
 @dataclass(frozen=True)
@@ -99,11 +104,22 @@ class Room(NamedTuple):
     idle: int = 1
 
 
+class Wait(NamedTuple):
+    """The wait that a claim ended, in milliseconds by Redis's clock."""
+
+    # When the job was queued, or last had a token.
+    queued_at: int
+    claimed_at: int
+    # No worker was ready when it was queued.
+    is_cold: bool
+
+
 class Claimed(NamedTuple):
     job_id: str
     # For a large request only its size, which `fetch_request` takes.
     request: bytes | int
     log: list[bytes]
+    wait: Wait
 
 
 class Usage(NamedTuple):
@@ -114,6 +130,8 @@ class Usage(NamedTuple):
     cached_tokens: int = 0
     # The most tokens that any one choice gained.
     steps: int = 0
+    # Of a worker's first chunk: how long the job waited for it.
+    wait_ms: int = -1
 
 
 class Commit(NamedTuple):
@@ -156,6 +174,24 @@ class Survey(NamedTuple):
     totals: dict[str, str]
     # Each one's id, the number of jobs that it holds, and the fields of its key.
     workers: list[tuple[str, int, dict[str, str]]]
+
+
+class Traffic(NamedTuple):
+    waiting: int
+    running: int
+    # Those among them that are lines of batches.
+    batch_waiting: int
+    batch_running: int
+
+
+class UsageSnapshot(NamedTuple):
+    """Counts by their fields, which are `KEY:requests` and the like."""
+
+    totals: dict[str, int]
+    # Oldest first.
+    days: list[str]
+    # The same counts on the days that may still change.
+    recent: dict[str, dict[str, int]]
 
 
 class JobQueue:
@@ -222,7 +258,8 @@ class JobQueue:
         and asks only for a job that is suspected of killing workers."""
         call = {"worker": claimant.worker, "likeness": claimant.likeness, "lease": lease, "alone": alone}
         step, found = await self._run(_CLAIM, claimant.fields | room._asdict() | call | {"entries": entries or None})
-        return [Claimed(job_id.decode(), request, log) for job_id, request, log in found], step.decode()
+        claimed = [Claimed(job_id.decode(), request, log, Wait(*wait)) for job_id, request, log, wait in found]
+        return claimed, step.decode()
 
     async def pass_on(self, job_id: str, lease: str, min_context: int) -> None:
         await self._run(_PASS, {"job": job_id, "lease": lease, "min_context": min_context})
@@ -298,6 +335,17 @@ class JobQueue:
         workers = [(name.decode(), running, as_dict(fields)) for name, running, fields in found]
         return Survey(bool(has_card), unfinished, longest_wait, as_dict(totals), workers)
 
+    async def traffic(self) -> Traffic:
+        return Traffic(*await self._run(_TRAFFIC, {}))
+
+    async def usage(self) -> UsageSnapshot:
+        def counts(amounts: Iterable[bytes]) -> dict[str, int]:
+            return {field: int(amount) for field, amount in zip(fields, amounts, strict=True) if field != "v"}
+
+        totals, listed, recent = await self._run(_USAGE, {})
+        fields, days = [field.decode() for field in totals[::2]], [day.decode() for day in listed]
+        return UsageSnapshot(counts(totals[1::2]), days, dict(zip(days[-2:], map(counts, recent), strict=True)))
+
     async def _store_blobs(self, script: Script, job_id: str, blobs: Iterable[Blob], ttl_ms: int | None = None) -> None:
         for blob in blobs:
             for part in _parts(blob.size):
@@ -330,6 +378,7 @@ def _record(job: Job, retention: Retention) -> dict[str, Any]:
         "adapter": job.adapter,
         "key": job.api_key_id,
         "user": job.user,
+        "end_user": job.end_user or None,
         "cost": min(max(job.work // _TOKENS_PER_COST, 1), _HIGHEST_COST),
         "priority": job.priority,
         "is_background": job.is_background,

@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import secrets
+import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
 
@@ -49,6 +50,7 @@ class Claimer:
         self._for_takeovers = ThreadPoolExecutor(2, "take-over")
         self._reading_large = asyncio.Lock()
         self._admissions: set[asyncio.Task[None]] = set()
+        self._ready_at = time.monotonic()
 
     async def keep_watching(self) -> None:
         """A gateway of format 1 rings no doorbell, so the first watcher blocks on the stream, without taking from it.
@@ -105,7 +107,7 @@ class Claimer:
                 return [], "wait"
             entries = [] if alone else holdings.take_offers()
             found, step = await self._queue.claim(self._claimant, lease, holdings.room, entries=entries, alone=alone)
-            claims = [Claim(one.job_id, lease) for one in found]
+            claims = [Claim(one.job_id, lease, one.wait) for one in found]
             for claim, one in zip(claims, found, strict=True):
                 holdings.add(claim)
                 self._admissions.add(admission := asyncio.create_task(self._admit(claim, one)))
@@ -181,7 +183,12 @@ class Claimer:
         claimant = self._claimant
         # Clients cut their prompts to this, so it is the model's and not this worker's.
         context = max(claimant.context_length, self._heartbeat.longest_context(task.job.adapter))
-        claim.accepted = Acceptance(claimant.worker, claimant.fingerprint, task.prompt_tokens, context)
+        queued_at, claimed_at, is_cold = claim.wait
+        ready_ms = int((claim.claimed_at - self._ready_at) * 1000)
+        load_ms = max(claimed_at - queued_at - ready_ms, 0) if is_cold else 0
+        claim.accepted = Acceptance(
+            claimant.worker, claimant.fingerprint, task.prompt_tokens, context, queued_at, claimed_at, load_ms
+        )
         if answer is None:
             self._runner.start(task)
         else:

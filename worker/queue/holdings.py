@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 from shared.chunks import Acceptance, Chunk, Delta, Head, Tally, merge
 from shared.errors import Failure
-from shared.queue.job_queue import Room, Usage
+from shared.queue.job_queue import Room, Usage, Wait
 from worker.tasks.base import AnyTask
 
 _MOST_OFFERS = 256
@@ -19,6 +19,7 @@ class Claim:
 
     job_id: str
     lease: str
+    wait: Wait
     head: Head = field(default_factory=Head)
     # None until its request has been read.
     task: AnyTask | None = None
@@ -30,7 +31,10 @@ class Claim:
     unconfirmed: Chunk | None = None
     # Set once a token of it has been committed, or it is no longer ours.
     settled: asyncio.Event = field(default_factory=asyncio.Event)
+    # By this process's monotonic clock.
+    claimed_at: float = field(default_factory=time.monotonic, init=False)
     _fingerprint: str | None = field(default=None, init=False)
+    _has_output: bool = field(default=False, init=False)
 
     @property
     def num_slots(self) -> int:
@@ -56,6 +60,9 @@ class Claim:
             made_by = self._fingerprint if choices else None
             ended_at = int(time.time()) if self.is_done else None
             self.unconfirmed = Chunk(*self.head, self.accepted, choices, self.error, self.is_done, made_by, ended_at)
+            if self.is_done or (choices and not self._has_output):
+                self.unconfirmed.made_at = self.wait.claimed_at + round((time.monotonic() - self.claimed_at) * 1000)
+                self._has_output = True
             self.accepted, self.deltas = None, []
         return self.unconfirmed
 
@@ -65,7 +72,8 @@ class Claim:
         tally = Tally(self.task.job.choices_per_prompt)
         tally.count(chunk)
         steps = max((len(delta.ids) for delta in chunk.choices), default=0)
-        return Usage(tally.prompt_tokens, tally.completion_tokens, tally.cached_tokens, steps)
+        wait_ms = self.wait.claimed_at - self.wait.queued_at if chunk.accepted else -1
+        return Usage(tally.prompt_tokens, tally.completion_tokens, tally.cached_tokens, steps, wait_ms)
 
 
 class Holdings:

@@ -65,7 +65,7 @@ class MessageEvent(TypedDict, total=False):
 
 
 class MessageReply(BlockReply):
-    call_prefix = "toolu_"
+    id_prefix, call_prefix = "msg_", "toolu_"
     keep_alive = named_event({"type": "ping"})
 
     def message(self) -> MessageObject:
@@ -75,7 +75,7 @@ class MessageReply(BlockReply):
         if reason == "max_tokens" and tally.completion_tokens < (self.job.max_tokens or 0):
             reason = "model_context_window_exceeded"
         return {
-            "id": f"msg_{self.job_id}",
+            "id": self.id,
             "type": "message",
             "role": "assistant",
             "model": self.job.name,

@@ -123,6 +123,11 @@ class FrameReply(StreamedReply):
     def end(self, error: Failure | None) -> bytes:
         return encode(_error_frame(error)) + b"\0" if error else b"\0"
 
+    def end_with_timings(self, error: Failure | None, timings: dict[str, Any]) -> bytes:
+        """A frame holds all the text so far, so to repeat the last changes nothing."""
+        frame = _error_frame(error) if error else _frame(self._so_far, self.tally)
+        return encode({**frame, "timings": timings}) + b"\0"
+
 
 def _frame(delta: Delta, tally: Tally) -> Frame:
     usage = {"prompt_tokens": tally.prompt_tokens, "completion_tokens": tally.completion_tokens}

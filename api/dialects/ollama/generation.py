@@ -35,6 +35,8 @@ class Line(TypedDict):
     prompt_eval_duration: NotRequired[int]
     eval_count: NotRequired[int]
     eval_duration: NotRequired[int]
+    # With Prefer: timings.
+    timings: NotRequired[dict[str, Any]]
 
 
 class LineReply(StreamedReply):
@@ -77,6 +79,10 @@ class LineReply(StreamedReply):
 
     def end(self, error: Failure | None) -> bytes:
         return _encoded(error_of(error) if error else self._last_line(self._last, self.tally))
+
+    def end_with_timings(self, error: Failure | None, timings: dict[str, Any]) -> bytes:
+        line = error_of(error) if error else self._last_line(self._last, self.tally)
+        return _encoded({**line, "timings": timings})
 
     def _last_line(self, delta: Delta, tally: Tally) -> dict[str, Any]:
         if not isinstance(self.job, GenerateJob):

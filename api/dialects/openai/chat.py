@@ -214,15 +214,12 @@ class ChatCompletionChunk(Envelope):
 class OpenAIReply(StreamedReply):
     """The envelope, the usage and the end of a stream, which are the same for a completion."""
 
-    id_prefix: ClassVar[str]
     whole_object: ClassVar[str]
     event_object: ClassVar[str]
 
     def __init__(self, job_id: str, job: Job, request: OpenAIRequest | None) -> None:
         super().__init__(job_id, job, request)
-        self._envelope = Envelope(
-            id=f"{self.id_prefix}-{job_id}", object=self.event_object, created=job.created, model=job.name
-        )
+        self._envelope = Envelope(id=self.id, object=self.event_object, created=job.created, model=job.name)
         self._includes_usage = bool(request and request.stream_options.include_usage)
         # All that surrounds the choice is the same in every event, so it is encoded once.
         empty = {**self._envelope, "choices": [], **({"usage": None} if self._includes_usage else {})}
@@ -255,7 +252,7 @@ class OpenAIReply(StreamedReply):
 
 
 class ChatReply(OpenAIReply):
-    id_prefix, whole_object, event_object = "chatcmpl", "chat.completion", "chat.completion.chunk"
+    id_prefix, whole_object, event_object = "chatcmpl-", "chat.completion", "chat.completion.chunk"
 
     def __init__(self, job_id: str, job: Job, request: OpenAIRequest | None) -> None:
         super().__init__(job_id, job, request)

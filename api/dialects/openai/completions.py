@@ -90,7 +90,7 @@ class CompletionChunk(Envelope):
 
 
 class CompletionReply(OpenAIReply):
-    id_prefix, whole_object, event_object = "cmpl", "text_completion", "text_completion"
+    id_prefix, whole_object, event_object = "cmpl-", "text_completion", "text_completion"
 
     def whole_choice(self, delta: Delta) -> CompletionChoice:
         logprobs = completion_logprobs(delta.scores) if delta.scores else None

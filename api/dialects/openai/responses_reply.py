@@ -88,6 +88,8 @@ class CompactedResponse(TypedDict):
 
 
 class ResponseReply(BlockReply):
+    id_prefix = "resp_"
+
     def __init__(self, job_id: str, job: Job, request: Any) -> None:
         super().__init__(job_id, job, request)
         self._num_events = 0
@@ -101,7 +103,7 @@ class ResponseReply(BlockReply):
         job, rendering = self.job, self.job.rendering
         status: Status = "failed" if error else self._status()
         own: ResponseObject = {
-            "id": f"resp_{self.job_id}",
+            "id": self.id,
             "object": "response",
             "created_at": job.created,
             # An older worker does not say when it ended.
@@ -132,7 +134,7 @@ class ResponseReply(BlockReply):
         messages, images = [*self.job.messages[bool(asked["instructions"]) :], turn], self.job.images
         if self._compacts:
             messages, images = [{"role": "user", "content": compaction.HEADING + texts["text"]}], []
-        await keep(Conversation(f"resp_{self.job_id}", messages, images, self.message()), context)
+        await keep(Conversation(self.id, messages, images, self.message()), context)
 
     def idle(self) -> bytes:
         """Codex gives up on a stream that has had no event for five minutes, whatever comments it has had."""
@@ -248,6 +250,8 @@ class ResponseReply(BlockReply):
 class CompactReply(Reply):
     """What the user wrote is kept beside the summary, word for word."""
 
+    id_prefix = "resp_"
+
     job: GenerateJob
 
     def whole(self, result: Result) -> CompactedResponse:
@@ -260,7 +264,7 @@ class CompactReply(Reply):
             if not text.startswith(compaction.HEADING)
         ]
         return {
-            "id": f"resp_{self.job_id}",
+            "id": self.id,
             "object": "response.compaction",
             "created_at": self.job.created,
             "output": [*output, _compaction_item(f"cmp_{self.job_id}", _summary(result.deltas))],

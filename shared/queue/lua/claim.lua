@@ -1,7 +1,8 @@
 -- Gives the calling worker waiting jobs under a new lease. Which job comes next is decided here and nowhere else.
 -- With `call.entries`, it looks only at those, which were offered to it.
--- Returns {what to do next, {{id, request, chunks}, ...}}: 'wait' for the doorbell, ask 'again' now, or 'suspect' (ask
--- again with `call.alone`, once nothing else is running). For a large request it gives only the size, for request.lua.
+-- Returns {what to do next, {{id, request, chunks, its wait}, ...}}: 'wait' for the doorbell, ask 'again' now, or
+-- 'suspect' (ask again with `call.alone`, once nothing else is running). For a large request it gives only the size,
+-- for request.lua. A wait has the fields of Wait, in job_queue.py.
 local PAGE, MOST_READ, MOST_TAKEN = 128, 256, 64
 local STRIKES_BEFORE_TRIAL = 2
 local AFFINITY_MS, PASSED_MS = 3600000, 10000
@@ -28,7 +29,10 @@ local function take(entry, score, id, record)
     redis.call('HSET', clocks, record.band, score)
     if tonumber(redis.call('HGET', clocks, field)) == score then redis.call('HDEL', clocks, field) end
   end
-  if record.seq > 0 then redis.call('HINCRBY', stats, 'takeovers', 1) end
+  if record.seq > 0 then
+    redis.call('HINCRBY', stats, 'takeovers', 1)
+    if is_batch_band(record.band) then redis.call('HINCRBY', stats, 'batch:takeovers', 1) end
+  end
   redis.call('ZREM', waiting, entry)
   redis.call('HSET', record_key(id), 'owner', call.worker, 'lease', call.lease, 'score', score)
   redis.call('HDEL', record_key(id), 'prefer', 'offered')
@@ -41,7 +45,9 @@ local function take(entry, score, id, record)
   for i, logged in ipairs(record.seq > 0 and redis.call('XRANGE', log_key(id), '-', '+') or {}) do
     chunks[i], bytes = logged[2][2], bytes + #logged[2][2]
   end
-  taken[#taken + 1] = {id, size > PART_BYTES and size or redis.call('HGET', record_key(id), 'request'), chunks}
+  local now = math.floor(now_ms())
+  local wait = {math.min(tonumber(record.quiet_since) or now, now), now, record.cold and 1 or 0}
+  taken[#taken + 1] = {id, size > PART_BYTES and size or redis.call('HGET', record_key(id), 'request'), chunks, wait}
   bytes, call.load, call.idle = bytes + size, call.load + 1, call.idle - 1
   if score <= LAST_LIVE then call.live = call.live - 1 end
 end

@@ -2,10 +2,11 @@
 -- Returns {the ids of the jobs that are no longer this worker's: ended, cancelled or taken over; whether to claim}.
 local now = now_ms()
 
-local function commit(chunk, id, lease, seq, checksum, has_output, outcome, prompt, completion, cached, steps)
+local function commit(chunk, id, lease, seq, checksum, has_output, outcome, prompt, completion, cached, steps,
+                      wait_ms)
   local key = record_key(id)
-  local stored_lease, stored_seq, entry, api_key, quiet_since, fingerprint =
-    unpack(redis.call('HMGET', key, 'lease', 'seq', 'entry', 'key', 'quiet_since', 'fingerprint'))
+  local stored_lease, stored_seq, entry, api_key, quiet_since, fingerprint, band, end_user =
+    unpack(redis.call('HMGET', key, 'lease', 'seq', 'entry', 'key', 'quiet_since', 'fingerprint', 'band', 'end_user'))
   if stored_lease ~= lease then return false end
   if tonumber(stored_seq) == seq then return true end -- A repeat, after the reply was lost.
   if tonumber(stored_seq) ~= seq - 1 then -- Redis has lost writes; the job goes on from what it still has.
@@ -13,13 +14,16 @@ local function commit(chunk, id, lease, seq, checksum, has_output, outcome, prom
     return false
   end
   append(id, seq, chunk)
-  count_usage(id, api_key or '', prompt, completion)
+  local is_batch = is_batch_band(band)
+  count_usage(id, api_key or '', end_user, is_batch, prompt, completion)
+  if seq == 1 and wait_ms >= 0 then observe(is_batch, 'wait', wait_ms, 1) end
   if has_output then
     redis.call('HSET', key, 'seq', seq, 'checksum', checksum, 'strikes', 0, 'fingerprint', call.fingerprint,
                'quiet_since', math.floor(now))
-    count(stats, 'cached_tokens', cached)
+    count_stat(is_batch, 'cached_tokens', cached)
     if steps > 0 then
-      observe(fingerprint and 'between_tokens' or 'first_token', now - quiet_since, fingerprint and steps or 1)
+      local histogram = fingerprint and 'between_tokens' or 'first_token'
+      observe(is_batch, histogram, now - quiet_since, fingerprint and steps or 1)
     end
   else
     redis.call('HSET', key, 'seq', seq)

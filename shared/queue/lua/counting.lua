@@ -1,25 +1,75 @@
 -- Usage and statistics, for the scripts that add chunks. They are counted where a chunk is stored, and so only once.
+local DAY_SECONDS, OTHER_USERS = 86400, '(others)'
 local counts = {[stats] = {}, [usage] = {}}
 
 local function count(hash, field, amount) counts[hash][field] = (counts[hash][field] or 0) + amount end
 
+-- A batch's lines are counted a second time, under `batch:`. Live traffic is the difference.
+local function count_stat(is_batch, field, amount)
+  count(stats, field, amount)
+  if is_batch then count(stats, 'batch:' .. field, amount) end
+end
+
+-- Redis's Lua has no calendar. This is Howard Hinnant's civil_from_days, in which a year starts in March.
+local function date_of(day)
+  local floor = math.floor
+  local era, of_era = floor((day + 719468) / 146097), (day + 719468) % 146097
+  local year = floor((of_era - floor(of_era / 1460) + floor(of_era / 36524) - floor(of_era / 146096)) / 365)
+  local of_year = of_era - (365 * year + floor(year / 4) - floor(year / 100))
+  local month = floor((5 * of_year + 2) / 153)
+  return string.format('%04d-%02d-%02d', era * 400 + year + (month >= 10 and 1 or 0), (month + 2) % 12 + 1,
+                       of_year - floor((153 * month + 2) / 5) + 1)
+end
+
+local today, usage_today
+local function open_day()
+  today = math.floor(now_ms() / 1000 / DAY_SECONDS)
+  usage_today = usage .. ':' .. date_of(today)
+  counts[usage_today] = {}
+end
+
+local function list_day()
+  redis.call('EXPIREAT', usage_today, string.format('%.0f', (today + USAGE_DAYS) * DAY_SECONDS))
+  redis.call('ZADD', usage_days, today, date_of(today))
+  redis.call('ZREMRANGEBYSCORE', usage_days, '-inf', today - USAGE_DAYS)
+end
+
+-- Callers choose these names, so only an API key's first MOST_END_USERS of a day get fields of their own.
+local function admit_end_user(api_key, name)
+  local field = api_key .. ':requests:' .. name
+  if redis.call('HEXISTS', usage_today, field) == 1 then return name end
+  if tonumber(redis.call('HGET', usage_today, api_key .. ':users') or 0) >= MOST_END_USERS then return OTHER_USERS end
+  redis.call('HINCRBY', usage_today, api_key .. ':users', 1)
+  redis.call('HSET', usage_today, field, 0)
+  return name
+end
+
 -- Every worker that takes a job over accepts it again, and only the first acceptance counts.
-local function count_usage(id, api_key, prompt_tokens, completion_tokens)
-  if prompt_tokens > 0 and redis.call('HSETNX', record_key(id), 'counted', 1) == 1 then
-    count(usage, api_key .. ':requests', 1)
-    count(usage, api_key .. ':prompt_tokens', prompt_tokens)
-    count(stats, 'prompt_tokens', prompt_tokens)
+local function count_usage(id, api_key, end_user, is_batch, prompt_tokens, completion_tokens)
+  if prompt_tokens == 0 and completion_tokens == 0 then return end
+  if not today then open_day() end
+  end_user = end_user and admit_end_user(api_key, end_user)
+  local function add(name, amount)
+    local field = api_key .. ':' .. name
+    count(usage, field, amount)
+    count(usage_today, field, amount)
+    if end_user then count(usage_today, field .. ':' .. end_user, amount) end
   end
-  count(usage, api_key .. ':completion_tokens', completion_tokens)
-  count(stats, 'completion_tokens', completion_tokens)
+  if prompt_tokens > 0 and redis.call('HSETNX', record_key(id), 'counted', 1) == 1 then
+    add('requests', 1)
+    add('prompt_tokens', prompt_tokens)
+    count_stat(is_batch, 'prompt_tokens', prompt_tokens)
+  end
+  add('completion_tokens', completion_tokens)
+  count_stat(is_batch, 'completion_tokens', completion_tokens)
 end
 
 -- `times` observations of a histogram that took `total_ms` together.
-local function observe(name, total_ms, times)
+local function observe(is_batch, name, total_ms, times)
   local bucket = 1
   while BOUNDS_MS[bucket] and total_ms / times > BOUNDS_MS[bucket] do bucket = bucket + 1 end
-  count(stats, name .. ':' .. (BOUNDS_MS[bucket] or 'inf'), times)
-  count(stats, name .. ':ms', math.max(math.floor(total_ms), 0))
+  count_stat(is_batch, name .. ':' .. (BOUNDS_MS[bucket] or 'inf'), times)
+  count_stat(is_batch, name .. ':ms', math.max(math.floor(total_ms), 0))
 end
 
 local function write_counts()
@@ -27,6 +77,6 @@ local function write_counts()
     for field, amount in pairs(fields) do
       if amount > 0 then redis.call('HINCRBY', hash, field, amount) end
     end
-    if next(fields) then redis.call('HSETNX', hash, 'v', VERSION) end
+    if next(fields) and redis.call('HSETNX', hash, 'v', VERSION) == 1 and hash == usage_today then list_day() end
   end
 end

@@ -12,7 +12,7 @@ local jobs, call = KEYS[1], cjson.decode(ARGV[1])
 local prefix = string.sub(jobs, 1, -#'jobs' - 1)
 local waiting, card, dead, affinity = prefix .. 'waiting', prefix .. 'card', prefix .. 'dead', prefix .. 'affinity'
 local clocks, stats, usage = prefix .. 'clocks', prefix .. 'stats', prefix .. 'usage'
-local ready = prefix .. 'ready'
+local ready, usage_days = prefix .. 'ready', prefix .. 'usage-days'
 local function record_key(id) return prefix .. 'job:' .. id end
 local function log_key(id) return prefix .. 'log:' .. id end
 local function blobs_key(id) return prefix .. 'blobs:' .. id end
@@ -30,6 +30,8 @@ end
 
 local function age_ms(entry) return now_ms() - tonumber(string.match(entry, '%d+')) end
 
+local function is_batch_band(band) return tonumber(band) == BACKGROUND end
+
 local function as_table(pairs_list)
   local result = {}
   for i = 1, #pairs_list, 2 do result[pairs_list[i]] = pairs_list[i + 1] end
@@ -40,7 +42,7 @@ end
 local function read_record(id)
   local names = {'seq', 'checksum', 'v', 'entry', 'owner', 'lease', 'strikes', 'alone', 'fingerprint', 'ended',
                  'digest', 'prefer', 'conversation', 'adapter', 'user', 'band', 'task', 'min_context', 'offered',
-                 'cost', 'score'}
+                 'cost', 'score', 'quiet_since', 'cold'}
   local values = redis.call('HMGET', record_key(id), unpack(names))
   if not values[1] then return nil end
   local record = {}
@@ -74,7 +76,7 @@ end
 -- `ready` scores each worker by its load, plus NO_IDLE_ROOM or NO_ROOM. A job can go to those below this score.
 local function highest_standing(record, score)
   if score == FRONT then return math.huge end
-  return tonumber(record.band) == BACKGROUND and NO_IDLE_ROOM or NO_ROOM
+  return is_batch_band(record.band) and NO_IDLE_ROOM or NO_ROOM
 end
 
 -- Sends one worker a job's entry, and notes which. False if that worker cannot run it, or is not listening.
@@ -143,7 +145,7 @@ local function void_lease(id) redis.call('HDEL', record_key(id), 'owner', 'lease
 local function enqueue(id, old_entry, score)
   remove_entry(old_entry)
   void_lease(id)
-  if score == FRONT and tonumber(redis.call('HGET', record_key(id), 'band')) == BACKGROUND then
+  if score == FRONT and is_batch_band(redis.call('HGET', record_key(id), 'band')) then
     score = BACKGROUND * BAND_WIDTH -- Nobody is waiting for its next token.
   end
   -- An entry without `offered` is offered by the first watcher. So is one whose writer may not publish.
@@ -152,7 +154,9 @@ local function enqueue(id, old_entry, score)
   local entry = redis.call('XADD', jobs, '*', unpack(fields))
   redis.call('HSET', record_key(id), 'entry', entry)
   redis.call('ZADD', waiting, score, entry)
-  if may_ring then offer(id, read_record(id), score) end
+  if may_ring and offer(id, read_record(id), score) then return end
+  -- With no worker ready, it waits for the model to load, and not for its turn.
+  if redis.call('EXISTS', ready) == 0 then redis.call('HSET', record_key(id), 'cold', 1) end
 end
 
 local function discard(id, record)
@@ -171,11 +175,12 @@ local function publish(id, seq, chunk)
 end
 
 local function finish(id, outcome)
-  local entry, keep = unpack(redis.call('HMGET', record_key(id), 'entry', 'keep_ms'))
+  local entry, keep, band = unpack(redis.call('HMGET', record_key(id), 'entry', 'keep_ms', 'band'))
   remove_entry(entry)
   void_lease(id)
   redis.call('HSET', record_key(id), 'ended', outcome)
   redis.call('HINCRBY', stats, 'ended:' .. outcome, 1)
+  if is_batch_band(band) then redis.call('HINCRBY', stats, 'batch:ended:' .. outcome, 1) end
   if keep then
     for _, key in ipairs({record_key(id), log_key(id), blobs_key(id)}) do redis.call('PEXPIRE', key, keep) end
   end

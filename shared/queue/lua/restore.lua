@@ -21,7 +21,8 @@ for seq = record.seq + 1, call.seq do
     for _, choice in ipairs(chunk.choices or {}) do
       num_tokens = num_tokens + #(choice.ids or {}) + (choice.extra_tokens or 0)
     end
-    count_usage(id, call.key, chunk.accepted and chunk.accepted.prompt_tokens or 0, num_tokens)
+    local prompt_tokens = chunk.accepted and chunk.accepted.prompt_tokens or 0
+    count_usage(id, call.key, call.end_user, call.is_background, prompt_tokens, num_tokens)
   end
 end
 write_counts()

@@ -11,7 +11,7 @@ from shared.errors import RequestError
 def resumed_after_chunk_5(chunks):
     reply = SimpleNamespace(media_type=SSE, events=lambda chunk: [b"data\n"])
     delivery = Delivery("job", "digest", EventId(Head(5, 77), 0), is_async=False, marks_workers=False)
-    return EventStream(None, {}, reply, delivery)._numbered(chunks)
+    return EventStream(None, {}, reply, delivery, None)._numbered(chunks)
 
 
 @pytest.mark.parametrize("last", [Chunk(4, 77, done=True), Chunk(5, 78)], ids=["shorter", "different"])

@@ -13,16 +13,20 @@ from api.dialects.openai.completions import CompletionReply
 from api.dialects.openai.responses import ResponseRequest
 from api.dialects.openai.responses_reply import ResponseReply
 from api.http import exchange
+from shared.api_keys import ANYONE
 from shared.chunks import Acceptance, Chunk, Delta
 from shared.errors import Failure
 from shared.jobs import GenerateJob
+from shared.request_record import RequestRecord
 
 JOB = GenerateJob(model="m", dialect="completions", created=0, seed=0)
 
 
 async def stream(send, reply, reader, headers):
     delivery = exchange.Delivery.of(Headers(headers), "", {}, is_streamed=True)
-    await exchange.EventStream(send, {}, reply, delivery).run(SimpleNamespace(reader=reader, context=None))
+    await exchange.EventStream(send, {}, reply, delivery, RequestRecord("POST", "/", api_key=ANYONE)).run(
+        SimpleNamespace(reader=reader, context=None)
+    )
 
 
 async def test_a_stream_that_waits_starts_with_keep_alives_and_gets_its_error_in_band(monkeypatch):

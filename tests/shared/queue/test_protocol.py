@@ -127,7 +127,7 @@ class World:
         entries = self.offers_to(worker) if is_rung else ()
         found, step = await self.queue.claim(claimant, lease, self.room(worker), entries=entries, alone=alone)
         self.seen["several"] += len(found) > 1
-        for job, request, log in () if reply_is_lost else found:
+        for job, request, log, _ in () if reply_is_lost else found:
             request, chunks = decode_job(request), [decode_chunk(text) for text in log]
             assert [chunk.seq for chunk in chunks] == list(range(1, len(chunks) + 1))
             assert request.adapter in (None, *claimant.adapters)
