@@ -28,6 +28,7 @@ OPEN = (*RUNNING, "cancelling")
 _STAGES = ("in_progress", "finalizing", "completed", "failed", "expired", "cancelling", "cancelled")
 _COUNTED = ("prompt_tokens", "cached_tokens", "completion_tokens", "reasoning_tokens")
 _CHANGE = Script(read_lua("api.batches", "batch"))
+_SNAPSHOT = Script("return {redis.call('HGETALL', KEYS[1]), redis.call('GET', KEYS[2]) or ''}", flags="no-writes")
 
 
 @dataclass(frozen=True)
@@ -102,6 +103,11 @@ class Batches:
     async def read(self, batch_id: str) -> Batch | None:
         fields = as_dict(await self._link.call("HGETALL", batch_keys(batch_id)[0]))
         return Batch(batch_id, fields) if fields else None
+
+    async def snapshot(self, batch_id: str) -> tuple[dict[bytes, bytes], bytes]:
+        """Its fields and the bitmap of its finished lines, at one instant."""
+        fields, finished = await _SNAPSHOT.run(self._link, batch_keys(batch_id)[:2], {})
+        return dict(zip(fields[::2], fields[1::2], strict=True)), finished
 
     async def lease(self, batch_id: str, lease: str, seconds: float) -> Batch | None:
         """Take or renew the right to run it. None if another run has that."""

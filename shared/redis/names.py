@@ -12,6 +12,7 @@ DEFINITIONS = "baton:definitions"
 NODES = "baton:nodes"
 FOLDERS = "baton:folders"
 CHANGES = "baton:changes"
+RESTORING = "baton:restoring"
 MODEL_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9._/:@+-]{0,199}")
 
 

@@ -1,5 +1,7 @@
 """What the release stored opens whole."""
 
+import re
+
 from bench.harness.processes import wait_until
 from bench.harness.workers import Quirks
 from tests.api.batches.test_batches import line, results, submit, wait_for
@@ -43,8 +45,13 @@ def test_keys_usage_files_batches_responses_and_jobs_of_the_release_open_whole(r
     old.process.kill()
     team.redis.stop(keep_data=True)
     team.redis.start()
-
     assert (team.command("keys", "list", json=True), team.command("usage", json=True)) == (keys, usage)
+    team.command("backup", backup := str(stack.folder / "release.backup"))
+    copy = stack.redis()
+    assert stack.baton("restore", backup, redis_url=copy.url).wait() == 0
+    restored = team.client(stack.gateway(auth=True, redis_url=copy.url), secret)
+    assert (restored.files.content(batch.input_file_id).content, list(restored.batches.list())) == stored[1::2]
+
     client = team.client(new := stack.gateway(auth=True), secret)
     assert (everything(client), job(new, finished)["result"]) == (stored, result)
     assert http.get(f"{new.url}/v1/models", headers=bearer(revoked)).status_code == 401
@@ -60,6 +67,23 @@ def test_keys_usage_files_batches_responses_and_jobs_of_the_release_open_whole(r
     assert list(map(outcome, waited)) == [outcome(post(new, body, bearer(secret)).json()) for body in bodies]
     again = client.responses.create(input="Two", previous_response_id=response.id, **asking)
     assert (again.output_text, again.usage.input_tokens) == (sequel.output_text, sequel.usage.input_tokens)
+
+
+def test_a_gateway_and_the_command_of_the_release_work_with_a_rotated_key(release, stack, team):
+    def statuses(gateway, *secrets):
+        return [http.get(f"{gateway.url}/v1/models", headers=bearer(one)).status_code for one in secrets]
+
+    def rotate(overlap):
+        return re.search(r"sk-\S+", team.command("keys", "rotate", "ann", overlap=overlap))[0]
+
+    old, new = release.gateway(stack, auth=True), stack.gateway(auth=True)
+    first = team.key("ann", old, new, tokens_per_day=5, expires="1d")
+    second, third = rotate("1s"), rotate("1h")
+    wait_until(
+        lambda: statuses(old, first, second, third) == statuses(new, first, second, third) == [401, 200, 200], 10
+    )
+    assert release.baton(stack, "keys", "revoke", "ann").wait() == 0
+    wait_until(lambda: statuses(new, second, third) == [401, 401], 5)
 
 
 def test_batch_workers_of_both_versions_share_a_batch_and_count_each_line_once(release, stack, team):

@@ -1,0 +1,1 @@
+"""Backups: their file, and the copying between that and Redis."""
