@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from datetime import date
 from typing import Any, NamedTuple
 
-from shared.api_keys import ANYONE, read_keys
+from shared.api_keys import ANYONE, current_of, read_stored
 from shared.errors import Code, RequestError
 from shared.queue.fleet import model_names
 from shared.queue.job_queue import JobQueue
@@ -147,8 +147,8 @@ def _as_rows(sums: dict[tuple[str | None, ...], Counter[str]], query: Query) -> 
 
 
 async def _key_names(link: Link) -> dict[str, str]:
-    """A rotated key has several entries under one id, and the one that is in use gives its name."""
-    keys = sorted((await read_keys(link)).values(), key=lambda key: not key.is_revoked)
+    """A rotated key has several entries under one id, and the newest gives its name."""
+    keys = map(current_of, (await read_stored(link)).by_id().values())
     return {key.id: key.name for key in (ANYONE, *keys)}
 
 

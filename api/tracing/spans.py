@@ -5,6 +5,7 @@ has its span like any other, and workers need neither the SDK nor a way to the c
 """
 
 import asyncio
+import logging
 import threading
 from importlib.metadata import version
 from typing import Any
@@ -31,6 +32,8 @@ Attributes = dict[str, Any]
 class Tracer:
     def __init__(self, exporters: list[str], protocol: str) -> None:
         """The SDK reads the other variables itself: the endpoint, its headers, the sampler and the resource."""
+        for name in ("opentelemetry.baggage", "opentelemetry.trace.span"):
+            logging.getLogger(name).setLevel(logging.ERROR)  # Their warnings quote a caller's malformed headers.
         own = version("baton-llm")
         resource = Resource.create({"service.name": "baton", "service.version": own})
         resource = resource.merge(OTELResourceDetector().detect())
@@ -152,7 +155,7 @@ def _of_job(job: Job) -> Attributes:
     if isinstance(job, GenerateJob):
         asked |= {name: getattr(job.sampling, name) for name in _SAMPLING}
         asked |= {"max_tokens": job.max_tokens, "choice.count": job.n if job.n != 1 else None}
-        asked["seed"] = job.seed if job.is_seeded and job.seed < 2**63 else None  # OTLP's integers are signed.
+        asked["seed"] = job.seed if job.is_seeded else None
         attributes["gen_ai.output.type"] = "json" if job.constraint and job.constraint.kind == "json" else "text"
     elif isinstance(job, EmbedJob):
         attributes["gen_ai.embeddings.dimension.count"] = job.dimensions
@@ -174,7 +177,12 @@ def _of_reply(job: Job, progress: JobProgress, first_token_ms: int | None) -> At
 
 
 def _known(attributes: Attributes) -> Attributes:
-    return {name: value for name, value in attributes.items() if value is not None}
+    """An integer that OTLP cannot hold, such as a large seed, would fail the export of others' spans with it."""
+    return {
+        name: value
+        for name, value in attributes.items()
+        if value is not None and not (type(value) is int and abs(value) >= 2**63)
+    }
 
 
 def _ns(milliseconds: float) -> int:

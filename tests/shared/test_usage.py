@@ -7,6 +7,7 @@ from datetime import UTC, date, datetime, timedelta
 
 import pytest
 
+from bench.harness.processes import wait_until
 from shared.chunks import Acceptance, Chunk, Head
 from shared.jobs import GenerateJob
 from shared.queue.job_queue import MOST_END_USERS, USAGE_DAYS, Claimant, Commit, JobQueue, Retention, Room, Usage
@@ -173,10 +174,11 @@ def test_an_ordinary_name_is_written_as_it_is():
     assert as_text("a;=1+1") == "a;'=1+1"
 
 
-def test_a_rotated_keys_usage_is_one_row_under_its_present_name(team):
-    client = team.redis.client
-    client.sadd(MODELS, "tiny")
-    client.hset(KEYS.usage, "id:requests", 2)
-    entries = [{"id": "id", "name": "new"}, {"id": "id", "name": "old", "is_revoked": True}]
-    client.hset("baton:keys", mapping={str(place) * 64: json.dumps(entry) for place, entry in enumerate(entries)})
-    assert team.usage() == {("new", "tiny"): (2, 0, 0)}
+def test_a_key_that_is_rotated_keeps_one_row_of_usage(team):
+    team.worker()
+    gateway = team.stack.gateway(auth=True)
+    old = team.key("ann", gateway)
+    post(gateway, story(tokens=2), bearer(old))
+    [new] = [word for word in team.command("keys", "rotate", "ann").split() if word.startswith("sk-")]
+    wait_until(lambda: post(gateway, story(tokens=3), bearer(new)).is_success)
+    assert tokens_by(report(team, key="ann"), "name") == {("ann",): (2, 5)}
