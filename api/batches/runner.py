@@ -31,6 +31,7 @@ from shared.queue.job_queue import JobQueue, Retention
 from shared.redis.link import RedisUnavailableError
 from shared.redis.names import MODEL_NAME
 from shared.system.tasks import cancel
+from shared.usage import end_user_of
 
 logger = logging.getLogger(__name__)
 
@@ -166,7 +167,8 @@ class BatchRun:
             if throttle.api_key.is_limited:
                 await self._wait_for_limits(line, request, dialect)
             # The throttle stands in for the gateway's own check, which would refuse a line and not keep it waiting.
-            order = Order(throttle.api_key.without_limits(), job_id, retention, user=self._id, is_background=True)
+            api_key, end_user = throttle.api_key.without_limits(), end_user_of(line.body, {})
+            order = Order(api_key, job_id, retention, user=self._id, is_background=True, end_user=end_user)
             async with gateway.submit(dialect, request, order) as submission:
                 reader = submission.reader
                 status, body = 200, await submission.whole()

@@ -18,7 +18,7 @@ from shared.api_keys import current_of, decode_stored, read_stored
 from shared.errors import FatalError, RedisCallError
 from shared.key_admin import KeyAdmin
 from shared.redis.link import Link
-from shared.redis.names import API_KEYS, DEFINITIONS, OPEN_BATCHES, RESTORING
+from shared.redis.names import API_KEYS, DEFINITIONS, OPEN_BATCHES, RESTORING, ModelKeys
 from shared.system.tasks import Background
 
 _LOCK_SECONDS = 10
@@ -70,12 +70,23 @@ class Restoring:
         if kind == Kind.KEYS:
             await self._keys(piece)
         elif kind == Kind.DEFINITIONS:
-            self.restored[kind] = await merge(self._link, piece)
-            self.kept[kind] = len(fields_of(piece)) - self.restored[kind]
-            await self._link.call("HSET", DEFINITIONS, DEFINITIONS_VERSION, secrets.token_hex(8))
+            await self._definitions(piece)
         elif kind and not _has_expired(piece):
             await merge(self._link, piece, are_counts=kind in (Kind.USAGE, Kind.SPENT))
             self.restored[kind] += 1
+
+    async def _definitions(self, piece: Piece) -> None:
+        names = fields_of(piece)
+        for name in names:
+            await self._unmark_removed(ModelKeys(name.decode(errors="replace")).card)
+        self.restored[Kind.DEFINITIONS] = num_new = await merge(self._link, piece)
+        self.kept[Kind.DEFINITIONS] = len(names) - num_new
+        await self._link.call("HSET", DEFINITIONS, DEFINITIONS_VERSION, secrets.token_hex(8))
+
+    async def _unmark_removed(self, card: str) -> None:
+        """A model that was removed here leaves a card that says so, which would keep it from being served again."""
+        if await self._link.call("HEXISTS", card, "removed"):
+            await self._link.call("DEL", card)
 
     async def _unit(self, unit: str, pieces: Iterable[Piece]) -> None:
         """A file, a batch or a card: all of it, or none."""

@@ -145,8 +145,10 @@ async def test_a_redis_with_data_needs_merge_which_revives_no_key_and_doubles_no
     other = stack.redis()
     command(stack, "keys", "add", "ada", redis_url=other.url)
     other.client.hset(USAGE, mapping={"a:requests": 1, "b:requests": 1})
+    other.client.hset("baton:{m}:card", "removed", 1)
     assert "so the backup's is now ada-" in command(stack, "restore", file, redis_url=other.url, merge=True)
     assert other.client.hgetall(USAGE) == {"v": "1", "a:requests": "5", "b:requests": "1"}
+    assert other.client.hgetall("baton:{m}:card") == source.client.hgetall("baton:{m}:card")
     command(stack, "backup", file, redis_url=source.url)
     assert "bob is revoked in the backup" in command(stack, "restore", file, redis_url=other.url, merge=True)
     listed = json.loads(command(stack, "keys", "list", json=True, redis_url=other.url))

@@ -93,13 +93,15 @@ def test_a_batch_overdraws_a_budget_by_one_line_at_most_and_is_charged_once_thou
     assert refused == ["insufficient_quota"] * (64 - batch.request_counts.completed)
 
 
-def test_a_batch_loses_the_models_that_its_key_loses(team):
+def test_a_batch_counts_for_its_end_users_and_loses_the_models_that_its_key_loses(team):
     fleet = Fleet(team, team.slow_worker, concurrency=2)
-    batch = submit(fleet.client, [line(number, 20) for number in range(40)])
+    batch = submit(fleet.client, [line(number, 20, user="eve") for number in range(40)])
     wait_for(fleet.client, batch, lambda batch: batch.request_counts.completed)
     fleet.edit(models=["other"])
     batch = wait_for(fleet.client, batch)
     assert {one["response"]["status_code"] for one in results(fleet.client, batch.error_file_id)} == {403}
+    [row] = json.loads(team.command("usage", by="user", json=True))
+    assert (row["user"], row["requests"]) == ("eve", batch.request_counts.completed)
 
 
 def test_a_batch_ends_with_its_key_and_keeps_its_results_so_far(team):
