@@ -14,6 +14,7 @@ from shared.settings import (
     BatchSettings,
     ChatSettings,
     GatewaySettings,
+    NodeSettings,
     PullSettings,
     RedisSettings,
     Settings,
@@ -28,14 +29,18 @@ _SETTINGS: dict[str, type[Settings]] = {
     "up": UpSettings,
     "api": GatewaySettings,
     "worker": WorkerSettings,
+    "node": NodeSettings,
     "chat": ChatSettings,
     "batch-worker": BatchSettings,
     "pull": PullSettings,
 }
-_MODEL = "A hub id, a folder, a GGUF file, a model file, or a name in --models-dir."
+_MODEL = "The name of a defined model, a hub id, a folder, a GGUF file or a model file."
 _OWN: dict[str, dict[str, dict[str, Any]]] = {
     "up": {"models": {"metavar": "MODEL", "nargs": "*", "help": f"{_MODEL} [{DEFAULT_MODEL}]"}},
-    "worker": {"model": {"metavar": "MODEL", "help": _MODEL}},
+    "worker": {
+        "model": {"metavar": "MODEL", "help": _MODEL},
+        "--assigned": {"action": "store_true", "help": argparse.SUPPRESS},
+    },
     "pull": {"model": {"metavar": "MODEL", "help": "A hub id."}},
     "chat": {"model": {"metavar": "MODEL", "nargs": "?", "help": "Needed only if several are served."}},
     "drain": {"worker": {"metavar": "WORKER", "help": "Its id, as `baton status` shows it."}},

@@ -2,6 +2,7 @@
 
 import argparse
 import os
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any, Literal, TypeVar, get_args, get_origin
 
@@ -26,8 +27,10 @@ def variable_of(name: str) -> str:
     return f"BATON_{name.upper()}"
 
 
-def add_flags(parser: argparse.ArgumentParser, settings: type[Settings]) -> None:
+def add_flags(parser: argparse.ArgumentParser, settings: type[Settings], only: Collection[str] | None = None) -> None:
     for name, field in settings.model_fields.items():
+        if only is not None and name not in only:
+            continue
         default = "" if field.default in (None, []) else f" [{field.default}]"
         options: dict[str, Any] = {"default": argparse.SUPPRESS, "help": f"{field.description}{default}"}
         if field.annotation is bool:

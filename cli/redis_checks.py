@@ -19,6 +19,10 @@ _TYPES = {
     names.MODELS: "set",
     names.API_KEYS: "hash",
     names.ERRORS: "hash",
+    names.DEFINITIONS: "hash",
+    names.NODES: "hash",
+    names.FOLDERS: "hash",
+    names.CHANGES: "stream",
     names.OPEN_GATEWAYS: "zset",
     names.OPEN_BATCHES: "zset",
 }

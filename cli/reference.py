@@ -5,6 +5,7 @@ from shared.settings import (
     BatchSettings,
     ChatSettings,
     GatewaySettings,
+    NodeSettings,
     RedisSettings,
     Settings,
     UpSettings,
@@ -18,8 +19,8 @@ Each setting is a flag (`--max-batch 8`), an environment variable (`BATON_MAX_BA
 the current folder, in that order of precedence. A setting that is true or false is also a pair of flags, such as
 `--compile` and `--no-compile`.
 
-`baton up` takes the settings of the gateway and of the worker as well as its own, and passes them on. Unless told
-otherwise it divides the cores and the share of memory among its workers.
+`baton up` takes the settings of the gateway, the node and the worker as well as its own, and passes them on. Unless
+told otherwise, a node divides the cores and the share of memory among its workers.
 
 Baton also reads `CXX` (the C++ compiler), `XDG_CACHE_HOME` (compiled kernels, packed weights and fetched programs go in
 `baton/` there) and the hub's own `HF_TOKEN`, `HF_HOME` and `HF_HUB_OFFLINE`.
@@ -29,6 +30,7 @@ _SECTIONS: dict[str, type[Settings]] = {
     "`baton api`": GatewaySettings,
     "`baton batch-worker`, which also takes the limits on bodies and images, and `--response-ttl`": BatchSettings,
     "`baton worker`": WorkerSettings,
+    "`baton node`, which also takes those of a worker": NodeSettings,
     "`baton up`": UpSettings,
     "`baton chat`": ChatSettings,
 }

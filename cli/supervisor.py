@@ -4,6 +4,7 @@ import logging
 import os
 import signal
 import subprocess
+import tempfile
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -20,8 +21,10 @@ STABLE_AFTER = 60.0
 EXIT_HOPELESS = 78
 # The same, for want of memory that others may give up.
 EXIT_NO_ROOM = 75
+# Has a node's worker finish its replies, and stop. It allows itself an hour.
+FINISH_SIGNAL = signal.SIGUSR1
+_LONGEST_DISMISSAL = 3700
 _FIRST_PAUSE = 0.25
-_LONGEST_DISMISSAL = 120
 
 
 @dataclass
@@ -29,6 +32,7 @@ class Child:
     name: str
     command: list[str]
     environment: dict[str, str] = field(default_factory=dict)
+    stdin: bytes = b""
     stop_signal: signal.Signals = signal.SIGTERM
     stop_timeout: float = 5
     # Where to look if it will not run.
@@ -45,26 +49,31 @@ class Child:
     dismissed_at: float = 0
     seen_dead_letter: object = None
     process: subprocess.Popen[bytes] | None = None
+    last_pid: int = 0
     started_at: float = 0
     restart_at: float = 0
     quick_deaths: int = 0
 
     def want(self, is_wanted: bool) -> None:
-        """The supervisor starts a child that is wanted. One that no longer is gets SIGTERM, and time to finish."""
+        """The supervisor starts a child that is wanted. One that no longer is gets time to finish."""
         self.is_wanted, self.dismissed_at, self.restart_at, self.quick_deaths = is_wanted, time.monotonic(), 0, 0
         if self.process and not is_wanted:
-            self.process.terminate()
+            self.process.send_signal(FINISH_SIGNAL)
 
     def start(self) -> None:
         self.started_at = time.monotonic()
-        # In a session of its own, Ctrl-C reaches only the supervisor, which stops the children in order.
-        self.process = subprocess.Popen(
-            self.command,
-            env=os.environ | self.environment,
-            stdin=subprocess.DEVNULL,
-            start_new_session=True,
-            preexec_fn=dying_with_parent(signal.SIGTERM),
-        )
+        with tempfile.TemporaryFile() as stdin:
+            stdin.write(self.stdin)
+            stdin.seek(0)
+            # In a session of its own, Ctrl-C reaches only the supervisor, which stops the children in order.
+            self.process = subprocess.Popen(
+                self.command,
+                env=os.environ | self.environment,
+                stdin=stdin,
+                start_new_session=True,
+                preexec_fn=dying_with_parent(signal.SIGTERM),
+            )
+        self.last_pid = self.process.pid
 
 
 class Supervisor:
@@ -75,16 +84,14 @@ class Supervisor:
             if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # nohup ignores it.
                 signal.signal(number, self._on_signal)
 
-    @property
-    def pids(self) -> set[int]:
-        return {child.process.pid for stage in self._stages for child in stage if child.process}
-
-    def start(self, *children: Child) -> None:
-        """Children that are started together are stopped together, before those started earlier."""
+    def start(self, *children: Child) -> list[Child]:
+        """Children that are started together are stopped together, before those started earlier. More may be added
+        to the list that it gives."""
         self._stages.append(list(children))
         for child in children:
             if child.is_wanted:
                 child.start()
+        return self._stages[-1]
 
     def tend(self) -> None:
         """Restart what has died, with back-off. Raises FatalError for a child that will not stay up."""

@@ -5,7 +5,16 @@ from pathlib import Path
 from typing import Annotated, Any, Literal, get_args, get_origin
 
 import platformdirs
-from pydantic import AfterValidator, BeforeValidator, ByteSize, Field, FilePath, ValidationInfo, field_validator
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    ByteSize,
+    Field,
+    FilePath,
+    IPvAnyAddress,
+    ValidationInfo,
+    field_validator,
+)
 from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
 
 from shared.redis.names import MODEL_NAME
@@ -67,7 +76,7 @@ class RedisSettings(Settings):
 
 
 class ModelsSettings(Settings):
-    models_dir: Path | None = Field(None, description="A folder of model files, in YAML.")
+    models_dir: Path | None = Field(None, description="A folder of model files, in YAML. It is watched for changes.")
 
 
 class RequestSettings(RedisSettings, ModelsSettings):
@@ -91,6 +100,11 @@ class GatewaySettings(RequestSettings):
     port: int = Field(8000, ge=0, le=65535, description="The port to listen on; 0 takes a free one.")
     auth: bool = Field(False, description="Every route but the health checks and the page needs an API key.")
     api_keys: Words = Field([], description="Keys without limits, beside those of `baton keys`. It implies --auth.")
+    model_sources: Words = Field(
+        ["*"],
+        description="Where a model that is added over HTTP may come from: patterns of hub ids such as Qwen/*, and "
+        "folders such as /models.",
+    )
     tls_cert: FilePath | None = Field(
         None, description="A certificate chain in PEM. With it, the gateway speaks HTTPS."
     )
@@ -243,12 +257,31 @@ class WorkerSettings(RedisSettings, ModelsSettings, PullSettings):
         return device
 
 
-class UpSettings(GatewaySettings, WorkerSettings, BatchSettings):
-    workers: int = Field(1, ge=1, description="Workers for each model.")
-    idle_timeout: float = Field(
-        300, gt=0, description="Seconds after which an unused model of --models-dir is stopped."
+class NodeSettings(WorkerSettings):
+    workers: int = Field(
+        1, ge=1, description="Workers for a model that starts on demand, or that is given to `baton up`."
     )
-    max_models: int = Field(2, ge=1, description="The models of --models-dir that may be loaded at once.")
+    idle_timeout: float = Field(
+        300, gt=0, description="Seconds after which an unused model that started on demand is stopped."
+    )
+    max_models: int | None = Field(
+        None, ge=1, description="The models that may be loaded on demand at once. By default, as many as fit."
+    )
+    max_memory: ByteSize | None = Field(
+        None,
+        gt=0,
+        description="The memory that this node's models may take together, such as 24GiB. By default, what is free "
+        "when it starts, or its share of its GPU.",
+    )
+
+
+class UpSettings(GatewaySettings, NodeSettings, BatchSettings):
+    share: bool = Field(
+        False, description="Give the embedded Redis a password and an outside address, so that machines can join."
+    )
+    share_address: IPvAnyAddress | None = Field(
+        None, description="That address, if this machine has several. It implies --share."
+    )
     data_dir: Path | None = Field(
         None, description="Where the embedded Redis keeps its data. By default, the user's data folder."
     )

@@ -25,7 +25,7 @@ class Team:
 
     def command(self, *words, **flags):
         process = self.stack.baton(*words, redis_url=self.stack.redis_url, **flags)
-        assert process.wait() == 0, process.log
+        assert process.wait(120) == 0, process.log
         return process.log
 
     def key(self, name, *gateways, **limits):

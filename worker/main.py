@@ -5,6 +5,7 @@ import gc
 import logging
 import signal
 import threading
+import time
 from collections.abc import Callable, Collection
 from concurrent.futures import Future
 from contextlib import suppress
@@ -30,19 +31,27 @@ logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
+# Seconds that a worker whose model has been changed or removed may spend on the replies that it has begun.
+LONGEST_FINISH = 3600
+
 
 class Worker:
-    def __init__(self, name: str, load: Loader, settings: WorkerSettings) -> None:
-        self._load = load
+    def __init__(self, name: str, load: Loader, settings: WorkerSettings, *, is_by_hand: bool = True) -> None:
+        self._load, self._is_by_hand = load, is_by_hand
         self._settings = settings
-        self._link = Link(settings.redis_url)
+        self.link = Link(settings.redis_url)
         self._holdings = Holdings()
-        self._heartbeat = Heartbeat(self._link, name, self._holdings, settings)
+        self.heartbeat = Heartbeat(self.link, name, self._holdings, settings)
         self._engine_thread = _EngineThread()
         self._tasks: list[asyncio.Future[Any]] = []
         self._is_interrupted = False
+        self._terminated_at: float | None = None
         self._engine: Engine | None = None
         self.has_served = False
+
+    @property
+    def was_told_to_stop(self) -> bool:
+        return self._is_interrupted or self._terminated_at is not None
 
     def close(self) -> None:
         if self._engine:
@@ -51,13 +60,16 @@ class Worker:
     async def run(self) -> None:
         """Returns once drained; raises FatalError otherwise. The engine's thread cannot be joined, so exit after."""
         loop = asyncio.get_running_loop()
-        loop.add_signal_handler(signal.SIGTERM, self._heartbeat.asked_to_drain.set)
+        loop.add_signal_handler(signal.SIGTERM, self._terminate)
         loop.add_signal_handler(signal.SIGINT, self._interrupt)
+        if self._is_by_hand:
+            with suppress(RedisCallError):
+                await self.heartbeat.names.reclaim([*self._settings.aliases, *self._settings.adapters])
         await self._check_names(self._settings.aliases, self._settings.adapters)
-        heartbeats = self._spawn(self._heartbeat.keep_sending())
-        self._spawn(self._heartbeat.doorbell.keep_listening())
-        self._spawn(self._heartbeat.keep_sweeping())
-        asked_to_drain = asyncio.ensure_future(self._heartbeat.asked_to_drain.wait())
+        heartbeats = self._spawn(self.heartbeat.keep_sending())
+        self._spawn(self.heartbeat.doorbell.keep_listening())
+        self._spawn(self.heartbeat.keep_sweeping())
+        asked_to_drain = asyncio.ensure_future(self.heartbeat.asked_to_drain.wait())
         try:
             loading = self._engine_thread.run(self._load_and_prove)
             await self._until(loading, asked_to_drain)
@@ -70,20 +82,20 @@ class Worker:
             fatal = error if isinstance(error, FatalError) else FatalError(f"The worker failed: {brief(error)}.")
             await cancel(heartbeats)
             with suppress(RedisCallError):
-                await self._heartbeat.fail(str(fatal))
+                await self.heartbeat.fail(str(fatal))
             raise fatal from None
         await cancel(heartbeats)
         with suppress(RedisCallError):
-            await self._heartbeat.leave()
+            await self.heartbeat.leave()
         logger.info("Stopped.")
 
     async def _check_names(self, aliases: Collection[str], adapters: Collection[str], task: str | None = None) -> None:
         with suppress(RedisCallError):  # Redis may start later. A clash is then logged, and the name left to its owner.
-            await self._heartbeat.names.check(aliases, adapters, task)
+            await self.heartbeat.names.check(aliases, adapters, task)
 
     def _load_and_prove(self) -> Model:
         try:
-            model = self._load(self._heartbeat.report_progress)
+            model = self._load(self.heartbeat.report_progress)
         except FatalError:
             raise
         except Exception as error:
@@ -99,8 +111,8 @@ class Worker:
     async def _serve(self, model: Model, asked_to_drain: asyncio.Future[Any]) -> None:
         info = model.engine.info
         await self._check_names(model.aliases, model.adapters, info.task)
-        claimant = Claimant(self._heartbeat.id, model.fingerprint, model.adapters, model.tasks, info.context_length)
-        committer = Committer(self._heartbeat, self._holdings, claimant, self._settings.flush_interval)
+        claimant = Claimant(self.heartbeat.id, model.fingerprint, model.adapters, model.tasks, info.context_length)
+        committer = Committer(self.heartbeat, self._holdings, claimant, self._settings.flush_interval)
         self._holdings.capacity = min(self._settings.max_batch, info.capacity or self._settings.max_batch)
         runner = Runner(model.engine, committer.post, self._holdings.capacity)
         self._holdings.on_drop = runner.stop
@@ -108,28 +120,40 @@ class Worker:
         self._spawn(committer.keep_flushing())
         self._spawn(watchdog.watch(runner, model.engine, self._settings.hang_timeout, self._settings.threads))
         self._holdings.is_starved = lambda: model.engine.is_starved
-        self._heartbeat.become_ready(model, claimant)
+        self.heartbeat.become_ready(model, claimant)
         self.has_served = True
-        claimer = Claimer(self._heartbeat, self._holdings, committer, runner, model, claimant)
+        claimer = Claimer(self.heartbeat, self._holdings, committer, runner, model, claimant)
         self._spawn(claimer.keep_claiming())
         self._spawn(claimer.keep_watching())
         await self._until(asked_to_drain)
 
-        self._heartbeat.become_draining()
+        self.heartbeat.become_draining()
         await self._until(asyncio.ensure_future(self._drain(committer)))
 
     async def _drain(self, committer: Committer) -> None:
         """Work on until a peer can take over, or the jobs are done, or time is up. Leaving hands over the rest."""
-        with suppress(TimeoutError):
-            async with asyncio.timeout(self._settings.drain_timeout):
-                while self._holdings and not (self._heartbeat.has_successor or self._is_interrupted):  # noqa: ASYNC110
-                    await asyncio.sleep(0.01)
+        started = time.monotonic()
+        while self._holdings and not self._may_leave(started):  # noqa: ASYNC110
+            await asyncio.sleep(0.01)
         with suppress(RedisCallError):
             await committer.flush()
 
+    def _may_leave(self, started: float) -> bool:
+        now, timeout = time.monotonic(), self._settings.drain_timeout
+        if self._is_interrupted:
+            return True
+        # Peers like it are about to stop too, so a reply that it handed over could be left with no worker.
+        if self.heartbeat.is_last_of_its_kind and self._terminated_at is None:
+            return now > started + LONGEST_FINISH
+        return self.heartbeat.has_successor or now > max(started, self._terminated_at or 0) + timeout
+
+    def _terminate(self) -> None:
+        self._terminated_at = self._terminated_at or time.monotonic()
+        self.heartbeat.asked_to_drain.set()
+
     def _interrupt(self) -> None:
         self._is_interrupted = True
-        self._heartbeat.asked_to_drain.set()
+        self.heartbeat.asked_to_drain.set()
 
     def _spawn(self, coroutine: Any) -> asyncio.Task[None]:
         task = asyncio.create_task(coroutine)

@@ -18,10 +18,15 @@ async def require_admin(request: Request) -> str:
     api_key = api_key_of(request)
     if api_key is ANYONE:
         _require_local(request)
-        return "anyone on loopback"
-    if not api_key.runs_fleet:
+    elif not api_key.runs_fleet:
         message = "This needs an admin key that is not kept to some models: `baton keys add NAME --admin` makes one."
         raise RequestError(Code.FORBIDDEN, message)
+    return name_of_caller(request)
+
+
+def name_of_caller(request: Request) -> str:
+    if (api_key := api_key_of(request)) is ANYONE:
+        return f"anyone at {request.client.host if request.client else 'an unknown address'}"
     return f"key {api_key.name} ({api_key.id})"
 
 

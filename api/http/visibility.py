@@ -2,14 +2,27 @@
 
 from api.http.access import may_use
 from shared.api_keys import ApiKey
-from shared.queue.fleet import Fleet, survey
+from shared.queue.fleet import Fleet, WorkerStatus, survey
 from shared.redis.link import Link
+
+# These can name a machine, a path on it, or another server's address.
+_FOR_ADMINS = {"host": "", "pid": 0, **dict.fromkeys(("node", "progress", "fallback", "differences"))}
 
 
 async def fleet_for(api_key: ApiKey, link: Link) -> Fleet:
-    """Without the models and adapters that the key may not use."""
-    models = [model for model in (await survey(link)).models if may_use(api_key, model.id, None)]
-    for worker in (worker for model in models for worker in model.workers if worker.adapters):
-        names = [name for name in (worker.adapters or "").split() if may_use(api_key, name, None)]
-        worker.adapters = " ".join(names) or None
+    """Without the models and adapters that the key may not use. Only an admin is told of the machines."""
+    fleet = await survey(link)
+    if api_key.runs_fleet:
+        return fleet
+    models = [model for model in fleet.models if may_use(api_key, model.id, None)]
+    for model in models:
+        model.workers = [_as_seen(worker, api_key) for worker in model.workers]
     return Fleet(models=models)
+
+
+def _as_seen(worker: WorkerStatus, api_key: ApiKey) -> WorkerStatus:
+    adapters = " ".join(name for name in (worker.adapters or "").split() if may_use(api_key, name, None))
+    changes: dict[str, object] = {"adapters": adapters or None, "id": api_key.worker_id(worker.id)}
+    if not api_key.is_admin:
+        changes |= _FOR_ADMINS | {"error": worker.error and "It failed; an admin can see why."}
+    return worker.model_copy(update=changes)

@@ -8,8 +8,10 @@ from typing_extensions import TypedDict
 
 from api.gateway import Gateway
 from api.http.access import api_key_of, may_use
+from api.http.admin import name_of_caller
 from api.http.errors import ErrorBody
 from api.http.visibility import fleet_for
+from shared import audit
 from shared.errors import Code, RequestError
 from shared.queue.fleet import Fleet, model_names, survey
 from shared.queue.job_queue import Card, JobQueue
@@ -61,8 +63,10 @@ def status_routes(gateway: Gateway) -> APIRouter:
     @router.get("/ready")
     @router.get("/readyz", include_in_schema=False)
     async def ready() -> Health:
-        """Redis answers, and some model has a ready worker."""
-        if not any(model.count("ready") for model in (await survey(gateway.link)).models):
+        """Redis answers, and some model has a ready worker, or a node that would start one for a request."""
+        fleet = await survey(gateway.link)
+        can_wake = any(not (one.error or one.kept) for node in fleet.nodes for one in node.models.values())
+        if not (can_wake or any(model.count("ready") for model in fleet.models)):
             raise RequestError(Code.NO_WORKER, "No worker is ready.")
         return {"status": "ok"}
 
@@ -79,7 +83,7 @@ def status_routes(gateway: Gateway) -> APIRouter:
                 id=fields[b"job"].decode(),
                 model=model,
                 time=int(entry.partition(b"-")[0]) // 1000,
-                worker=fields[b"worker"].decode(),
+                worker=api_key_of(request).worker_id(fields[b"worker"].decode()),
                 cause=fields[b"cause"].decode(),
             )
             for model in await model_names(gateway.link)
@@ -96,6 +100,7 @@ def status_routes(gateway: Gateway) -> APIRouter:
         for model in (await fleet_for(api_key_of(request), gateway.link)).models:
             if any(worker.id == worker_id and worker.state != "failed" for worker in model.workers):
                 await JobQueue(gateway.link, model.id).drain(worker_id)
+                await audit.record(gateway.link, name_of_caller(request), "worker.drain", worker_id)
                 return {"status": "ok"}
         raise RequestError(Code.NOT_FOUND, f"There is no worker {worker_id[:100]!r}.")
 

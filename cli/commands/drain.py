@@ -5,6 +5,7 @@ import asyncio
 from functools import partial
 
 from cli.connection import with_link
+from shared import audit
 from shared.errors import FatalError
 from shared.queue.fleet import survey
 from shared.queue.job_queue import JobQueue
@@ -24,6 +25,7 @@ async def _drain(link: Link, worker_id: str) -> None:
     print(f"Draining {worker_id}.", flush=True)
     queue = JobQueue(link, models[worker_id])
     await queue.drain(worker_id)
+    await audit.record(link, audit.operator(), "worker.drain", worker_id, is_quiet=True)
     while await link.call("EXISTS", queue.keys.worker(worker_id)):  # noqa: ASYNC110
         await asyncio.sleep(0.1)
     print("It has stopped.")

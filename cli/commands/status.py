@@ -13,6 +13,7 @@ from cli.connection import UnreachableError, with_link
 from cli.tables import new_console, table
 from shared.errors import FatalError
 from shared.queue.fleet import Fleet, WorkerStatus, survey
+from shared.queue.nodes import NodeStatus
 from shared.settings import RedisSettings
 
 _COLUMNS = ("worker", "state", "pid", "running", "served", "engine", "device", "type", "")
@@ -60,7 +61,7 @@ def _watch(url: str, fleet: Fleet, *, as_json: bool) -> None:
 
 def _describe(fleet: Fleet, speeds: dict[str, float]) -> Iterator[RenderableType]:
     if not fleet.models:
-        yield Text("No models yet. Start one with `baton worker MODEL`.")
+        yield Text("No models yet. Add one with `baton models add SOURCE`, or run `baton worker MODEL`.")
     for model in fleet.models:
         summary = f": {model.waiting} waiting, {model.running} running" + ("" if model.workers else ", no workers")
         summary += f", the oldest has waited {model.oldest_wait:.0f} s" if model.oldest_wait >= 1 else ""
@@ -71,6 +72,24 @@ def _describe(fleet: Fleet, speeds: dict[str, float]) -> Iterator[RenderableType
         for worker in model.workers:
             if worker.fallback:
                 yield Text(f"{worker.id}: {worker.fallback}", "yellow")
+            if worker.differences:
+                yield Text(f"{worker.id} differs from the definition: {worker.differences}.", "yellow")
+    for node in fleet.nodes:
+        yield from _describe_node(node)
+    for problem in (problem for folder in fleet.folders for problem in folder.problems):
+        yield Text(problem, "red")
+
+
+def _describe_node(node: NodeStatus) -> Iterator[Text]:
+    loaded = ", ".join(name for name, model in node.models.items() if model.workers) or "nothing"
+    memory = f"{node.memory_used / 2**30:.1f} of {node.memory / 2**30:.1f} GiB"
+    yield Text.assemble((f"node {node.id}", "bold"), f": {loaded} loaded, in about {memory}")
+    for name, model in node.models.items():
+        if model.progress or model.error or model.lacks_room:
+            is_failed = model.error and not model.progress
+            yield Text(
+                f" {name}: {model.progress or model.error or 'no room for it'}", "red" if is_failed else "yellow"
+            )
 
 
 def _row(worker: WorkerStatus) -> list[object]:

@@ -1,155 +1,114 @@
 """`baton up`"""
 
 import argparse
-import signal
-import socket
-import sys
-import time
-from collections.abc import Callable
-from functools import partial
+import asyncio
+from typing import TYPE_CHECKING
 
 from api.http.listening import listen
-from cli.connection import UnreachableError, with_link
+from cli.assignment import BATON
 from cli.flags import as_environment, flag_of, variable_of
-from cli.models import Served, find_models, require_packages
-from cli.scaler import Scaler
+from cli.models import OF_ONE_MODEL, Served, find_models, require_packages
 from cli.supervisor import Child, Supervisor
 from cli.welcome import reachable, welcome
 from shared.errors import FatalError
-from shared.queue.fleet import survey_model
-from shared.redis.link import Link
-from shared.redis.names import ModelKeys
+from shared.models.files import scan_models_dir
+from shared.queue.job_queue import JobQueue
+from shared.redis.link import Link, RedisUnavailableError, RedisUnsuitableError
 from shared.settings import DEFAULT_MODEL, UpSettings
 
-# -P keeps the current folder off the path, where a user's own api.py or worker/ would shadow ours.
-_BATON = [sys.executable, "-P", "-m", "cli"]
-_OF_ONE_MODEL = ("lora", "aliases", "revision", "engine_url")
+if TYPE_CHECKING:
+    from cli.embedded_redis import EmbeddedRedis
 
 
 def run(settings: UpSettings, arguments: argparse.Namespace) -> None:
     require_packages("all")
-    from cli.embedded_redis import REDIS_ENVIRONMENT, EmbeddedRedis  # It needs the packages just checked for.
+    from cli.embedded_redis import EmbeddedRedis, outside_address  # They need the packages just checked for.
 
-    kept, on_demand = _choose_models(arguments.models, settings)
+    given = _choose_models(arguments.models, settings)
     with listen(settings.host, settings.port) as listener:  # Fails now, not after a download, if the port is taken.
         settings.port = listener.getsockname()[1]
-    redis = None if "redis_url" in settings.model_fields_set else EmbeddedRedis(settings.data_dir, settings.redis_port)
-
-    supervisor, scaler = Supervisor(), Scaler(settings, {})
-
-    def tend_until(condition: Callable[[], bool]) -> bool:
-        while not supervisor.stop_requests and not condition():
-            supervisor.tend()
-            scaler.tend()
-            time.sleep(0.05)
-        return not supervisor.stop_requests
-
+    is_shared, redis = settings.share or settings.share_address, None
+    if "redis_url" not in settings.model_fields_set:
+        address = str(settings.share_address or outside_address()) if is_shared else None
+        redis = EmbeddedRedis(settings.data_dir, settings.redis_port, address)
+        settings.redis_url = redis.url
+    elif is_shared:
+        raise FatalError("--share is for the embedded Redis. With a --redis-url, give `baton node` the same one.")
+    supervisor = Supervisor()
     try:
-        if redis:
-            settings.redis_url = redis.url
-            hint = f" Its log is {redis.log_file}."
-            supervisor.start(Child("Redis server", redis.command, REDIS_ENVIRONMENT, hint=hint, on_error=redis.recover))
-            if not tend_until(lambda: _answers(redis.url)):
-                return
-        else:
-            _answers(settings.redis_url)  # Refuses an unsuitable server. One that is down may start later.
-        scaler = _start_fleet(supervisor, settings, kept, on_demand)
-        if tend_until(lambda: _is_ready(settings, [model.name for model in kept], supervisor)):
-            # Not before, so that it takes no time from the loading of the models.
-            supervisor.start(
-                Child("batch worker", [*_BATON, "batch-worker"], as_environment(settings), is_optional=True)
-            )
-            client = redis.client_command if redis else "redis-cli -u $BATON_REDIS_URL"
-            print(welcome(settings, (kept + on_demand)[0].name, client, is_embedded=bool(redis)), flush=True)
-        tend_until(lambda: False)
+        asyncio.run(_serve(settings, given, redis, supervisor))
     finally:
         supervisor.stop()
 
 
-def _choose_models(given: list[str], settings: UpSettings) -> tuple[list[Served], list[Served]]:
-    """Those that stay loaded, and those of --models-dir that start when they are asked for."""
-    given = given or ([] if settings.models_dir else [DEFAULT_MODEL])
-    kept = find_models(given, settings) if given else []
-    on_demand = [model for model in find_models([], settings) if model.name not in (one.name for one in kept)]
-    if not (names := [model.name for model in kept + on_demand]):
-        raise FatalError(f"{settings.models_dir} holds no model file; each is NAME.yaml.")
-    if len(set(names)) < len(names):
-        raise FatalError(f"Two models would share the name {max(names, key=names.count)}; use --workers for copies.")
-    if len(names) > 1 and (own := [name for name in _OF_ONE_MODEL if getattr(settings, name)]):
-        raise FatalError(f"{flag_of(own[0])} belongs to one model, and {len(names)} were given.")
-    return kept, on_demand
+async def _serve(
+    settings: UpSettings, given: list[Served], redis: "EmbeddedRedis | None", children: Supervisor
+) -> None:
+    from cli.embedded_redis import REDIS_ENVIRONMENT
+    from cli.node.node import Node
+    from cli.node.running import has_started, tend_until
 
+    if redis:
+        hint = f" Its log is {redis.log_file}."
+        children.start(Child("Redis server", redis.command, REDIS_ENVIRONMENT, hint=hint, on_error=redis.recover))
+        if not await tend_until(children, lambda: _answers(redis.url)):
+            return
+    else:
+        await _answers(settings.redis_url)  # Refuses an unsuitable server. One that is down may start later.
+    link = Link(settings.redis_url)
+    node = Node(settings, link, children.start(), given)
+    # The node is the one to watch the folder.
+    environment = as_environment(settings) | {variable_of("models_dir"): ""}
 
-def _shares(settings: UpSettings, num_kept: int, num_on_demand: int) -> dict[str, float]:
-    """Each worker would otherwise size itself as if it were alone. Models that come and go seldom work at the same
-    moment, so they share the memory but not the cores."""
-    from worker.loading.hardware import available_cores
+    async def is_ready() -> bool:
+        return node.is_ready and await _listens(settings)
 
-    num_loaded = (num_kept + min(num_on_demand, settings.max_models)) * settings.workers
-    memory = {
-        name: getattr(settings, name) / num_loaded for name in ("cpu_memory_utilization", "gpu_memory_utilization")
-    }
-    return memory | {"threads": max(available_cores() // (max(num_kept, 1) * settings.workers), 1)}
-
-
-def _start_fleet(supervisor: Supervisor, settings: UpSettings, kept: list[Served], on_demand: list[Served]) -> Scaler:
-    environment, shares = as_environment(settings), _shares(settings, len(kept), len(on_demand))
-
-    def worker(model: Served) -> Child:
-        own = {
-            variable_of(name): str(share)
-            for name, share in shares.items()
-            if not (model.spec and name in model.spec.worker)
-        }
-        return Child(
-            f"worker for {model.name}",
-            [*_BATON, "worker", "--", model.given],
-            own | environment | {variable_of("name"): model.name},
-            # The gateway stops first and ends its replies, so a worker need not wait for its own.
-            signal.SIGINT,
-            newest_dead_letter=partial(_newest_dead_letter, settings.redis_url, model.name),
-            is_optional=model in on_demand,
-            is_wanted=model in kept,
-        )
-
-    workers = {model.name: [worker(model) for _ in range(settings.workers)] for model in kept + on_demand}
-    supervisor.start(*(child for own in workers.values() for child in own))
-    supervisor.start(Child("gateway", [*_BATON, "api"], environment, stop_timeout=settings.shutdown_grace + 3))
-    return Scaler(settings, {model.name: workers[model.name] for model in on_demand})
-
-
-def _newest_dead_letter(url: str, model: str) -> object:
-    """A job that kills workers does so three times. Two such jobs are no crash loop, and must not end the fleet."""
     try:
-        return with_link(url, lambda link: link.call("XREVRANGE", ModelKeys(model).dead, "+", "-", "COUNT", 1)) or None
-    except FatalError:
-        return None
+        has_joined = await has_started(node)  # First, so that the gateway knows every name from its first request.
+        children.start(Child("gateway", [*BATON, "api"], environment, stop_timeout=settings.shutdown_grace + 3))
+        if (has_joined or await tend_until(children, lambda: has_started(node))) and await tend_until(
+            children, is_ready
+        ):
+            # Not before, so that it takes no time from the loading of the models.
+            children.start(Child("batch worker", [*BATON, "batch-worker"], environment, is_optional=True))
+            model = next(iter(node.models), None)
+            print(welcome(settings, model, await JobQueue(link, model).read_card() if model else {}, redis), flush=True)
+        await tend_until(children)
+    finally:
+        await node.close()
+        await link.close()
 
 
-def _answers(url: str) -> bool:
-    async def check(link: Link) -> None:
+def _choose_models(given: list[str], settings: UpSettings) -> list[Served]:
+    """Those that stay loaded here."""
+    models = find_models(given or ([] if settings.models_dir else [DEFAULT_MODEL]), settings)
+    if len({model.name for model in models}) < len(names := [model.name for model in models]):
+        raise FatalError(f"Two models would share the name {max(names, key=names.count)}; use --workers for copies.")
+    in_folder = scan_models_dir(settings.models_dir)[0] if settings.models_dir else []
+    count = len({*names, *(spec.name for spec in in_folder)})
+    if count > 1 and (own := [name for name in OF_ONE_MODEL if getattr(settings, name)]):
+        raise FatalError(f"{flag_of(own[0])} belongs to one model, and {count} were given.")
+    return models
+
+
+async def _answers(url: str) -> bool:
+    link = Link(url, quiet=True)
+    try:
         await link.call("PING")
         await link.check_scripts()
-
-    try:
-        with_link(url, check)
-    except UnreachableError:
+    except RedisUnsuitableError:
+        raise
+    except RedisUnavailableError:
         return False
+    finally:
+        await link.close()
     return True
 
 
-def _is_ready(settings: UpSettings, names: list[str], supervisor: Supervisor) -> bool:
-    async def has_ready_workers(link: Link) -> bool:
-        for name in names:
-            status = await survey_model(link, name)
-            # Keys left by the workers of an earlier run do not count.
-            own = [worker for worker in (status.workers if status else ()) if worker.pid in supervisor.pids]
-            if sum(worker.state == "ready" for worker in own) < settings.workers:
-                return False
-        return True
-
+async def _listens(settings: UpSettings) -> bool:
     try:
-        socket.create_connection((reachable(settings.host), settings.port), timeout=1).close()
-        return with_link(settings.redis_url, has_ready_workers)
-    except (OSError, UnreachableError):
+        _, writer = await asyncio.wait_for(asyncio.open_connection(reachable(settings.host), settings.port), 1)
+    except OSError:
         return False
+    writer.close()
+    return True

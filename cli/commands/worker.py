@@ -2,10 +2,15 @@
 
 import argparse
 import logging
+import sys
+import time
 from typing import TYPE_CHECKING
 
-from cli.models import find_models, require_packages
+from cli.assignment import Assignment, flags_of
+from cli.connection import UnreachableError, with_link
+from cli.models import Served, find_models, require_packages
 from shared.errors import FatalError
+from shared.models.definitions import Definition, Definitions
 from shared.settings import WorkerSettings
 
 if TYPE_CHECKING:
@@ -19,25 +24,46 @@ def run(settings: WorkerSettings, arguments: argparse.Namespace) -> None:
     require_packages("worker")
     from cli.serving import serve  # It needs the packages just checked for.
 
-    model, *others = find_models([arguments.model], settings)
-    if others:
-        names = ", ".join(one.name for one in (model, *others))
-        raise FatalError(f"{arguments.model} holds several models; choose one with --name: {names}.")
-    if spec := model.spec:
-        given = settings.model_dump(exclude_unset=True)
-        # The file's may name an adapter, without which it would be another model.
-        given["llama_arguments"] = (
-            f"{spec.worker.get('llama_arguments', '')} {given.get('llama_arguments', '')}".strip()
-        )
-        settings = WorkerSettings(**spec.worker | given)
-        for note in spec.notes:
-            logger.warning("%s", note)
-    if len({model.name, *settings.aliases, *settings.adapters}) <= len(settings.aliases) + len(settings.adapters):
-        raise FatalError(f"{model.name}, its aliases and its adapters each need a name of their own.")
+    if arguments.assigned:
+        assignment = Assignment.model_validate_json(sys.stdin.buffer.read())
+    else:
+        assignment = _assign(arguments.model, settings)
+    spec, settings = assignment.spec, assignment.settings
 
     def load(report: "Report") -> "Model":
         from worker.loading.load import load_model  # It takes a while, in which the worker should show as loading.
 
-        return load_model(spec.source if spec else model.given, settings, report, spec)
+        return load_model(spec.source, settings, report, spec)
 
-    serve(model.name, load, settings)
+    serve(spec.name, load, settings, assignment)
+
+
+def _assign(given: str, settings: WorkerSettings) -> Assignment:
+    model, *others = find_models([given], settings)
+    if others:
+        names = ", ".join(one.name for one in (model, *others))
+        raise FatalError(f"{given} holds several models; choose one with --name: {names}.")
+    for note in model.spec.notes:
+        logger.warning("%s", note)
+    definitions = _read_definitions(settings.redis_url, model)
+    if definition := model.definition_in(definitions):
+        if settings.name in (None, definition.name):
+            return Assignment.following(definition, flags_of(settings))
+        copy = definition.model_copy(update={"spec": definition.spec.model_copy(update={"name": model.name})})
+        return Assignment.following(copy, {"aliases": []} | flags_of(settings)).model_copy(update={"revision": ""})
+    return Assignment.of(model.spec, flags_of(settings))
+
+
+def _read_definitions(url: str, model: Served) -> dict[str, Definition]:
+    """Redis may start later than we do. A bare name waits for it, or it might be fetched as a stranger's model."""
+    has_said = False
+    while True:
+        try:
+            return with_link(url, lambda link: Definitions(link).read())
+        except UnreachableError as error:
+            if not model.is_a_bare_name:
+                return {}
+            if not has_said:
+                logger.warning("Waiting for Redis, which may define %s. %s", model.given, error)
+            has_said = True
+        time.sleep(0.5)

@@ -1,8 +1,9 @@
 """Finds and reads model files."""
 
+from collections.abc import Collection
 from pathlib import Path
 
-from shared.errors import FatalError
+from shared.errors import FatalError, brief
 from shared.models.localai.importer import import_spec
 from shared.models.spec import ModelSpec, read_spec
 from shared.models.yaml_entries import Entry, read_entries
@@ -12,17 +13,46 @@ MAX_FILE_BYTES = 2**20
 
 
 def read_models_dir(folder: Path) -> list[ModelSpec]:
+    """Raises FatalError for the first file that has a mistake."""
+    models, problems = scan_models_dir(folder)
+    if problems:
+        raise FatalError(next(iter(problems.values())))
+    return models
+
+
+def scan_models_dir(folder: Path, first: Collection[Path] = ()) -> tuple[list[ModelSpec], dict[Path, str]]:
+    """The models of the sound files, and what is wrong with each other file. The `first` files keep a name that two
+    want, and may not be empty."""
     if not folder.is_dir():
         raise FatalError(f"--models-dir is {folder}, which is not a folder.")
-    files = sorted(file for file in folder.iterdir() if is_model_file(file) and not file.name.startswith("."))
-    models = [model for file in files for model in read_model_file(file)]
+    try:
+        files = [file for file in folder.iterdir() if is_model_file(file) and not file.name.startswith(".")]
+    except OSError as error:
+        raise FatalError(f"--models-dir is {folder}, which cannot be read: {error.strerror}.") from None
+    models: list[ModelSpec] = []
+    problems: dict[Path, str] = {}
     owners: dict[str, Path] = {}
+    for file in sorted(files, key=lambda file: (file not in first, file)):
+        try:
+            if not (found := read_model_file(file)) and file in first:
+                raise FatalError(f"{file} holds no model. To remove its models, delete it.")
+            owners = _with_names(owners, found)
+            models += found
+        except FatalError as error:
+            problems[file] = str(error)
+        except Exception as error:  # Whatever one file holds, the others must be read.
+            problems[file] = f"{file} cannot be read: {brief(error)}."
+    return models, problems
+
+
+def _with_names(owners: dict[str, Path], models: list[ModelSpec]) -> dict[str, Path]:
+    owners = dict(owners)
     for model in models:
         for name in (model.name, *model.aliases):
             if name in owners:
                 raise FatalError(f"{model.path} and {owners[name]} both have a model called {name}.")
             owners[name] = model.path
-    return models
+    return owners
 
 
 def is_model_file(path: Path) -> bool:

@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterable
 from contextlib import suppress
 from typing import Any
 
@@ -11,7 +11,8 @@ import msgspec
 from shared.api_keys import ApiKey
 from shared.errors import Code, RequestError
 from shared.jobs import Abilities, Job
-from shared.models.files import read_models_dir
+from shared.models.definitions import Definition, Definitions
+from shared.models.files import scan_models_dir
 from shared.models.fit import card_for_all, overflow
 from shared.models.tags import match_name
 from shared.queue.fleet import model_names, survey_model
@@ -23,13 +24,16 @@ from shared.settings import GatewaySettings
 
 class Registry:
     def __init__(self, link: Link, settings: GatewaySettings) -> None:
-        """The models of --models-dir are known from the start, so that their requests wait for a worker."""
-        specs = read_models_dir(settings.models_dir) if settings.models_dir else []
+        """A defined model is known before it has a worker, so that its requests wait for one."""
+        self.definitions = Definitions(link)
         # Every name that may have jobs, even if it is no longer served.
         self.queues: list[str] = []
-        self._declared: dict[str, Card] = {spec.name: {} for spec in specs}
-        self._declared |= {alias: {"base": spec.name} for spec in specs for alias in spec.aliases}
-        self.cards = dict(self._declared)
+        # Those of --models-dir, until Redis has their definitions.
+        specs, _ = scan_models_dir(settings.models_dir) if settings.models_dir else ([], {})
+        self._in_files: dict[str, Card] = {spec.name: {} for spec in specs}
+        self._in_files |= {alias: {"base": spec.name} for spec in specs for alias in spec.aliases}
+        self.cards = dict(self._in_files)
+        self._removed: set[str] = set()
         self._link = link
         self._queue_timeout = settings.queue_timeout
         self._refreshing: asyncio.Task[None] | None = None
@@ -40,6 +44,12 @@ class Registry:
             self._refreshing = asyncio.create_task(self._read_cards())
             self._refreshing.add_done_callback(lambda task: task.cancelled() or task.exception())
         await asyncio.shield(self._refreshing)
+
+    async def reread(self) -> None:
+        """After a change, which a reading that is under way may have missed."""
+        if self._refreshing and not self._refreshing.done():
+            await self.refresh()
+        await self.refresh()
 
     async def route(self, job: Job, api_key: ApiKey, while_waiting: Callable[[], None]) -> Job:
         """The job, addressed to the queue that serves its model."""
@@ -72,7 +82,7 @@ class Registry:
         """Gives its served name. While no model is known at all, the first worker may be on its way."""
         deadline = time.monotonic() + self._queue_timeout
         while not (name := await self.find(model, api_key)):
-            if self.cards or not MODEL_NAME.fullmatch(model):
+            if self.cards or self._removed or not MODEL_NAME.fullmatch(model):
                 raise self.not_found(model, api_key)
             if time.monotonic() > deadline:
                 message = f"No worker for {model}, or any other model, appeared in {self._queue_timeout:g} s."
@@ -95,12 +105,14 @@ class Registry:
         return match_name(asked, self.cards_for(api_key)) or match_name(asked, self.cards)
 
     def cards_for(self, api_key: ApiKey) -> dict[str, Card]:
-        """A key that may use a model may use its aliases, but its adapters only by their own names."""
+        """A key that may use a model may use its aliases, but its adapters only by their own names. A model that has
+        only ever failed to start is left out, though a request for it is still told why."""
         allowed = api_key.models
         return {
             name: card
             for name, card in self.cards.items()
             if allowed is None or name in allowed or (card.get("base") in allowed and not card.get("adapter"))
+            if not self._has_failed(name)
         }
 
     def name_of(self, asked: str, api_key: ApiKey) -> str:
@@ -125,6 +137,7 @@ class Registry:
         return RequestError(Code.MODEL_NOT_FOUND, message, "model")
 
     async def _read_cards(self) -> None:
+        defined = _cards_of((await self.definitions.read()).values())
         listed = await model_names(self._link)
         # A name that has left the set was lost with Redis's data. A card deleted on its own is a retired model.
         lost = {name: card for name, card in self.cards.items() if name not in listed and "context_length" in card}
@@ -132,8 +145,33 @@ class Registry:
         await asyncio.gather(*(queue.write_card(lost[queue.model], if_lost=True) for queue in queues[len(listed) :]))
         found = await asyncio.gather(*(queue.read_card() for queue in queues))
         stored = {queue.model: card for queue, card in zip(queues, found, strict=True) if card}
-        self.cards = dict(sorted((self._declared | stored).items()))
-        self.queues = sorted({*listed, *self.cards})
-        if unlisted := {*lost, *self._declared} - {*listed}:
+        self._removed = removed = {name for name, card in stored.items() if "removed" in card}
+        self._in_files = {name: card for name, card in self._in_files.items() if name not in defined}
+        cards = self._in_files | defined
+        for name, card in stored.items():
+            # Where a name has passed to another model, its card is the old owner's.
+            is_current = name not in defined or defined[name].get("base") == card.get("base")
+            if is_current and removed.isdisjoint((name, card.get("base"))):
+                cards[name] = card
+            elif name in self._in_files and name in removed:
+                del cards[name]
+        self.cards = dict(sorted(cards.items()))
+        self.queues = sorted({*listed, *cards})
+        if unlisted := {*lost, *defined, *self._in_files} - {*listed}:
             with suppress(RedisFullError):
                 await self._link.call("SADD", MODELS, *unlisted)
+
+    def _has_failed(self, name: str) -> bool:
+        card = self.cards.get(self.cards[name].get("base", name), {})
+        return "failed" in card and "context_length" not in card
+
+
+def _cards_of(definitions: Iterable[Definition]) -> dict[str, Card]:
+    """What is known of each name before a worker has loaded its model."""
+    cards: dict[str, Card] = {}
+    for one in definitions:
+        created = {"created": str(int(one.changed_at))}
+        cards[one.name] = created
+        cards |= {alias: created | {"base": one.name} for alias in one.spec.aliases}
+        cards |= {adapter: created | {"base": one.name, "adapter": adapter} for adapter in one.adapters}
+    return cards

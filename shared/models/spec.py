@@ -16,6 +16,8 @@ _HUB_URI = re.compile(
     r"(/[^?@]+)?.*"
 )
 
+MAX_REPLICAS = 1000
+
 one_or_more = BeforeValidator(lambda given: [given] if isinstance(given, str) else given)
 
 
@@ -53,6 +55,8 @@ class ModelSpec(Section):
     aliases: Annotated[list[ModelName], one_or_more] = []
     # A path or a hub id.
     source: str = ""
+    # The workers that nodes keep running. With none, it starts when it is asked for.
+    replicas: int = Field(0, ge=0, le=MAX_REPLICAS)
     system_prompt: str = ""
     defaults: Defaults = Defaults()
     # Settings of `baton worker`.
@@ -64,9 +68,10 @@ class ModelSpec(Section):
     notes: list[str] = Field([], exclude=True)
 
     @property
-    def behaviour(self) -> dict[str, Any]:
+    def behaviour(self) -> dict[str, Any] | None:
         """All in it that shapes a reply. It is part of a worker's fingerprint."""
-        return self.localai or self.model_dump(include={"system_prompt", "defaults"})
+        is_plain = not self.system_prompt and self.defaults == Defaults()
+        return self.localai or (None if is_plain else self.model_dump(include={"system_prompt", "defaults"}))
 
 
 def read_spec(entry: Entry) -> ModelSpec:
@@ -88,6 +93,13 @@ def read_spec(entry: Entry) -> ModelSpec:
 def as_hub_id(address: str) -> str | None:
     """The model that the address of a page or a file on the hub stands for."""
     return parts[1] + (parts[2] or "") if (parts := _HUB_URI.fullmatch(address)) else None
+
+
+def absolute(source: str) -> str:
+    """A path as any process finds it, or a hub id."""
+    path = Path(source).expanduser()
+    is_path = path.exists() or source.startswith((".", "/", "~"))
+    return str(path.absolute()) if is_path else as_hub_id(source) or source
 
 
 def find_source(entry: Entry, given: str, hub_id: str | None = None) -> str:

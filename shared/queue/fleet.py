@@ -1,12 +1,14 @@
 """What the fleet looks like now, for `/v1/fleet` and `baton status`."""
 
 import asyncio
+from collections.abc import AsyncIterator
 from typing import Literal
 
 from pydantic import BaseModel, Field
 
 from shared.errors import Code, Failure
 from shared.queue.job_queue import JobQueue
+from shared.queue.nodes import FolderStatus, NodeStatus, folders, nodes
 from shared.redis.link import Link
 from shared.redis.names import MODEL_NAME, MODELS, ModelKeys
 
@@ -32,6 +34,9 @@ class WorkerStatus(BaseModel):
     aliases: str | None = Field(None, exclude=True)
     fingerprint: str | None = Field(None, description="A hash of its weights, tokeniser and template.")
     context_length: int | None = Field(None, description="The longest prompt and reply that it can hold.")
+    node: str | None = Field(None, description="The node that started it.")
+    revision: str | None = Field(None, description="Of the model's definition, if it follows that.")
+    differences: str | None = Field(None, description="How its own settings differ from the definition.")
     kv_pages: int = 0
     kv_pages_used: int = Field(0, description="Pages that running jobs hold.")
 
@@ -50,6 +55,8 @@ class ModelStatus(BaseModel):
 
 class Fleet(BaseModel):
     models: list[ModelStatus]
+    nodes: list[NodeStatus] = []
+    folders: list[FolderStatus] = Field([], description="Those that are watched for model files.")
 
 
 async def model_names(link: Link) -> list[str]:
@@ -81,7 +88,23 @@ async def survey_model(link: Link, model: str) -> ModelStatus | None:
 
 async def survey(link: Link) -> Fleet:
     models = await asyncio.gather(*(survey_model(link, model) for model in await model_names(link)))
-    return Fleet(models=[model for model in models if model])
+    return Fleet(models=list(filter(None, models)), nodes=await nodes(link).read(), folders=await folders(link).read())
+
+
+async def waiting_jobs(link: Link, model: str) -> AsyncIterator[tuple[str, str]]:
+    """Each one's id and, if its reply has begun, the fingerprint that a worker needs in order to go on with it."""
+    keys = ModelKeys(model)
+    for _, entry in await link.call("XRANGE", keys.jobs, "-", "+"):
+        owner, fingerprint = await link.call(
+            "HMGET", keys.job(job_id := entry[b"job"].decode()), "owner", "fingerprint"
+        )
+        if not owner:
+            yield job_id, (fingerprint or b"").decode()
+
+
+async def fail_waiting(link: Link, model: str, code: str, message: str) -> None:
+    async for job_id, _ in waiting_jobs(link, model):
+        await JobQueue(link, model).fail(job_id, code, message)
 
 
 async def explain_wait(link: Link, model: str, job_id: str, seconds: float) -> tuple[Failure, bool]:
@@ -106,4 +129,5 @@ async def explain_wait(link: Link, model: str, job_id: str, seconds: float) -> t
         failure = Failure(Code.CONTEXT_LENGTH_EXCEEDED, message)
     else:
         failure = Failure(Code.QUEUE_TIMEOUT, f"Every worker for {model} was busy {waited}.")
-    return failure, any(worker.state == "loading" for worker in workers)
+    is_fetched = any(model in node.models and node.models[model].progress for node in await nodes(link).read())
+    return failure, is_fetched or any(worker.state == "loading" for worker in workers)

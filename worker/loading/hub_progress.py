@@ -11,7 +11,20 @@ from huggingface_hub.utils.tqdm import tqdm
 
 from worker.engine.protocol import Report
 
-_REPORT_EVERY = 5.0
+_REPORT_EVERY = 0.5
+
+
+class Downloaded(str):
+    """A report that has its numbers with it. Its text moves in steps of 5%, so that a log says each once."""
+
+    completed: int
+    total: int
+
+    @classmethod
+    def of(cls, completed: int, total: int) -> "Downloaded":
+        report = cls(f"downloading, {completed * 20 // total * 5}% of {total / 1e6:.0f} MB")
+        report.completed, report.total = completed, total
+        return report
 
 
 def unless_stalled(fetch: Callable[[type[tqdm]], Path], patience: float, report: Report) -> Path:
@@ -36,7 +49,7 @@ def unless_stalled(fetch: Callable[[type[tqdm]], Path], patience: float, report:
             is_due = is_watched and time.monotonic() - self._reported_at > _REPORT_EVERY
             if is_due and self._counts_bytes and self.total and self.total > 2**24:
                 self._reported_at = time.monotonic()
-                report(f"downloading, {self.n / self.total:.0%} of {self.total / 1e6:.0f} MB")
+                report(Downloaded.of(int(self.n), int(self.total)))
 
     def run() -> None:
         try:

@@ -39,7 +39,9 @@ class Heartbeat:
         self.queue = JobQueue(link, model_name)
         self.state: WorkerState = "loading"
         self.asked_to_drain = asyncio.Event()
-        self.has_successor = False
+        # It is to finish its replies itself, since no worker like it will follow.
+        self.is_last_of_its_kind = False
+        self.is_removed = self.has_successor = False
         self._sorts: list[Claimant] = []
         # Which of the model's two watchers this worker is, or 0.
         self.watcher, self._is_elected = 0, asyncio.Event()
@@ -66,6 +68,13 @@ class Heartbeat:
         if progress != self._progress:
             self._progress = progress
             logger.info("Loading %s: %s.", self.queue.model, progress)
+
+    def describe(self, **fields: str) -> None:
+        self._fields |= fields
+
+    def finish(self) -> None:
+        self.is_last_of_its_kind = True
+        self.asked_to_drain.set()
 
     def become_ready(self, model: Model, claimant: Claimant) -> None:
         info = model.engine.info
@@ -150,7 +159,9 @@ class Heartbeat:
                     holdings.drop(claim)
             claims = {claim.job_id: claim for claim in holdings}
             leases = {job_id: claim.lease for job_id, claim in claims.items()}
-            card = model.card | {"awaited_context": str(self.longest_context())} if model and writes_cards else None
+            card = None
+            if model and writes_cards and not self.is_last_of_its_kind:
+                card = model.card | {"awaited_context": str(self.longest_context())}
             reply = await self.queue.heartbeat(
                 self.id, self._ttl, fields, leases, holdings.room, served=holdings.served, card=card, is_leaving=leaving
             )
@@ -158,6 +169,10 @@ class Heartbeat:
             holdings.drop(claims[job_id])
         if reply.should_claim:
             holdings.wake()
+        if reply.is_removed and not self.is_removed:
+            logger.info("%s has been removed.", self.queue.model)
+            self.is_removed = True
+            self.finish()
         if reply.is_asked_to_drain:
             self.asked_to_drain.set()
         if reply.watcher and not self.watcher:

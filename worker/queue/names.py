@@ -7,7 +7,7 @@ from shared.errors import FatalError
 from shared.queue.fleet import WorkerStatus, survey_model
 from shared.queue.job_queue import Card, JobQueue
 from shared.redis.link import Link
-from shared.redis.names import MODELS
+from shared.redis.names import MODELS, ModelKeys
 from worker.model import Model
 
 logger = logging.getLogger(__name__)
@@ -33,6 +33,12 @@ class Names:
             if name == self._own and task and card.get("task", task) != task and await self._is_ready(name):
                 message = f"Workers are already serving {name} with --task {card['task']}, and this one would {task}."
                 raise FatalError(f"{message} Give it another --name.")
+
+    async def reclaim(self, others: Collection[str]) -> None:
+        """To start a worker by hand is to serve its names again, even if they were removed."""
+        for name in (self._own, *others):
+            if await self._link.call("HEXISTS", card := ModelKeys(name).card, "removed"):
+                await self._link.call("DEL", card)
 
     async def publish(self, model: Model | None, context_length: int, context_of: Callable[[str], int]) -> None:
         """An adapter or an alias has a card of its own, which sends gateways to this model's queue."""

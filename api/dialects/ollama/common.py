@@ -20,10 +20,16 @@ from shared.errors import Code, Failure, RequestError
 from shared.jobs import Job, TokenizeJob
 from shared.models.facts import Facts
 from shared.queue.job_queue import Card
+from shared.redis.names import ModelKeys
 
 _STATUS: dict[str, int] = {Code.QUEUE_FULL: 503, Code.CANCELLED: 499}
 _NUMBER = r"(?:[0-9]++\.?[0-9]*+|\.[0-9]++)"
-_DURATION = re.compile(rf"[+-]?(?:(?:{_NUMBER}(?:ns|us|µs|μs|ms|s|m|h))+|{_NUMBER})")
+_SECONDS = {"ns": 1e-9, "us": 1e-6, "µs": 1e-6, "μs": 1e-6, "ms": 1e-3, "s": 1, "m": 60, "h": 3600, "": 1}
+_UNIT = "|".join(filter(None, _SECONDS))
+_DURATION = re.compile(rf"[+-]?(?:(?:{_NUMBER}(?:{_UNIT}))+|{_NUMBER})")
+_DURATION_PART = re.compile(rf"({_NUMBER})({_UNIT}|)")
+# A node reads a keep_alive once the model has a worker there. An unload must not catch the next one to start.
+_KEEP_ALIVE_WAITS, _UNLOAD_WAITS = 3600, 1
 # Clients divide by durations, so one for which there was nothing to measure is this.
 _SHORTEST_NS = 1000
 
@@ -90,7 +96,9 @@ class Durations(NamedTuple):
 
 class OllamaRequest(GenerationRequest):
     model: str = Field(min_length=1, description="One of the names in /api/tags.")
-    keep_alive: float | str = Field("5m", description="It has no effect: a worker keeps its model until it stops.")
+    keep_alive: float | str = Field(
+        "5m", description="How long a model that started on demand stays loaded after this. Below 0, for ever."
+    )
     truncate: bool = Field(True, description="Shorten an input that is too long, in place of a 400.")
 
     @field_validator("keep_alive")
@@ -107,8 +115,14 @@ class OllamaRequest(GenerationRequest):
 
     @property
     def unloads(self) -> bool:
-        given = self.keep_alive
-        return self.is_empty and not (re.search(r"[1-9]", given) if isinstance(given, str) else given)
+        return self.is_empty and not self.seconds_kept
+
+    @property
+    def seconds_kept(self) -> float:
+        if not isinstance(given := self.keep_alive, str):
+            return given
+        seconds = sum(float(number) * _SECONDS[unit] for number, unit in _DURATION_PART.findall(given))
+        return -seconds if given.startswith("-") else seconds
 
     @abstractmethod
     def to_work(self, dialect: str) -> Job:
@@ -128,7 +142,16 @@ class OllamaRequest(GenerationRequest):
         # A job may wait for a fleet's first worker, and its key is checked when it is submitted. An unload has no job.
         if name not in registry.cards_for(context.api_key) if request.unloads else registry.cards and not name:
             raise not_found(request.model)
+        if name and "keep_alive" in request.model_fields_set:
+            await request._tell_nodes(name, context)
         return request, body
+
+    async def _tell_nodes(self, name: str, context: Context) -> None:
+        card = context.registry.cards_for(context.api_key).get(name)
+        if card is not None and (model := card.get("base", name)) in context.registry.definitions.known:
+            waits = _UNLOAD_WAITS if self.unloads else _KEEP_ALIVE_WAITS
+            text = f"{self.seconds_kept} {time.time()}"
+            await context.link.call("SET", ModelKeys(model).keep_alive, text, "EX", waits)
 
     def to_job(self, dialect: str) -> Job:
         # To load a model is to wait until one of its workers answers, and the least that one can answer is this.

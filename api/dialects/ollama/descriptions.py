@@ -3,6 +3,7 @@
 import hashlib
 import json
 from collections.abc import Iterator
+from datetime import UTC, datetime
 from typing import Any, NotRequired
 
 from typing_extensions import TypedDict
@@ -14,7 +15,7 @@ from shared.queue.job_queue import Card
 
 _OPTION_NAMES = {"repetition_penalty": "repeat_penalty", "max_tokens": "num_predict"}
 # Ollama's command line shows a time this far off as "Forever".
-_FOR_EVER = "2200-01-01T00:00:00Z"
+_FOR_EVER = datetime(2200, 1, 1, tzinfo=UTC).timestamp()
 
 
 class OllamaDetails(TypedDict):
@@ -72,11 +73,11 @@ class Description:
     def listed(self) -> OllamaModel:
         return {**self._named(), "modified_at": self._modified_at, "capabilities": self._capabilities}
 
-    def running(self, workers: list[WorkerStatus]) -> OllamaRunningModel:
+    def running(self, workers: list[WorkerStatus], stops_at: float) -> OllamaRunningModel:
         is_on_gpu = any(worker.device not in (None, "cpu", "remote") for worker in workers)
         return {
             **self._named(),
-            "expires_at": _FOR_EVER,
+            "expires_at": timestamp(min(stops_at, _FOR_EVER)),
             "size_vram": self._facts.weight_bytes if is_on_gpu else 0,
             "context_length": self._context,
         }

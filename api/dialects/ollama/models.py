@@ -1,4 +1,6 @@
-"""Ollama's routes that list, show and manage models, and `/api/version`."""
+"""Ollama's routes that list and show models, and `/api/version`."""
+
+import math
 
 from fastapi import APIRouter, Request
 from typing_extensions import TypedDict
@@ -6,20 +8,15 @@ from typing_extensions import TypedDict
 from api.dialects.base import Schema, refusal
 from api.dialects.ollama.common import OllamaError, not_found
 from api.dialects.ollama.descriptions import Description, OllamaModel, OllamaRunningModel, OllamaShownModel
+from api.dialects.ollama.management import management_routes
 from api.gateway import Gateway
 from api.http.access import api_key_of
 from api.http.body import read_json, share_of, validate
-from shared.errors import Code, RequestError
 from shared.models.tags import with_tag
 from shared.queue.fleet import survey
 
 # The release of Ollama whose API this follows. Clients choose features by it, so it cannot be Baton's own.
 _VERSION = "0.33.0"
-_MANAGEMENT = {
-    **dict.fromkeys(["/pull", "/push", "/create", "/copy"], ("POST",)),
-    "/delete": ("DELETE",),
-    "/blobs/{digest}": ("HEAD", "POST"),
-}
 
 
 class OllamaVersion(TypedDict):
@@ -66,12 +63,15 @@ def routes(gateway: Gateway) -> APIRouter:
     @router.get("/ps")
     async def ollama_ps(request: Request) -> OllamaRunningModels:
         """Those that a worker is ready to run."""
-        workers, running = {model.id: model.workers for model in (await survey(gateway.link)).models}, []
+        fleet, running = await survey(gateway.link), []
+        workers = {model.id: model.workers for model in fleet.models}
         for name in await names_for(request):
             card = registry.cards[name]
-            ready = [one for one in workers.get(card.get("base", name), []) if one.state == "ready"]
+            base = card.get("base", name)
+            ready = [one for one in workers.get(base, []) if one.state == "ready"]
             if able := [one for one in ready if not card.get("adapter") or name in (one.adapters or "").split()]:
-                running.append(describe(name).running(able))
+                stops = {node.id: node.models[base].stops_at for node in fleet.nodes if base in node.models}
+                running.append(describe(name).running(able, max(stops.get(one.node or "") or math.inf for one in able)))
         return {"models": running}
 
     body = {"required": True, "content": {"application/json": {"schema": ShowRequest.model_json_schema()}}}
@@ -89,10 +89,5 @@ def routes(gateway: Gateway) -> APIRouter:
             raise not_found(model)
         return describe(name).shown()
 
-    async def refuse_management(request: Request) -> None:
-        message = f"Baton does not support {request.url.path[:100]}. To serve a model, run `baton worker MODEL`."
-        raise RequestError(Code.INVALID_REQUEST, message)
-
-    for path, methods in _MANAGEMENT.items():
-        router.add_api_route(path, refuse_management, methods=list(methods), include_in_schema=False)
+    router.include_router(management_routes(gateway))
     return router

@@ -1,9 +1,115 @@
-"""`/v1/admin/models`"""
+"""`/v1/admin/models` and `/v1/admin/changes`"""
 
-from fastapi import APIRouter
+from typing import Annotated, Any
+
+from fastapi import APIRouter, Request
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from starlette.responses import Response
+from typing_extensions import TypedDict
 
 from api.gateway import Gateway
+from api.http.admin import require_admin
+from api.http.body import read_json, refusal, validate, whole_number
+from api.http.sources import checked
+from shared import audit
+from shared.errors import first_problem
+from shared.models.changes import Changes, merged, not_found
+from shared.models.definitions import Definition
+from shared.models.files import MAX_FILE_BYTES
+from shared.models.spec import MAX_REPLICAS, Defaults, ModelSpec
+from shared.models.states import ModelState, list_states, read_state
+from shared.redis.names import MODEL_NAME
+from shared.settings import ModelName
+
+
+class ModelChange(BaseModel):
+    """The keys of a model file. In a PATCH, what is left out stays as it is, and null unsets."""
+
+    model_config = ConfigDict(strict=True, extra="forbid")
+
+    source: str | None = Field(None, description="A hub id, or a path under one of --model-sources.")
+    aliases: Annotated[list[ModelName], Field(max_length=100)] | None = None
+    replicas: int | None = Field(None, ge=0, le=MAX_REPLICAS, description="With 0, it starts when it is asked for.")
+    system_prompt: str | None = None
+    defaults: dict[str, Any] | None = Field(None, description="For what a request leaves unset, such as temperature.")
+    worker: dict[str, Any] | None = Field(None, description="Settings of `baton worker`, such as max_model_len.")
+
+
+class ModelStates(TypedDict):
+    data: list[ModelState]
+
+
+class ChangeList(TypedDict):
+    data: list[audit.Change]
+
+
+_BODY = {
+    "requestBody": {"required": True, "content": {"application/json": {"schema": ModelChange.model_json_schema()}}}
+}
+# So that what a GET gave can be sent back.
+_ONLY_SHOWN = ModelState.model_fields.keys() - ModelChange.model_fields.keys()
 
 
 def routes(gateway: Gateway) -> APIRouter:
-    return APIRouter()
+    router, link = APIRouter(), gateway.link
+
+    @router.get("/models")
+    async def admin_list_models() -> ModelStates:
+        """Every model, with its definition and how far the fleet has got with it."""
+        return {"data": await list_states(link)}
+
+    @router.get("/models/{name:path}")
+    async def admin_read_model(name: str) -> ModelState:
+        """Ask until `is_settled` in order to follow a download or a change."""
+        return await read_state(link, name)
+
+    @router.put("/models/{name:path}", openapi_extra=_BODY)
+    async def define_model(name: str, request: Request) -> ModelState:
+        """Add a model, or replace its definition. Nodes then download it, or replace its workers."""
+        return await change(name, request, is_whole=True)
+
+    @router.patch("/models/{name:path}", openapi_extra=_BODY)
+    async def change_model(name: str, request: Request) -> ModelState:
+        """Change part of a definition."""
+        return await change(name, request, is_whole=False)
+
+    @router.delete("/models/{name:path}", status_code=204)
+    async def remove_model(name: str, request: Request) -> Response:
+        """Its names are a 404 at once. Replies that have begun are finished, and its files stay on disk."""
+        await Changes(link, await require_admin(request)).remove(name)
+        await gateway.registry.reread()
+        return Response(status_code=204)
+
+    @router.get("/changes")
+    async def list_changes(limit: str = "100") -> ChangeList:
+        """Who changed which model, key, batch or job, newest first."""
+        if not 1 <= (count := whole_number(limit)) <= audit.KEPT:
+            raise refusal("limit", f"It must be from 1 to {audit.KEPT}")
+        return {"data": await audit.read_changes(link, count)}
+
+    async def change(name: str, request: Request, *, is_whole: bool) -> ModelState:
+        if not MODEL_NAME.fullmatch(name):
+            raise refusal("name", f"It must match {MODEL_NAME.pattern}")
+        body = await read_json(request, MAX_FILE_BYTES)
+        asked = validate(ModelChange, {key: value for key, value in body.items() if key not in _ONLY_SHOWN})
+        for key in sorted((asked.defaults or {}).keys() - Defaults.model_fields.keys()):
+            raise refusal(
+                f"defaults.{key[:64]}", f"There is no such key; those there are: {', '.join(Defaults.model_fields)}"
+            )
+
+        def apply(before: Definition | None) -> Definition:
+            if not (before or is_whole):
+                raise not_found(name)
+            start = before.spec if before and not is_whole else ModelSpec(name=name)
+            try:
+                spec = merged(start, asked.model_dump(exclude_unset=True))
+            except ValidationError as error:
+                location, problem = first_problem(error)
+                raise refusal(".".join(map(str, location)), problem[0].upper() + problem[1:]) from None
+            return checked(spec, before, gateway.settings.model_sources)
+
+        await Changes(link, await require_admin(request)).edit(name, apply)
+        await gateway.registry.reread()
+        return await read_state(link, name)
+
+    return router

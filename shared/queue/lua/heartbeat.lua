@@ -53,9 +53,10 @@ local function restore_card()
   redis.call('HSETNX', card, 'created', math.floor(now / 1000))
   write_hash(card, call.card or {})
   if call.card then
-    redis.call('HDEL', card, 'base', 'adapter') -- The name may have been another model's alias.
+    redis.call('HDEL', card, 'base', 'adapter', 'failed') -- The name may have been another model's alias.
     redis.call('PERSIST', card)
-  elseif redis.call('HEXISTS', card, 'context_length') == 0 then
+  elseif redis.call('HEXISTS', card, 'context_length') == 0 and redis.call('HEXISTS', card, 'removed') == 0 then
+    if status.state == 'failed' then redis.call('HSET', card, 'failed', 1) end
     redis.call('PEXPIRE', card, math.max(call.ttl_ms, redis.call('PTTL', card)))
   end
 end

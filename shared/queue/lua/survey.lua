@@ -14,5 +14,6 @@ for _, entry in ipairs(redis.call('XRANGE', jobs, '-', '+', 'COUNT', num_held + 
     break
   end
 end
-local has_card = redis.call('EXISTS', card) - redis.call('HEXISTS', card, 'base')
+local base, removed = unpack(redis.call('HMGET', card, 'base', 'removed'))
+local has_card = (base or removed) and 0 or redis.call('EXISTS', card)
 return {has_card, redis.call('XLEN', jobs), longest_wait, redis.call('HGETALL', stats), workers}

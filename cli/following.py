@@ -1,0 +1,70 @@
+"""A running worker and its model's definition: it says where it differs, and takes its turn to reload."""
+
+import logging
+
+from cli.assignment import Assignment
+from cli.leases import take_lease
+from shared.errors import FatalError
+from shared.models.definitions import Definition, Definitions
+from shared.queue.fleet import survey_model
+from worker.main import Worker
+
+logger = logging.getLogger(__name__)
+
+# Enough for the next process to show itself as loading.
+_TURN_MS = 10_000
+
+
+class Follower:
+    def __init__(self, worker: Worker, assignment: Assignment) -> None:
+        self._link, self._heartbeat, self._own = worker.link, worker.heartbeat, assignment
+        self._definitions = Definitions(worker.link)
+        self._said = ""
+        self._refused: set[str] = set()
+        # What this process is to become once it has finished its replies.
+        self.successor: Assignment | None = None
+        self._heartbeat.describe(node=assignment.node, revision=assignment.revision)
+
+    async def look(self) -> None:
+        if self.successor:
+            await self._take_turn()
+        elif definition := (await self._definitions.read()).get(self._own.spec.name):
+            if not self._own.revision or self._own.revision == definition.revision:
+                self._compare(definition)
+            elif not self._own.node and definition.revision not in self._refused:  # A node replaces its own.
+                await self._reload(definition)
+
+    def _compare(self, definition: Definition) -> None:
+        differences = self._own.differences_from(definition)
+        if not (differences or self._own.revision or self._own.node):  # It is the same model, so it follows from now.
+            self._own.revision = definition.revision
+        self._heartbeat.describe(differences=differences, revision=self._own.revision)
+        if differences and differences != self._said:
+            logger.warning("This worker differs from the definition of %s: %s.", definition.name, differences)
+        self._said = differences
+
+    async def _reload(self, definition: Definition) -> None:
+        """One worker at a time, and none after one that could not load the new definition."""
+        status = await survey_model(self._link, definition.name)
+        is_blocked = not status or any(
+            worker.state in ("loading", "draining") or (worker.error and worker.revision == definition.revision)
+            for worker in status.workers
+        )
+        if is_blocked or self._heartbeat.state != "ready":
+            return
+        try:
+            successor = Assignment.following(definition, self._own.flags)
+        except FatalError as error:
+            self._refused.add(definition.revision)
+            logger.error("The new definition of %s cannot be used here: %s", definition.name, error)
+            return
+        if await self._take_turn():
+            logger.info("%s has been changed, so this worker finishes its replies and reloads.", definition.name)
+            successor.fallback = self._own.model_copy(update={"fallback": None})
+            self.successor = successor
+            self._heartbeat.finish()
+
+    async def _take_turn(self) -> bool:
+        return await take_lease(
+            self._link, f"{self._heartbeat.queue.keys.starting}:again", self._heartbeat.id, _TURN_MS
+        )

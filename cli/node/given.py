@@ -1,0 +1,96 @@
+"""The models on the command line of `baton up`. Each becomes a definition, so that other machines can serve it too."""
+
+import os
+import socket
+from dataclasses import dataclass
+from typing import Any
+
+import psutil
+
+from cli.assignment import Assignment
+from cli.models import Served
+from shared import audit
+from shared.errors import FatalError, RequestError
+from shared.models.changes import Changes
+from shared.models.definitions import MODEL_SETTINGS, Definition, Definitions
+from shared.queue.job_queue import JobQueue
+from shared.queue.nodes import folders, nodes
+
+
+@dataclass
+class Given:
+    # The settings that stay on top of the definition.
+    flags: dict[str, Any]
+    # What it is served as, if Redis defines another model under its name.
+    own: Definition | None = None
+
+
+class GivenModels:
+    def __init__(self, definitions: Definitions, node_id: str, models: list[Served], flags: dict[str, Any]) -> None:
+        self._definitions, self._link, self._node_id = definitions, definitions.link, node_id
+        self._changes = Changes(self._link, f"`baton up` of {audit.operator()}", is_quiet=True)
+        self._models, self._flags = models, flags
+        self._stale: set[str] = set()
+        self.by_name: dict[str, Given] = {}
+
+    async def withdraw_left_over(self, folder_id: str | None) -> None:
+        """What an earlier `baton up` on this machine defined, and this one does not."""
+        self._stale = await self._left_over(folder_id)
+        for name in self._stale - {model.name for model in self._models}:
+            await self._changes.withdraw(name)
+
+    async def define(self, folder_id: str | None) -> None:
+        for model in self._models:
+            stored = (await self._definitions.read()).items()
+            known = {name: one for name, one in stored if name not in self._stale or one.folder == folder_id}
+            if followed := model.definition_in(known):
+                self.by_name[followed.name] = Given(self._flags)
+            elif model.name in known:
+                self.by_name[model.name] = Given(self._of_machine, self._definition_of(model))
+            else:
+                await self._write(model)
+
+    async def keep_defined(self) -> None:
+        """A model that has been removed stays so. A definition that is only gone was another `baton up`'s."""
+        for model in self._models:
+            if model.name in self.by_name and model.name not in self._definitions.known:
+                card = await JobQueue(self._link, model.name).read_card()
+                if "removed" in card:
+                    del self.by_name[model.name]
+                elif model.name not in await self._definitions.read():
+                    await self._write(model)
+
+    async def withdraw(self, name: str) -> None:
+        definition = (await self._definitions.read()).get(name)
+        if definition and definition.node == self._node_id:
+            await self._changes.withdraw(name)
+
+    @property
+    def _of_machine(self) -> dict[str, Any]:
+        return {name: value for name, value in self._flags.items() if name not in MODEL_SETTINGS}
+
+    def _definition_of(self, model: Served) -> Definition:
+        values = Assignment.of(model.spec, self._flags).values
+        names = model.spec.worker.keys() | (self._flags.keys() & MODEL_SETTINGS)
+        worker = {name: values[name] if name in MODEL_SETTINGS else model.spec.worker[name] for name in names}
+        return Definition.of(model.portable.model_copy(update={"worker": worker}), node=self._node_id)
+
+    async def _write(self, model: Served) -> None:
+        definition = self._definition_of(model)
+        try:
+            await self._changes.put(model.name, lambda _: definition)
+        except RequestError as error:
+            raise FatalError(str(error)) from None
+        self.by_name[model.name] = Given(self._of_machine)
+
+    async def _left_over(self, folder_id: str | None) -> set[str]:
+        host = socket.gethostname()
+        # A process that was killed a moment ago still has its notice.
+        running = (node for node in await nodes(self._link).read() if node.pid != os.getpid())
+        alive = {node.id for node in running if psutil.pid_exists(node.pid)}
+        alive |= {folder.id for folder in await folders(self._link).read()} | {folder_id or ""}
+        return {
+            name
+            for name, one in (await self._definitions.read()).items()
+            if (keeper := one.node or one.folder).startswith(f"{host}:") and keeper not in alive
+        }
