@@ -28,6 +28,7 @@ class Assignment(BaseModel):
     # Of the definition, if it follows one.
     revision: str = ""
     node: str = ""
+    worker_id: str | None = None
     # What to go back to if this cannot be loaded.
     fallback: "Assignment | None" = None
 

@@ -1,18 +1,22 @@
 """A running worker and its model's definition: it says where it differs, and takes its turn to reload."""
 
 import logging
+import os
+import socket
 
 from cli.assignment import Assignment
 from cli.leases import take_lease
 from shared.errors import FatalError
 from shared.models.definitions import Definition, Definitions
 from shared.queue.fleet import survey_model
+from shared.queue.job_queue import Room
 from worker.main import Worker
+from worker.queue.heartbeat import new_worker_id
 
 logger = logging.getLogger(__name__)
 
 # Enough for the next process to show itself as loading.
-_TURN_MS = 10_000
+_RESTART_SECONDS = 10
 
 
 class Follower:
@@ -27,7 +31,7 @@ class Follower:
 
     async def look(self) -> None:
         if self.successor:
-            await self._take_turn()
+            await self._announce(self.successor)
         elif definition := (await self._definitions.read()).get(self._own.spec.name):
             if not self._own.revision or self._own.revision == definition.revision:
                 self._compare(definition)
@@ -58,13 +62,16 @@ class Follower:
             self._refused.add(definition.revision)
             logger.error("The new definition of %s cannot be used here: %s", definition.name, error)
             return
-        if await self._take_turn():
+        if await take_lease(self._link, self._heartbeat.queue.keys.starting, self._heartbeat.id):
             logger.info("%s has been changed, so this worker finishes its replies and reloads.", definition.name)
-            successor.fallback = self._own.model_copy(update={"fallback": None})
-            self.successor = successor
+            successor.fallback = self._own.model_copy(update={"fallback": None, "worker_id": None})
+            successor.worker_id, self.successor = new_worker_id(), successor
             self._heartbeat.finish()
+            await self._announce(successor)
 
-    async def _take_turn(self) -> bool:
-        return await take_lease(
-            self._link, f"{self._heartbeat.queue.keys.starting}:again", self._heartbeat.id, _TURN_MS
-        )
+    async def _announce(self, successor: Assignment) -> None:
+        """So that the fleet sees no gap between this process and the next."""
+        assert successor.worker_id
+        fields: dict[str, str | int] = {"state": "loading", "host": socket.gethostname(), "pid": os.getpid()}
+        fields |= {"progress": "waiting for the old worker's replies", "revision": successor.revision}
+        await self._heartbeat.queue.heartbeat(successor.worker_id, _RESTART_SECONDS, fields, {}, Room())

@@ -2,11 +2,13 @@
 
 from shared.redis.link import Link, RedisFullError
 
+_LEASE_MS = 3000
 
-async def take_lease(link: Link, key: str, holder: str, milliseconds: int) -> bool:
-    """Or renew it."""
+
+async def take_lease(link: Link, key: str, holder: str) -> bool:
+    """True also for its holder."""
     try:
-        before = await link.call("SET", key, holder, "NX", "GET", "PX", milliseconds)
+        is_taken = await link.call("SET", key, holder, "NX", "PX", _LEASE_MS)
     except RedisFullError:  # Only a worker can empty it.
         return True
-    return before is None or (before.decode() == holder and bool(await link.call("PEXPIRE", key, milliseconds)))
+    return bool(is_taken) or await link.call("GET", key) == holder.encode()

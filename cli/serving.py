@@ -30,7 +30,8 @@ def serve(name: str, load: Loader, settings: WorkerSettings, assignment: Assignm
 
     async def live() -> NoReturn:
         has_node = bool(assignment and assignment.node)
-        worker, status, duties = Worker(name, load, settings, is_by_hand=not has_node), 0, Background()
+        worker_id, status, duties = assignment.worker_id if assignment else None, 0, Background()
+        worker = Worker(name, load, settings, is_by_hand=not has_node, worker_id=worker_id)
         if follower := assignment and Follower(worker, assignment):
             duties.repeat(follower.look, _FOLLOW_EVERY)
         if has_node:

@@ -36,12 +36,20 @@ LONGEST_FINISH = 3600
 
 
 class Worker:
-    def __init__(self, name: str, load: Loader, settings: WorkerSettings, *, is_by_hand: bool = True) -> None:
+    def __init__(
+        self,
+        name: str,
+        load: Loader,
+        settings: WorkerSettings,
+        *,
+        is_by_hand: bool = True,
+        worker_id: str | None = None,
+    ) -> None:
         self._load, self._is_by_hand = load, is_by_hand
         self._settings = settings
         self.link = Link(settings.redis_url)
         self._holdings = Holdings()
-        self.heartbeat = Heartbeat(self.link, name, self._holdings, settings)
+        self.heartbeat = Heartbeat(self.link, name, self._holdings, settings, worker_id)
         self._engine_thread = _EngineThread()
         self._tasks: list[asyncio.Future[Any]] = []
         self._is_interrupted = False

@@ -149,8 +149,8 @@ class Deployment:
                 self.abandon(slot)
         return True
 
-    def observe(self, status: ModelStatus | None) -> None:
-        before, now = self.status, time.monotonic()
+    def observe(self, status: ModelStatus | None, now: float) -> None:
+        before = self.status
         self.status = status or ModelStatus(id=self.name, waiting=0, running=0, workers=[])
         for slot in self.slots:
             self._observe(slot, now)

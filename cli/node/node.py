@@ -35,7 +35,6 @@ logger = logging.getLogger(__name__)
 
 _LOOK_EVERY = 0.2
 _POST_EVERY = 1.0
-_LEASE_MS = 3000
 _FAILURE_SHOWN_MS = 10_000
 # A node that would have to stop another model lets its peers answer first, for this long.
 _DEFERENCE = 1.0
@@ -127,8 +126,9 @@ class Node:
                 del self._deployments[name]
         await self._read_peers()
         statuses = await asyncio.gather(*(survey_model(self._link, name) for name in self._deployments))
+        now = time.monotonic()
         for deployment, status in zip(self._deployments.values(), statuses, strict=True):
-            deployment.observe(status)
+            deployment.observe(status, now)
 
     async def _read_peers(self) -> None:
         peers = [node for node in await self._board.read() if node.id != self.id]
@@ -183,7 +183,7 @@ class Node:
             if deployment.lacks_room:
                 return self._make_room(deployment, role, need)
         key = ModelKeys(deployment.name).starting
-        if not await take_lease(self._link, key, self.id, _LEASE_MS):
+        if not await take_lease(self._link, key, self.id):
             return False
         await self._read_peers()
         if deployment.next_role() == role:
@@ -274,7 +274,7 @@ class Node:
         if not (old.is_too_large or deployment.cannot_overlap) and room.used + wanted <= room.memory.total:
             self._start(deployment, old.role, old)
         elif not (deployment.status.count("loading") or deployment.status.count("draining")) and await take_lease(
-            self._link, f"{ModelKeys(deployment.name).starting}:again", self.id, _LEASE_MS
+            self._link, ModelKeys(deployment.name).starting, self.id
         ):
             logger.info("There is no room for two workers for %s, so the old one stops first.", deployment.name)
             deployment.cannot_overlap, old.is_too_large = not old.is_too_large, False
@@ -314,7 +314,7 @@ class Node:
 
     async def _give_up_replica(self, deployment: Deployment) -> None:
         key = ModelKeys(deployment.name).starting
-        if not await take_lease(self._link, key, self.id, _LEASE_MS):
+        if not await take_lease(self._link, key, self.id):
             return
         await self._read_peers()
         if slot := deployment.spare_replica():

@@ -31,7 +31,9 @@ def note_route(router, path, *more, methods, **options):
 
 argparse.ArgumentParser.add_argument, APIRouter.add_api_route = note_flag, note_route
 for command in COMMANDS:
-    arguments.parse(command, {"keys": ["list"], "worker": ["m"], "pull": ["m"], "drain": ["w"]}.get(command, []))
+    words = {"keys": ["list"], "models": ["list"], "backup": ["f"], "restore": ["f"], "worker": ["m"], "pull": ["m"]}
+    words |= {"drain": ["w"]}
+    arguments.parse(command, words.get(command, []))
 create_app(Gateway(GatewaySettings()))
 print(json.dumps(found))
 """
@@ -59,6 +61,8 @@ def test_every_flag_default_route_field_and_extra_of_the_release_is_still_there(
     processes = [tree.python(stack, SURFACE) for tree in (release, Release(ROOT))]
     assert [process.wait(60) for process in processes] == [0, 0], [process.log for process in processes]
     then, now = (set(json.loads(process.log)) for process in processes)
+    then.remove("max_models=2")  # It still sets a limit, but by default as many models stay loaded as fit.
+    assert "max_models=None" in now
     assert {"worker --max-batch", "worker --load-8bit", "POST /v2/rerank", "port=8000"} <= then <= now, then - now
 
     gateways = release.gateway(stack), stack.gateway()

@@ -32,10 +32,16 @@ _WHILE_DRAINING = 0.2
 _LARGE_FLEET = 16
 
 
+def new_worker_id() -> str:
+    return f"{re.sub(r'[^A-Za-z0-9.-]', '-', socket.gethostname())[:40]}-{secrets.token_hex(4)}"
+
+
 class Heartbeat:
-    def __init__(self, link: Link, model_name: str, holdings: Holdings, settings: WorkerSettings) -> None:
+    def __init__(
+        self, link: Link, model_name: str, holdings: Holdings, settings: WorkerSettings, worker_id: str | None = None
+    ) -> None:
         host = socket.gethostname()
-        self.id = f"{re.sub(r'[^A-Za-z0-9.-]', '-', host)[:40]}-{secrets.token_hex(4)}"
+        self.id = worker_id or new_worker_id()
         self.queue = JobQueue(link, model_name)
         self.state: WorkerState = "loading"
         self.asked_to_drain = asyncio.Event()

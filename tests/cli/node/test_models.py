@@ -208,7 +208,7 @@ def test_definitions_come_back_to_a_redis_that_has_lost_its_data(team, tiny):
         ("set tiny --default heat=1", "for one of temperature"),
         ("set tiny --unset quantise", "Did you mean quantize?"),
         ("set tiny --chat-template absent.jinja", "absent.jinja cannot be read"),
-        ("set tyni --replicas 1", "Did you mean tiny?"),
+        ("set tinny --replicas 1", "Did you mean tiny?"),
         ("remove small", "an alias or an adapter of tiny"),
         ("remove absent", "There is no model 'absent'"),
     ],

@@ -112,8 +112,7 @@ def test_an_adapter_has_its_own_digest_and_runs_only_while_a_worker_has_it(team,
 @pytest.mark.parametrize(
     ("method", "route", "status", "words"),
     [
-        *(("POST", route, 400, "baton worker MODEL") for route in ("pull", "push", "create", "copy", "blobs/sha256:0")),
-        ("DELETE", "delete", 400, "does not support /api/delete"),
+        *(("POST", route, 400, "baton models add") for route in ("push", "create", "copy", "blobs/sha256:0")),
         ("GET", "chat", 405, "no route"),
         ("POST", "tags", 405, "no route"),
         ("POST", "me", 404, "no route"),
