@@ -92,6 +92,8 @@ def _start_fingerprint(source: Source, spec: ModelSpec | None) -> Future[str]:
         files.append(projector)
     shaping = settings.model_dump(include=_SHAPING)
     shaping |= settings.model_dump(include=_SHAPING_IF_SET, exclude_defaults=True)
+    if spec and spec.localai:  # As older workers have it.
+        shaping["llama_arguments"] = settings.llama_arguments or ""
     variant = (shaping, source.chat_template, list(source.adapters), spec and spec.behaviour)
     background = ThreadPoolExecutor(1)
     digest = background.submit(fingerprint, files, variant, with_weights=not settings.engine_url)
