@@ -8,6 +8,7 @@ from contextlib import asynccontextmanager, suppress
 from itertools import groupby
 
 import msgspec
+from pydantic import ValidationError
 
 from api.batches.store import OPEN
 from cli.backup.archive import Piece
@@ -17,6 +18,7 @@ from shared import audit
 from shared.api_keys import current_of, decode_stored, read_stored
 from shared.errors import FatalError, RedisCallError
 from shared.key_admin import KeyAdmin
+from shared.models.definitions import Definition, Definitions
 from shared.redis.link import Link
 from shared.redis.names import API_KEYS, DEFINITIONS, OPEN_BATCHES, RESTORING, ModelKeys
 from shared.system.tasks import Background
@@ -77,8 +79,12 @@ class Restoring:
 
     async def _definitions(self, piece: Piece) -> None:
         names = fields_of(piece)
-        for name in names:
-            await self._unmark_removed(ModelKeys(name.decode(errors="replace")).card)
+        present = await Definitions(self._link).read()
+        for text in names.values():
+            with suppress(ValidationError):  # A newer version's is copied all the same.
+                definition = Definition.model_validate_json(text)
+                for name in () if definition.name in present else definition.names:
+                    await self._unmark_removed(ModelKeys(name).card)
         self.restored[Kind.DEFINITIONS] = num_new = await merge(self._link, piece)
         self.kept[Kind.DEFINITIONS] = len(names) - num_new
         await self._link.call("HSET", DEFINITIONS, DEFINITIONS_VERSION, secrets.token_hex(8))

@@ -19,14 +19,14 @@ from cli.node.given import GivenModels
 from cli.node.memory import Memory
 from cli.node.room import Room
 from cli.supervisor import EXIT_NO_ROOM, Child
-from shared.errors import Code, FatalError, RedisCallError
+from shared.errors import Code, FatalError, RedisCallError, brief
 from shared.models.definitions import MODEL_SETTINGS, Definitions
 from shared.models.facts import Facts
 from shared.models.folder import LOOK_EVERY, WatchedFolder
 from shared.queue.fleet import fail_waiting, survey_model, waiting_jobs
 from shared.queue.job_queue import JobQueue
 from shared.queue.nodes import NodeModel, NodeStatus, folders, nodes
-from shared.redis.link import Link
+from shared.redis.link import Link, ScriptError
 from shared.redis.names import ModelKeys
 from shared.settings import NodeSettings
 from shared.system.tasks import Background
@@ -59,7 +59,7 @@ class Node:
         self._room = Room(settings, Memory.of(settings), self._deployments.values())
         self._duties = Background()
         self._posted: NodeStatus | None = None
-        self._posted_at = -math.inf
+        self._posted_at, self._complaint = -math.inf, ""
 
     @property
     def is_ready(self) -> bool:
@@ -84,7 +84,7 @@ class Node:
             await self._folder.sync()
         await self._given.define(folder_id)
         await self.look()
-        self._duties.repeat(self.look, _LOOK_EVERY)
+        self._duties.repeat(self._look_or_complain, _LOOK_EVERY)
         if self._folder:
             self._duties.repeat(self._folder.sync, LOOK_EVERY)
 
@@ -108,6 +108,15 @@ class Node:
         self._children[:] = [slot.child for one in self._deployments.values() for slot in one.slots]
         await self._post()
         await asyncio.sleep(len(self._deployments) / 500)  # Each model costs Redis a script for each look.
+
+    async def _look_or_complain(self) -> None:
+        try:
+            await self.look()
+            self._complaint = ""
+        except ScriptError as error:  # The models that are loaded can go on serving.
+            if self._complaint != (complaint := brief(error)):
+                logger.error("Models cannot be started or stopped for now: %s.", complaint)
+            self._complaint = complaint
 
     async def _read(self) -> None:
         await self._definitions.read()

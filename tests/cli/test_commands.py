@@ -93,7 +93,7 @@ def test_up_starts_whatever_locale_is_named_and_even_its_sigkill_leaves_no_child
 def test_up_ends_with_the_cause_when_its_model_cannot_load(stack):
     process = stack.baton("up", "./missing", forked=False, port=0, redis_port=0, data_dir=stack.folder)
     assert process.wait() == 1
-    assert "There is no folder ./missing." in process.log
+    assert f"There is no folder {stack.folder}/missing." in process.log
     assert "The worker for missing cannot start (exit code 78)" in process.log
 
 

@@ -102,7 +102,7 @@ def test_a_snapshot_is_loaded_into_an_empty_folder_and_never_lost_beside_other_d
 
 def test_up_outlives_a_key_of_the_wrong_type_and_says_so_once(up):
     client = up.start()
-    client.set("baton:models", "text")
+    client.mset(dict.fromkeys(["baton:models", "baton:definitions"], "text"))
     up.process.wait_for_log("Models cannot be started or stopped")
     failures = client.info("errorstats")["errorstat_WRONGTYPE"]["count"]
     wait_until(lambda: client.info("errorstats")["errorstat_WRONGTYPE"]["count"] > failures + 3)

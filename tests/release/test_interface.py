@@ -19,7 +19,7 @@ from fastapi.routing import APIRouter
 from shared.settings import ChatSettings, GatewaySettings, UpSettings
 
 found = [f"{name}={field.default}" for one in (UpSettings, ChatSettings) for name, field in one.model_fields.items()]
-add_flag, add_route = argparse.ArgumentParser.add_argument, APIRouter.add_api_route
+add_flag, add_route = argparse._ActionsContainer.add_argument, APIRouter.add_api_route
 
 def note_flag(parser, *names, **options):
     found.extend(f"{command} {name}" for name in names)
@@ -29,7 +29,7 @@ def note_route(router, path, *more, methods, **options):
     found.extend(f"{method} {path}" for method in methods)
     return add_route(router, path, *more, methods=methods, **options)
 
-argparse.ArgumentParser.add_argument, APIRouter.add_api_route = note_flag, note_route
+argparse._ActionsContainer.add_argument, APIRouter.add_api_route = note_flag, note_route
 for command in COMMANDS:
     words = {"keys": ["list"], "models": ["list"], "backup": ["f"], "restore": ["f"], "worker": ["m"], "pull": ["m"]}
     words |= {"drain": ["w"]}
