@@ -18,7 +18,7 @@ from shared import audit
 from shared.api_keys import current_of, decode_stored, read_stored
 from shared.errors import FatalError, RedisCallError
 from shared.key_admin import KeyAdmin
-from shared.models.definitions import Definition, Definitions
+from shared.models.definitions import Definition
 from shared.redis.link import Link
 from shared.redis.names import API_KEYS, DEFINITIONS, OPEN_BATCHES, RESTORING, ModelKeys
 from shared.system.tasks import Background
@@ -79,11 +79,11 @@ class Restoring:
 
     async def _definitions(self, piece: Piece) -> None:
         names = fields_of(piece)
-        present = await Definitions(self._link).read()
+        present = await self._link.call("HKEYS", DEFINITIONS)
         for text in names.values():
             with suppress(ValidationError):  # A newer version's is copied all the same.
                 definition = Definition.model_validate_json(text)
-                for name in () if definition.name in present else definition.names:
+                for name in () if definition.name.encode() in present else definition.names:
                     await self._unmark_removed(ModelKeys(name).card)
         self.restored[Kind.DEFINITIONS] = num_new = await merge(self._link, piece)
         self.kept[Kind.DEFINITIONS] = len(names) - num_new

@@ -16,6 +16,8 @@ from cli.backup.saving import Saving
 from cli.embedded_redis import EmbeddedRedis
 from shared.errors import FatalError
 from shared.key_admin import KeyAdmin, KeyFields, Rotation
+from shared.models.definitions import Definition
+from shared.models.spec import ModelSpec
 from shared.redis.link import Link
 from shared.redis.names import file_keys
 from tests.api.batches.test_batches import line, results, submit, wait_for
@@ -46,7 +48,8 @@ def everything(*clients):
 
 def fill(client):
     """One of each kind of key, and some that take several pieces."""
-    client.hset("baton:definitions", mapping={"m": '{"v": 1}', ":version": "old"})
+    definition = Definition.of(ModelSpec(name="m", source="org/model", aliases=["n"]))
+    client.hset("baton:definitions", mapping={"m": definition.model_dump_json(), ":version": "old"})
     client.sadd("baton:models", "m")
     client.hset("baton:{m}:card", mapping={"v": 1, "context_length": 8})
     client.hset(USAGE, mapping={"v": 1, "a:requests": 5})
@@ -145,10 +148,13 @@ async def test_a_redis_with_data_needs_merge_which_revives_no_key_and_doubles_no
     other = stack.redis()
     command(stack, "keys", "add", "ada", redis_url=other.url)
     other.client.hset(USAGE, mapping={"a:requests": 1, "b:requests": 1})
-    other.client.hset("baton:{m}:card", "removed", 1)
+    for name in "mn":
+        other.client.hset(f"baton:{{{name}}}:card", "removed", 1)
     assert "so the backup's is now ada-" in command(stack, "restore", file, redis_url=other.url, merge=True)
     assert other.client.hgetall(USAGE) == {"v": "1", "a:requests": "5", "b:requests": "1"}
     assert other.client.hgetall("baton:{m}:card") == source.client.hgetall("baton:{m}:card")
+    assert not other.client.exists("baton:{n}:card")
+    assert "org/model" in command(stack, "models", "list", redis_url=other.url)
     command(stack, "backup", file, redis_url=source.url)
     assert "bob is revoked in the backup" in command(stack, "restore", file, redis_url=other.url, merge=True)
     listed = json.loads(command(stack, "keys", "list", json=True, redis_url=other.url))
