@@ -38,6 +38,10 @@ class Piece(msgspec.Struct, tag="piece"):
     unit: str = ""
 
 
+class DamagedError(FatalError):
+    """The file is not a whole backup."""
+
+
 class _End(msgspec.Struct, tag="end"):
     num_pieces: int
     made_at: int
@@ -82,7 +86,7 @@ class Archive:
     def __init__(self, file: BinaryIO, name: str, is_known: Callable[[Piece], bool]) -> None:
         self._file, self._name = file, name
         if (version := _version_of(file)) is None:
-            raise FatalError(f"{name} is not a file that `baton backup` wrote, or its start is damaged.")
+            raise DamagedError(f"{name} is not a file that `baton backup` wrote, or its start is damaged.")
         try:
             with self._unpacked() as content:  # First, so that a damaged length is never believed.
                 while content.read(_BLOCK):
@@ -91,7 +95,7 @@ class Archive:
                 raise FatalError(f"{name} is a backup in format {version}, which needs a newer Baton.")
             self.made_at = self._check(is_known)
         except _UNREADABLE as error:
-            raise FatalError(f"{name} is cut short or damaged ({brief(error)}). Nothing was restored.") from None
+            raise DamagedError(f"{name} is cut short or damaged ({brief(error)}). Nothing was restored.") from None
 
     def pieces(self) -> Iterator[Piece]:
         return (record for record in self._records() if isinstance(record, Piece))

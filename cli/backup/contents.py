@@ -42,9 +42,13 @@ def is_known(piece: Piece) -> bool:
     return kind_of(piece.key) is not None
 
 
+def tag_of(key: str) -> str:
+    return key.partition("{")[2].partition("}")[0]
+
+
 def batch_id_of(key: str) -> str:
     """Of the batch that has this key's hash tag."""
-    return "batch_" + key.partition("{")[2].partition("}")[0]
+    return f"batch_{tag_of(key)}"
 
 
 def in_words(counts: Counter[Kind]) -> str:

@@ -1,7 +1,6 @@
 """Copies a backup into Redis. What is there already stays, so doing it twice, or again after a failure, is safe."""
 
 import secrets
-import time
 from collections import Counter
 from collections.abc import AsyncIterator, Iterable
 from contextlib import asynccontextmanager, suppress
@@ -10,17 +9,18 @@ from itertools import groupby
 import msgspec
 from pydantic import ValidationError
 
-from api.batches.store import OPEN
+from api.batches.store import OPEN, Batches
 from cli.backup.archive import Piece
 from cli.backup.contents import DEFINITIONS_VERSION, Kind, batch_id_of, kind_of
-from cli.backup.values import fields_of, find_keys, flat, key_on_each_node, merge
+from cli.backup.counts import Counts
+from cli.backup.values import fields_of, find_keys, flat, has_expired, key_on_each_node, merge
 from shared import audit
 from shared.api_keys import current_of, decode_stored, read_stored
 from shared.errors import FatalError, RedisCallError
 from shared.key_admin import KeyAdmin
 from shared.models.definitions import Definition
 from shared.redis.link import Link
-from shared.redis.names import API_KEYS, DEFINITIONS, OPEN_BATCHES, RESTORING, ModelKeys
+from shared.redis.names import API_KEYS, DEFINITIONS, OPEN_BATCHES, RESTORING, ModelKeys, file_keys
 from shared.system.tasks import Background
 
 _LOCK_SECONDS = 10
@@ -39,6 +39,7 @@ class Restoring:
         self.restored, self.kept, self.expired = Counter[Kind](), Counter[Kind](), Counter[Kind]()
         # Sentences for the operator.
         self.notes: list[str] = []
+        self._counts = Counts(link)
         self._unfinished: dict[str, bytes] = {}
 
     async def run(self, pieces: Iterable[Piece]) -> None:
@@ -47,8 +48,9 @@ class Restoring:
                 if unit:
                     await self._unit(unit, own)
                 else:
-                    for piece in own:
-                        await self._piece(piece)
+                    for _, of_key in groupby(own, lambda piece: piece.key):
+                        await self._value(of_key)
+            await self._counts.finish()
             # Last, since a batch worker takes them up at once.
             for batch_id, created_at in self._unfinished.items():
                 await self._link.call("ZADD", OPEN_BATCHES, "NX", created_at, batch_id)
@@ -67,14 +69,25 @@ class Restoring:
             with suppress(RedisCallError):
                 await self._link.call("DEL", RESTORING)
 
+    async def _value(self, pieces: Iterable[Piece]) -> None:
+        usage = []
+        for piece in pieces:
+            if kind_of(piece.key) == Kind.USAGE and piece.value_type == "hash":
+                usage.append(piece)
+            else:
+                await self._piece(piece)
+        if usage and not has_expired(usage[0]):
+            await self._counts.usage(usage)
+            self.restored[Kind.USAGE] += 1
+
     async def _piece(self, piece: Piece) -> None:
         kind = kind_of(piece.key)
         if kind == Kind.KEYS:
             await self._keys(piece)
         elif kind == Kind.DEFINITIONS:
             await self._definitions(piece)
-        elif kind and not _has_expired(piece):
-            await merge(self._link, piece, are_counts=kind in (Kind.USAGE, Kind.SPENT))
+        elif kind and not has_expired(piece):
+            await (self._counts.spent(piece) if kind == Kind.SPENT else merge(self._link, piece))
             self.restored[kind] += 1
 
     async def _definitions(self, piece: Piece) -> None:
@@ -96,13 +109,15 @@ class Restoring:
 
     async def _unit(self, unit: str, pieces: Iterable[Piece]) -> None:
         """A file, a batch or a card: all of it, or none."""
+        if kind_of(unit) == Kind.FILE and await self._is_of_another_run(unit):
+            return
         is_there, begun = await self._link.call("EXISTS", unit), set[str]()
         for piece in pieces:
             kind = kind_of(piece.key) or Kind.PART
             fields = fields_of(piece) if kind == Kind.BATCH else {}
             if is_there:
                 self.kept[kind] += 1
-            elif _has_expired(piece):
+            elif has_expired(piece):
                 self.expired[kind] += 1
                 continue
             else:
@@ -112,6 +127,13 @@ class Restoring:
                 self.restored[kind] += 1
             if fields.get(b"status", b"").decode() in OPEN:
                 self._unfinished[batch_id_of(unit)] = fields.get(b"created_at", b"0")
+
+    async def _is_of_another_run(self, file_key: str) -> bool:
+        """Whether it is the results of a batch that Redis has too, and that is unfinished or has no such file."""
+        if not (batch := await Batches(self._link).read(batch_id_of(file_key))):
+            return False
+        own = filter(None, map(batch.fields.get, ("output_file_id", "error_file_id")))
+        return file_key not in (file_keys(file_id)[0] for file_id in own)
 
     async def _keys(self, piece: Piece) -> None:
         """A key that Redis has keeps its secrets and limits. One that is revoked on either side ends up revoked."""
@@ -141,7 +163,3 @@ class Restoring:
             await merge(self._link, Piece(API_KEYS, "hash", flat(texts.items())))
         if saved.damaged:
             self.notes.append(f"Entries of {API_KEYS} that do not decode were left out: {len(saved.damaged)}.")
-
-
-def _has_expired(piece: Piece) -> bool:
-    return piece.expires_ms is not None and piece.expires_ms <= time.time() * 1000

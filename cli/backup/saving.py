@@ -34,7 +34,7 @@ class Saving:
                 self._counts[kind] += await self._copy(key)
         for key in found[Kind.FILE]:
             if batch_id_of(key) not in batches:
-                await self._file(key, unit=key)
+                await self._file(key)
         for batch_id in batches:
             await self._batch(batch_id)
         for key in found[Kind.INDEX]:
@@ -58,10 +58,10 @@ class Saving:
         if (fields := await self._link.call("HGETALL", key)) and b"removed" not in fields:
             self._write(Piece(key, "hash", flat(fields.items()), await read_expiry(self._link, key), unit=key))
 
-    async def _file(self, key: str, unit: str) -> None:
+    async def _file(self, key: str) -> None:
         """Its description is read last. If that is gone, the file was deleted meanwhile, and is not restored."""
-        await self._copy(f"{key}:parts", unit)
-        self._counts[Kind.FILE] += await self._copy(key, unit)
+        await self._copy(f"{key}:parts", unit=key)
+        self._counts[Kind.FILE] += await self._copy(key, unit=key)
 
     async def _batch(self, batch_id: str) -> None:
         """Results are only ever added. So a running batch is copied as it was at one instant, by its counts."""
@@ -75,7 +75,7 @@ class Saving:
                 async for piece in read_value(self._link, parts, key, longest=int(fields.get(outcome, 0))):
                     self._write(piece)
             else:
-                await self._file(parts.removesuffix(":parts"), unit=key)
+                await self._file(parts.removesuffix(":parts"))
         if finished:
             self._write(Piece(finished_key, "string", [finished], expires_ms, unit=key))
         kept = flat(pair for pair in fields.items() if pair[0] not in _LEASE)

@@ -1,7 +1,8 @@
 """Reads and writes Redis's values a piece at a time, in plain commands that any version and topology takes."""
 
 import math
-from collections.abc import AsyncIterator, Iterable
+import time
+from collections.abc import AsyncIterator, Iterable, Mapping
 from itertools import chain, count
 
 from redis.crc import key_slot
@@ -18,6 +19,7 @@ _SCAN = Script(
     "return redis.call('SCAN', cjson.decode(ARGV[1]).cursor, 'MATCH', 'baton:*', 'COUNT', 1000)", flags="no-writes"
 )
 _MERGE = Script(read_lua("cli.backup", "merge"), flags="")
+_ADD = Script(read_lua("cli.backup", "add"), flags="")
 
 
 async def find_keys(link: Link) -> dict[Kind, list[str]]:
@@ -69,12 +71,34 @@ async def merge(link: Link, piece: Piece, *, replaces: bool = False, are_counts:
     return num_new
 
 
+async def add(link: Link, amounts: Mapping[str, Mapping[str, int]], expires_ms: int | None = None) -> None:
+    """To the fields of several hashes in one slot. The expiry is the first one's."""
+    texts = [{field: str(amount) for field, amount in own.items()} for own in amounts.values()]
+    await _ADD.run(link, list(amounts), {"amounts": texts, "expires_ms": expires_ms and str(expires_ms)})
+
+
+async def read_counts(link: Link, key: str) -> dict[str, int]:
+    return _counts(await link.call("HGETALL", key))
+
+
+def counts_of(pieces: Iterable[Piece]) -> dict[str, int]:
+    return _counts({field: amount for piece in pieces for field, amount in fields_of(piece).items()})
+
+
+def has_expired(piece: Piece) -> bool:
+    return piece.expires_ms is not None and piece.expires_ms <= time.time() * 1000
+
+
 def flat(pairs: Iterable[tuple[bytes, bytes]]) -> list[bytes]:
     return list(chain.from_iterable(pairs))
 
 
 def fields_of(piece: Piece) -> dict[bytes, bytes]:
     return dict(zip(piece.items[::2], piece.items[1::2], strict=True))
+
+
+def _counts(fields: Mapping[bytes, bytes]) -> dict[str, int]:
+    return {field.decode(errors="replace"): int(amount) for field, amount in fields.items() if amount.isdigit()}
 
 
 async def _read_items(link: Link, key: str, value_type: ValueType, longest: float) -> AsyncIterator[list[bytes]]:

@@ -19,7 +19,7 @@ from shared.key_admin import KeyAdmin, KeyFields, Rotation
 from shared.models.definitions import Definition
 from shared.models.spec import ModelSpec
 from shared.redis.link import Link
-from shared.redis.names import file_keys
+from shared.redis.names import batch_keys, file_keys
 from tests.api.batches.test_batches import line, results, submit, wait_for
 from tests.client import post, story
 from tests.team import bearer
@@ -218,3 +218,70 @@ async def test_a_large_file_streams_both_ways_and_a_restore_that_ran_out_of_room
         for link in links:
             await link.close()
     assert everything(target.client) == everything(source.client)
+
+
+@pytest.mark.parametrize(
+    ("key", "kind"),
+    [("baton:keys", "keys"), (f"{USAGE}:2030-01-31", "usage"), ("baton:changes", "recorded changes")],
+)
+def test_a_backup_replaces_one_that_has_what_redis_has_lost_only_by_force(stack, saved, key, kind):
+    source, file = saved
+    command(stack, "keys", "revoke", "ada", redis_url=source.url)
+    source.client.delete(*file_keys("file-1"), "baton:definitions")
+    command(stack, "backup", file, redis_url=source.url)
+    whole = file.read_bytes()
+    source.client.delete(key)
+    command(stack, "keys", "add", "new", redis_url=source.url)
+    assert f"lacks ({kind})" in command(stack, "backup", file, redis_url=source.url, status=1)
+    assert file.read_bytes() == whole
+    (copy := stack.folder / "copy").write_bytes(whole)
+    command(stack, "backup", copy, redis_url=source.url, force=True)
+    assert copy.read_bytes() != whole
+    copy.write_bytes(whole[:-1])
+    command(stack, "backup", copy, redis_url=source.url)
+    command(stack, "restore", file, redis_url=source.url, merge=True)
+    command(stack, "backup", file, redis_url=source.url)
+
+
+def test_a_merge_brings_back_a_finished_batchs_deleted_results_and_leaves_a_running_ones_alone(team, stack):
+    team.worker()
+    runner, client = team.batch_worker(), team.client(stack.gateway())
+    batch = wait_for(client, submit(client, [line(0), line(1, model="none")]))
+    runner.kill()
+    output = results(client, batch.output_file_id)
+    team.command("backup", file := str(stack.folder / "fleet.backup"))
+    client.files.delete(batch.output_file_id)
+    said = team.command("restore", file, merge=True)
+    assert ("Restored 1 file" in said, "as they are: 2 files and 1 batch" in said) == (True, True)
+    assert results(client, batch.output_file_id) == output
+
+    client.files.delete(batch.output_file_id)
+    team.redis.client.hdel(key := batch_keys(batch.id)[0], "output_file_id", "error_file_id")
+    team.redis.client.hset(key, "status", "in_progress")
+    team.command("restore", file, merge=True)
+    assert not team.redis.client.exists(*file_keys(batch.output_file_id))
+
+
+def test_a_merge_after_a_loss_leaves_totals_and_spending_that_agree_with_days_and_end_users(stack):
+    def use(redis, undated, days):
+        redis.client.sadd("baton:models", "m")
+        redis.client.hset(USAGE, mapping={"v": 1, "a:prompt_tokens": undated})
+        for day, (user, tokens) in days.items():
+            redis.client.zadd(f"{USAGE}-days", {f"2030-01-{day}": day})
+            redis.client.hset(f"{USAGE}:2030-01-{day}", mapping={field: tokens, f"{field}:{user}": tokens})
+            redis.client.hincrby(USAGE, field, tokens)
+            redis.client.incrby(spent, tokens)
+
+    def usage(by):
+        rows = json.loads(command(stack, "usage", by=by, json=True, redis_url=target.url))
+        return {row[by]: row["prompt_tokens"] for row in rows}
+
+    field, spent = "a:prompt_tokens", "baton:limits:{a}:spent:2030-01"
+    use(source := stack.redis(), 7, {28: ("ann", 100), 29: ("ann", 20), 30: ("ann", 5)})
+    use(target := stack.redis(), 3, {29: ("ann", 30), 30: ("bo", 1), 31: ("bo", 60)})
+    command(stack, "backup", file := stack.folder / "fleet.backup", redis_url=source.url)
+    for _ in range(2):
+        command(stack, "restore", file, redis_url=target.url, merge=True)
+        assert usage("day") == {None: 7, "2030-01-28": 100, "2030-01-29": 30, "2030-01-30": 6, "2030-01-31": 60}
+        assert (usage("user"), usage("model")) == ({None: 7, "ann": 135, "bo": 61}, {"m": 203})
+        assert target.client.get(spent) == "196"
