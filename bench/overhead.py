@@ -1,7 +1,8 @@
 """What admin and tracing add to a request, against a tree that has neither: `python -m bench.overhead`.
 
 Each side is a whole fleet with a worker whose model costs nothing, so nothing hides the difference. The baseline runs
-twice: how far its two fleets differ is the noise.
+twice: how far its two fleets differ is the noise. The sides with a key check it, and hold it to limits that it never
+reaches.
 """
 
 import argparse
@@ -12,10 +13,10 @@ import subprocess
 import tempfile
 import time
 from collections import defaultdict
-from contextlib import ExitStack
-from dataclasses import dataclass
+from contextlib import AsyncExitStack, ExitStack
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import aiohttp
 import psutil
@@ -35,15 +36,27 @@ BASELINE = "85c556d"
 LIMIT = 0.05
 _ROOT = Path(__file__).parents[1]
 _REQUESTS = {"1 token, whole": body(1, stream=False), "1 token, streamed": body(1), "64 tokens, streamed": body(64)}
-_BASE, _UNUSED = "Baseline", "Now"
+_BASE, _KEYED_BASE = "Baseline", "Baseline, with a key"
+_KEY_LIMITS = {"rpm": 10**8, "tpm": 10**10, "concurrency": 100}
 # Or one fleet would be timed while the last is still clearing up.
 _PAUSE = 0.002
+
+
+class Side(NamedTuple):
+    tree: Path
+    has_key: bool = False
+    environment: dict[str, str] | None = None
+
+    @property
+    def base(self) -> str:
+        return _KEYED_BASE if self.has_key else _BASE
 
 
 @dataclass
 class Fleet:
     gateway: Gateway
     processes: list[Process]
+    headers: dict[str, str] = field(default_factory=dict)
 
     @property
     def cpu_seconds(self) -> float:
@@ -54,27 +67,36 @@ class Fleet:
         return sum(process.cpu_seconds for process in self.processes)
 
 
-def start(stack: Stack, tree: Path, tiny: Path, environment: dict[str, str]) -> Fleet:
+def start(stack: Stack, side: Side, tiny: Path) -> Fleet:
     """Every side is started in the same way, from its own source."""
-    redis = stack.redis()
-    worker = Release(tree).worker(stack, tiny, Quirks(is_free=True), worker_ttl=10)
+    redis, release, headers = stack.redis(), Release(side.tree), {}
+    worker = release.worker(stack, tiny, Quirks(is_free=True), worker_ttl=10)
     stack.wait_until_ready(worker)
-    words = [*BATON, "api", *flags({"redis_url": stack.redis_url, "port": 0})]
-    process = stack.run(words, {"PYTHONPATH": str(tree), "OTEL_TRACES_EXPORTER": "none"} | environment)
+    if side.has_key:
+        secret = release.baton(stack, "keys", "add", "bench", **_KEY_LIMITS).wait_for_log(r"(sk-baton-\w+)\n")[1]
+        headers = {"authorization": f"Bearer {secret}"}
+    words = [*BATON, "api", *flags({"redis_url": stack.redis_url, "port": 0, "auth": side.has_key})]
+    process = stack.run(
+        words, {"PYTHONPATH": str(side.tree), "OTEL_TRACES_EXPORTER": "none"} | (side.environment or {})
+    )
     port = int(process.wait_for_log(r"Listening on \S+ port (\d+)")[1])
-    return Fleet(Gateway(process, port), [process, worker, redis.process])
+    return Fleet(Gateway(process, port), [process, worker, redis.process], headers)
 
 
 async def one_round(fleets: dict[str, Fleet], request: dict[str, Any], count: int) -> dict[str, tuple[float, float]]:
     """Each fleet's median latency and its CPU time for a request. They take turns, request by request."""
     times: dict[str, list[float]] = defaultdict(list)
     before = {name: fleet.cpu_seconds for name, fleet in fleets.items()}
-    async with aiohttp.ClientSession() as http:
+    async with AsyncExitStack() as sessions:
+        http = {
+            name: await sessions.enter_async_context(aiohttp.ClientSession(headers=fleet.headers))
+            for name, fleet in fleets.items()
+        }
         for _ in range(count):
             for name in random.sample(list(fleets), len(fleets)):
                 await asyncio.sleep(_PAUSE)
                 started = time.perf_counter()
-                await count_events(http, fleets[name].gateway, request)
+                await count_events(http[name], fleets[name].gateway, request)
                 times[name].append(time.perf_counter() - started)
     return {
         name: (statistics.median(times[name]), (fleet.cpu_seconds - before[name]) / count)
@@ -106,32 +128,41 @@ def main() -> None:
     parser.add_argument("--requests", type=int, default=300, help="of each kind, to each fleet, in each round")
     arguments = parser.parse_args()
     print_hardware()
-    worst = -1.0
+    worst = {"latency": -1.0, "CPU time": -1.0}
     with tempfile.TemporaryDirectory() as name, ExitStack() as running:
         folder, collector = Path(name), running.enter_context(Collector())
         old, tiny = _baseline(arguments.baseline, folder / "baseline"), write_tiny(folder / MODEL)
         traced = collector.environment | {"OTEL_TRACES_EXPORTER": "otlp"}
-        sides = {_BASE: (old, {}), "Baseline again": (old, {}), _UNUSED: (_ROOT, {}), "Now, traced": (_ROOT, traced)}
+        sides = {
+            _BASE: Side(old),
+            "Baseline again": Side(old),
+            "Now": Side(_ROOT),
+            "Now, traced": Side(_ROOT, environment=traced),
+            _KEYED_BASE: Side(old, has_key=True),
+            "Now, with a key": Side(_ROOT, has_key=True),
+        }
         fleets = {}
-        for number, (side, (tree, environment)) in enumerate(sides.items()):
+        for number, (label, side) in enumerate(sides.items()):
             (own := folder / str(number)).mkdir()
-            fleets[side] = start(running.enter_context(Stack(own)), tree, tiny, environment)
+            fleets[label] = start(running.enter_context(Stack(own)), side, tiny)
         for kind, request in _REQUESTS.items():
             print_progress(kind)
             uvloop.run(one_round(fleets, request, 30))  # To warm up.
             rounds = [uvloop.run(one_round(fleets, request, arguments.requests)) for _ in range(arguments.rounds)]
             rows = []
-            for side in fleets:
-                (latency, added), (cpu, _) = (
-                    _cells([one[side][place] for one in rounds], [one[_BASE][place] for one in rounds])
-                    for place in (0, 1)
-                )
-                rows.append([side, *latency, *cpu])
-                worst = max(worst, added) if side == _UNUSED else worst
+            for label, side in sides.items():
+                rows.append([label])
+                for place, measure in enumerate(worst):
+                    ours, base = ([one[which][place] for one in rounds] for which in (label, side.base))
+                    cells, added = _cells(ours, base)
+                    rows[-1] += cells
+                    if side.tree == _ROOT and not side.environment:
+                        worst[measure] = max(worst[measure], added)
             print_table([kind, "Latency, ms", "Added", "CPU, ms", "Added"], rows)
         print(f"\n{len(collector.spans)} spans had reached the collector.")
-    print(f"Unused, admin and tracing add at most {worst:+.1%} to a request's latency; the limit is {LIMIT:.0%}.")
-    raise SystemExit(worst >= LIMIT)
+    most = " and ".join(f"{added:+.1%} to its {measure}" for measure, added in worst.items())
+    print(f"Untraced, with a key or without, a request has added at most {most}; the limit is {LIMIT:.0%}.")
+    raise SystemExit(max(worst.values()) >= LIMIT)
 
 
 if __name__ == "__main__":
