@@ -3,7 +3,7 @@
 import asyncio
 import logging
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from copy import copy
 from dataclasses import dataclass, field
 
@@ -13,11 +13,11 @@ from api.dialects.base import Context, Dialect, GenerationRequest, Reply
 from api.http.access import Limiter, check_model
 from api.http.body import Share
 from api.http.large_replies import encodable
-from api.jobs.follow import Reader, Transcript, idempotency_key_reused, new_job_id
+from api.jobs.follow import Reader, idempotency_key_reused, new_job_id
 from api.jobs.stored import JobGoneError, StoredJob
 from shared.api_keys import ApiKey
 from shared.chunks import Head
-from shared.errors import Code, Failure, RequestError
+from shared.errors import Code, Failure, RedisCallError, RequestError
 from shared.jobs import Job
 from shared.models.registry import Registry
 from shared.queue.job_queue import Retention
@@ -30,6 +30,7 @@ from shared.system.tasks import Background
 _SHUTTING_DOWN = Failure(Code.SHUTTING_DOWN, "The gateway is shutting down.")
 _REFRESH_MODELS_EVERY = 1.0
 _WATCH_EVERY = 0.5
+_COLLECT_EVERY = 0.5
 
 
 @dataclass(frozen=True)
@@ -50,6 +51,11 @@ class Order:
     share: Share = field(default_factory=Share)
     # The person behind the API key, as `end_user_of` gives them.
     end_user: str = ""
+
+    @property
+    def is_limited(self) -> bool:
+        """A batch's throttle stands in for the gateway's check, which would refuse a line and not keep it waiting."""
+        return self.api_key.is_limited and not self.is_background
 
 
 @dataclass
@@ -87,6 +93,8 @@ class Gateway:
         """Jobs may be submitted inside this."""
         self.duties.repeat(self.registry.refresh, _REFRESH_MODELS_EVERY)
         self.duties.repeat(self._limiter.renew, self.settings.job_ttl / 3)
+        if self.settings.checks_keys:
+            self.duties.repeat(lambda: self._limiter.collect(self.registry.queues), _COLLECT_EVERY)
         try:
             yield
         finally:
@@ -110,7 +118,7 @@ class Gateway:
         record.job = job = await self._prepare(job, request, order, context, record)
         # A batch line's id is not its client's choice, so it cannot clash with another job's.
         is_resumed = bool(retention.digest) and not order.is_background and await self._confirm(order, job, retention)
-        if api_key.is_limited:
+        if order.is_limited:
             order.headers.update(await self._limiter.admit(api_key, order.job_id, is_resumed=is_resumed))
         reader, submission = Reader(self.link, self._subscriber, self.settings, order.job_id, job, retention), None
         self._readers.add(reader)
@@ -124,8 +132,7 @@ class Gateway:
             submission = Submission(reader, reply, context)
             yield submission
         finally:
-            is_detached = bool(submission and submission.is_detached)
-            self._cleanups.start(self._release(reader, order, record, is_detached=is_detached))
+            self._cleanups.start(self._release(reader, order, record, submission, is_resumed=is_resumed))
 
     def end_replies(self) -> None:
         self._is_ending = True
@@ -153,6 +160,7 @@ class Gateway:
             user=order.user,
             end_user=order.end_user,
             is_background=order.is_background,
+            is_metered=api_key.is_metered and job.uses_engine,
         )
         record.note_routing()
         job = await self.registry.route(job, api_key, while_waiting=while_waiting)
@@ -166,31 +174,43 @@ class Gateway:
         earlier = await StoredJob.find(self.link, self.registry, order.job_id)
         if earlier and earlier.queue.model != job.model:
             raise idempotency_key_reused()
-        if order.resume_at:
-            found = earlier and await earlier.queue.read_request(earlier.id, order.resume_at, retention.digest)
+        if order.resume_at or order.is_limited:  # Or another request would be admitted as this job's resumption.
+            found = earlier and await earlier.queue.read_request(
+                earlier.id, order.resume_at or Head(), retention.digest
+            )
             if found and found.state == "mismatch":
                 raise idempotency_key_reused()
-            if not (found and found.request):
+            if order.resume_at and not (found and found.request):
                 raise cannot_resume()
         return earlier is not None
 
-    async def _release(self, reader: Reader, order: Order, record: RequestRecord, *, is_detached: bool) -> None:
+    async def _release(
+        self, reader: Reader, order: Order, record: RequestRecord, submission: Submission | None, *, is_resumed: bool
+    ) -> None:
+        """There is no `submission` if the reader could not be opened."""
         try:
-            while is_detached and not (await reader.read())[-1].done:
+            while submission and submission.is_detached and not (await reader.read())[-1].done:
                 pass
+            if reader.job.is_metered:  # Before the job's record is deleted.
+                await reader.queue.meter(reader.id, reader.transcript.tally)
         finally:
             self._readers.remove(reader)
             order.share.release()
-            if order.api_key.is_limited:
-                self._cleanups.start(self._charge(reader, reader.transcript, order.api_key, reader.job.uses_engine))
-            record.job_outcome = reader.outcome
-            record.release()
-            await reader.close()
+            if order.is_limited and submission:
+                self._cleanups.start(self._settle(reader, order.api_key))
+            elif order.is_limited:
+                self._cleanups.start(self._limiter.close(order.api_key, order.job_id, has_ended=not is_resumed))
+            try:
+                record.job_outcome = reader.outcome
+                record.release()
+            finally:
+                await reader.close()
 
-    async def _charge(self, reader: Reader, transcript: Transcript, api_key: ApiKey, uses_engine: bool) -> None:
-        """A job that runs on without its client counts against the API key's limits until it ends."""
-        keep_ms = reader.retention.keep_ms
-        tally, head, has_ended = copy(transcript.tally), transcript.head, transcript.has_ended or not keep_ms
+    async def _settle(self, reader: Reader, api_key: ApiKey) -> None:
+        """A job that runs on without its client keeps its place among the API key's requests until it ends."""
+        transcript = reader.transcript
+        tally, head = copy(transcript.tally), transcript.head
+        has_ended = transcript.has_ended or not reader.retention.keep_ms
         while not (has_ended or self._is_ending):
             try:
                 async for chunk in StoredJob(reader.queue, reader.id).chunks_after(head):
@@ -202,8 +222,12 @@ class Gateway:
                 has_ended = True
             if not has_ended:
                 await asyncio.sleep(_WATCH_EVERY)
-        tokens = tally.total_tokens if uses_engine else 0
-        await self._limiter.settle(api_key, reader.first_id, tokens, keep_ms, has_ended=has_ended)
+        if reader.job.is_metered:
+            if head != transcript.head:
+                with suppress(RedisCallError):
+                    await reader.queue.meter(reader.id, tally)
+            self._cleanups.start(self._limiter.charge_soon(api_key, reader.queue, tally.total_tokens))
+        await self._limiter.close(api_key, reader.first_id, has_ended=has_ended)
 
 
 def cannot_resume() -> RequestError:

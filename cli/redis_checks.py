@@ -91,7 +91,7 @@ async def _permissions(link: Link) -> AsyncIterator[Finding]:
 
     own = names.ModelKeys("MODEL")
     keys = [*_TYPES, own.jobs, own.job("ID"), names.response_key("ID"), names.index_key("files", "KEY")]
-    keys += [names.limit_keys("KEY", "")[0], names.file_keys("file-ID")[0], names.batch_keys("ID")[0]]
+    keys += [names.limit_keys("KEY")[0], names.file_keys("file-ID")[0], names.batch_keys("ID")[0]]
     if lacking := await denied({key: ("HINCRBY", key) for key in keys}):
         yield "FAIL", f"Its user may not write to {lacking} (NOPERM). Grant ~baton:* and +@write."
     elif lacking := await denied({command: (command, own.jobs) for command in _commands()}):

@@ -7,6 +7,7 @@ import hashlib
 import re
 import secrets
 import time
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import msgspec
@@ -18,6 +19,11 @@ from shared.redis.scripts import Script, read_lua
 
 LOWEST_PRIORITY, HIGHEST_PRIORITY = -9, 9
 SECRET_PREFIX = "sk-baton-"
+# Shown for a key that Redis does not have.
+GIVEN_KEY_NAME = "from --api-keys"
+_SECRET = re.compile(rf"{SECRET_PREFIX}\w+")
+# A key of --api-keys that is shorter than this could be part of any word.
+_SHORTEST_SOUGHT = 12
 # A script may write to a full Redis, where an API key must still be revocable.
 _WRITE = Script(read_lua("shared", "api_keys"))
 
@@ -66,6 +72,11 @@ class ApiKey(msgspec.Struct, frozen=True):
         return bool(self.requests_per_minute or self.tokens_per_minute or self.concurrency or any(self.budgets))
 
     @property
+    def is_metered(self) -> bool:
+        """It has a limit on tokens."""
+        return bool(self.tokens_per_minute or any(self.budgets))
+
+    @property
     def runs_fleet(self) -> bool:
         """An admin key that is kept to some models may only drain their workers."""
         return self.is_admin and self.models is None
@@ -98,6 +109,14 @@ def new_secret() -> str:
     return SECRET_PREFIX + secrets.token_hex(24)
 
 
+def redacted(text: str, given: Iterable[str] = ()) -> str:
+    """A key that was pasted into the wrong place is still a secret. `given` are the keys of --api-keys."""
+    for secret in given:
+        if text == secret or len(secret) >= _SHORTEST_SOUGHT:
+            text = text.replace(secret, "...")
+    return _SECRET.sub(f"{SECRET_PREFIX}...", text) if SECRET_PREFIX in text else text
+
+
 def new_key(**fields: object) -> tuple[str, ApiKey]:
     secret = new_secret()
     return secret, msgspec.convert({"id": id_of(secret), "created": int(time.time()), **fields}, ApiKey)
@@ -123,6 +142,10 @@ class StoredKeys(NamedTuple):
         for digest, key in self.keys.items():
             grouped.setdefault(key.id, {})[digest] = key
         return grouped
+
+    def names(self) -> dict[str, str]:
+        """By id. A rotated key has several entries under one id, and the newest gives its name."""
+        return {key.id: key.name for key in (ANYONE, *map(current_of, self.by_id().values()))}
 
 
 async def read_stored(link: Link) -> StoredKeys:

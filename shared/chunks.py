@@ -122,6 +122,7 @@ class Tally:
         self.prompt_tokens = self.completion_tokens = self.cached_tokens = self.reasoning_tokens = 0
         self.context_length = self.prefill_ns = self.decode_ns = 0
         self.ended_at: int | None = None
+        self.has_older_worker = False
         self._choices_per_prompt = choices_per_prompt
 
     @property
@@ -132,6 +133,7 @@ class Tally:
         self.ended_at = chunk.ended_at
         if chunk.accepted:
             self.prompt_tokens, self.context_length = chunk.accepted.prompt_tokens, chunk.accepted.context_length
+            self.has_older_worker |= not chunk.accepted.claimed_at
         for delta in chunk.choices:
             self.completion_tokens += len(delta.ids) + delta.extra_tokens
             self.reasoning_tokens += delta.reasoning_tokens

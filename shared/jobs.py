@@ -59,6 +59,8 @@ class Job(msgspec.Struct, frozen=True, omit_defaults=True, kw_only=True):
     is_background: bool = False
     # The person behind a shared API key, as the caller names them. Usage is counted under it.
     end_user: str = ""
+    # Its tokens are charged to its API key's limits.
+    is_metered: bool = False
     dialect: str
     # What the dialect needs to know in order to render the reply. Workers do not read it.
     rendering: dict[str, Any] = {}

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable
 from contextvars import ContextVar
 from typing import Any, Protocol
 
-from shared.api_keys import SECRET_PREFIX, ApiKey
+from shared.api_keys import ApiKey, redacted
 from shared.chunks import Tally
 from shared.errors import Code, Failure
 from shared.jobs import Job
@@ -25,7 +25,6 @@ TIMING_HEADERS = ("server-timing", *_FACTS.values())
 # The status that is logged for a client that left before it had one, as nginx does.
 CLIENT_LEFT = 499
 _LONGEST_TEXT = 200
-_SECRET = re.compile(rf"{SECRET_PREFIX}\w+")
 _PROBED = re.compile(r"/|/(health|ready)z?|/metrics|/favicon\.ico|/page/[a-z]+\.[a-z]+")
 _POLLED_BY_PAGE = ("/v1/fleet", "/v1/fleet/dead", "/v1/models")
 _REPEAT_FAILED_POLL_AFTER = 60
@@ -154,8 +153,11 @@ class RequestRecord:
 
     def finish(self) -> None:
         try:
-            if self.trace:
-                self.trace(self)
+            try:
+                if self.trace:  # First, since it gives the line its trace_id.
+                    self.trace(self)
+            except Exception:
+                logger.exception("A request could not be traced.")
             if logger.isEnabledFor(self.level):
                 message = f"{as_word(self.method)} {as_word(self.path)} {self.status or '-'} {self.outcome}"
                 fields = {"method": self.method, "path": self.path, "status": self.status, "outcome": self.outcome}
@@ -220,6 +222,4 @@ class Polls:
 
 
 def _loggable(text: str) -> str:
-    """A key that was pasted into the wrong place is still a secret."""
-    text = text[:_LONGEST_TEXT]
-    return _SECRET.sub(f"{SECRET_PREFIX}...", text) if SECRET_PREFIX in text else text
+    return redacted(text[:_LONGEST_TEXT])

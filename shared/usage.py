@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from datetime import date
 from typing import Any, NamedTuple
 
-from shared.api_keys import ANYONE, current_of, read_stored
+from shared.api_keys import GIVEN_KEY_NAME, read_stored, redacted
 from shared.errors import Code, RequestError
 from shared.queue.fleet import model_names
 from shared.queue.job_queue import JobQueue
@@ -20,8 +20,8 @@ from shared.spreadsheet import as_csv
 COUNTS = ("requests", "prompt_tokens", "completion_tokens")
 GROUPS = ("month", "day", "key", "model", "user")
 LONGEST_END_USER = 128
-_UNNAMED_KEY = "from --api-keys"
 _DIGEST_LENGTH = 8
+_LONGEST_READ = 65536
 # Controls, line breaks, and the marks that would turn a terminal's line around.
 _UNPRINTABLE = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069]")
 
@@ -35,23 +35,24 @@ def named_user(body: Mapping[str, Any], headers: Mapping[str, str]) -> object:
     return headers.get("x-openwebui-user-id") or body.get("user") or body.get("safety_identifier") or anthropics
 
 
-def end_user_of(body: Mapping[str, Any], headers: Mapping[str, str]) -> str:
-    """The name that a request's usage is counted under, or none."""
+def end_user_of(body: Mapping[str, Any], headers: Mapping[str, str], given_keys: Iterable[str] = ()) -> str:
+    """The name that a request's usage is counted under, or none. It holds no API key, of Redis's or `given_keys`."""
     named = named_user(body, headers)
     if type(named) is not str:
-        return _bounded(str(named)) if type(named) is int else ""
+        return _bounded(str(named), given_keys) if type(named) is int else ""
     if not named.isascii() and named == headers.get("x-openwebui-user-id"):
         with suppress(UnicodeError):  # A header is read as Latin-1, but sent as UTF-8.
             named = named.encode("latin-1").decode()
-    return _bounded(named)
+    return _bounded(named, given_keys)
 
 
-def _bounded(name: str) -> str:
+def _bounded(name: str, given_keys: Iterable[str] = ()) -> str:
     """One that has to be changed ends in a digest, so that two people do not become one."""
-    if len(name) <= LONGEST_END_USER and not _UNPRINTABLE.search(name):
+    shown = redacted(name[:_LONGEST_READ], given_keys)
+    if shown == name and len(name) <= LONGEST_END_USER and not _UNPRINTABLE.search(name):
         return name
-    digest = hashlib.sha256(name[:65536].encode(errors="replace")).hexdigest()[:_DIGEST_LENGTH]
-    start = _UNPRINTABLE.sub("\ufffd", name[: LONGEST_END_USER - _DIGEST_LENGTH - 1])
+    digest = hashlib.sha256(name[:_LONGEST_READ].encode(errors="replace")).hexdigest()[:_DIGEST_LENGTH]
+    start = _UNPRINTABLE.sub("\ufffd", shown[: LONGEST_END_USER - _DIGEST_LENGTH - 1])
     return f"{start}~{digest}"
 
 
@@ -116,7 +117,7 @@ class _Entry(NamedTuple):
 
 
 async def read_usage(link: Link, query: Query) -> Report:
-    names, models = await _key_names(link), await model_names(link)
+    names, models = (await read_stored(link)).names(), await model_names(link)
     if query.model is not None and query.model not in models:
         raise _refusal("model", f"There has never been a model called {query.model[:200]!r}")
     keys = None if query.key is None else {key for key, name in names.items() if query.key in (key, name)}
@@ -131,7 +132,7 @@ async def read_usage(link: Link, query: Query) -> Report:
             for day, key, user, count, amount in entries:
                 if amount > 0 and (keys is None or key in keys) and query.user in (None, user or ""):
                     of = {"month": day and day[:7], "day": day, "key": key, "model": model, "user": user}
-                    of["name"] = names.get(key, _UNNAMED_KEY)
+                    of["name"] = names.get(key, GIVEN_KEY_NAME)
                     sums[tuple(of[label] for label in labels)][count] += amount
     return Report([*labels, *COUNTS], await asyncio.to_thread(_as_rows, sums, query))
 
@@ -144,12 +145,6 @@ def _as_rows(sums: dict[tuple[str | None, ...], Counter[str]], query: Query) -> 
         for group, counts in sums.items()
     ]
     return sorted(rows, key=lambda row: [row[label] or "" for label in order])
-
-
-async def _key_names(link: Link) -> dict[str, str]:
-    """A rotated key has several entries under one id, and the newest gives its name."""
-    keys = map(current_of, (await read_stored(link)).by_id().values())
-    return {key.id: key.name for key in (ANYONE, *keys)}
 
 
 async def _entries(link: Link, queue: JobQueue, query: Query) -> AsyncIterator[Iterable[_Entry]]:

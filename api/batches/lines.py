@@ -11,7 +11,7 @@ from shared.errors import RequestError
 
 MAX_LINES = 50_000
 MAX_ERRORS = 100
-_MAX_WITH_BLANKS = 4 * MAX_LINES
+MAX_WITH_BLANKS = 4 * MAX_LINES
 
 
 @dataclass(frozen=True)
@@ -52,8 +52,8 @@ async def texts(content: AsyncIterable[bytes], longest: int) -> AsyncIterator[tu
                 if number == 1:
                     _check_layout(number, text)
                 raise BadLineError(number, "request_too_large", f"It is over the limit of {longest} bytes.")
-            if number > _MAX_WITH_BLANKS:
-                raise BadLineError(number, "too_many_lines", f"A file may have {_MAX_WITH_BLANKS} lines, blank or not.")
+            if number > MAX_WITH_BLANKS:
+                raise BadLineError(number, "too_many_lines", f"A file may have {MAX_WITH_BLANKS} lines, blank or not.")
             if text.strip():
                 yield number, text
     if (pending := pending + (decoder.decode(b"", final=True) if decoder else "")).strip():

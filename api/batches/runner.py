@@ -51,6 +51,7 @@ class BatchRun:
         self._lease = secrets.token_hex(8)
         self._batch = Batch(batch_id, {})
         self._throttle = Throttle(gateway)
+        self._has_ended_jobs = False
 
     async def run(self) -> bool:
         """Whether the batch needs another run. The lease keeps out a second run at the same time."""
@@ -68,7 +69,8 @@ class BatchRun:
             if error.failure.code in _OUTAGES:
                 raise RedisUnavailableError(error.failure.message) from None
             errors = _errors(error.failure.code, error.failure.message)
-            await self._end("cancelled" if self._batch.status == "cancelling" else "failed", errors=errors)
+            status = "cancelled" if self._batch.status == "cancelling" else "failed"
+            await self._while_leased(self._end(status, errors=errors))
         finally:
             with suppress(RedisCallError):
                 self._batch = await self._batches.lease(self._id, self._lease, 0) or self._batch
@@ -105,6 +107,7 @@ class BatchRun:
                     return task.result()
                 if may_stop:
                     await self._follow_key()
+                    await self._throttle.watch()
                     longest = _IDLE_SLICE_SECONDS if self._throttle.is_idle else SLICE_SECONDS
                     if self._is_over or (time.monotonic() - started > longest and self._others_wait()):
                         return None
@@ -115,19 +118,20 @@ class BatchRun:
         return self._files.content(await self._files.get(self._batch.api_key.id, self._batch.fields["input_file_id"]))
 
     async def _validate(self) -> None:
-        longest, models = self._gateway.settings.max_body_bytes, set[str]()
+        longest, models, last_line = self._gateway.settings.max_body_bytes, set[str](), 0
 
-        def note_model(line: Line) -> None:
+        def note(line: Line) -> None:
+            nonlocal last_line
+            last_line = line.number
             if len(models) < _MODELS_NOTED and MODEL_NAME.fullmatch(line.model):
                 models.add(line.model)
 
-        total, errors = await lines.check(await self._content(), self._batch.fields["endpoint"], longest, note_model)
+        total, errors = await lines.check(await self._content(), self._batch.fields["endpoint"], longest, note)
         if errors:
             await self._batches.move(self._id, ("validating",), "failed", errors=json.dumps(errors))
         else:
-            await self._batches.move(
-                self._id, ("validating",), "in_progress", total=total, models=" ".join(sorted(models))
-            )
+            found = {"total": total, "last_line": last_line, "models": " ".join(sorted(models))}
+            await self._batches.move(self._id, ("validating",), "in_progress", **found)
         logger.info("Batch %s: %s.", self._id, "its file has mistakes" if errors else f"running {total} requests")
 
     async def _unfinished(self) -> AsyncIterator[Line]:
@@ -155,7 +159,7 @@ class BatchRun:
             await cancel(*running)
 
     async def _run_line(self, line: Line) -> None:
-        gateway, throttle, job_id = self._gateway, self._throttle, self._job_id(line)
+        gateway, throttle, job_id = self._gateway, self._throttle, self._job_id(line.number)
         dialect, reader = dialect_at(self._batch.fields["endpoint"]), None
         # The job outlives this run, and its result waits for the next.
         keep_ms = max(self._batch.number("expires_at") - int(time.time()), 0) * 1000 + 60_000
@@ -166,9 +170,8 @@ class BatchRun:
             )
             if throttle.api_key.is_limited:
                 await self._wait_for_limits(line, request, dialect)
-            # The throttle stands in for the gateway's own check, which would refuse a line and not keep it waiting.
-            api_key, end_user = throttle.api_key.without_limits(), end_user_of(line.body, {})
-            order = Order(api_key, job_id, retention, user=self._id, is_background=True, end_user=end_user)
+            end_user = end_user_of(line.body, {}, gateway.settings.api_keys)
+            order = Order(throttle.api_key, job_id, retention, user=self._id, is_background=True, end_user=end_user)
             async with gateway.submit(dialect, request, order) as submission:
                 reader = submission.reader
                 status, body = 200, await submission.whole()
@@ -177,7 +180,8 @@ class BatchRun:
                 raise
             status, body = STATUS.get(error.failure.code, 500), error_body(error.failure)
         if reader:
-            await throttle.settle(job_id, reader.transcript.tally.total_tokens)
+            await reader.queue.meter(job_id, reader.transcript.tally)
+            await throttle.settle(job_id, reader.queue)
         else:
             await self._abandon(line)
         tally = reader.transcript.tally if reader and status == 200 else None
@@ -191,7 +195,7 @@ class BatchRun:
             return  # It is about to be refused.
         context_length = int(registry.card_of(name).get("context_length", 0)) if name else 0
         tokens = estimate(request, dialect.name, context_length)
-        await self._throttle.admit(self._job_id(line), tokens, is_begun=bool(await self._begun(line)))
+        await self._throttle.admit(self._job_id(line.number), tokens, name or "", self._queue_of(line))
 
     def _served_name(self, line: Line) -> str | None:
         for api_key in (self._throttle.api_key, ANYONE):  # The key may have lost the model since the line began.
@@ -199,39 +203,57 @@ class BatchRun:
                 return self._gateway.registry.name_of(line.model, api_key)
         return None
 
-    async def _begun(self, line: Line) -> StoredJob | None:
-        """The line's job, if this run or an earlier one has queued it."""
-        if not (name := self._served_name(line)):
-            return None
-        queue = JobQueue(self._gateway.link, self._gateway.registry.cards[name].get("base", name))
-        return StoredJob(queue, self._job_id(line)) if await queue.has(self._job_id(line)) else None
+    def _queue_of(self, line: Line) -> JobQueue | None:
+        name = self._served_name(line)
+        return JobQueue(self._gateway.link, self._gateway.registry.cards[name].get("base", name)) if name else None
 
     async def _abandon(self, line: Line) -> None:
-        """Ends the job of a line that will have no reply, and charges it as far as it got."""
-        if job := await self._begun(line):
-            await self._throttle.settle(job.id, await job.count_tokens() if self._throttle.api_key.is_limited else 0)
-            await job.queue.discard(job.id)
+        """For a line that will have no reply, though this run or an earlier one may have queued its job."""
+        job_id, queue = self._job_id(line.number), self._queue_of(line)
+        if queue and await queue.has(job_id):
+            await self._end_job(StoredJob(queue, job_id))
         else:
-            await self._throttle.release(self._job_id(line))
+            await self._throttle.release(job_id)
+
+    async def _end_job(self, job: StoredJob) -> None:
+        """It is stopped first, so that it is charged for all that it has made."""
+        if self._throttle.api_key.is_metered:
+            await job.queue.meter(job.id, await job.tally())
+        await job.queue.discard(job.id)
+        await self._throttle.settle(job.id, job.queue)
+
+    async def _end_jobs(self) -> None:
+        """Ends every job that any run has left. They are found by their lines' numbers, since the file may be gone,
+        and in every queue, since a name may have passed to another model."""
+        if self._has_ended_jobs or not self._batch.number("total"):
+            return
+        last_line = self._batch.number("last_line") or lines.MAX_WITH_BLANKS + 1  # An older version did not note it.
+        job_ids = [self._job_id(number) for number in range(1, last_line + 1)]
+        await self._gateway.registry.refresh()
+        for queue in [JobQueue(self._gateway.link, model) for model in self._gateway.registry.queues]:
+            for job_id in await queue.present(job_ids):
+                await self._end_job(StoredJob(queue, job_id))
+        await self._throttle.release_all()
+        self._has_ended_jobs = True
 
     async def _record(
         self, line: Line, response: dict[str, Any] | None, error: dict[str, str] | None, tally: Tally | None = None
     ) -> None:
-        result = {"id": f"batch_req_{self._job_id(line)}", "custom_id": line.custom_id, "line": line.number}
+        result = {"id": f"batch_req_{self._job_id(line.number)}", "custom_id": line.custom_id, "line": line.number}
         text = encode(result | {"response": response, "error": error}) + b"\n"
         await self._batches.record(self._id, line.number, text, tally)
 
     async def _finish(self) -> None:
         status = "cancelled" if self._batch.status == "cancelling" else "completed" if self._is_whole else "expired"
         if self._batch.number("total") and not self._is_whole:
-            await self._gateway.registry.refresh()
+            await self._end_jobs()  # First, since a long file's errors take a while to write.
             error = {"code": f"batch_{status}", "message": f"The batch was {status} first."}
             async for line in self._unfinished():
-                await self._abandon(line)
                 await self._record(line, None, error)
         await self._end(status)
 
     async def _end(self, status: str, **fields: object) -> None:
+        await self._end_jobs()
         await self._renew()
         batch, now = self._batch, int(time.time())
         for kind, outcome, field in (("output", "completed", "output_file_id"), ("errors", "failed", "error_file_id")):
@@ -242,8 +264,8 @@ class BatchRun:
         await self._batches.move(self._id, OPEN, status, finalizing_at=str(now), **fields)
         logger.info("Batch %s: %s.", self._id, status)
 
-    def _job_id(self, line: Line) -> str:
-        return hashlib.sha256(f"{self._id} {line.number}".encode()).hexdigest()[:32]
+    def _job_id(self, line_number: int) -> str:
+        return hashlib.sha256(f"{self._id} {line_number}".encode()).hexdigest()[:32]
 
 
 def _errors(code: str, message: str) -> str:

@@ -1,14 +1,16 @@
 """API keys: who is calling, which models they may use, and how much."""
 
+import asyncio
 import logging
 import math
 import re
 import socket
 import time
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
-from typing import NamedTuple
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 from starlette.datastructures import Headers
 from starlette.requests import Request
@@ -16,10 +18,11 @@ from starlette.responses import Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from api.http.errors import failure_of
-from shared.api_keys import ANYONE, ApiKey, StoredKeys, drop_old_secrets, hashed, id_of, read_stored
+from shared.api_keys import ANYONE, ApiKey, StoredKeys, current_of, drop_old_secrets, hashed, id_of, read_stored
 from shared.budgets import periods
 from shared.errors import Code, Failure, RedisCallError, RequestError
 from shared.jobs import Job
+from shared.queue.job_queue import Bill, JobQueue
 from shared.redis.link import Link, RedisUnavailableError, ScriptError
 from shared.redis.names import OPEN_GATEWAYS, limit_keys, spent_key
 from shared.redis.scripts import Script, read_lua
@@ -35,6 +38,9 @@ REFRESH_EVERY = 1.0
 _LIMITS = Script(read_lua("api.http", "limits"))
 # A period's count outlives it by this much, for a gateway whose clock is behind.
 _SPENT_GRACE = 3600
+# Ended requests wait for the next `collect` until their tokens add up to this share of what their key has left.
+_DEFERRED_SHARE = 0.01
+_WAIT_FOR_CHARGE = 0.25
 
 
 class Keyring:
@@ -141,17 +147,37 @@ class Estimate(NamedTuple):
     most: int
 
 
+@dataclass
+class _Account:
+    """What this process knows of one API key."""
+
+    # As it was at its latest request.
+    api_key: ApiKey
+    open_jobs: Counter[str] = field(default_factory=Counter)
+    # Of its tightest limit on tokens.
+    tokens_left: float = 0
+    deferred_tokens: int = 0
+    charging: asyncio.Event | None = None
+
+
 class Limiter:
-    """Requests and tokens a minute, concurrency and budgets, counted in Redis across all gateways."""
+    """Requests and tokens a minute, concurrency and budgets, counted in Redis across all gateways.
+
+    Tokens are charged from what a model's queue has counted as it stored them, and not from what a reader has seen.
+    """
 
     def __init__(self, link: Link, job_ttl: float) -> None:
         """The open requests of a gateway that has died stop counting after `job_ttl`, as its jobs do."""
         self._link, self._ttl = link, job_ttl
-        self._open: dict[str, tuple[ApiKey, Counter[str]]] = {}
+        self._accounts: dict[str, _Account] = {}
         self._has_lines = False
 
     async def admit(self, api_key: ApiKey, job_id: str, *, is_resumed: bool = False) -> dict[str, str]:
-        """Gives OpenAI's rate-limit headers. Unless this raises, the caller must `settle` the job."""
+        """Gives OpenAI's rate-limit headers. Unless this raises, the caller must `close` the job."""
+        # A client's next request can arrive before its last has been charged.
+        if (account := self._accounts.get(api_key.id)) and account.charging and not account.charging.is_set():
+            with suppress(TimeoutError):
+                await asyncio.wait_for(account.charging.wait(), _WAIT_FOR_CHARGE)
         kind, amounts = await self._admit(api_key, job_id, {"is_resumed": is_resumed})
         headers, waits = {}, {"concurrency": 1.0}
         limits = {"requests": api_key.requests_per_minute, "tokens": api_key.tokens_per_minute}
@@ -168,39 +194,90 @@ class Limiter:
             raise RequestError(Code.RATE_LIMIT_EXCEEDED, message, headers=headers | {"retry-after": str(wait)})
         return headers
 
-    async def admit_line(self, api_key: ApiKey, job_id: str, estimate: Estimate, *, is_resumed: bool) -> bool:
-        """Whether a batch's line may start now, and must then be settled. Only a spent budget raises."""
+    async def admit_line(
+        self,
+        api_key: ApiKey,
+        job_id: str,
+        estimate: Estimate,
+        model: str = "",
+        *,
+        is_resumed: bool,
+        is_waiting: bool = False,
+    ) -> bool:
+        """Whether a batch's line may start now, and must then be closed. Only a spent budget raises."""
         self._has_lines = True
-        kind, _ = await self._admit(api_key, job_id, {"is_resumed": is_resumed, "line": estimate._asdict()})
+        line = estimate._asdict() | {"model": model, "is_waiting": is_waiting}
+        kind, _ = await self._admit(api_key, job_id, {"is_resumed": is_resumed, "line": line})
         return not kind
 
-    async def renew(self) -> None:
-        for api_key, jobs in list(self._open.values()):
-            with suppress(RedisCallError):
-                if jobs and (api_key.concurrency or self._has_lines):
-                    await self._run(api_key, {"renew": list(jobs)})
+    async def mark_waiting(self, api_key: ApiKey, lines: Mapping[str, bool]) -> None:
+        """Whether each line is only waiting, by its job's id. One that is holds back only lines for its own model."""
+        await self._run(api_key, {"waiting": lines})
 
-    async def settle(self, api_key: ApiKey, job_id: str, tokens: int, keep_ms: int | None, *, has_ended: bool) -> None:
-        """Charge a job's tokens. For `keep_ms`, a request that attaches to the job is not charged for them again."""
-        if api_key.id in self._open:
-            newest, jobs = self._open[api_key.id]
-            self._open[api_key.id] = (newest, jobs - Counter([job_id]))
-        charge = tokens if api_key.tokens_per_minute or any(api_key.budgets) else None
-        await self._run(api_key, {"close": job_id if has_ended else None, "charge": charge, "keep_ms": keep_ms}, job_id)
+    async def renew(self) -> None:
+        for account in list(self._accounts.values()):
+            with suppress(RedisCallError):
+                if account.open_jobs and (account.api_key.concurrency or self._has_lines):
+                    await self._run(account.api_key, {"renew": list(account.open_jobs)})
+
+    async def close(self, api_key: ApiKey, job_id: str, *, has_ended: bool = True) -> None:
+        """Frees a job's place. That of a job which runs on is left to its other readers, or else to lapse."""
+        if account := self._accounts.get(api_key.id):
+            account.open_jobs -= Counter([job_id])
+        if has_ended:
+            await self._run(api_key, {"close": job_id})
+
+    async def charge_soon(self, api_key: ApiKey, queue: JobQueue, tokens: int) -> None:
+        """After a request of about this many tokens. Far from its limits, a key can wait for `collect`."""
+        account = self._accounts[api_key.id]
+        account.deferred_tokens += tokens
+        if account.deferred_tokens > account.tokens_left * _DEFERRED_SHARE:
+            account.deferred_tokens = 0
+            account.charging = charging = asyncio.Event()
+            try:
+                await self.charge(account.api_key, queue)
+            finally:
+                charging.set()
+
+    async def charge(self, api_key: ApiKey, queue: JobQueue) -> None:
+        """All that the key owes for one model. If this fails, `collect` makes up for it."""
+        if bills := await queue.bills(api_key.id):
+            await self.pay(api_key, bills)
+            await queue.drop_bills(bills)
+
+    async def collect(self, models: Iterable[str]) -> None:
+        """Charges all that any key owes, whichever gateway took its requests, and whatever became of that."""
+        keys = None
+        for queue in [JobQueue(self._link, model) for model in models]:
+            with suppress(RedisCallError):  # On a Cluster, the other models' nodes may be well.
+                if not (bills := await queue.bills()):
+                    continue
+                keys = keys or (await read_stored(self._link)).by_id()
+                for key_id in {bill.api_key_id for bill in bills}:
+                    with suppress(RedisCallError):
+                        own = [bill for bill in bills if bill.api_key_id == key_id]
+                        if key_id in keys:
+                            await self.pay(current_of(keys[key_id]), own)
+                        await queue.drop_bills(own)
+
+    async def pay(self, api_key: ApiKey, bills: Iterable[Bill]) -> None:
+        await self._run(api_key, {"bills": {bill.id: bill.tokens for bill in bills}})
 
     async def _admit(self, api_key: ApiKey, job_id: str, call: dict[str, object]) -> tuple[str, list[bytes]]:
         """The limit that refuses it, if any, and what is left in the buckets."""
-        refusal, *amounts = await self._run(api_key, call | {"admit": job_id})
+        refusal, requests, tokens, budget = await self._run(api_key, call | {"admit": job_id})
         if kind := refusal.decode():
             _raise_if_budget(api_key, kind)
         else:
-            jobs = self._open[api_key.id][1] if api_key.id in self._open else Counter()
-            jobs[job_id] += 1
-            self._open[api_key.id] = (api_key, jobs)
-        return kind, amounts
+            account = self._accounts[api_key.id] = self._accounts.get(api_key.id) or _Account(api_key)
+            account.api_key = api_key
+            account.open_jobs[job_id] += 1
+            in_bucket = float(tokens) if api_key.tokens_per_minute else math.inf
+            account.tokens_left = min(in_bucket, budget if budget >= 0 else math.inf)
+        return kind, [requests, tokens]
 
-    async def _run(self, api_key: ApiKey, call: dict[str, object], job_id: str = "") -> list[bytes]:
-        keys = limit_keys(api_key.id, job_id)
+    async def _run(self, api_key: ApiKey, call: dict[str, object]) -> Any:
+        keys = limit_keys(api_key.id)
         call |= {"requests": api_key.requests_per_minute, "tokens": api_key.tokens_per_minute}
         call |= {"concurrency": api_key.concurrency, "ttl_ms": int(self._ttl * 1000)}
         if any(api_key.budgets):
@@ -210,8 +287,7 @@ class Limiter:
                 {"unit": period.unit, "limit": limit or 0, "kept_until": period.ends_at + _SPENT_GRACE}
                 for period, limit in zip(running, api_key.budgets, strict=True)
             ]
-        reply: list[bytes] = await _LIMITS.run(self._link, keys, call)
-        return reply
+        return await _LIMITS.run(self._link, keys, call)
 
 
 def _raise_if_budget(api_key: ApiKey, refusal: str) -> None:

@@ -89,7 +89,7 @@ def endpoint(gateway: Gateway, dialect: Dialect) -> Callable[[Request], Awaitabl
         record: RequestRecord = request.scope["record"]
         try:
             body = await dialect.request.read(request, gateway.settings.max_body_bytes) | request.path_params
-            record.note_asked(body.get("model"), end_user_of(body, request.headers))
+            record.note_asked(body.get("model"), end_user_of(body, request.headers, gateway.settings.api_keys))
             context = gateway.context_of(api_key_of(request), share_of(request))
             parsed, body = await dialect.request.parse(body, context)
             if parsed.stream and not issubclass(dialect.reply, StreamedReply):

@@ -1,9 +1,10 @@
 -- One API key's limits, for every gateway and batch worker. KEYS[1] holds its two buckets, each of which refills in a
--- minute, and KEYS[2] its open requests, by when they lapse. KEYS[3] remembers what a job that can be resumed has been
--- charged. KEYS[4] holds the tokens that are reserved for its batches' running lines. A key with a budget also has
+-- minute, and KEYS[2] its open requests, by when they lapse. KEYS[3] lists the bills that it has lately been
+-- charged. KEYS[4] holds the tokens that are reserved for its batches' lines. A key with a budget also has
 -- KEYS[5] and KEYS[6], which count its tokens of this day and this month.
--- Returns {the limit that refuses `call.admit` or '', requests left, tokens left}.
+-- Returns {the limit that refuses `call.admit` or '', requests left, tokens left, the least left of a budget or -1}.
 local RESERVED_MS, YIELD_MS = 60000, 3000
+local RECENT_BILLS, RECENT_MS, PAID_MS = 64, 600000, 31 * 86400000
 local call, time = cjson.decode(ARGV[1]), redis.call('TIME')
 local now = time[1] * 1000 + time[2] / 1000
 local stored = redis.call('HMGET', KEYS[1], 'requests', 'tokens', 'at', 'refused_at', 'requests_limit', 'tokens_limit')
@@ -36,23 +37,24 @@ local function tightest_budget()
   return unit, least
 end
 
-local function reserved()
+-- A line that is only waiting for another model holds nothing back from one for this model.
+local function reserved(model)
   local lines, likely, most, fields = 0, 0, 0, redis.call('HGETALL', KEYS[4])
   for i = 1, #fields, 2 do
     local line = cjson.decode(fields[i + 1])
     if line.lapses < now then
       redis.call('HDEL', KEYS[4], fields[i])
-    elseif fields[i] ~= call.admit then
+    elseif fields[i] ~= call.admit and (line.model == model or not line.is_waiting) then
       lines, likely, most = lines + 1, likely + line.likely, most + line.most
     end
   end
   return lines, likely, most
 end
 
--- Tokens are charged when a reply ends, so a batch's line starts only if there is room for it beside those that are
--- running. It also leaves half of each limit for live requests. One that is too large for that runs alone.
+-- Tokens are charged only after they are made, so a batch's line starts only if there is room for it beside those that
+-- are running. It also leaves half of each limit for live requests. One that is too large for that runs alone.
 local function line_refusal(line, num_open, budget_left)
-  local lines, likely, most = reserved()
+  local lines, likely, most = reserved(line.model)
   if call.requests and requests < 1 + math.floor(call.requests / 2) then return 'requests' end
   if call.tokens and tokens - likely - line.likely < call.tokens / 2 then
     if lines > 0 or tokens < 0.9 * call.tokens then return 'tokens' end
@@ -74,8 +76,23 @@ local function keep_open(job, condition)
 end
 
 local function reserve(job, line)
-  redis.call('HSET', KEYS[4], job, cjson.encode({likely = line.likely, most = line.most, lapses = now + RESERVED_MS}))
+  line.lapses = now + RESERVED_MS
+  redis.call('HSET', KEYS[4], job, cjson.encode(line))
   redis.call('PEXPIRE', KEYS[4], RESERVED_MS)
+  if line.is_waiting then redis.call('ZREM', KEYS[2], job) end
+end
+
+-- A line gives up its place while no worker runs it, and takes it back when one does.
+if call.waiting then
+  for job, is_waiting in pairs(call.waiting) do
+    local line = cjson.decode(redis.call('HGET', KEYS[4], job) or 'false')
+    if line then
+      line.is_waiting = is_waiting
+      keep_open(job, 'GT')
+      reserve(job, line)
+    end
+  end
+  return {}
 end
 
 if call.renew then
@@ -87,8 +104,9 @@ if call.renew then
   return {}
 end
 
+local unit, budget_left = tightest_budget()
 if call.admit then
-  local num_open, unit, budget_left = 0, tightest_budget()
+  local num_open = 0
   if call.concurrency then
     redis.call('ZREMRANGEBYSCORE', KEYS[2], '-inf', now)
     num_open = redis.call('ZCARD', KEYS[2])
@@ -114,15 +132,19 @@ if call.close then
   redis.call('ZREM', KEYS[2], call.close)
   redis.call('HDEL', KEYS[4], call.close)
 end
-if call.charge then
-  local before = call.keep_ms and tonumber(redis.call('GET', KEYS[3])) or 0
-  local charge = math.max(call.charge - before, 0)
+if call.bills then
+  local charge = 0
+  for bill, amount in pairs(call.bills) do charge = charge + amount * redis.call('ZADD', KEYS[3], 'NX', now, bill) end
+  -- A bill comes again if its collector failed before deleting it. That is within seconds, unless no gateway runs.
+  local num_old = math.min(redis.call('ZCOUNT', KEYS[3], '-inf', now - RECENT_MS),
+                           redis.call('ZCARD', KEYS[3]) - RECENT_BILLS)
+  if num_old > 0 then redis.call('ZREMRANGEBYRANK', KEYS[3], 0, num_old - 1) end
+  redis.call('PEXPIRE', KEYS[3], whole(PAID_MS))
   tokens = tokens - charge
   for i, budget in ipairs(call.budgets or {}) do
     redis.call('INCRBY', KEYS[4 + i], whole(charge))
     redis.call('EXPIREAT', KEYS[4 + i], whole(budget.kept_until))
   end
-  if call.keep_ms then redis.call('SET', KEYS[3], whole(before + charge), 'PX', whole(call.keep_ms)) end
 end
 
 for name, left in pairs({requests = requests, tokens = tokens}) do
@@ -134,4 +156,4 @@ for name, left in pairs({requests = requests, tokens = tokens}) do
 end
 redis.call('HSET', KEYS[1], 'at', now)
 redis.call('PEXPIRE', KEYS[1], whole(math.ceil(60000 * (1 + math.max(-tokens, 0) / (call.tokens or math.huge)))))
-return {refusal, tostring(requests), tostring(tokens)}
+return {refusal, tostring(requests), tostring(tokens), budget_left < math.huge and budget_left or -1}

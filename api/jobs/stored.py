@@ -44,13 +44,13 @@ class StoredJob:
         """One that has already ended stays as it is."""
         await self.queue.fail(self.id, Code.CANCELLED, message)
 
-    async def count_tokens(self) -> int:
+    async def tally(self) -> Tally:
         """Of its prompt, and of its reply so far."""
         tally = Tally(choices_per_prompt=1)
         with suppress(JobGoneError):
             async for chunk in self.chunks_after(Head()):
                 tally.count(chunk)
-        return tally.total_tokens
+        return tally
 
     async def chunks_after(self, head: Head) -> AsyncIterator[Chunk]:
         """The log as far as it goes now. Their blobs are not loaded."""

@@ -1,13 +1,14 @@
 """One model's queue, with a method for each of the scripts in lua/. Nothing else runs them."""
 
 import hashlib
-from collections.abc import Iterable, Mapping, Sequence
+import secrets
+from collections.abc import AsyncIterator, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Literal, NamedTuple
 
 from shared.blobs import Blob
-from shared.chunks import Chunk, Head, encode
+from shared.chunks import Chunk, Head, Tally, encode
 from shared.jobs import Job
 from shared.redis.link import TIMEOUT, Link
 from shared.redis.names import ModelKeys
@@ -21,6 +22,7 @@ PART_BYTES = 2**20
 _TOKENS_PER_COST, _HIGHEST_COST = 64, 256
 # How long a day's usage is kept, and how many end users it names for one API key.
 USAGE_DAYS, MOST_END_USERS = 400, 1000
+_IDS_AT_A_TIME = 200
 
 Card = dict[str, str]
 # The first three are a job's own. docs/architecture.md has them all.
@@ -55,6 +57,10 @@ _DRAIN = _script("drain")
 _SURVEY = _script("survey", flags="no-writes")
 _TRAFFIC = _script("traffic", flags="no-writes")
 _USAGE = _script("usage", flags="no-writes")
+_OVERVIEW = _script("overview", flags="no-writes")
+_PRESENT = _script("present", flags="no-writes")
+_METER = _script("counting", "meter")
+_BILL = _script("bill")
 
 
 @dataclass(frozen=True)
@@ -194,6 +200,31 @@ class UsageSnapshot(NamedTuple):
     recent: dict[str, dict[str, int]]
 
 
+class Bill(NamedTuple):
+    """Tokens that an API key is to be charged, once however often it is shown this."""
+
+    api_key_id: str
+    id: str
+    tokens: int
+
+
+class Standing(NamedTuple):
+    """Whose a job is and how it stands. A field that does not apply is empty."""
+
+    api_key_id: str
+    worker: str
+    # `completed`, or an error's code.
+    ended: str
+    batch_id: str
+    # When it was last queued, in seconds.
+    queued_at: int | None
+    request: bytes
+
+    @property
+    def is_waiting(self) -> bool:
+        return not (self.worker or self.ended)
+
+
 class JobQueue:
     def __init__(self, link: Link, model: str) -> None:
         self.model, self.keys, self._link = model, ModelKeys(model), link
@@ -234,6 +265,39 @@ class JobQueue:
 
     async def has(self, job_id: str) -> bool:
         return bool(await self._link.call("EXISTS", self.keys.job(job_id)))
+
+    async def present(self, job_ids: Sequence[str]) -> list[str]:
+        """Those of them that it has."""
+        pages = (job_ids[start : start + _IDS_AT_A_TIME] for start in range(0, len(job_ids), _IDS_AT_A_TIME))
+        return [job_id.decode() for page in pages for job_id in await self._run(_PRESENT, {"jobs": page})]
+
+    async def unfinished_ids(self) -> AsyncIterator[list[str]]:
+        """A page at a time, in the order in which they were last queued."""
+        after = b"-"
+        while entries := await self._link.call("XRANGE", self.keys.jobs, after, "+", "COUNT", _IDS_AT_A_TIME):
+            yield [fields[b"job"].decode() for _, fields in entries if b"job" in fields]
+            after = b"(" + entries[-1][0]
+
+    async def standing(self, job_id: str, largest_request: int = 0) -> Standing | None:
+        """None if the job is gone. Its request comes too if that has at most `largest_request` bytes."""
+        if not (found := await self._run(_OVERVIEW, {"job": job_id, "largest_request": largest_request})):
+            return None
+        api_key_id, worker, ended, batch_id, entry = (field.decode() for field in found[:-1])
+        queued_at = int(entry.partition("-")[0]) // 1000 if entry else None
+        return Standing(api_key_id, worker, ended, batch_id, queued_at, found[-1])
+
+    async def meter(self, job_id: str, tally: Tally) -> None:
+        """Makes up for an older worker, whose commits add nothing to what the job's API key owes."""
+        if tally.has_older_worker:
+            await self._run(_METER, {"job": job_id, "tokens": tally.total_tokens})
+
+    async def bills(self, api_key_id: str | None = None) -> list[Bill]:
+        """All that this API key owes, or any. Each bill is given again until it is dropped."""
+        found = await self._run(_BILL, {"key": api_key_id, "bill": secrets.token_hex(8)})
+        return [Bill(key_id.decode(), bill_id.decode(), int(tokens)) for key_id, bill_id, tokens in found]
+
+    async def drop_bills(self, bills: Iterable[Bill]) -> None:
+        await self._link.call("HDEL", self.keys.owed, *(f"{bill.api_key_id}:{bill.id}" for bill in bills))
 
     async def discard(self, job_id: str) -> None:
         """Leave nothing of a job. If it still has a reader, that will restore it."""
@@ -379,6 +443,7 @@ def _record(job: Job, retention: Retention) -> dict[str, Any]:
         "key": job.api_key_id,
         "user": job.user,
         "end_user": job.end_user or None,
+        "metered": 0 if job.is_metered else None,
         "cost": min(max(job.work // _TOKENS_PER_COST, 1), _HIGHEST_COST),
         "priority": job.priority,
         "is_background": job.is_background,

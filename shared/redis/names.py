@@ -49,6 +49,10 @@ class ModelKeys:
         return self._key("usage-days")
 
     @property
+    def owed(self) -> str:
+        return self._key("owed")
+
+    @property
     def starting(self) -> str:
         return self._key("starting")
 
@@ -81,8 +85,8 @@ def response_key(response_id: str) -> str:
     return f"baton:response:{response_id}"
 
 
-def limit_keys(api_key_id: str, job_id: str) -> list[str]:
-    return [f"baton:limits:{{{api_key_id}}}{suffix}" for suffix in ("", ":open", f":charged:{job_id}", ":reserved")]
+def limit_keys(api_key_id: str) -> list[str]:
+    return [f"baton:limits:{{{api_key_id}}}{suffix}" for suffix in ("", ":open", ":paid", ":reserved")]
 
 
 def spent_key(api_key_id: str, period: str) -> str:

@@ -20,7 +20,7 @@ from shared.api_keys import ANYONE, ApiKey, hashed, new_key, write_key
 from shared.chunks import Acceptance, Chunk, Delta, Head
 from shared.errors import RequestError
 from shared.jobs import decode_job
-from shared.queue.job_queue import Claimant, Commit, JobQueue, Room
+from shared.queue.job_queue import Bill, Claimant, Commit, JobQueue, Room
 from shared.redis.link import Link
 from shared.redis.names import MODELS
 from shared.settings import GatewaySettings
@@ -118,14 +118,15 @@ async def test_a_revoked_api_key_is_refused_after_the_next_refresh(link):
     assert await keyring.find(["secret"]) is None
 
 
-async def test_a_settled_job_frees_its_place_and_is_charged_once_however_often_it_is_resumed(link):
+async def test_a_closed_job_frees_its_place_and_a_bill_is_charged_once_however_often_it_comes(link):
     limiter, api_key = Limiter(link, job_ttl=60), ApiKey("id", concurrency=1, tokens_per_minute=60)
     await limiter.admit(api_key, "a")
     with pytest.raises(RequestError, match="1 requests at once"):
         await limiter.admit(api_key, "b")
     await limiter.admit(api_key, "a", is_resumed=True)
     for _ in range(2):
-        await limiter.settle(api_key, "a", 40, keep_ms=60_000, has_ended=True)
+        await limiter.pay(api_key, [Bill("id", "bill", 40)])
+        await limiter.close(api_key, "a")
     assert 20 <= int((await limiter.admit(api_key, "b"))["x-ratelimit-remaining-tokens"]) < 40
 
 

@@ -11,6 +11,7 @@ import pytest
 from bench.harness.processes import wait_until
 from bench.harness.workers import Quirks
 from shared import logs
+from shared.request_record import RequestRecord
 from tests.client import Stream, http, post, story
 from tests.team import bearer
 
@@ -201,3 +202,27 @@ def test_a_job_that_outlasts_its_response_or_its_client_or_its_wait_has_one_line
     line = line_of(gateway, refused)
     assert (line["status"], line["outcome"], line["queue_ms"]) == (503, "no_worker", 0)
     assert line["load_ms"] >= timings_of(refused)["load_ms"] >= 1000
+
+
+def test_an_api_key_that_is_sent_as_the_user_is_neither_logged_nor_stored(team):
+    team.worker()
+    gateway = team.stack.gateway(api_keys="given,a-long-given-key", log_format="json")
+    secret = team.key("ann", gateway)
+    names = [secret, f"{'x' * 100} {secret}", "given", "is a-long-given-key", "forgiven"]
+    logged = [line_of(gateway, post(gateway, story(tokens=1, user=name), bearer(secret)))["user"] for name in names]
+    shown = ["sk-baton-...", f"{'x' * 100} sk-baton-...", "...", "is ...", "forgiven"]
+    assert [name.partition("~")[0] for name in logged] == shown
+    assert {row["user"] for row in json.loads(team.command("usage", by="user", json=True))} == set(logged)
+    assert json.loads(team.command("usage", by="user", user=secret, json=True))[0]["user"] == logged[0]
+
+
+def test_a_fault_in_tracing_loses_no_line_and_stops_no_cleanup(caplog):
+    def trace(_):
+        raise ValueError("a bug")
+
+    record = RequestRecord("POST", "/v1/completions")
+    record.trace, record.status = trace, 200
+    record.hold()
+    with caplog.at_level(logging.INFO):
+        record.release()
+    assert ("a bug" in caplog.text, "POST /v1/completions 200 completed" in caplog.text) == (True, True)

@@ -13,18 +13,18 @@ from api.gateway import Gateway
 from api.http.admin import require_admin
 from api.http.body import refusal, whole_number
 from api.http.errors import json_response
-from api.jobs.overview import Overview, read_overview, unfinished_ids
+from api.jobs.overview import Overview, read_overview
 from api.jobs.stored import JobGoneError, StoredJob
 from shared import audit
-from shared.api_keys import ANYONE, id_of, read_stored
+from shared.api_keys import ANYONE, GIVEN_KEY_NAME, id_of, read_stored
 from shared.key_admin import NoSuchKeyError, find_id
+from shared.queue.job_queue import JobQueue
 
 T = TypeVar("T")
 
 _USUAL_LIMIT, _HIGHEST_LIMIT = 100, 1000
 # Of one model's queue, in search of one key's jobs.
 _MOST_SEARCHED = 10_000
-_GIVEN_KEY = "from --api-keys"
 
 
 class BatchOverview(TypedDict):
@@ -102,18 +102,18 @@ def _job_routes(gateway: Gateway) -> APIRouter:
 
     async def find(job_id: str) -> tuple[StoredJob, Overview]:
         stored = await StoredJob.find(link, gateway.registry, job_id)
-        if not (stored and (overview := await read_overview(link, stored.queue.model, job_id))):
+        if not (stored and (overview := await read_overview(stored.queue, job_id))):
             raise JobGoneError
         return stored, overview
 
     async def first_of(model: str, key_id: str | None, count: int) -> tuple[list[Overview], bool]:
         """At least `count`, if there are so many. Also says whether some were left unread."""
         found: dict[str, Overview] = {}  # A job that is queued again meanwhile is met twice.
-        searched = 0
-        async for ids in unfinished_ids(link, model):
+        queue, searched = JobQueue(link, model), 0
+        async for ids in queue.unfinished_ids():
             if len(found) >= count or searched >= _MOST_SEARCHED:
                 return list(found.values()), True
-            page = await asyncio.gather(*(read_overview(link, model, job_id, key_id) for job_id in ids))
+            page = await asyncio.gather(*(read_overview(queue, job_id, key_id) for job_id in ids))
             found |= {job.id: job for job in page if job and job.status in ("queued", "running")}
             searched += len(ids)
         return list(found.values()), False
@@ -146,7 +146,7 @@ def _job_routes(gateway: Gateway) -> APIRouter:
             await _record(gateway, request, "job.cancel", _show_job(overview, names))
             # A reader that hears of the cancellation may delete the job at once.
             gone = overview._replace(status="cancelled", worker=None)
-            overview = await read_overview(link, overview.model, job_id) or gone
+            overview = await read_overview(stored.queue, job_id) or gone
         return json_response(_show_job(overview, names))
 
     return router
@@ -155,8 +155,7 @@ def _job_routes(gateway: Gateway) -> APIRouter:
 async def _owners(gateway: Gateway, only: str | None = None) -> tuple[dict[str, str], str | None]:
     """The name of every key that this gateway knows, by its id; and the id of the key that `only` names."""
     stored = await read_stored(gateway.link)
-    names = dict.fromkeys(map(id_of, gateway.settings.api_keys), _GIVEN_KEY)
-    names |= {key.id: key.name for key in (ANYONE, *stored.keys.values())}
+    names = dict.fromkeys(map(id_of, gateway.settings.api_keys), GIVEN_KEY_NAME) | stored.names()
     if only is None or only in names:
         return names, only
     if not (key_id := find_id(stored, only)):
@@ -185,7 +184,7 @@ def _show_batch(batch: Batch, names: dict[str, str]) -> BatchOverview:
         "id": batch.id,
         "object": "batch",
         "key": owner,
-        "key_name": names.get(owner, batch.api_key.name or _GIVEN_KEY),
+        "key_name": names.get(owner, batch.api_key.name or GIVEN_KEY_NAME),
         "models": batch.fields.get("models", "").split(),
         "endpoint": batch.fields["endpoint"],
         "status": batch.status,
@@ -201,7 +200,7 @@ def _show_job(job: Overview, names: dict[str, str]) -> JobOverview:
         "id": job.id,
         "object": "job",
         "key": job.api_key_id,
-        "key_name": names.get(job.api_key_id, _GIVEN_KEY),
+        "key_name": names.get(job.api_key_id, GIVEN_KEY_NAME),
         "model": job.model,
         "status": job.status,
         "worker": job.worker,

@@ -1,6 +1,6 @@
 -- Usage and statistics, for the scripts that add chunks. They are counted where a chunk is stored, and so only once.
 local DAY_SECONDS, OTHER_USERS = 86400, '(others)'
-local counts = {[stats] = {}, [usage] = {}}
+local counts = {[stats] = {}, [usage] = {}, [owed] = {}}
 
 local function count(hash, field, amount) counts[hash][field] = (counts[hash][field] or 0) + amount end
 
@@ -45,8 +45,9 @@ local function admit_end_user(api_key, name)
 end
 
 -- Every worker that takes a job over accepts it again, and only the first acceptance counts.
+-- Returns the tokens that it has counted.
 local function count_usage(id, api_key, end_user, is_batch, prompt_tokens, completion_tokens)
-  if prompt_tokens == 0 and completion_tokens == 0 then return end
+  if prompt_tokens == 0 and completion_tokens == 0 then return 0 end
   if not today then open_day() end
   end_user = end_user and admit_end_user(api_key, end_user)
   local function add(name, amount)
@@ -55,13 +56,22 @@ local function count_usage(id, api_key, end_user, is_batch, prompt_tokens, compl
     count(usage_today, field, amount)
     if end_user then count(usage_today, field .. ':' .. end_user, amount) end
   end
-  if prompt_tokens > 0 and redis.call('HSETNX', record_key(id), 'counted', 1) == 1 then
+  local is_first = prompt_tokens > 0 and redis.call('HSETNX', record_key(id), 'counted', 1) == 1
+  if is_first then
     add('requests', 1)
     add('prompt_tokens', prompt_tokens)
     count_stat(is_batch, 'prompt_tokens', prompt_tokens)
   end
   add('completion_tokens', completion_tokens)
   count_stat(is_batch, 'completion_tokens', completion_tokens)
+  return (is_first and prompt_tokens or 0) + completion_tokens
+end
+
+-- For a job whose API key has a limit on tokens. The key owes them from now on, whether or not anyone reads the reply.
+local function meter(id, api_key, tokens)
+  if tokens == 0 then return end
+  redis.call('HINCRBY', record_key(id), 'metered', tokens)
+  count(owed, api_key, tokens)
 end
 
 -- `times` observations of a histogram that took `total_ms` together.
@@ -77,6 +87,7 @@ local function write_counts()
     for field, amount in pairs(fields) do
       if amount > 0 then redis.call('HINCRBY', hash, field, amount) end
     end
-    if next(fields) and redis.call('HSETNX', hash, 'v', VERSION) == 1 and hash == usage_today then list_day() end
+    local is_new = next(fields) and hash ~= owed and redis.call('HSETNX', hash, 'v', VERSION) == 1
+    if is_new and hash == usage_today then list_day() end
   end
 end

@@ -12,7 +12,7 @@ local jobs, call = KEYS[1], cjson.decode(ARGV[1])
 local prefix = string.sub(jobs, 1, -#'jobs' - 1)
 local waiting, card, dead, affinity = prefix .. 'waiting', prefix .. 'card', prefix .. 'dead', prefix .. 'affinity'
 local clocks, stats, usage = prefix .. 'clocks', prefix .. 'stats', prefix .. 'usage'
-local ready, usage_days = prefix .. 'ready', prefix .. 'usage-days'
+local ready, usage_days, owed = prefix .. 'ready', prefix .. 'usage-days', prefix .. 'owed'
 local function record_key(id) return prefix .. 'job:' .. id end
 local function log_key(id) return prefix .. 'log:' .. id end
 local function blobs_key(id) return prefix .. 'blobs:' .. id end

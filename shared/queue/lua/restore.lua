@@ -22,7 +22,8 @@ for seq = record.seq + 1, call.seq do
       num_tokens = num_tokens + #(choice.ids or {}) + (choice.extra_tokens or 0)
     end
     local prompt_tokens = chunk.accepted and chunk.accepted.prompt_tokens or 0
-    count_usage(id, call.key, call.end_user, call.is_background, prompt_tokens, num_tokens)
+    local tokens = count_usage(id, call.key, call.end_user, call.is_background, prompt_tokens, num_tokens)
+    if call.metered then meter(id, call.key, tokens) end
   end
 end
 write_counts()

@@ -178,7 +178,35 @@ async def test_the_lines_of_all_a_keys_batches_share_half_its_tokens_and_give_wa
     assert await limiter.admit_line(key, "line 1", small, is_resumed=False)
     with pytest.raises(RequestError, match="1 requests at once"):
         await limiter.admit(key, "live")
-    await limiter.settle(key, "line 1", 0, None, has_ended=True)
+    await limiter.close(key, "line 1")
     assert not await limiter.admit_line(key, "line 2", small, is_resumed=False)
     await limiter.admit(key, "live")
     await link.close()
+
+
+def test_a_cancelled_batch_whose_file_is_deleted_stops_its_lines_and_is_charged_for_them(team):
+    fleet = Fleet(team, team.slow_worker, tokens_per_month=10**6)
+    batch = submit(fleet.client, [text for number in range(4) for text in ("", line(number, 1900))])
+    wait_until(lambda: team.stack.status().running == 4 and used(team))
+    fleet.runner.kill()  # So that the file is gone before any run hears of the cancellation.
+    fleet.client.batches.cancel(batch.id)
+    fleet.client.files.delete(batch.input_file_id)
+    team.batch_worker()
+    assert wait_for(fleet.client, batch).status == "cancelled"
+    assert team.redis.client.keys("baton:{tiny}:job:*") + team.redis.client.keys("*:reserved") == []
+    assert fleet.admin("GET", "keys/ada").json()["spent"]["month"] == used(team)
+
+
+def test_a_line_that_waits_for_a_worker_holds_back_neither_live_requests_nor_other_models_lines(team):
+    team.worker(name="gone").kill()
+    fleet, redis = Fleet(team, team.worker, concurrency=1, tokens_per_month=10**6), team.redis.client
+    waiting = submit(fleet.client, [line(0, 100, model="gone"), line(1, model="gone"), line(2)])
+    wait_for(fleet.client, waiting, lambda batch: batch.request_counts.completed, timeout=15)
+    assert wait_for(fleet.client, submit(fleet.client, [line(0)]), timeout=15).status == "completed"
+    assert all(post(fleet.gateway, story(tokens=1), bearer(fleet.secret)).is_success for _ in range(3))
+    assert redis.xlen("baton:{gone}:jobs") == 1
+
+    team.slow_worker(name="gone")
+    wait_until(lambda: redis.keys("baton:limits:*:open"))
+    assert "1 requests at once" in post(fleet.gateway, story(tokens=1), bearer(fleet.secret)).text
+    assert wait_for(fleet.client, waiting).request_counts.completed == 3

@@ -14,6 +14,7 @@ from shared import budgets, key_admin
 from shared.api_keys import ApiKey, hashed, read_stored
 from shared.errors import RequestError
 from shared.key_admin import KeyAdmin, KeyFields, Rotation
+from shared.queue.job_queue import Bill
 from shared.redis.link import Link
 from tests.client import http, post, story
 from tests.team import bearer
@@ -171,13 +172,14 @@ async def test_a_budget_starts_again_with_its_period_and_charges_a_resumed_reply
     def move_to(*day):
         monkeypatch.setattr(budgets, "time", type("Clock", (), {"time": datetime(*day, tzinfo=UTC).timestamp}))
 
-    async def spend(job_id, tokens, **options):
+    async def spend(job_id, *tokens, **options):
         await limiter.admit(key, job_id, **options)
-        await limiter.settle(key, job_id, tokens, 60_000, has_ended=True)
+        await limiter.pay(key, [Bill("id", f"{job_id} {number}", amount) for number, amount in enumerate(tokens)])
+        await limiter.close(key, job_id)
 
     move_to(2099, 12, 30, 23, 59, 59)
     await spend("a", 10)
-    await spend("a", 12, is_resumed=True)
+    await spend("a", 10, 2, is_resumed=True)
     with pytest.raises(RequestError, match=r"10 tokens a day.*2099-12-31 00:00:00 UTC"):
         await spend("b", 1)
     move_to(2099, 12, 31)

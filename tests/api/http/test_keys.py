@@ -100,11 +100,11 @@ def test_limits_hold_across_gateways_and_say_when_to_come_back(team):
 def test_a_job_that_runs_on_without_its_client_still_counts_against_the_limits(team):
     team.slow_worker()
     gateway = team.stack.gateway(auth=True, job_ttl=0.5)
-    key = bearer(team.key("ada", gateway, tpm=60, concurrency=1))
-    left = Stream(gateway, story(tokens=120), key | {"idempotency-key": "k"}, leave_after=1).finished()
+    key = bearer(team.key("ada", gateway, tpm=100, concurrency=1))
+    left = Stream(gateway, story(tokens=160), key | {"idempotency-key": "k"}, leave_after=1).finished()
     wait_until(lambda: team.redis.client.xlen(f"baton:{{tiny}}:log:{left.job_id}") > 30)
     assert "1 requests at once" in post(gateway, story(tokens=0), key).text
-    wait_until(lambda: "60 tokens a minute" in post(gateway, story(tokens=0), key).text, 10)
+    wait_until(lambda: "100 tokens a minute" in post(gateway, story(tokens=0), key).text, 10)
 
 
 def test_a_check_of_many_prompts_is_one_request(team):
