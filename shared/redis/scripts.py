@@ -1,4 +1,4 @@
-"""Runs a Lua script. Every script is safe to repeat, and its first comment says what it takes and returns."""
+"""Runs a Lua script. Its first comment says what it takes and returns, and whether it is unsafe to repeat."""
 
 import hashlib
 from collections.abc import Mapping, Sequence
