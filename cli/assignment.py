@@ -28,6 +28,8 @@ class Assignment(BaseModel):
     # Of the definition, if it follows one.
     revision: str = ""
     node: str = ""
+    # It is for a worker that has been running, and starts again in the same process.
+    is_reload: bool = False
     worker_id: str | None = None
     # What to go back to if this cannot be loaded.
     fallback: "Assignment | None" = None
@@ -39,7 +41,7 @@ class Assignment(BaseModel):
         # The spec's may name an adapter, without which it would be another model.
         arguments = (one.get("llama_arguments") for one in (spec.worker, flags))
         values["llama_arguments"] = " ".join(filter(None, arguments)) or None
-        settings = WorkerSettings(**values)
+        settings = WorkerSettings.only(values)
         if len({spec.name, *settings.aliases, *settings.adapters}) <= len(settings.aliases) + len(settings.adapters):
             raise FatalError(f"{spec.name}, its aliases and its adapters each need a name of their own.")
         spec = spec.model_copy(update={"worker": {}})
@@ -60,7 +62,7 @@ class Assignment(BaseModel):
 
     @property
     def settings(self) -> WorkerSettings:
-        return WorkerSettings(**self.values)
+        return WorkerSettings.only(self.values)
 
     @property
     def command(self) -> list[str]:

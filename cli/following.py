@@ -11,7 +11,7 @@ from shared.models.definitions import Definition, Definitions
 from shared.queue.fleet import survey_model
 from shared.queue.job_queue import Room
 from worker.main import Worker
-from worker.queue.heartbeat import new_worker_id
+from worker.queue.heartbeat import FAILURE_SHOWN_FOR, new_worker_id
 
 logger = logging.getLogger(__name__)
 
@@ -24,7 +24,6 @@ class Follower:
         self._link, self._heartbeat, self._own = worker.link, worker.heartbeat, assignment
         self._definitions = Definitions(worker.link)
         self._said = ""
-        self._refused: set[str] = set()
         # What this process is to become once it has finished its replies.
         self.successor: Assignment | None = None
         self._heartbeat.describe(node=assignment.node, revision=assignment.revision)
@@ -35,7 +34,7 @@ class Follower:
         elif definition := (await self._definitions.read()).get(self._own.spec.name):
             if not self._own.revision or self._own.revision == definition.revision:
                 self._compare(definition)
-            elif not self._own.node and definition.revision not in self._refused:  # A node replaces its own.
+            elif not self._own.node:  # A node replaces its own.
                 await self._reload(definition)
 
     def _compare(self, definition: Definition) -> None:
@@ -59,7 +58,7 @@ class Follower:
         try:
             successor = Assignment.following(definition, self._own.flags)
         except FatalError as error:
-            self._refused.add(definition.revision)
+            await self._show(new_worker_id(), FAILURE_SHOWN_FOR, definition.revision, state="failed", error=str(error))
             logger.error("The new definition of %s cannot be used here: %s", definition.name, error)
             return
         if await take_lease(self._link, self._heartbeat.queue.keys.starting, self._heartbeat.id):
@@ -72,6 +71,15 @@ class Follower:
     async def _announce(self, successor: Assignment) -> None:
         """So that the fleet sees no gap between this process and the next."""
         assert successor.worker_id
-        fields: dict[str, str | int] = {"state": "loading", "host": socket.gethostname(), "pid": os.getpid()}
-        fields |= {"progress": "waiting for the old worker's replies", "revision": successor.revision}
-        await self._heartbeat.queue.heartbeat(successor.worker_id, _RESTART_SECONDS, fields, {}, Room())
+        progress = "waiting for the old worker's replies"
+        await self._show(successor.worker_id, _RESTART_SECONDS, successor.revision, state="loading", progress=progress)
+
+    async def _show(self, worker_id: str, seconds: float, revision: str, **status: str) -> None:
+        """A worker that has no process of its own."""
+        fields: dict[str, str | int] = {
+            "host": socket.gethostname(),
+            "pid": os.getpid(),
+            "revision": revision,
+            **status,
+        }
+        await self._heartbeat.queue.heartbeat(worker_id, seconds, fields, {}, Room())

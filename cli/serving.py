@@ -31,7 +31,8 @@ def serve(name: str, load: Loader, settings: WorkerSettings, assignment: Assignm
     async def live() -> NoReturn:
         has_node = bool(assignment and assignment.node)
         worker_id, status, duties = assignment.worker_id if assignment else None, 0, Background()
-        worker = Worker(name, load, settings, is_by_hand=not has_node, worker_id=worker_id)
+        is_by_hand = not (assignment and (assignment.node or assignment.is_reload))
+        worker = Worker(name, load, settings, is_by_hand=is_by_hand, worker_id=worker_id)
         if follower := assignment and Follower(worker, assignment):
             duties.repeat(follower.look, _FOLLOW_EVERY)
         if has_node:
@@ -57,7 +58,7 @@ def serve(name: str, load: Loader, settings: WorkerSettings, assignment: Assignm
 def _become(assignment: Assignment, environment: dict[str, str]) -> NoReturn:
     """The process keeps its id, so whatever started it sees no end."""
     with tempfile.TemporaryFile() as file:
-        file.write(assignment.model_dump_json().encode())
+        file.write(assignment.model_copy(update={"is_reload": True}).model_dump_json().encode())
         file.seek(0)
         os.dup2(file.fileno(), 0)
     signal.set_wakeup_fd(-1)

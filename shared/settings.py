@@ -1,8 +1,9 @@
 """Every setting, once. A field gives the flag, the BATON_* variable, the .env line and its row in docs/settings.md."""
 
 import re
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Annotated, Any, Literal, get_args, get_origin
+from typing import Annotated, Any, Literal, Self, get_args, get_origin
 
 import platformdirs
 from pydantic import (
@@ -52,6 +53,12 @@ class Settings(BaseSettings):
         extra="ignore",  # One .env serves every command, and other programs too.
         allow_inf_nan=False,
     )
+
+    @classmethod
+    def only(cls, values: Mapping[str, Any]) -> Self:
+        """These and the defaults, whatever this process's variables say."""
+        complete: dict[str, Any] = {name: field.default for name, field in cls.model_fields.items()} | dict(values)
+        return cls(**complete)
 
     @field_validator("*", mode="before")
     @classmethod

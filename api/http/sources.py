@@ -11,6 +11,7 @@ from api.http.body import refusal
 from shared.errors import Code, FatalError, RequestError, first_problem
 from shared.models.definitions import Definition
 from shared.models.spec import ModelSpec, as_hub_id
+from shared.models.states import HIDDEN
 from shared.models.templates import names_a_file
 from shared.settings import WorkerSettings
 
@@ -49,13 +50,15 @@ def checked(spec: ModelSpec, before: Definition | None, allowed: list[str]) -> D
 
 
 def _settings(given: dict[str, Any], old: dict[str, Any]) -> dict[str, Any]:
+    if given.get("engine_api_key") == HIDDEN and "engine_api_key" in old:
+        given = given | {"engine_api_key": old["engine_api_key"]}
     changed = {name: value for name, value in given.items() if name not in old or old[name] != value}
     for name in sorted(changed.keys() - SAFE_SETTINGS):
         if name not in WorkerSettings.model_fields:
             raise refusal(f"worker.{name[:64]}", "`baton worker` has no such setting")
         raise RequestError(Code.FORBIDDEN, f"worker.{name}: It cannot be set over HTTP.", f"worker.{name}")
     try:
-        values = WorkerSettings(**changed).model_dump(mode="json", include=set(changed))
+        values = WorkerSettings.only(changed).model_dump(mode="json", include=set(changed))
     except ValidationError as error:
         (field, *_), problem = first_problem(error)
         raise refusal(f"worker.{field}", problem[0].upper() + problem[1:]) from None

@@ -21,6 +21,7 @@ from shared.models.changes import Changes, merged
 from shared.models.definitions import PROCESS_SETTINGS, Definition, Definitions
 from shared.models.spec import Defaults, ModelSpec, absolute
 from shared.models.states import ModelState, follow, list_states
+from shared.queue.fleet import survey_model
 from shared.queue.nodes import folders, nodes
 from shared.redis.link import Link
 from shared.settings import RedisSettings, WorkerSettings
@@ -71,32 +72,43 @@ async def _add(link: Link, arguments: argparse.Namespace) -> None:
     for model in find_models([arguments.given], WorkerSettings.model_construct(name=arguments.name)):
         for note in model.spec.notes:
             print(f"Warning: {note}", file=sys.stderr)
+        was_served = await survey_model(link, model.name)
         await changes.add(_changed(model.portable, arguments))
         try:
             await _wait(link, model.name, arguments, "is defined")
         except FatalError:
             with suppress(RequestError):
-                await changes.remove(model.name)
+                await (changes.withdraw if was_served else changes.remove)(model.name)
             raise
 
 
 async def _set(link: Link, arguments: argparse.Namespace) -> None:
-    name = arguments.name
+    name, changes = arguments.name, Changes(link, audit.operator(), is_quiet=True)
+    known = await Definitions(link).read()
 
     def change(before: Definition | None) -> Definition:
         if not before:
             raise FatalError(f"{name!r} has no definition; `baton models add` makes one.{suggestion(name, known)}")
-        after = _changed(before.spec, arguments)
-        # To name its source or to trust its code here is to vouch for it.
-        is_vouched_for = {"source", "trust_remote_code"} & vars(arguments).keys()
-        return Definition(spec=after.spec, is_untrusted=before.is_untrusted and not is_vouched_for)
+        known[name], spec = before, _changed(before.spec, arguments).spec
+        return Definition(spec=spec, is_untrusted=before.is_untrusted and not _vouches(vars(arguments), spec))
 
-    known = await Definitions(link).read()
-    await Changes(link, audit.operator(), is_quiet=True).edit(name, change)
+    def take_back(now: Definition | None) -> Definition:
+        if not now or now.changed_at != after.changed_at:
+            raise FatalError(f"{name} could not start, and has been changed again since.")
+        return known[name]
+
+    after = await changes.edit(name, change)
     try:
         await _wait(link, name, arguments, "is changed")
     except FatalError as error:
-        raise FatalError(f"{error} The change is stored, and workers from before it go on serving.") from None
+        await changes.put(name, take_back)
+        raise FatalError(f"{error} The change has been taken back.") from None
+
+
+def _vouches(given: dict[str, Any], spec: ModelSpec) -> bool:
+    """Whether this command trusts the model's code, or itself names all the files that the model runs."""
+    names_all = "source" in given and all(name in given for name in ("revision", "lora") if name in spec.worker)
+    return names_all or given.get("trust_remote_code") is True
 
 
 async def _remove(link: Link, arguments: argparse.Namespace) -> None:
@@ -128,7 +140,7 @@ def _changed(spec: ModelSpec, arguments: argparse.Namespace) -> Definition:
     """Only flags count here. A variable or a .env is about this machine, and a definition is for all."""
     given = vars(arguments)
     try:
-        flags = WorkerSettings(**{name: given[name] for name in (*_OF_WORKER, "aliases") if name in given})
+        flags = WorkerSettings.only({name: given[name] for name in (*_OF_WORKER, "aliases") if name in given})
         changes = {name: given[name] for name in _OF_SPEC if name in given}
         changes |= {"source": absolute(given["source"])} if "source" in given else {}
         changes |= {"aliases": flags.aliases} if "aliases" in given else {}

@@ -60,15 +60,16 @@ async def _serve(
     # The node is the one to watch the folder.
     environment = as_environment(settings) | {variable_of("models_dir"): ""}
 
+    async def join() -> bool:
+        return await has_started(node, owns_redis=bool(redis))
+
     async def is_ready() -> bool:
         return node.is_ready and await _listens(settings)
 
     try:
-        has_joined = await has_started(node)  # First, so that the gateway knows every name from its first request.
+        has_joined = await join()  # First, so that the gateway knows every name from its first request.
         children.start(Child("gateway", [*BATON, "api"], environment, stop_timeout=settings.shutdown_grace + 3))
-        if (has_joined or await tend_until(children, lambda: has_started(node))) and await tend_until(
-            children, is_ready
-        ):
+        if (has_joined or await tend_until(children, join)) and await tend_until(children, is_ready):
             # Not before, so that it takes no time from the loading of the models.
             children.start(Child("batch worker", [*BATON, "batch-worker"], environment, is_optional=True))
             model = next(iter(node.models), None)

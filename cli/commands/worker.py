@@ -11,6 +11,8 @@ from cli.connection import UnreachableError, with_link
 from cli.models import Served, find_models, require_packages
 from shared.errors import FatalError
 from shared.models.definitions import Definition, Definitions
+from shared.queue.job_queue import JobQueue
+from shared.redis.link import Link
 from shared.settings import WorkerSettings
 
 if TYPE_CHECKING:
@@ -56,10 +58,16 @@ def _assign(given: str, settings: WorkerSettings) -> Assignment:
 
 def _read_definitions(url: str, model: Served) -> dict[str, Definition]:
     """Redis may start later than we do. A bare name waits for it, or it might be fetched as a stranger's model."""
+
+    async def read(link: Link) -> dict[str, Definition]:
+        if model.is_a_bare_name and "removed" in await JobQueue(link, model.given).read_card():
+            raise FatalError(f"{model.given} has been removed; `baton models add` defines it again.")
+        return await Definitions(link).read()
+
     has_said = False
     while True:
         try:
-            return with_link(url, lambda link: Definitions(link).read())
+            return with_link(url, read)
         except UnreachableError as error:
             if not model.is_a_bare_name:
                 return {}

@@ -12,7 +12,7 @@ from cli.node.fetch import Fetch
 from cli.supervisor import Child
 from shared.models.definitions import Definition
 from shared.queue.fleet import ModelStatus, WorkerStatus
-from shared.queue.nodes import NodeModel
+from shared.queue.nodes import NodeModel, NodeStatus
 
 logger = logging.getLogger(__name__)
 
@@ -69,12 +69,15 @@ class Failure:
 
 
 class Deployment:
-    def __init__(self, name: str, node_id: str) -> None:
-        self.name, self._node_id = name, node_id
+    def __init__(self, name: str, node_id: str, *, has_failed_before: bool = False) -> None:
+        self.name, self.node_id = name, node_id
         self.definition: Definition | None = None
         self.status = ModelStatus(id=name, waiting=0, running=0, workers=[])
         # What the other nodes say of it.
         self.peers: list[NodeModel] = []
+        self._announced = {node_id}
+        # It is kept from users' lists, for a failure from before this node's time.
+        self._has_failed_before = has_failed_before
         self.slots: list[Slot] = []
         self.num_given = 0
         self.failure: Failure | None = None
@@ -122,17 +125,28 @@ class Deployment:
     @property
     def is_served(self) -> bool:
         """It has a worker somewhere, or one is on its way."""
-        return bool(self.wanted or self._by_hand or any(peer.workers for peer in self.peers))
+        return bool(self.wanted or self._unannounced or any(peer.workers for peer in self.peers))
 
     @property
     def missing_replicas(self) -> int:
         """Across the fleet. Below zero, it has too many."""
-        kept = len(self.having("given", "replica")) + len(self._by_hand) + sum(peer.kept for peer in self.peers)
+        kept = len(self.having("given", "replica")) + len(self._unannounced) + sum(peer.kept for peer in self.peers)
         return (self.definition.spec.replicas if self.definition else 0) - kept
 
     @property
-    def _by_hand(self) -> list[WorkerStatus]:
-        return [one for one in self.status.workers if not one.node and one.state in ("loading", "ready")]
+    def _unannounced(self) -> list[WorkerStatus]:
+        """Workers that no node's notice counts: they were started by hand, or their node is silent."""
+        alive = (one for one in self.status.workers if one.state in ("loading", "ready"))
+        return [one for one in alive if one.node not in self._announced]
+
+    @property
+    def has_failed_everywhere(self) -> bool:
+        is_tried = self.is_served or self.fetch or self.status.count("ready") or self.status.count("loading")
+        return bool(self.definition and self.failure) and not is_tried and all(peer.error for peer in self.peers)
+
+    def hear(self, peers: list[NodeStatus]) -> None:
+        self.peers = [node.models.get(self.name) or NodeModel(changed_at=0) for node in peers]
+        self._announced = {self.node_id, *(node.id for node in peers)}
 
     def follow(self, definition: Definition | None) -> bool:
         """Says whether it has changed."""
@@ -154,6 +168,7 @@ class Deployment:
         self.status = status or ModelStatus(id=self.name, waiting=0, running=0, workers=[])
         for slot in self.slots:
             self._observe(slot, now)
+        self._has_failed_before &= not self.status.count("ready")
         # A request may have come and gone between two looks.
         if self.is_busy or self.status.totals != before.totals or not all(slot.ready_at for slot in self.wanted):
             self.used_at = now
@@ -164,7 +179,7 @@ class Deployment:
 
     def _observe(self, slot: Slot, now: float) -> None:
         process, old = slot.child.process, slot.replaces
-        own = (one for one in self.status.workers if process and (one.node, one.pid) == (self._node_id, process.pid))
+        own = (one for one in self.status.workers if process and (one.node, one.pid) == (self.node_id, process.pid))
         worker = next((one for one in own if one.state == "ready"), None)
         slot.is_ready, slot.alive_at = bool(worker), now if slot.is_loaded else slot.alive_at
         if worker and not slot.ready_at:
@@ -191,10 +206,10 @@ class Deployment:
             if slot.is_wanted and slot.role == "demand":
                 slot.stop()
 
-    def start_fetching(self, assignment: Assignment) -> None:
+    def start_fetching(self, assignment: Assignment, turns: asyncio.Semaphore) -> None:
         if not self.fetch:
             self.fetch = Fetch()
-            self._fetching = asyncio.create_task(self.fetch.run(assignment))
+            self._fetching = asyncio.create_task(self.fetch.run(assignment, turns))
 
     def forget_files(self) -> None:
         if self._fetching:
@@ -202,6 +217,8 @@ class Deployment:
         self.fetch = self._fetching = None
 
     def fail(self, error: str) -> None:
+        logger.error("%s cannot start here. %s", self.name, error)
+        self._has_failed_before = False
         pause = min(self.failure.pause * 2, _LONGEST_RETRY) if self.failure else _FIRST_RETRY
         self.failure, self.lacks_room = Failure(error, time.monotonic(), pause), False
         self.forget_files()
@@ -213,17 +230,21 @@ class Deployment:
         return age > max(_FIRST_RETRY, self.status.oldest_wait)
 
     @property
-    def _is_backing_off(self) -> bool:
+    def is_backing_off(self) -> bool:
         return bool(self.failure and time.monotonic() < self.failure.at + self.failure.pause)
 
     def next_role(self) -> Role | None:
         """That of the worker which this node should start now."""
         if not self.definition:
             return None
-        if not self._is_backing_off and len(self.having("given")) < self.num_given:
-            return "given"
-        if not self._is_backing_off and self._should_add_replica():
+        if len(self.having("given")) < self.num_given:  # Those start without asking.
+            return None
+        if not self.is_backing_off and self._should_add_replica():
             return "replica"
+        # While a failed model is off the lists, no request may ever come to try it again.
+        is_hidden = self._has_failed_before or (self.failure and self.failure.is_on_card)
+        if is_hidden and not (self.is_backing_off or self.is_served):
+            return "demand"
         if self.wanted or not (self.status.waiting and self.may_answer_demand):
             return None
         is_on_its_way = self.status.count("loading") or not self.status.count("ready")
@@ -232,7 +253,7 @@ class Deployment:
     def _should_add_replica(self) -> bool:
         """Replicas spread: the node with the fewest adds one, and a new node takes one from a node that has two."""
         own = len(self.having("given", "replica"))
-        if any(peer.kept < own and not (peer.lacks_room or peer.error) for peer in self.peers):
+        if any(peer.kept < own and peer.is_able for peer in self.peers):
             return False
         can_relieve = any(peer.replicas and peer.kept > own + 1 for peer in self.peers)
         return self.missing_replicas > 0 or (self.missing_replicas == 0 and can_relieve)
@@ -240,20 +261,21 @@ class Deployment:
     def spare_replica(self) -> Slot | None:
         """One that this node should give up, once the others are ready."""
         own, kept = self.having("replica"), len(self.having("given", "replica"))
-        expected = len(self.wanted) + len(self._by_hand) + sum(peer.workers for peer in self.peers)
+        expected = len(self.wanted) + len(self._unannounced) + sum(peer.workers for peer in self.peers)
         is_busiest = all(peer.kept <= kept or not peer.replicas for peer in self.peers)
         if not own or self.missing_replicas >= 0 or not is_busiest:
             return None
-        unready = (slot for slot in own if not slot.ready_at and not slot.replaces)
-        has_none_to_wait_for = not self.status.count("loading") and self.status.count("ready") >= expected
-        return own[-1] if has_none_to_wait_for else None if self.peers else next(unready, None)
+        if not self.status.count("loading") and self.status.count("ready") >= expected:
+            return own[-1]
+        # Among peers, one that is still starting may be on its way to relieve this node.
+        return next((slot for slot in own if not (slot.ready_at or slot.replaces or self.peers)), None)
 
     def next_to_replace(self) -> Slot | None:
         """One at a time."""
         if not self.definition or any(slot.replaces for slot in self.slots):
             return None
         # Where the old worker has to stop first, each try takes the model out of service.
-        if self._is_backing_off or (self.failure and self.cannot_overlap):
+        if self.is_backing_off or (self.failure and self.cannot_overlap):
             return None
         revision = self.definition.revision
         return next((slot for slot in self.wanted if slot.revision != revision or slot.is_too_large), None)

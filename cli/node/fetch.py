@@ -23,7 +23,14 @@ class Fetch:
     weight_bytes: int | None = None
     error: str = ""
 
-    async def run(self, assignment: Assignment) -> None:
+    async def run(self, assignment: Assignment, turns: asyncio.Semaphore) -> None:
+        try:
+            async with turns:
+                await self._run(assignment)
+        except Exception as error:
+            self.error = f"Its download failed: {brief(error)}."
+
+    async def _run(self, assignment: Assignment) -> None:
         pipe, preexec = asyncio.subprocess.PIPE, dying_with_parent(signal.SIGKILL)
         child = await asyncio.create_subprocess_exec(
             *PYTHON, __name__, stdin=pipe, stdout=pipe, start_new_session=True, preexec_fn=preexec

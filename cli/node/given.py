@@ -13,6 +13,7 @@ from shared import audit
 from shared.errors import FatalError, RequestError
 from shared.models.changes import Changes
 from shared.models.definitions import MODEL_SETTINGS, Definition, Definitions
+from shared.models.spec import absolute
 from shared.queue.job_queue import JobQueue
 from shared.queue.nodes import folders, nodes
 
@@ -23,28 +24,39 @@ class Given:
     flags: dict[str, Any]
     # What it is served as, if Redis defines another model under its name.
     own: Definition | None = None
+    # Its definition is one that a command or a route wrote.
+    is_stored: bool = False
 
 
 class GivenModels:
-    def __init__(self, definitions: Definitions, node_id: str, models: list[Served], flags: dict[str, Any]) -> None:
-        self._definitions, self._link, self._node_id = definitions, definitions.link, node_id
+    def __init__(
+        self,
+        definitions: Definitions,
+        node_id: str,
+        folder_id: str | None,
+        models: list[Served] | None,
+        flags: dict[str, Any],
+    ) -> None:
+        """`models` is None for a node on its own."""
+        self._definitions, self._link = definitions, definitions.link
+        self._node_id, self._folder_id = node_id, folder_id
         self._changes = Changes(self._link, f"`baton up` of {audit.operator()}", is_quiet=True)
-        self._models, self._flags = models, flags
+        self._models, self.flags, self.is_up = models or [], flags, models is not None
         self._stale: set[str] = set()
         self.by_name: dict[str, Given] = {}
 
-    async def withdraw_left_over(self, folder_id: str | None) -> None:
+    async def withdraw_left_over(self, *, owns_redis: bool) -> None:
         """What an earlier `baton up` on this machine defined, and this one does not."""
-        self._stale = await self._left_over(folder_id)
+        self._stale = await self._left_over(owns_redis) if self.is_up else set()
         for name in self._stale - {model.name for model in self._models}:
             await self._changes.withdraw(name)
 
-    async def define(self, folder_id: str | None) -> None:
+    async def define(self) -> None:
         for model in self._models:
             stored = (await self._definitions.read()).items()
-            known = {name: one for name, one in stored if name not in self._stale or one.folder == folder_id}
+            known = {name: one for name, one in stored if name not in self._stale or one.folder == self._folder_id}
             if followed := model.definition_in(known):
-                self.by_name[followed.name] = Given(self._flags)
+                self.by_name[followed.name] = Given(self.flags, is_stored=not (followed.folder or followed.node))
             elif model.name in known:
                 self.by_name[model.name] = Given(self._of_machine, self._definition_of(model))
             else:
@@ -67,12 +79,14 @@ class GivenModels:
 
     @property
     def _of_machine(self) -> dict[str, Any]:
-        return {name: value for name, value in self._flags.items() if name not in MODEL_SETTINGS}
+        return {name: value for name, value in self.flags.items() if name not in MODEL_SETTINGS}
 
     def _definition_of(self, model: Served) -> Definition:
-        values = Assignment.of(model.spec, self._flags).values
-        names = model.spec.worker.keys() | (self._flags.keys() & MODEL_SETTINGS)
-        worker = {name: values[name] if name in MODEL_SETTINGS else model.spec.worker[name] for name in names}
+        assignment = Assignment.of(model.spec, self.flags)
+        names = (model.spec.worker.keys() | self.flags.keys()) & MODEL_SETTINGS
+        worker = model.spec.worker | {name: assignment.values[name] for name in names}
+        if "lora" in worker:
+            worker["lora"] = [f"{name}={absolute(path)}" for name, path in assignment.settings.adapters.items()]
         return Definition.of(model.portable.model_copy(update={"worker": worker}), node=self._node_id)
 
     async def _write(self, model: Served) -> None:
@@ -83,14 +97,16 @@ class GivenModels:
             raise FatalError(str(error)) from None
         self.by_name[model.name] = Given(self._of_machine)
 
-    async def _left_over(self, folder_id: str | None) -> set[str]:
-        host = socket.gethostname()
+    async def _left_over(self, owns_redis: bool) -> set[str]:
+        """A machine's name can change, as a container's does. So with its own Redis, `baton up` does not go by that;
+        another machine that is still there writes its definitions again."""
         # A process that was killed a moment ago still has its notice.
-        running = (node for node in await nodes(self._link).read() if node.pid != os.getpid())
-        alive = {node.id for node in running if psutil.pid_exists(node.pid)}
-        alive |= {folder.id for folder in await folders(self._link).read()} | {folder_id or ""}
+        others = [] if owns_redis else [node for node in await nodes(self._link).read() if node.pid != os.getpid()]
+        alive = {node.id for node in others if psutil.pid_exists(node.pid)}
+        alive |= {folder.id for folder in await folders(self._link).read()} | {self._folder_id or ""}
         return {
             name
             for name, one in (await self._definitions.read()).items()
-            if (keeper := one.node or one.folder).startswith(f"{host}:") and keeper not in alive
+            if (writer := one.node or one.folder) and writer not in alive
+            if owns_redis or writer.startswith(f"{socket.gethostname()}:")
         }

@@ -17,9 +17,9 @@ async def tend_until(supervisor: Supervisor, condition: Callable[[], Awaitable[b
     return not supervisor.stop_requests
 
 
-async def has_started(node: Node) -> bool:
+async def has_started(node: Node, *, owns_redis: bool = False) -> bool:
     try:
-        await node.start()
+        await node.start(owns_redis=owns_redis)
     except RedisUnsuitableError:
         raise
     except ScriptError as error:

@@ -9,13 +9,15 @@ from shared import audit
 from shared.errors import Code, RequestError
 from shared.models.definitions import Definition, Definitions
 from shared.models.spec import ModelSpec
-from shared.queue.fleet import fail_waiting, model_names, survey_model
+from shared.queue.fleet import model_names, survey_model, waiting_jobs
 from shared.queue.job_queue import JobQueue
 from shared.queue.nodes import folders
 from shared.redis.link import Link, RedisFullError
 from shared.redis.names import MODEL_NAME, MODELS, ModelKeys
 
 MAX_MODELS = 1000
+# Far longer than any worker takes to finish.
+_MARK_SECONDS = 24 * 3600
 _MERGED = ("defaults", "worker")
 
 
@@ -70,11 +72,12 @@ class Changes:
         for worker in status.workers if status else ():
             await queue.drain(worker.id)
         await self._hide_failures(name)
-        await fail_waiting(self._link, name, Code.MODEL_NOT_FOUND, f"The model {name!r} has been removed.")
+        async for job in waiting_jobs(self._link, name):
+            await queue.fail(job.id, Code.MODEL_NOT_FOUND, "The model has been removed.")
         await self._record("model.remove", name)
 
     async def withdraw(self, name: str) -> None:
-        """Forget a definition whose `baton up` has gone. Workers that were started by hand go on serving."""
+        """Forget a definition, and no more. Workers that were started by hand go on serving."""
         definition, status = await self._forget(name), await survey_model(self._link, name)
         if definition and not (status and (status.waiting or status.count("ready") or status.count("loading"))):
             await self._delete_cards(definition.names)
@@ -122,6 +125,7 @@ class Changes:
         """A card that was only deleted would be written again by a worker that is still running."""
         for name in names:
             await JobQueue(self._link, name).write_card({"removed": str(int(time.time()))})
+            await self._link.call("EXPIRE", ModelKeys(name).card, _MARK_SECONDS)
 
     async def _delete_cards(self, names: Iterable[str]) -> None:
         for name in names:

@@ -58,8 +58,7 @@ class Definition(BaseModel):
     @classmethod
     def of(cls, spec: ModelSpec, **origin: Any) -> "Definition":
         """With its settings checked, and in a form that means the same in any process and from any folder."""
-        given: dict[str, Any] = {"aliases": spec.aliases, **spec.worker}
-        checked = WorkerSettings(**given)
+        checked = WorkerSettings.only({"aliases": spec.aliases, **spec.worker})
         worker = checked.model_dump(mode="json", include=spec.worker.keys() - PROCESS_SETTINGS - {"name", "aliases"})
         if checked.chat_template and "chat_template" in worker:
             worker["chat_template"] = template_text(checked.chat_template)

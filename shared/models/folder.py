@@ -6,10 +6,11 @@ import socket
 from contextlib import suppress
 from pathlib import Path
 
-from shared.errors import FatalError, RequestError
+from shared.errors import Code, FatalError, RequestError
 from shared.models.changes import Changes
 from shared.models.definitions import Definition, Definitions
 from shared.models.files import scan_models_dir
+from shared.queue.job_queue import JobQueue
 from shared.queue.nodes import FolderStatus, folders
 from shared.redis.link import Link
 from shared.settings import ModelsSettings
@@ -57,8 +58,10 @@ class WatchedFolder:
     async def _write(self, wanted: Definition, stored: Definition | None, watched: set[str]) -> None:
         if stored and not (stored.folder or stored.node):
             message = f"{wanted.name} was defined by a command or a route. Remove it, and this file takes its place."
-            raise RequestError("", message)
+            raise RequestError(Code.INVALID_REQUEST, message)
         is_new = wanted.name not in self._written or self._written[wanted.name].spec != wanted.spec
+        if not (stored or is_new) and "removed" in await JobQueue(self._link, wanted.name).read_card():
+            return  # Another machine's copy of this folder has already lost the file.
         is_ours_to_write = not stored or stored.folder == self.id or stored.folder not in watched
         is_stale = not stored or (stored.spec, stored.file, stored.folder) != (wanted.spec, wanted.file, self.id)
         if (is_stale and is_ours_to_write) or (is_new and stored and stored.spec != wanted.spec):

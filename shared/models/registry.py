@@ -15,7 +15,7 @@ from shared.models.definitions import Definition, Definitions
 from shared.models.files import scan_models_dir
 from shared.models.fit import card_for_all, overflow
 from shared.models.tags import match_name
-from shared.queue.fleet import model_names, survey_model
+from shared.queue.fleet import failed_to_load, model_names, survey_model
 from shared.queue.job_queue import Card, JobQueue
 from shared.redis.link import Link, RedisFullError
 from shared.redis.names import MODEL_NAME, MODELS
@@ -76,7 +76,7 @@ class Registry:
             return
         status = await survey_model(self._link, job.model)
         if status and status.workers and status.count("failed") == len(status.workers):
-            raise RequestError(Code.NO_WORKER, f"{job.model} failed to load. {status.workers[-1].error}")
+            raise RequestError(Code.NO_WORKER, failed_to_load(job.model, status.workers[-1].error, job.api_key_id))
 
     async def _wait_for(self, model: str, api_key: ApiKey, while_waiting: Callable[[], None]) -> str:
         """Gives its served name. While no model is known at all, the first worker may be on its way."""

@@ -1,6 +1,7 @@
 """How far the fleet has got with each model: what an admin sees, and what a command waits for."""
 
 import asyncio
+from collections import Counter
 from collections.abc import AsyncIterator
 from typing import Any, Literal
 
@@ -15,6 +16,8 @@ from shared.redis.link import Link
 from shared.redis.names import MODEL_NAME
 
 State = Literal["downloading", "loading", "ready", "changing", "waiting_for_room", "stopped", "failed"]
+# In place of a secret.
+HIDDEN = "(hidden)"
 _LOOK_EVERY = 0.2
 
 
@@ -74,14 +77,14 @@ def _state_of(name: str, definition: Definition | None, status: ModelStatus | No
     workers = status.workers if status else []
     ready = sum(worker.state == "ready" for worker in workers)
     if not definition:
-        return ModelState(name=name, ready_workers=ready, **_progress(None, workers, []) | {"is_settled": True})
+        return _by_hand(name, workers, ready)
     spec, unheard = definition.spec, NodeModel(changed_at=0)
     views = [node.models.get(name, unheard) for node in up]
     views = [view if view.changed_at == definition.changed_at else unheard for view in views]
     return ModelState(
         **spec.model_dump(include={"name", "source", "aliases", "replicas", "system_prompt"}),
         defaults=spec.defaults.model_dump(exclude_defaults=True),
-        worker={key: "(hidden)" if key == "engine_api_key" else value for key, value in spec.worker.items()},
+        worker={key: HIDDEN if key == "engine_api_key" else value for key, value in spec.worker.items()},
         file=definition.file or None,
         revision=definition.revision,
         changed_at=definition.changed_at,
@@ -91,32 +94,48 @@ def _state_of(name: str, definition: Definition | None, status: ModelStatus | No
     )
 
 
-def _progress(definition: Definition | None, workers: list[WorkerStatus], views: list[NodeModel]) -> dict[str, Any]:
+def _by_hand(name: str, workers: list[WorkerStatus], ready: int) -> ModelState:
+    order: tuple[Literal["ready", "loading", "failed"], ...] = ("ready", "loading", "failed")
+    for state in order:
+        if worker := next((one for one in workers if one.state == state), None):
+            details: dict[str, Any] = worker.model_dump(include={"progress", "error"})
+            return ModelState(name=name, state=state, ready_workers=ready, is_settled=True, **details)
+    return ModelState(name=name, state="stopped", ready_workers=0, is_settled=True)
+
+
+def _progress(definition: Definition, workers: list[WorkerStatus], views: list[NodeModel]) -> dict[str, Any]:
     """`views` has what each node says of this definition."""
-    revision, replicas = (definition.revision, definition.spec.replicas) if definition else (None, 0)
-    current = [worker for worker in workers if worker.revision in (None, revision)]
-    is_changing = any(worker.state == "ready" and worker not in current for worker in workers)
-    ready = sum(worker.state == "ready" for worker in current)
-    loading = next((worker for worker in current if worker.state == "loading"), None)
+    replicas, states = definition.spec.replicas, Counter[str]()
+    for worker in workers:
+        if worker.state == "ready":
+            # One with no revision was started by hand, as another model under the same name.
+            states[{definition.revision: "current", None: "other"}.get(worker.revision, "old")] += 1
+    loading = [one for one in workers if one.state == "loading" and one.revision == definition.revision]
     fetching = max((view for view in views if view.progress), key=lambda view: view.completed, default=None)
-    # A node that has yet to try may do better, and a node's own worker may only have lacked room for the moment.
-    errors = [view.error for view in views if view.error and not view.progress]
-    has_all_failed = len(errors) == len(views) or is_changing
-    errors += [worker.error for worker in current if worker.error and not worker.node]
-    is_short = is_changing or ready < max(replicas, 1)
+    node_errors = [view.error for view in views if view.error and not view.progress]
+    # A node's own worker may only have lacked room for the moment, so its node speaks for it.
+    errors = node_errors + [
+        one.error for one in workers if one.error and one.revision == definition.revision and not one.node
+    ]
+    has_enough = states["current"] + states["other"] >= replicas
+    is_on_disk = bool(states["current"]) or any(view.has_files for view in views)
+    has_work_left = bool(states["old"]) or not has_enough
 
     def state(name: State, *, is_settled: bool, **more: Any) -> dict[str, Any]:
         return {"state": name, "is_settled": is_settled, "error": errors[-1] if errors else None, **more}
 
-    if is_short and loading:
-        return state("changing" if is_changing else "loading", is_settled=False, progress=loading.progress)
-    if is_short and fetching and (is_changing or replicas or not any(view.has_files for view in views)):
+    if states["current"] and not has_work_left:
+        return state("ready", is_settled=True)
+    if loading:
+        return state("changing" if states["old"] else "loading", is_settled=False, progress=loading[0].progress)
+    if fetching and (has_work_left or not is_on_disk):
         return state("downloading", is_settled=False, **fetching.model_dump(include={"progress", "completed", "total"}))
-    if is_short and errors and has_all_failed:
+    # A node that has yet to try may do better, but it cannot replace another node's old worker.
+    if errors and (len(node_errors) == len(views) or states["old"]):
         return state("failed", is_settled=True)
-    if is_changing:
+    if states["old"]:
         return state("changing", is_settled=False)
-    if is_short and views and all(view.lacks_room or view.error for view in views):
+    if views and not any(view.is_able for view in views):
         return state("waiting_for_room", is_settled=True)
-    has_files = bool(ready) or any(view.has_files for view in views) or all(view.changed_at for view in views)
-    return state("ready" if ready else "stopped", is_settled=has_files and (ready >= replicas or not views))
+    is_heard = is_on_disk or all(view.changed_at for view in views)
+    return state("ready" if states.total() else "stopped", is_settled=not views or (is_heard and has_enough))

@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import AsyncIterator
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from pydantic import BaseModel, Field
 
@@ -91,33 +91,42 @@ async def survey(link: Link) -> Fleet:
     return Fleet(models=list(filter(None, models)), nodes=await nodes(link).read(), folders=await folders(link).read())
 
 
-async def waiting_jobs(link: Link, model: str) -> AsyncIterator[tuple[str, str]]:
-    """Each one's id and, if its reply has begun, the fingerprint that a worker needs in order to go on with it."""
+class WaitingJob(NamedTuple):
+    id: str
+    api_key_id: str
+    # If its reply has begun: what a worker needs in order to go on with it.
+    fingerprint: str
+
+
+async def waiting_jobs(link: Link, model: str) -> AsyncIterator[WaitingJob]:
     keys = ModelKeys(model)
     for _, entry in await link.call("XRANGE", keys.jobs, "-", "+"):
-        owner, fingerprint = await link.call(
-            "HMGET", keys.job(job_id := entry[b"job"].decode()), "owner", "fingerprint"
-        )
+        job_id = entry[b"job"].decode()
+        owner, *fields = await link.call("HMGET", keys.job(job_id), "owner", "key", "fingerprint")
         if not owner:
-            yield job_id, (fingerprint or b"").decode()
+            yield WaitingJob(job_id, *((field or b"").decode() for field in fields))
 
 
-async def fail_waiting(link: Link, model: str, code: str, message: str) -> None:
-    async for job_id, _ in waiting_jobs(link, model):
-        await JobQueue(link, model).fail(job_id, code, message)
+def failed_to_load(model: str, cause: str | None, api_key_id: str) -> str:
+    return f"{model} failed to load. {_told(cause, api_key_id)}"
+
+
+def _told(cause: str | None, api_key_id: str) -> str | None:
+    """A cause can name a path or an address, so it goes only to the callers of a gateway that checks no keys."""
+    return "An admin can see why in `baton status`." if api_key_id else cause
 
 
 async def explain_wait(link: Link, model: str, job_id: str, seconds: float) -> tuple[Failure, bool]:
     """Why no worker has taken a job for so long, and whether one that might take it is still loading."""
-    needs = await link.call("HMGET", ModelKeys(model).job(job_id), "fingerprint", "adapter", "min_context")
-    fingerprint, adapter, min_context = (need.decode() if need else "" for need in needs)
+    needs = await link.call("HMGET", ModelKeys(model).job(job_id), "fingerprint", "adapter", "min_context", "key")
+    fingerprint, adapter, min_context, api_key_id = (need.decode() if need else "" for need in needs)
     workers = status.workers if (status := await survey_model(link, model)) else []
     ready = [worker for worker in workers if worker.state == "ready"]
     alike = [worker for worker in ready if fingerprint in ("", worker.fingerprint)]
     adapted = [worker for worker in alike if not adapter or adapter in (worker.adapters or "").split()]
     waited = f"for {seconds:g} s"
     if not ready:
-        causes = [f" One failed: {worker.error}" for worker in workers if worker.error]
+        causes = [f" One failed: {_told(worker.error, api_key_id)}" for worker in workers if worker.error]
         failure = Failure(Code.NO_WORKER, f"No worker for {model} was running {waited}.{''.join(causes[-1:])}")
     elif not alike:
         message = "The worker that began this reply is gone, and the model has changed since."

@@ -6,10 +6,13 @@ from typing import Generic, Literal, TypeVar
 
 from pydantic import BaseModel, Field, ValidationError
 
-from shared.redis.link import Link, RedisFullError
+from shared.redis.link import Link
 from shared.redis.names import FOLDERS, NODES
+from shared.redis.scripts import Script
 
 NOTICE_SECONDS = 5
+# A script may write to a full Redis, where nodes must still see each other.
+_POST = Script("return redis.call('HSET', KEYS[1], cjson.decode(ARGV[1]).id, ARGV[2])")
 
 
 class Notice(BaseModel):
@@ -30,6 +33,11 @@ class NodeModel(BaseModel):
     lacks_room: bool = False
     error: str = Field("", description="Why its last start failed.")
     stops_at: float | None = Field(None, description="When the model will be stopped, unless it is used.")
+
+    @property
+    def is_able(self) -> bool:
+        """For all that is known, the node could start a worker."""
+        return not (self.lacks_room or self.error)
 
 
 class NodeStatus(Notice):
@@ -55,8 +63,7 @@ class Board(Generic[N]):
         text = json.dumps(
             notice.model_dump(exclude_defaults=True) | {"v": 1, "until": await self._now() + NOTICE_SECONDS}
         )
-        with suppress(RedisFullError):
-            await self._link.call("HSET", self._key, notice.id, text)
+        await _POST.run(self._link, [self._key], {"id": notice.id}, text.encode())
 
     async def take_down(self, notice_id: str) -> None:
         await self._link.call("HDEL", self._key, notice_id)

@@ -2,12 +2,14 @@
 
 import json
 import re
+import shutil
 import signal
 
 import openai
+import redis
 
-from bench.harness.processes import wait_until
-from bench.harness.stack import Gateway
+from bench.harness.processes import BATON, wait_until
+from bench.harness.stack import Gateway, flags
 from tests.api.batches.test_batches import line, results, submit, wait_for
 from tests.client import http, post, story
 
@@ -59,3 +61,36 @@ def test_keys_usage_and_batches_survive_a_restart(stack, tiny):
         assert len(results(client, wait_for(client, batch, timeout=90).output_file_id)) == 20
     [row] = json.loads(command("usage", "--json"))
     assert (row["name"], row["requests"], row["completion_tokens"]) == ("ada", 21, 43)
+
+
+def test_up_forgets_an_earlier_command_line_keeps_its_variables_from_later_models_and_outlives_a_bad_change(
+    stack, tiny
+):
+    def up(*words, **variables):
+        places = flags({"port": 0, "redis_port": 0, "data_dir": stack.folder / "data", "compile": False})
+        process = stack.run([*BATON, "up", *words, *places], variables)
+        port, stack.redis_url = process.wait_for_log(r"(?s)ready at \S+:(\d+).*--redis-url (\S+)").groups()
+        return Gateway(process, int(port))
+
+    def command(*words):
+        process = stack.baton(*words, redis_url=stack.redis_url)
+        assert process.wait(90) == 0, process.log
+        return process.log
+
+    def contexts():
+        return {one["id"]: one["max_model_len"] for one in http.get(f"{gateway.url}/v1/models").json()["data"]}
+
+    gateway = up(str(tiny), "--aliases=small", BATON_MAX_MODEL_LEN="256")
+    command("models", "add", str(other := shutil.copytree(tiny, stack.folder / "other")), "--replicas=1")
+    assert contexts() == {"other": 2048, "small": 256, "tiny": 256}
+    command("models", "set", "other", "--max-model-len=4096", "--no-wait")
+    with redis.from_url(stack.redis_url, decode_responses=True) as client:  # As a container's name changes.
+        moved = json.loads(client.hget("baton:definitions", "tiny")) | {"node": "another-host:1"}
+        client.hset("baton:definitions", "tiny", json.dumps(moved))
+    gateway.process.signal(signal.SIGINT)
+    assert gateway.process.wait() == 0
+
+    gateway = up(str(other))
+    assert "other cannot start here" in gateway.process.log
+    assert "1 ready worker" in command("models", "set", "other", "--unset=max-model-len")
+    assert contexts() == {"other": 2048}

@@ -23,7 +23,7 @@ from worker.queue.names import Names
 
 logger = logging.getLogger(__name__)
 
-_FAILURE_SHOWN_FOR = 600
+FAILURE_SHOWN_FOR = 600
 _REWRITE_CARDS_EVERY = 10
 # A watcher sweeps this often: while jobs run, while none does, and over the workers that hold no job.
 _SWEEP_BUSY, _SWEEP_IDLE, _SWEEP_THOROUGHLY = 0.12, 0.3, 2
@@ -98,7 +98,7 @@ class Heartbeat:
 
     async def fail(self, cause: str) -> None:
         """Hand back every job, with a strike, and leave the cause on show."""
-        self.state, self._progress, self._ttl = "failed", "", _FAILURE_SHOWN_FOR
+        self.state, self._progress, self._ttl = "failed", "", FAILURE_SHOWN_FOR
         self._fields["error"] = cause
         await self._send()
 

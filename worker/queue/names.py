@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Callable, Collection
 
+from shared import audit
 from shared.errors import FatalError
 from shared.queue.fleet import WorkerStatus, survey_model
 from shared.queue.job_queue import Card, JobQueue
@@ -39,6 +40,7 @@ class Names:
         for name in (self._own, *others):
             if await self._link.call("HEXISTS", card := ModelKeys(name).card, "removed"):
                 await self._link.call("DEL", card)
+                await audit.record(self._link, f"`baton worker` of {audit.operator()}", "model.serve_again", name)
 
     async def publish(self, model: Model | None, context_length: int, context_of: Callable[[str], int]) -> None:
         """An adapter or an alias has a card of its own, which sends gateways to this model's queue."""

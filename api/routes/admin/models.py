@@ -100,6 +100,8 @@ def routes(gateway: Gateway) -> APIRouter:
         def apply(before: Definition | None) -> Definition:
             if not (before or is_whole):
                 raise not_found(name)
+            if is_whole and before and before.spec.localai:
+                raise refusal("name", "Its templates, from LocalAI's file, would be lost; PATCH it, or remove it first")
             start = before.spec if before and not is_whole else ModelSpec(name=name)
             try:
                 spec = merged(start, asked.model_dump(exclude_unset=True))

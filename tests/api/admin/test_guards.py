@@ -141,6 +141,8 @@ def test_what_the_operator_trusted_stays_but_cannot_be_pointed_at_other_files(fe
         "engine_api_key": "(hidden)",
         "max_batch": 2,
     }
+    assert http.put(url, json=http.get(url).json()).status_code == 200
+    assert '"engine_api_key":"secret"' in team.redis.client.hget("baton:definitions", "org/trusted")
     for change in ({"source": "org/model"}, {"worker": {"revision": "other"}}, {"worker": {"lora": "a=org/adapter"}}):
         assert http.patch(url, json=change).status_code == 403
     assert http.put(url, json={"source": f"{allowed}/model"}).json()["worker"] == {}
@@ -151,7 +153,7 @@ def test_what_the_operator_trusted_stays_but_cannot_be_pointed_at_other_files(fe
 def test_a_model_added_over_http_runs_no_code_on_a_trusting_node_and_its_hub_id_is_never_a_path(fenced, monkeypatch):
     team, gateway, allowed = fenced
     assert http.put(f"{gateway.url}/v1/admin/models/added", json={"source": "org/model"}).is_success
-    team.command("models", "set", "added", max_batch=2)
+    team.command("models", "set", "added", max_batch=2, trust_remote_code=False)
     definition = Definition.model_validate_json(team.redis.client.hget("baton:definitions", "added"))
     assert not Assignment.following(definition, {"trust_remote_code": True}).settings.trust_remote_code
     (allowed / "org" / "model").mkdir(parents=True)

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import signal
 
@@ -11,6 +12,7 @@ from bench.harness.checkpoints import write_tiny
 from bench.harness.processes import wait_until
 from tests.cli.node.support import QUICK, chat, listed, load, node, ready, settled, states
 from tests.client import Stream, http, outcome, post, story
+from tests.team import bearer
 
 
 def refused(team, *words, **flags):
@@ -55,11 +57,13 @@ def test_a_change_that_cannot_load_leaves_the_old_worker_serving_and_a_failed_st
     assert states(team) == {}
     assert "1 ready worker" in team.command("models", "add", str(tiny), replicas=1)
     [worker] = ready(team)
-    assert "Baton can run this model to 2048" in refused(team, "models", "set", "tiny", max_model_len=4096)
+    before = states(team)["tiny"]["revision"]
+    assert re.search("to 2048.*taken back", refused(team, "models", "set", "tiny", max_model_len=4096))
     assert (ready(team)[0].id, post(gateway, story()).status_code, listed(gateway)) == (worker.id, 200, ["tiny"])
-    assert "Baton can run this model to 2048" in team.command("status")
-    team.command("models", "set", "tiny", unset="max-model-len")
-    assert (states(team)["tiny"]["state"], ready(team)[0].id) == ("ready", worker.id)
+    assert states(team)["tiny"]["revision"] == before
+    team.command("models", "set", "tiny", source="./absent", wait=False)
+    assert (settled(gateway, "tiny")["state"], ready(team)[0].id) == ("failed", worker.id)
+    assert "There is no folder" in team.command("status")
 
     (broken := write_tiny(tmp_path / "broken") / "tokenizer.json").write_text("{")
     team.command("models", "add", str(broken.parent))
@@ -86,19 +90,48 @@ def test_without_room_for_two_the_old_worker_stops_first_and_comes_back_if_the_n
 
 
 def test_a_reply_survives_the_death_of_an_old_worker_that_was_finishing_it(team, tiny):
-    gateway, machine = team.stack.gateway(), node(team, max_batch=1)
+    gateway, machine = team.stack.gateway(), node(team, worker_ttl=60)
     team.command("models", "add", str(tiny), replicas=1)
-    [old], body = ready(team), chat(2000, n=16)
-    stream = Stream(gateway, body).started()
+    [old], expected = ready(team), outcome(post(gateway, chat(1000)).json())
+    stream = Stream(gateway, chat(1000)).started()
+    os.kill(old.pid, signal.SIGSTOP)
     team.command("models", "set", "tiny", system_prompt="Be brief.", wait=False)
-    wait_until(lambda: any(one.state == "draining" for one in team.stack.status().workers), 90)
-    seen = len(stream.events)
+    machine.wait_for_log("an old one finishes its replies")
+    assert not stream.is_complete
     os.kill(old.pid, signal.SIGKILL)
-    machine.wait_for_log("An old worker for tiny starts again")
-    wait_until(lambda: len(stream.events) > seen + 20 or stream.is_complete, 90)
-    assert "error" not in stream.events[-1]
-    assert http.delete(f"{gateway.url}/v1/jobs/{stream.job_id}").is_success
-    wait_until(lambda: len(team.stack.status().workers) == 1)
+    assert stream.outcome == expected
+    assert "An old worker for tiny starts again" in machine.log
+    wait_until(lambda: [one.fingerprint != old.fingerprint for one in team.stack.status().workers] == [True])
+
+
+def test_a_model_whose_failure_has_passed_is_listed_again_without_a_request_and_a_key_is_not_told_the_cause(team, tiny):
+    gateway, late = team.stack.gateway(api_keys="key"), team.stack.folder / "late"
+    team.command("models", "add", str(late))
+    node(team)
+    reply = post(gateway, story(model="late"), bearer("key"))
+    assert (reply.status_code, "late failed to load" in reply.text, str(late) in reply.text) == (503, True, False)
+    assert (listed(gateway, bearer("key")), http.get(f"{gateway.url}/ready").status_code) == ([], 503)
+    shutil.copytree(tiny, late)
+    wait_until(lambda: listed(gateway, bearer("key")) == ["late"], 90)
+    assert http.get(f"{gateway.url}/ready").status_code == 200
+
+
+def test_a_node_leaves_alone_the_workers_that_no_notice_counts_and_is_seen_in_a_full_redis(team, tiny):
+    worker, gateway = team.worker(worker_ttl=20), team.stack.gateway()
+    node(team)
+    assert "There is no folder" in refused(team, "models", "add", "./absent", name="tiny")
+    assert (post(gateway, story()).status_code, worker.poll()) == (200, None)
+
+    team.redis.client.hset(f"baton:{{tiny}}:worker:{ready(team)[0].id}", "node", "one-that-is-silent")
+    team.command("models", "add", "./absent", name="tiny", replicas=2, wait=False)
+    assert settled(gateway, "tiny")["state"] == "failed"
+    with load(gateway, story(tokens=1)) as streams:
+        wait_until(lambda: len(streams) > 100)
+    assert ([stream.error for stream in streams if stream.error], listed(gateway)) == ([], ["tiny"])
+
+    team.redis.client.config_set("maxmemory", 1)
+    posted = team.redis.client.hvals("baton:nodes")
+    wait_until(lambda: team.redis.client.hvals("baton:nodes") != posted, 5)
 
 
 def test_as_many_models_stay_loaded_as_fit_and_ollamas_keep_alive_says_for_how_long(team, tiny):
@@ -185,9 +218,17 @@ def test_a_worker_started_by_hand_takes_the_definition_follows_it_and_says_where
     assert (tokens(), ready(team)[0].pid) == (5, worker.pid)
     team.command("models", "remove", "tiny")
     assert worker.wait() == 0
+    assert "tiny has been removed" in refused(team, "worker", "tiny")
 
     team.worker()
     assert (listed(gateway), states(team)["tiny"]["source"]) == (["tiny"], None)
+
+
+def test_a_change_that_a_workers_own_flags_rule_out_fails_with_the_cause(team, tiny):
+    team.command("models", "add", str(tiny))
+    worker = team.stack.baton("worker", "tiny", redis_url=team.stack.redis_url, aliases="x", **QUICK)
+    team.stack.wait_until_ready(worker)
+    assert "a name of their own" in refused(team, "models", "set", "tiny", lora="x=org/adapter")
 
 
 def test_definitions_come_back_to_a_redis_that_has_lost_its_data(team, tiny):
