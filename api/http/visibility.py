@@ -2,7 +2,8 @@
 
 from api.http.access import may_use
 from shared.api_keys import ApiKey
-from shared.queue.fleet import Fleet, WorkerStatus, survey
+from shared.queue.fleet import Fleet, WorkerStatus, survey, survey_model
+from shared.queue.job_queue import Card
 from shared.redis.link import Link
 
 # These can name a machine, a path on it, or another server's address.
@@ -18,6 +19,17 @@ async def fleet_for(api_key: ApiKey, link: Link) -> Fleet:
     for model in models:
         model.workers = [_as_seen(worker, api_key) for worker in model.workers]
     return Fleet(models=models)
+
+
+async def fleet_by_own_names(api_key: ApiKey, link: Link, cards: dict[str, Card]) -> Fleet:
+    """A key that has only an alias or an adapter of a model sees that model's queue under this name."""
+    fleet = await fleet_for(api_key, link)
+    for name, card in cards.items():
+        base = card.get("base")
+        if base and not may_use(api_key, base, None) and (status := await survey_model(link, base)):
+            workers = [_as_seen(worker, api_key) for worker in status.workers]
+            fleet.models.append(status.model_copy(update={"id": name, "workers": workers}))
+    return fleet
 
 
 def _as_seen(worker: WorkerStatus, api_key: ApiKey) -> WorkerStatus:

@@ -10,7 +10,7 @@ from api.gateway import Gateway
 from api.http.access import api_key_of, may_use
 from api.http.admin import name_of_caller
 from api.http.errors import ErrorBody
-from api.http.visibility import fleet_for
+from api.http.visibility import fleet_by_own_names, fleet_for
 from shared import audit
 from shared.errors import Code, RequestError
 from shared.queue.fleet import Fleet, model_names, survey
@@ -73,7 +73,8 @@ def status_routes(gateway: Gateway) -> APIRouter:
     @router.get("/v1/fleet")
     async def fleet(request: Request) -> Fleet:
         """Each model's queue and workers."""
-        return await fleet_for(api_key_of(request), gateway.link)
+        api_key = api_key_of(request)
+        return await fleet_by_own_names(api_key, gateway.link, gateway.registry.cards_for(api_key))
 
     @router.get("/v1/fleet/dead")
     async def dead_jobs(request: Request) -> list[DeadJob]:

@@ -53,7 +53,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> list[argparse.ArgumentPars
         own: dict[str, Any] = {"default": argparse.SUPPRESS}
         one.add_argument("--replicas", metavar="N", help="Workers to keep running. With 0, it starts on demand.", **own)
         one.add_argument("--system-prompt", metavar="TEXT", help="For a chat that has no system message.", **own)
-        one.add_argument("--default", action="append", metavar="KEY=VALUE", help="Such as temperature=0.3.")
+        one.add_argument(
+            "--default",
+            action="append",
+            metavar="KEY=VALUE",
+            help=r"""Such as temperature=0.3, or in JSON: 'stop=["\n"]'.""",
+        )
         one.add_argument("--no-wait", action="store_true", help="Return as soon as Redis has the definition.")
         add_flags(one, WorkerSettings, only={*_OF_WORKER, "aliases"})
     return [add, listing, change, remove]
@@ -65,6 +70,9 @@ def run(settings: RedisSettings, arguments: argparse.Namespace) -> None:
         with_link(settings.redis_url, partial(action, arguments=arguments))
     except RequestError as error:
         raise FatalError(str(error)) from None
+    except KeyboardInterrupt:
+        print("What was stored stays, and the fleet goes on with it; see `baton models list`.", file=sys.stderr)
+        raise
 
 
 async def _add(link: Link, arguments: argparse.Namespace) -> None:
@@ -84,6 +92,8 @@ async def _add(link: Link, arguments: argparse.Namespace) -> None:
 
 async def _set(link: Link, arguments: argparse.Namespace) -> None:
     name, changes = arguments.name, Changes(link, audit.operator(), is_quiet=True)
+    if not (vars(arguments).keys() & {*_OF_SPEC, *_OF_WORKER} or arguments.default or arguments.unset):
+        raise FatalError("Say what to change, such as --replicas 1; see `baton models set --help`.")
     known = await Definitions(link).read()
 
     def change(before: Definition | None) -> Definition:
@@ -124,7 +134,7 @@ async def _list(link: Link, arguments: argparse.Namespace) -> None:
         columns = ("name", "state", "workers", "replicas", "source", "")
         empty = "No models yet. Add one with `baton models add SOURCE`."
         new_console().print(table(columns, map(_row, states)) if states else empty)
-    for problem in (problem for folder in await folders(link).read() for problem in folder.problems):
+    for problem in (one for folder in await folders(link).read() for one in (*folder.problems, *folder.warnings)):
         print(f"Warning: {problem}", file=sys.stderr)
 
 

@@ -60,7 +60,8 @@ def _watch(url: str, fleet: Fleet, *, as_json: bool) -> None:
 
 
 def _describe(fleet: Fleet, speeds: dict[str, float]) -> Iterator[RenderableType]:
-    if not fleet.models:
+    unused = sorted({name for node in fleet.nodes for name in node.models} - {model.id for model in fleet.models})
+    if not (fleet.models or unused):
         yield Text("No models yet. Add one with `baton models add SOURCE`, or run `baton worker MODEL`.")
     for model in fleet.models:
         summary = f": {model.waiting} waiting, {model.running} running" + ("" if model.workers else ", no workers")
@@ -74,6 +75,8 @@ def _describe(fleet: Fleet, speeds: dict[str, float]) -> Iterator[RenderableType
                 yield Text(f"{worker.id}: {worker.fallback}", "yellow")
             if worker.differences:
                 yield Text(f"{worker.id} differs from the definition: {worker.differences}.", "yellow")
+    for name in unused:
+        yield Text.assemble((name, "bold"), ": not started yet")
     for node in fleet.nodes:
         yield from _describe_node(node)
     for problem in (problem for folder in fleet.folders for problem in folder.problems):

@@ -24,7 +24,7 @@ _BACKLOG = 2.0
 _FIRST_RETRY, _LONGEST_RETRY = 10.0, 600.0
 # A worker that has stopped is remembered this long, in case it has left a reply that only its like can finish.
 _REMEMBERED = 60.0
-_FETCHED_BY = ("revision", "vision", "trust_remote_code", "engine_url")
+_FETCHED_BY = ("revision", "vision", "trust_remote_code", "engine_url", "chat_template")
 
 
 @dataclass(eq=False)

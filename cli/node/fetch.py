@@ -54,6 +54,7 @@ def main() -> None:
     from worker.engine.files import weight_files
     from worker.loading.checkpoint import gguf_shards, locate
     from worker.loading.hub_progress import Downloaded
+    from worker.text.templates import read_template
 
     results, sys.stdout = sys.stdout, sys.stderr
 
@@ -66,6 +67,8 @@ def main() -> None:
     assignment = Assignment.model_validate_json(sys.stdin.buffer.read())
     settings = assignment.settings
     try:
+        if settings.chat_template:
+            read_template(settings.chat_template)
         path = locate(assignment.spec.source, report, settings, with_weights=not settings.engine_url)
         files = [] if settings.engine_url else gguf_shards(path) if path.is_file() else weight_files(path)
         say(weight_bytes=sum(file.stat().st_size for file in files))

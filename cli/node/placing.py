@@ -40,7 +40,8 @@ class Placer:
                 is_room_reserved |= await self._start_or_make_room(deployment, role)
 
     async def stop_what_is_spare(self, link: Link, deployment: Deployment) -> None:
-        if deployment.having("demand"):
+        # After a change that cannot start, the old worker is all that the model has.
+        if deployment.having("demand") and not deployment.failure:
             await _read_keep_alive(link, deployment)
             if not deployment.is_busy and deployment.idle_seconds_left(self._settings.idle_timeout) < 0:
                 logger.info("%s has been idle for %.0f s, so it is stopped.", deployment.name, deployment.idle_seconds)

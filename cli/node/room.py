@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterator
 from typing import Any, NamedTuple
 
 from cli.node.deployment import Deployment, Role, Slot
-from cli.node.memory import GIB, Memory
+from cli.node.memory import Memory
 from shared.settings import NodeSettings
 from worker.loading.hardware import available_cores
 
@@ -16,6 +16,7 @@ logger = logging.getLogger(__name__)
 _TIME_SLICE = 30
 # A worker is started again with a smaller share of a GPU only if that frees a good deal.
 _TOO_LARGE = 1.2
+MIB = 2**20
 
 
 class Size(NamedTuple):
@@ -89,7 +90,7 @@ class Room:
     def explain(self, need: int) -> str:
         total, free = self.memory.total, max(self.memory.total - self.used, 0)
         return (
-            f"It needs about {need / GIB:.1f} GiB, and its node has {free / GIB:.1f} of {total / GIB:.1f} GiB left; "
+            f"It needs about {need // MIB} MiB, and its node has {free // MIB} of {total // MIB} MiB left; "
             "see --quantize, --max-memory and the other models' replicas."
         )
 

@@ -9,6 +9,7 @@ from shared import audit
 from shared.errors import Code, RequestError
 from shared.models.definitions import Definition, Definitions
 from shared.models.spec import ModelSpec
+from shared.models.tags import match_name
 from shared.queue.fleet import model_names, survey_model, waiting_jobs
 from shared.queue.job_queue import JobQueue
 from shared.queue.nodes import folders
@@ -18,6 +19,9 @@ from shared.redis.names import MODEL_NAME, MODELS, ModelKeys
 MAX_MODELS = 1000
 # Far longer than any worker takes to finish.
 _MARK_SECONDS = 24 * 3600
+# As in a request. A model file may go higher.
+_HOTTEST = 2
+_LONGEST_RECORDED = 80
 _MERGED = ("defaults", "worker")
 
 
@@ -62,7 +66,7 @@ class Changes:
         owner = next((one.name for one in known.values() if name in one.names), card.get("base", name))
         if owner != name and "removed" not in card:
             raise _refusal(f"{name} is an alias or an adapter of {owner}; change or remove that model.")
-        if name not in known and (not card or "removed" in card):
+        if name not in known and ("removed" in card or not (card or await self._has_workers(name))):
             raise not_found(name)
         others = [other for other in await model_names(self._link) if (await self._card(other)).get("base") == name]
         # The mark comes first: `baton up` writes its own definitions again if it finds them gone without it.
@@ -82,6 +86,9 @@ class Changes:
         if definition and not (status and (status.waiting or status.count("ready") or status.count("loading"))):
             await self._delete_cards(definition.names)
         await self._record("model.withdraw", name)
+
+    async def _has_workers(self, name: str) -> bool:
+        return bool(MODEL_NAME.fullmatch(name) and await survey_model(self._link, name))
 
     async def _forget(self, name: str) -> Definition | None:
         while definition := (await self._definitions.read()).get(name):
@@ -146,7 +153,10 @@ def merged(before: ModelSpec, changes: dict[str, Any]) -> ModelSpec:
     for name in _MERGED:
         own = values[name] | (changes.get(name) or {})
         changes = changes | {name: {key: value for key, value in own.items() if value is not None}}
-    return ModelSpec.model_validate(values | changes)
+    after = ModelSpec.model_validate(values | changes)
+    if (after.defaults.temperature or 0) > max(before.defaults.temperature or 0, _HOTTEST):
+        raise RequestError(Code.INVALID_REQUEST, f"temperature may be {_HOTTEST} at most.", "defaults.temperature")
+    return after
 
 
 def not_found(name: str) -> RequestError:
@@ -160,18 +170,29 @@ def _refusal(message: str) -> RequestError:
 def _check_names(definition: Definition, known: dict[str, Definition]) -> None:
     if definition.name not in known and len(known) >= MAX_MODELS:
         raise _refusal(f"A fleet may have {MAX_MODELS} models; remove one first.")
-    for other in known.values():
-        if other.name != definition.name and (taken := set(other.names) & set(definition.names)):
-            raise _refusal(f"The name {min(taken)} belongs to the model {other.name}.")
+    owners = {name: other.name for other in known.values() if other.name != definition.name for name in other.names}
+    # Requests ignore case and `:latest`. Files and command lines have always been able to tell such names apart.
+    had = known[definition.name].names if definition.name in known else []
+    for name in definition.names:
+        taken = match_name(name, owners)
+        if taken and (taken == name or not (definition.folder or definition.node or name in had)):
+            raise _refusal(f"The name {taken} belongs to the model {owners[taken]}.")
 
 
 def _difference(before: Definition | None, after: Definition) -> str:
-    """Settings are named without their values, some of which are secrets."""
+    """Enough to take a change back by hand, but for long texts and for what may hold a secret."""
 
     def flat(spec: ModelSpec) -> dict[str, Any]:
-        return spec.model_dump(exclude={*_MERGED, "source", "replicas"}) | spec.defaults.model_dump() | spec.worker
+        own = spec.model_dump(exclude=set(_MERGED), exclude_defaults=True)
+        return own | spec.defaults.model_dump(exclude_defaults=True) | spec.worker
 
-    old, new = before.spec if before else ModelSpec(name=after.name), after.spec
-    shown = [f"{key}={getattr(new, key)}" for key in ("source", "replicas") if getattr(old, key) != getattr(new, key)]
-    was, now = flat(old), flat(new)
-    return ", ".join(shown + sorted(name for name in was | now if was.get(name) != now.get(name)))
+    def described(name: str) -> str:
+        old, new = (str(values.get(name, "unset")) for values in (was, now))
+        if name in ("engine_api_key", "engine_url", "llama_arguments", "system_prompt"):
+            return name
+        if name != "source" and max(len(old), len(new)) > _LONGEST_RECORDED:
+            return name
+        return f"{name}={new} (was {old})" if name in was else f"{name}={new}"
+
+    was, now = flat(before.spec if before else ModelSpec(name=after.name)), flat(after.spec)
+    return ", ".join(described(name) for name in sorted(was | now) if was.get(name) != now.get(name))

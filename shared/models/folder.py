@@ -33,6 +33,7 @@ class WatchedFolder:
         self._written: dict[str, Definition] = {}
         # What is wrong with each file that cannot be read, or with the folder itself.
         self._unreadable: dict[Path, str] = {}
+        self._notes: list[str] = []
         self._said: set[str] = set()
         self._seen: object = None
         self._read: object = None
@@ -53,7 +54,7 @@ class WatchedFolder:
             except RequestError as error:
                 problems.append(f"{wanted.file}: {error}")
         self._say(problems)
-        await folders(self._link).post(FolderStatus(id=self.id, problems=problems))
+        await folders(self._link).post(FolderStatus(id=self.id, problems=problems, warnings=self._notes))
 
     async def _write(self, wanted: Definition, stored: Definition | None, watched: set[str]) -> None:
         if stored and not (stored.folder or stored.node):
@@ -96,6 +97,7 @@ class WatchedFolder:
                 for note in spec.notes:
                     logger.warning("%s", note)
         self._wanted, self._unreadable = wanted, unreadable
+        self._notes = [note for spec in specs for note in spec.notes]
 
     def _signature(self) -> list[object]:
         """Of the templates beside the model files too, and in the folders next to them."""

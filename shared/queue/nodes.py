@@ -50,6 +50,7 @@ class NodeStatus(Notice):
 
 class FolderStatus(Notice):
     problems: list[str] = Field([], description="A sentence for each file that is not in effect.")
+    warnings: list[str] = Field([], description="One for each key that is passed over.")
 
 
 N = TypeVar("N", bound=Notice)

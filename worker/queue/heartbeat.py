@@ -72,7 +72,7 @@ class Heartbeat:
     def report_progress(self, progress: str) -> None:
         """Safe to call from any thread."""
         if progress != self._progress:
-            self._progress = progress
+            self._progress = str(progress)  # The encoder refuses a subclass.
             logger.info("Loading %s: %s.", self.queue.model, progress)
 
     def describe(self, **fields: str) -> None:

@@ -91,6 +91,8 @@ def routes(gateway: Gateway) -> APIRouter:
         if not MODEL_NAME.fullmatch(name):
             raise refusal("name", f"It must match {MODEL_NAME.pattern}")
         body = await read_json(request, MAX_FILE_BYTES)
+        if body.get("name", name) != name:
+            raise refusal("name", "A model cannot be renamed; give it an alias, or add it again")
         asked = validate(ModelChange, {key: value for key, value in body.items() if key not in _ONLY_SHOWN})
         for key in sorted((asked.defaults or {}).keys() - Defaults.model_fields.keys()):
             raise refusal(

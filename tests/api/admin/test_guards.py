@@ -174,6 +174,16 @@ def test_a_key_that_is_no_admins_is_told_nothing_of_the_machines(team, tmp_path)
     assert not re.search(f'{tmp_path}|"{worker["host"]}|"pid":[1-9]', shown.text)
 
 
+def test_a_key_that_has_only_an_alias_sees_the_models_queue_under_that_name(team):
+    team.worker(aliases="small", worker_ttl=20)
+    gateway = team.stack.gateway(auth=True)
+    key = bearer(team.key("ada", gateway, models="small"))
+    wait_until(lambda: listed(gateway, key))
+    shown = http.get(f"{gateway.url}/v1/fleet", headers=key)
+    [model] = shown.json()["models"]
+    assert (model["id"], len(model["workers"]), "tiny" in shown.text) == ("small", 1, False)
+
+
 def test_ollama_pulls_with_progress_and_deletes_and_a_pull_that_fails_leaves_nothing(team, tmp_path):
     def pull(model, **fields):
         reply = http.post(f"{gateway.url}/api/pull", json={"model": model} | fields)

@@ -66,7 +66,9 @@ def test_a_change_that_cannot_load_leaves_the_old_worker_serving_and_a_failed_st
     assert "There is no folder" in team.command("status")
 
     (broken := write_tiny(tmp_path / "broken") / "tokenizer.json").write_text("{")
+    assert "has a mistake in line 1" in refused(team, "models", "add", str(broken.parent), chat_template="{% if %}")
     team.command("models", "add", str(broken.parent))
+    assert "broken: not started yet" in team.command("status")
     reply = post(gateway, story(model="broken"))
     assert (reply.status_code, "broken failed to load" in reply.json()["error"]["message"]) == (503, True)
     wait_until(lambda: listed(gateway) == ["tiny"], 5)
@@ -193,7 +195,7 @@ def test_a_watched_folder_adds_changes_and_removes_and_a_bad_file_stops_nothing_
     changes = http.get(f"{gateway.url}/v1/admin/changes").json()["data"]
     assert [(one["action"], one["details"]) for one in changes][:2] == [
         ("model.remove", ""),
-        ("model.change", "max_tokens"),
+        ("model.change", "max_tokens=3"),
     ]
     assert all(one["who"].endswith(str(folder)) for one in changes)
 
@@ -246,6 +248,9 @@ def test_definitions_come_back_to_a_redis_that_has_lost_its_data(team, tiny):
         ("add {tiny} --name b --aliases small", "The name small belongs to the model tiny"),
         ("add {tiny} --name b --replicas -1", "--replicas is '-1', but input should be greater"),
         ("set tiny --default temperature=hot", "--default temperature is 'hot'"),
+        ("add {tiny} --name SMALL:latest", "The name small belongs to the model tiny"),
+        ("set tiny", "Say what to change"),
+        ("set tiny --default temperature=9", "temperature may be 2 at most"),
         ("set tiny --default heat=1", "for one of temperature"),
         ("set tiny --unset quantise", "Did you mean quantize?"),
         ("set tiny --chat-template absent.jinja", "absent.jinja cannot be read"),

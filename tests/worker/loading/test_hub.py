@@ -12,6 +12,8 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 from huggingface_hub import constants, hf_api, scan_cache_dir
 
+from bench.harness.checkpoints import write_tiny
+from bench.harness.processes import BATON, wait_until
 from shared.errors import FatalError
 from shared.settings import PullSettings, WorkerSettings
 from worker.loading import hub
@@ -195,3 +197,27 @@ def test_a_model_that_is_not_cached_does_not_wait_for_ever(mock, monkeypatch):
     monkeypatch.setattr(hub, "PATIENCE", 0.2)
     with pytest.raises(FatalError, match="could not be downloaded from the hub: it made no progress"):
         start()
+
+
+def test_a_worker_with_an_empty_cache_shows_its_download_and_then_serves(stack, tmp_path):
+    class Slow(Handler):
+        def answer(self, body, status=200):
+            if len(body) < 2**24 or self.command != "GET":
+                return super().answer(body, status)
+            self.send_response(200)
+            self.send_header("Content-Length", len(body))
+            self.end_headers()
+            self.wfile.write(body[:-1])
+            server.is_released.wait(60)
+            return self.wfile.write(body[-1:])
+
+    server = Hub(folder := write_tiny(tmp_path / "model", vocab_size=50_000))
+    server.RequestHandlerClass, server.files = Slow, {file.name: file.read_bytes() for file in folder.iterdir()}
+    stack.callback(server.server_close), stack.callback(server.shutdown), stack.callback(server.is_released.set)
+    threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+    environment = {"HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}", "HF_HOME": str(tmp_path / "hub")}
+    environment |= {"BATON_REDIS_URL": stack.redis().url, "no_proxy": "127.0.0.1"}
+    worker = stack.run([*BATON, "worker", "org/model", "--name=tiny", "--no-compile"], environment)
+    wait_until(lambda: "downloading" in str(stack.status().workers))
+    server.is_released.set()
+    stack.wait_until_ready(worker)
