@@ -120,6 +120,8 @@ async def read_usage(link: Link, query: Query) -> Report:
     names, models = (await read_stored(link)).names(), await model_names(link)
     if query.model is not None and query.model not in models:
         raise _refusal("model", f"There has never been a model called {query.model[:200]!r}")
+    if query.model is not None and (base := (await JobQueue(link, query.model).read_card()).get("base")):
+        raise _refusal("model", f"{query.model} is counted under its model, {base}")
     keys = None if query.key is None else {key for key, name in names.items() if query.key in (key, name)}
     if query.key is not None and not keys:
         if not re.fullmatch(r"[0-9a-f]{16}", query.key):  # One from --api-keys is known only by its id.

@@ -80,8 +80,15 @@ class Recorder:
                 record.level = logging.DEBUG
             elif self._trace:
                 record.trace, record.headers = self._trace, scope["headers"]
-                record.route = getattr(scope.get("route"), "path", None)
+                record.route = _route_of(scope)
             record.release()
+
+
+def _route_of(scope: Scope) -> str | None:
+    """With the prefixes of the routers that it is under, which a route does not know."""
+    if not (own := getattr(scope.get("route"), "path_format", None)):
+        return None
+    return str(scope["path"].removesuffix(own.format(**scope.get("path_params", {}))) + own)
 
 
 def endpoint(gateway: Gateway, dialect: Dialect) -> Callable[[Request], Awaitable[Response]]:

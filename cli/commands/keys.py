@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import math
 import sys
 import time
 from functools import partial
@@ -11,11 +12,13 @@ from pydantic import BaseModel, ValidationError
 
 from cli.connection import with_link
 from cli.flags import flag_of
+from cli.spelling import suggestion
 from cli.tables import new_console, table
 from shared import audit
 from shared.api_keys import StoredKeys, hashed, id_of_entry, read_stored, remove_entry
 from shared.errors import FatalError, RequestError, first_problem
 from shared.key_admin import KeyAdmin, KeyFields, NoSuchKeyError, Rotation, ShownKey, find_id, show_keys
+from shared.queue.fleet import model_names
 from shared.redis.link import Link
 from shared.redis.names import OPEN_GATEWAYS
 from shared.settings import RedisSettings
@@ -81,6 +84,7 @@ async def _add(link: Link, arguments: argparse.Namespace) -> None:
     print(
         f"That is the key of {key['name']}, whose id is {key['id']}. It is not stored, so copy it now.", file=sys.stderr
     )
+    await _warn_of_unknown(link, key["models"])
     if unguarded := await link.call("ZRANGEBYSCORE", OPEN_GATEWAYS, time.time(), "+inf"):
         places = b", ".join(unguarded).decode()
         print(
@@ -107,6 +111,14 @@ async def _edit(link: Link, arguments: argparse.Namespace) -> None:
         raise FatalError("Say what to change, as in `baton keys edit ada --rpm 60`.")
     key = await _admin(link).edit(_id_of(await read_stored(link), arguments.key), fields)
     new_console().print(table(_COLUMNS, [_row(key)]))
+    await _warn_of_unknown(link, key["models"] if "models" in fields.model_fields_set else None)
+
+
+async def _warn_of_unknown(link: Link, models: list[str] | None) -> None:
+    """A key may be made before its models, so this is no error."""
+    known = await model_names(link)
+    for name in (name for name in models or () if known and name not in known):
+        print(f"Warning: there is no model called {name} yet.{suggestion(name, known)}", file=sys.stderr)
 
 
 async def _rotate(link: Link, arguments: argparse.Namespace) -> None:
@@ -117,6 +129,8 @@ async def _rotate(link: Link, arguments: argparse.Namespace) -> None:
     print(
         f"That is the new key of {key['name']}. It is not stored, so copy it now. The old one {old}.", file=sys.stderr
     )
+    if (key.get("expires_at") or math.inf) <= time.time():
+        print("Warning: the key has expired, so neither works until `baton keys edit --expires`.", file=sys.stderr)
 
 
 async def _revoke(link: Link, arguments: argparse.Namespace) -> None:

@@ -17,5 +17,9 @@ if not record.ended and not is_queued() then
   enqueue(id, record.entry, record.seq > 0 and FRONT or record.band * BAND_WIDTH)
   record.owner = nil
 end
+if state() == 'waiting' and redis.call('HEXISTS', card, 'removed') == 1 then -- No worker will come for it.
+  fail(id, record, 'model_not_found', 'The model has been removed.')
+  record = read_record(id)
+end
 renew()
 return {state(), '', next_chunks()}

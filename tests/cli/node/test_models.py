@@ -233,6 +233,14 @@ def test_a_change_that_a_workers_own_flags_rule_out_fails_with_the_cause(team, t
     assert "a name of their own" in refused(team, "models", "set", "tiny", lora="x=org/adapter")
 
 
+def test_a_reply_whose_worker_dies_after_a_removal_is_told_so_at_once(team):
+    worker, gateway = team.slow_worker(), team.stack.gateway(job_ttl=1)
+    stream = Stream(gateway, story(tokens=1000)).started()
+    team.command("models", "remove", "tiny")
+    worker.kill()
+    assert stream.error["code"] == "model_not_found"
+
+
 def test_definitions_come_back_to_a_redis_that_has_lost_its_data(team, tiny):
     team.command("models", "add", str(tiny), system_prompt="Be brief.")
     before = states(team)
