@@ -83,7 +83,9 @@ class Definition(BaseModel):
     @cached_property
     def revision(self) -> str:
         """It changes when the model's workers have to be replaced."""
-        content = json.dumps([self.spec.model_dump(exclude={"replicas"}), self.is_untrusted], sort_keys=True)
+        # Without defaults, so that a version which adds a key computes the same.
+        spec = self.spec.model_dump(exclude={"replicas"}, exclude_defaults=True)
+        content = json.dumps([spec, self.is_untrusted], sort_keys=True)
         return hashlib.sha256(content.encode()).hexdigest()[:12]
 
 

@@ -70,8 +70,7 @@ class ModelSpec(Section):
     @property
     def behaviour(self) -> dict[str, Any] | None:
         """All in it that shapes a reply. It is part of a worker's fingerprint."""
-        is_plain = not self.system_prompt and self.defaults == Defaults()
-        return self.localai or (None if is_plain else self.model_dump(include={"system_prompt", "defaults"}))
+        return self.localai or self.model_dump(include={"system_prompt", "defaults"}, exclude_defaults=True) or None
 
 
 def read_spec(entry: Entry) -> ModelSpec:
