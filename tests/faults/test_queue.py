@@ -54,7 +54,7 @@ def test_failed_and_abandoned_requests_keep_no_slot(fleet):
 
 def test_five_hundred_requests_leave_redis_as_it_was(fleet, tiny):
     gateway, _ = fleet.gateway(), fleet.stack.worker(tiny, worker_ttl=10)
-    of_the_model = {f"baton:{{tiny}}:{name}" for name in ("clocks", "stats", "usage", "ready")}
+    of_the_model = {f"baton:{{tiny}}:{name}" for name in ("clocks", "stats", "usage", "usage-days", "ready")}
     keys = set(fleet.redis.client.keys()) | of_the_model | {"baton:open-gateways"}
 
     def request(number):
@@ -66,7 +66,8 @@ def test_five_hundred_requests_leave_redis_as_it_was(fleet, tiny):
     with ThreadPoolExecutor(16) as pool:
         list(pool.map(request, range(500)))
     fleet.assert_clean()
-    assert set(fleet.redis.client.keys()) == keys
+    days = {f"baton:{{tiny}}:usage:{day}" for day in fleet.redis.client.zrange("baton:{tiny}:usage-days", 0, -1)}
+    assert set(fleet.redis.client.keys()) == keys | days
     assert fleet.redis.client.xpending("baton:{tiny}:jobs", "workers")["pending"] == 0
     wait_until(lambda: not fleet.redis.client.pubsub_channels("*chunks*"))
 
