@@ -30,7 +30,7 @@ from shared.system.tasks import Background
 _SHUTTING_DOWN = Failure(Code.SHUTTING_DOWN, "The gateway is shutting down.")
 _REFRESH_MODELS_EVERY = 1.0
 _WATCH_EVERY = 0.5
-_COLLECT_EVERY = 0.5
+_COLLECT_EVERY = 1.0
 
 
 @dataclass(frozen=True)

@@ -123,6 +123,7 @@ def test_a_key_can_be_revoked_while_redis_is_full(team):
 
 
 def test_usage_is_counted_once_through_an_outage_that_outlasts_the_jobs_record(team):
+    team.redis.client.config_set("appendfsync", "always")  # Or a busy disk may lose the last count with the process.
     team.slow_worker()
     stream = Stream(team.stack.gateway(job_ttl=1), story(tokens=100)).started(30)
     team.redis.process.kill()
