@@ -1,9 +1,10 @@
 """What a job produces: a numbered chain of chunks, each of which proves what came before it."""
 
 import zlib
+from collections import Counter
 from collections.abc import Iterable
 from itertools import groupby
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import msgspec
 
@@ -11,6 +12,8 @@ from shared.blobs import Blob, decode_blob, encode_blob
 from shared.errors import Failure
 
 FinishReason = Literal["stop", "length", "tool_calls"]
+# Usage beside tokens: of audio that was heard, text that was spoken, and images that were drawn.
+UNITS = ("audio_seconds", "characters", "images")
 
 
 class Candidate(msgspec.Struct, array_like=True, gc=False):
@@ -53,9 +56,17 @@ class Delta(msgspec.Struct, omit_defaults=True):
     # For a kind whose output is not tokens: that output, and the completion tokens that it counts as.
     blobs: list[Blob] = []
     extra_tokens: int = 0
+    # What else such a kind has to say, in records of its own: segments, progress, where to go on from.
+    parts: list[dict[str, Any]] = []
+    # What it adds to the usage in its own units, by their names in UNITS.
+    units: dict[str, int] = {}
     # Of a timed job: nanoseconds since its previous delta on this worker, spent on prompts or on the reply.
     prefill_ns: int = 0
     decode_ns: int = 0
+
+    def without_data(self) -> "Delta":
+        """As the log holds it."""
+        return msgspec.structs.replace(self, blobs=[Blob(blob.sha256, blob.size) for blob in self.blobs])
 
 
 class Acceptance(msgspec.Struct, omit_defaults=True):
@@ -84,6 +95,8 @@ class Head(NamedTuple):
             checksum = zlib.crc32(encode((delta.index, delta.ids, delta.text, delta.finish_reason)), checksum)
             for blob in delta.blobs:
                 checksum = zlib.crc32(blob.sha256.encode(), checksum)
+            if delta.parts:
+                checksum = zlib.crc32(encode(delta.parts), checksum)
         return Head(self.seq + 1, checksum)
 
 
@@ -123,6 +136,7 @@ class Tally:
         self.context_length = self.prefill_ns = self.decode_ns = 0
         self.ended_at: int | None = None
         self.has_older_worker = False
+        self.units: dict[str, int] = {}
         self._choices_per_prompt = choices_per_prompt
 
     @property
@@ -137,6 +151,8 @@ class Tally:
         for delta in chunk.choices:
             self.completion_tokens += len(delta.ids) + delta.extra_tokens
             self.reasoning_tokens += delta.reasoning_tokens
+            if delta.units:
+                self.units = dict(Counter(self.units) + Counter(delta.units))
             self.prefill_ns += delta.prefill_ns
             self.decode_ns += delta.decode_ns
             if delta.index % self._choices_per_prompt == 0:  # A prompt counts once, whatever its number of choices.
@@ -172,6 +188,8 @@ def _join(deltas: list[Delta]) -> Delta:
         stop=deltas[-1].stop,
         blobs=[blob for delta in deltas for blob in delta.blobs],
         extra_tokens=sum(delta.extra_tokens for delta in deltas),
+        parts=[part for delta in deltas for part in delta.parts],
+        units=dict(sum((Counter(delta.units) for delta in deltas if delta.units), Counter[str]())),
         prefill_ns=sum(delta.prefill_ns for delta in deltas),
         decode_ns=sum(delta.decode_ns for delta in deltas),
     )

@@ -18,7 +18,14 @@ _USUAL_REPLY = 256
 _CHARACTERS_READ_PER_TOKEN_MADE = 32
 _IDS_AT_ONCE = 65536
 _KINDS: dict[str, type["Job"]] = {}
-_ROUTES = {"generate": "/v1/chat/completions or /v1/completions", "embed": "/v1/embeddings", "rerank": "/v1/rerank"}
+_ROUTES = {
+    "generate": "/v1/chat/completions or /v1/completions",
+    "embed": "/v1/embeddings",
+    "rerank": "/v1/rerank",
+    "transcribe": "/v1/audio/transcriptions",
+    "speak": "/v1/audio/speech",
+    "draw": "/v1/images/generations",
+}
 
 
 class Abilities(NamedTuple):

@@ -139,6 +139,7 @@ class GatewaySettings(RequestSettings):
     result_ttl: float = Field(
         3600, gt=0, description="Seconds that the result of an asynchronous or Idempotency-Key job is kept."
     )
+    max_audio_bytes: int = Field(100 * 2**20, ge=1, description="The largest recording that may be sent to transcribe.")
     max_file_bytes: int = Field(100 * 2**20, ge=1, description="The largest file that may be uploaded.")
     max_stored_bytes: int = Field(500 * 2**20, ge=1, description="The most that one key's files may add up to.")
     file_ttl: int = Field(7 * 24 * 3600, ge=1, description="Seconds that files, and batches that have ended, are kept.")
@@ -191,6 +192,8 @@ class WorkerSettings(RedisSettings, ModelsSettings, PullSettings):
         description="The most tiles that an image is cut into, beside its overview. For Qwen3-VL and Qwen3.5, the "
         "most squares of 256 by 256 pixels.",
     )
+    max_audio_seconds: int = Field(4 * 3600, ge=1, description="The longest recording to transcribe.")
+    max_output_pixels: int = Field(2048 * 2048, ge=64, description="The most pixels that an image to draw may have.")
     device: str = Field("auto", description="auto, cpu, cuda or cuda:N. auto takes a GPU where there is one.")
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = Field(
         "auto",

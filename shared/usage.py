@@ -11,13 +11,15 @@ from datetime import date
 from typing import Any, NamedTuple
 
 from shared.api_keys import GIVEN_KEY_NAME, read_stored, redacted
+from shared.chunks import UNITS
 from shared.errors import Code, RequestError
 from shared.queue.fleet import model_names
 from shared.queue.job_queue import JobQueue
 from shared.redis.link import Link
 from shared.spreadsheet import as_csv
 
-COUNTS = ("requests", "prompt_tokens", "completion_tokens")
+_ALWAYS_SHOWN = ("requests", "prompt_tokens", "completion_tokens")
+COUNTS = (*_ALWAYS_SHOWN, *UNITS)
 GROUPS = ("month", "day", "key", "model", "user")
 LONGEST_END_USER = 128
 _DIGEST_LENGTH = 8
@@ -136,15 +138,15 @@ async def read_usage(link: Link, query: Query) -> Report:
                     of = {"month": day and day[:7], "day": day, "key": key, "model": model, "user": user}
                     of["name"] = names.get(key, GIVEN_KEY_NAME)
                     sums[tuple(of[label] for label in labels)][count] += amount
-    return Report([*labels, *COUNTS], await asyncio.to_thread(_as_rows, sums, query))
+    shown = [name for name in COUNTS if name in _ALWAYS_SHOWN or any(counts[name] for counts in sums.values())]
+    return Report([*labels, *shown], await asyncio.to_thread(_as_rows, sums, query, shown))
 
 
-def _as_rows(sums: dict[tuple[str | None, ...], Counter[str]], query: Query) -> list[Row]:
+def _as_rows(sums: dict[tuple[str | None, ...], Counter[str]], query: Query, shown: list[str]) -> list[Row]:
     labels = query.labels
     order = [label for group in query.by for label in (("name", "key") if group == "key" else (group,))]
     rows: list[Row] = [
-        dict(zip(labels, group, strict=True)) | {name: counts[name] for name in COUNTS}
-        for group, counts in sums.items()
+        dict(zip(labels, group, strict=True)) | {name: counts[name] for name in shown} for group, counts in sums.items()
     ]
     return sorted(rows, key=lambda row: [row[label] or "" for label in order])
 

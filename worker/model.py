@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
+from shared.errors import Code, RequestError
 from shared.jobs import Abilities
 from worker.engine.protocol import Engine, Report
 from worker.text.profile import Chat, TextProfile
@@ -14,7 +15,8 @@ from worker.text.profile import Chat, TextProfile
 @dataclass(frozen=True)
 class Model:
     engine: Engine
-    text: TextProfile
+    # None for a model that hears, speaks or draws.
+    profile: TextProfile | None
     # Equal on two workers only if one can continue the other's replies.
     fingerprint: str
     # The names of its LoRA adapters.
@@ -24,6 +26,12 @@ class Model:
     # The kinds of job that it serves.
     tasks: tuple[str, ...] = ()
 
+    @property
+    def text(self) -> TextProfile:
+        if self.profile is None:
+            raise RequestError(Code.INVALID_REQUEST, "This model has no tokeniser for text.", "model")
+        return self.profile
+
     @cached_property
     def card(self) -> dict[str, str]:
         """What gateways need to know of it."""
@@ -32,18 +40,24 @@ class Model:
             "task": info.task,
             "context_length": info.context_length,
             "vocab_size": info.vocab_size,
+            "aliases": " ".join(self.aliases),
+            "tasks": " ".join(self.tasks),
+            "measured_on": self.fingerprint,
+        }
+        fields |= self._text_fields() if self.profile else {"chat": 0, "vision": 0}
+        return {name: str(value) for name, value in fields.items()} | self.more_card_fields
+
+    def _text_fields(self) -> dict[str, object]:
+        info = self.engine.info
+        return {
             "chat": int(info.task == "generate" and self.text.chat_template is not None),
             "vision": int(self.text.images is not None),
             "infill": int(info.task == "generate" and self.text.infill is not None),
             "truncates": int(self.text.truncates),
-            "aliases": " ".join(self.aliases),
-            "tasks": " ".join(self.tasks),
-            # With these a gateway can refuse a prompt by its size. They hold for workers of this fingerprint.
+            # With these a gateway can refuse a prompt by its size. They hold for workers of `measured_on`.
             "longest_token": self.text.vocabulary.longest_token,
             "kept_whole": " ".join(_kept_whole(self.text)),
-            "measured_on": self.fingerprint,
         }
-        return {name: str(value) for name, value in fields.items()} | self.more_card_fields
 
     @cached_property
     def abilities(self) -> Abilities:

@@ -20,7 +20,7 @@ SAFE_SETTINGS = frozenset(
     "revision task chat_template trust_control_tokens truncate normalize_scores lora engine path vision "
     "max_image_pixels max_image_tiles device dtype quantize gpus num_gpus max_gpu_memory cpu_offloading threads "
     "max_batch max_model_len max_step_tokens kv_cache_tokens cpu_memory_utilization gpu_memory_utilization compile "
-    "simd speculate flush_interval worker_ttl hang_timeout drain_timeout".split()
+    "max_audio_seconds max_output_pixels simd speculate flush_interval worker_ttl hang_timeout drain_timeout".split()
 )
 _PART = r"\w[\w.+-]*"
 _HUB_ID = re.compile(rf"(?P<repo>{_PART}/{_PART})(:[\w.-]+|(/{_PART})+\.gguf)?", re.ASCII)

@@ -128,7 +128,7 @@ def _by_key(usage: list[Row]) -> Iterator[Metric]:
         meaning = f"{name.replace('_', ' ').capitalize()} of each API key."
         counter = CounterMetricFamily(f"baton_key_{name}", meaning, labels=["model", "key_id", "key_name"])
         for row in usage:
-            counter.add_metric([str(row[label]) for label in ("model", "key", "name")], int(row[name] or 0))
+            counter.add_metric([str(row[label]) for label in ("model", "key", "name")], int(row.get(name) or 0))
         yield counter
 
 

@@ -131,7 +131,7 @@ def _describe(name: str, card: Card) -> ModelInfo:
         "object": "model",
         "created": int(card.get("created", 0)),
         "owned_by": "baton",
-        "max_model_len": int(card["context_length"]) if "context_length" in card else None,
+        "max_model_len": int(card.get("context_length", 0)) or None,
         "task": card.get("task"),
         "vision": card["vision"] == "1" if "vision" in card else None,
         "type": "model",

@@ -51,8 +51,7 @@ class Fetch:
 
 
 def main() -> None:
-    from worker.engine.files import weight_files
-    from worker.loading.checkpoint import gguf_shards, locate
+    from worker.loading.checkpoint import locate, weight_files_of
     from worker.loading.hub_progress import Downloaded
     from worker.text.templates import read_template
 
@@ -70,7 +69,7 @@ def main() -> None:
         if settings.chat_template:
             read_template(settings.chat_template)
         path = locate(assignment.spec.source, report, settings, with_weights=not settings.engine_url)
-        files = [] if settings.engine_url else gguf_shards(path) if path.is_file() else weight_files(path)
+        files = [] if settings.engine_url else weight_files_of(path)
         say(weight_bytes=sum(file.stat().st_size for file in files))
     except Exception as error:
         say(error=str(error) if isinstance(error, FatalError) else f"Its files cannot be read: {brief(error)}.")

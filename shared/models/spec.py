@@ -46,6 +46,19 @@ class Defaults(SamplingDefaults):
     max_tokens: int | None = Field(None, ge=1)
     seed: int | None = None
     stop: Annotated[list[str], one_or_more] = []
+    # For a model that hears.
+    language: str | None = None
+    translate: bool | None = None
+    # For one that speaks.
+    voice: str | None = None
+    # For one that draws. `scheduler` and `pipeline` are diffusers' classes, or LocalAI's names for them.
+    steps: int | None = Field(None, ge=1, le=1000)
+    guidance: float | None = Field(None, ge=0, le=100)
+    negative_prompt: str | None = None
+    size: str | None = Field(None, pattern=r"^[0-9]{1,5}x[0-9]{1,5}$")
+    scheduler: str | None = None
+    pipeline: str | None = None
+    clip_skip: int | None = Field(None, ge=0, le=12)
 
 
 class ModelSpec(Section):

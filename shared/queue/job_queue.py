@@ -138,6 +138,8 @@ class Usage(NamedTuple):
     steps: int = 0
     # Of a worker's first chunk: how long the job waited for it.
     wait_ms: int = -1
+    # False for none, since cjson has no nil.
+    units: dict[str, int] | Literal[False] = False
 
 
 class Commit(NamedTuple):

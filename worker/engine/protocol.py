@@ -108,6 +108,8 @@ class Request:
     is_seeded: bool = True
     # Other requests will come with this very list as their prompt, and the same images, adapter and scoring.
     shares_prompt: bool = False
+    # In place of a prompt, for a model that hears, speaks or draws: the work, in a form that its kind defines.
+    media: Any = None
 
 
 @dataclass(frozen=True)
@@ -126,6 +128,8 @@ class Output:
     cached_tokens: int = 0
     # Of a pooled request, as little-endian float32.
     vector: bytes = b""
+    # Of a request that has `media`.
+    media: Any = None
     # In place of tokens: this request cannot go on, and the caller aborts it. The others are not disturbed.
     error: Failure | None = None
 

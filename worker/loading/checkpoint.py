@@ -4,6 +4,7 @@ import hashlib
 import zipfile
 from collections.abc import Callable, Iterable
 from functools import partial
+from itertools import groupby
 from pathlib import Path
 
 from safetensors import SafetensorError, safe_open
@@ -12,7 +13,7 @@ from shared.errors import FatalError
 from shared.settings import PullSettings
 from worker.engine.files import adapter_weights, digest_of, read_json, weight_files
 from worker.engine.protocol import Report
-from worker.loading.hub import HUB_ID, SHARD_NUMBER, download
+from worker.loading.hub import HUB_ID, PIPELINE_INDEX, SHARD_NUMBER, download
 
 _DESCRIBING = ["*config.json", "*token*", "vocab.*", "merges.txt", "modules.json", "[0-9]_*/*"]
 _DESCRIBING += ["chat_template.*", "additional_chat_templates/*"]
@@ -29,8 +30,16 @@ def locate_adapter(source: str, report: Report) -> Path:
 
 
 def _check_model(source: str, with_weights: bool, path: Path) -> None:
-    if path.is_file():
+    if path.suffix == ".onnx" and path.is_file():
+        if not voice_config(path).is_file():
+            raise FatalError(f"{source} has no {voice_config(path).name} beside it, so it is not a Piper voice.")
+    elif path.is_file():
         _check_gguf(path)
+    elif is_pipeline(path):
+        if not (shards := weight_files_of(path)):
+            raise FatalError(f"{source} is a diffusers pipeline, but its folders have no weights.")
+        for _, own in groupby(shards, lambda shard: shard.parent):
+            _check_whole(list(own))
     elif not (path / "config.json").exists():
         ggufs = sorted(path.glob("*.gguf"))
         hint = f" To serve a GGUF file, name it: {ggufs[0]}." if ggufs else ""
@@ -48,6 +57,24 @@ def _check_adapter(source: str, folder: Path) -> None:
     _check_whole(adapter_weights(folder))
 
 
+def is_pipeline(folder: Path) -> bool:
+    return (folder / PIPELINE_INDEX).is_file()
+
+
+def voice_config(voice: Path) -> Path:
+    return voice.with_name(f"{voice.name}.json")
+
+
+def weight_files_of(path: Path) -> list[Path]:
+    """Of a checkpoint, a pipeline, a GGUF file or a voice."""
+    if path.is_file():
+        return gguf_shards(path)
+    if not is_pipeline(path):
+        return weight_files(path)
+    parts = sorted(part for part in path.iterdir() if part.is_dir())
+    return [file for part in parts for file in sorted(part.glob("*.safetensors")) or sorted(part.glob("*.bin"))]
+
+
 def gguf_shards(first: Path) -> list[Path]:
     if not (numbered := SHARD_NUMBER.search(first.name)):
         return [first]
@@ -61,6 +88,12 @@ def fingerprint(paths: Iterable[Path], variant: object, *, with_weights: bool) -
     for path in paths:
         described = (file for pattern in _DESCRIBING for file in path.glob(pattern))
         weights = weight_files(path) + adapter_weights(path) if with_weights else []
+        if is_pipeline(path):
+            parts = sorted(
+                {*weight_files_of(path), *path.glob("*.json"), *path.glob("*/*.json"), *path.glob("*/*.txt")}
+            )
+            digests.append([(str(file.relative_to(path)), digest_of(file)) for file in parts])
+            continue
         files = sorted({*weights, *described}) if path.is_dir() else [path]
         digests.append([(file.name if path.is_dir() else "", digest_of(file)) for file in files if file.is_file()])
     return hashlib.sha256(repr((digests, variant)).encode()).hexdigest()[:16]
@@ -73,7 +106,7 @@ def _find(
     if path.exists():
         check(path)
         return path
-    names_a_file = path.suffix in (".gguf", ".bin")
+    names_a_file = path.suffix in (".gguf", ".bin", ".onnx")
     if not (parts := HUB_ID.fullmatch(source)) or (names_a_file and not parts["file"]):
         raise FatalError(f"There is no {'file' if names_a_file else 'folder'} {source}.")
 

@@ -35,6 +35,8 @@ logger = logging.getLogger(__name__)
 HUB_ID = re.compile(r"(?P<repo>\w[\w.-]*(/[\w.-]+)?)(:(?P<tag>[\w.-]+)|/(?P<file>[\w./+-]+\.gguf))?")
 SHARD_NUMBER = re.compile(r"-\d{5}-of-(\d{5})\.gguf$")
 
+PIPELINE_INDEX = "model_index.json"
+
 _DESCRIPTIONS = ["*.json", "*.jinja", "*.txt", "*.model", "*.tiktoken"]
 _USUAL_QUANTISATION = "Q4_K_M"
 # The seconds for which the hub may make no progress. A mirror can be silent for minutes while it fetches a file.

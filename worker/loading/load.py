@@ -8,17 +8,19 @@ from functools import partial
 from pathlib import Path
 
 from shared.errors import FatalError
-from shared.models.spec import ModelSpec, SamplingDefaults
+from shared.models.facts import Facts
+from shared.models.spec import Defaults, ModelSpec, SamplingDefaults
 from shared.settings import PullSettings, WorkerSettings
 from worker.backends import BACKENDS, gguf
 from worker.backends.source import Source
 from worker.compat.fastchat import card_fields
 from worker.compat.localai import with_localai
 from worker.engine.protocol import Report
-from worker.loading.checkpoint import fingerprint, gguf_shards, locate, locate_adapter
+from worker.loading.checkpoint import fingerprint, gguf_shards, locate, locate_adapter, voice_config, weight_files_of
 from worker.loading.facts import facts_of
 from worker.loading.imports import importing_transformers
 from worker.loading.projector import projector_for
+from worker.media import MediaBackend, backend_for
 from worker.model import Model
 from worker.tasks import tasks_for
 from worker.text.grammar import Grammars
@@ -37,6 +39,8 @@ def load_model(given: str, settings: WorkerSettings, report: Report, spec: Model
         os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(settings.gpus)
     source = _find_source(given, settings, report)
     digest = _start_fingerprint(source, spec)
+    if media := backend_for(source.path):
+        return _load_media(media, source, spec.defaults if spec else Defaults(), digest)
     engine, text = next(backend for backend in BACKENDS if backend.matches(source)).load(source)
     text = replace(text, truncates=settings.truncate, normalizes_scores=settings.normalize_scores)
     text = replace(text, trusts_control_tokens=settings.trust_control_tokens)
@@ -48,9 +52,19 @@ def load_model(given: str, settings: WorkerSettings, report: Report, spec: Model
     return replace(model, tasks=tuple(tasks_for(model)))
 
 
+def _load_media(backend: MediaBackend, source: Source, defaults: Defaults, digest: Future[str]) -> Model:
+    engine, fields = backend.load(source, defaults)
+    files = weight_files_of(source.path)
+    facts = Facts(format=files[0].suffix.lstrip("."), weight_bytes=sum(file.stat().st_size for file in files))
+    model = Model(engine, None, digest.result(), (), tuple(source.settings.aliases), facts.card_fields | fields)
+    return replace(model, tasks=tuple(tasks_for(model)))
+
+
 def pull(given: str, settings: PullSettings, report: Report) -> Path:
     """Fetch all that a worker would."""
     path = locate(given, report, settings)
+    if backend_for(path):
+        return path
     if path.is_file():
         gguf.pull(path)
         return path
@@ -88,7 +102,9 @@ def _with_spec(text: TextProfile, spec: ModelSpec) -> TextProfile:
 def _start_fingerprint(source: Source, spec: ModelSpec | None) -> Future[str]:
     settings, path = source.settings, source.path
     files = [*(gguf_shards(path) if path.is_file() else [path]), *source.adapters.values()]
-    if path.is_file() and (projector := projector_for(path, settings)):
+    if path.suffix == ".onnx":
+        files.append(voice_config(path))
+    elif path.is_file() and (projector := projector_for(path, settings)):
         files.append(projector)
     shaping = settings.model_dump(include=_SHAPING)
     shaping |= settings.model_dump(include=_SHAPING_IF_SET, exclude_defaults=True)

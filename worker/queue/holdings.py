@@ -73,7 +73,9 @@ class Claim:
         tally.count(chunk)
         steps = max((len(delta.ids) for delta in chunk.choices), default=0)
         wait_ms = self.wait.claimed_at - self.wait.queued_at if chunk.accepted else -1
-        return Usage(tally.prompt_tokens, tally.completion_tokens, tally.cached_tokens, steps, wait_ms)
+        return Usage(
+            tally.prompt_tokens, tally.completion_tokens, tally.cached_tokens, steps, wait_ms, tally.units or False
+        )
 
 
 class Holdings:

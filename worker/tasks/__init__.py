@@ -7,7 +7,7 @@ from worker.model import Model
 from worker.tasks.base import AnyTask
 
 # Each module here has a dict called TASKS, from a kind of job to its task.
-_MODULES = ["generate", "pool", "tokenize"]
+_MODULES = ["generate", "pool", "tokenize", "transcribe", "speak", "draw"]
 
 _TASKS: dict[str, type[AnyTask]] = {
     job_type.kind: task for module in _MODULES for job_type, task in import_module(f"{__name__}.{module}").TASKS.items()

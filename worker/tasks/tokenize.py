@@ -14,7 +14,7 @@ MAX_SIZE = 4_000_000
 class Tokenize(Task[TokenizeJob]):
     @classmethod
     def is_served_by(cls, model: Model, kind: str) -> bool:
-        return True
+        return model.profile is not None
 
     @property
     def is_quick_to_admit(self) -> bool:

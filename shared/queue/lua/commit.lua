@@ -3,7 +3,7 @@
 local now = now_ms()
 
 local function commit(chunk, id, lease, seq, checksum, has_output, outcome, prompt, completion, cached, steps,
-                      wait_ms)
+                      wait_ms, units)
   local key = record_key(id)
   local stored_lease, stored_seq, entry, api_key, quiet_since, fingerprint, band, end_user, is_metered = unpack(
     redis.call('HMGET', key, 'lease', 'seq', 'entry', 'key', 'quiet_since', 'fingerprint', 'band', 'end_user',
@@ -16,7 +16,7 @@ local function commit(chunk, id, lease, seq, checksum, has_output, outcome, prom
   end
   append(id, seq, chunk)
   local is_batch = is_batch_band(band)
-  local tokens = count_usage(id, api_key or '', end_user, is_batch, prompt, completion)
+  local tokens = count_usage(id, api_key or '', end_user, is_batch, prompt, completion, units)
   if is_metered then meter(id, api_key, tokens) end
   if seq == 1 and wait_ms >= 0 then observe(is_batch, 'wait', wait_ms, 1) end
   if has_output then

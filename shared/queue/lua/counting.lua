@@ -46,8 +46,8 @@ end
 
 -- Every worker that takes a job over accepts it again, and only the first acceptance counts.
 -- Returns the tokens that it has counted.
-local function count_usage(id, api_key, end_user, is_batch, prompt_tokens, completion_tokens)
-  if prompt_tokens == 0 and completion_tokens == 0 then return 0 end
+local function count_usage(id, api_key, end_user, is_batch, prompt_tokens, completion_tokens, units)
+  if prompt_tokens == 0 and completion_tokens == 0 and not units then return 0 end
   if not today then open_day() end
   end_user = end_user and admit_end_user(api_key, end_user)
   local function add(name, amount)
@@ -64,6 +64,10 @@ local function count_usage(id, api_key, end_user, is_batch, prompt_tokens, compl
   end
   add('completion_tokens', completion_tokens)
   count_stat(is_batch, 'completion_tokens', completion_tokens)
+  for name, amount in pairs(units or {}) do
+    add(name, amount)
+    count_stat(is_batch, name, amount)
+  end
   return (is_first and prompt_tokens or 0) + completion_tokens
 end
 

@@ -17,12 +17,16 @@ end
 for seq = record.seq + 1, call.seq do
   append(id, seq, ARGV[2 + seq])
   if not call.counted then -- Its usage was lost with it.
-    local chunk, num_tokens = cjson.decode(ARGV[2 + seq]), 0
+    local chunk, num_tokens, units = cjson.decode(ARGV[2 + seq]), 0, nil
     for _, choice in ipairs(chunk.choices or {}) do
       num_tokens = num_tokens + #(choice.ids or {}) + (choice.extra_tokens or 0)
+      for name, amount in pairs(choice.units or {}) do
+        units = units or {}
+        units[name] = (units[name] or 0) + amount
+      end
     end
     local prompt_tokens = chunk.accepted and chunk.accepted.prompt_tokens or 0
-    local tokens = count_usage(id, call.key, call.end_user, call.is_background, prompt_tokens, num_tokens)
+    local tokens = count_usage(id, call.key, call.end_user, call.is_background, prompt_tokens, num_tokens, units)
     if call.metered then meter(id, call.key, tokens) end
   end
 end

@@ -73,7 +73,7 @@ def test_a_huge_message_is_refused_with_a_size_that_it_has_at_least(model, role)
 )
 def test_text_that_the_template_leaves_out_is_not_held_against_a_chat(model, render, job):
     text = dataclasses.replace(model.text, chat_template=lambda given: render(given.messages))
-    model = dataclasses.replace(model, text=text)
+    model = dataclasses.replace(model, profile=text)
     assert (workers_refusal(job, model), overflow(job, model.card)) == (None, None)
 
 

@@ -84,7 +84,7 @@ def test_a_seed_is_sent_only_if_the_client_or_the_model_gave_one(serve, owner, f
     job = job_of(prompts=["z"], sampling=Sampling(temperature=1))
     run_jobs(model, job)
     run_jobs(model, job_of(prompts=["z"], sampling=job.sampling, is_seeded=True))
-    run_jobs(replace(model, text=replace(model.text, default_seed=7)), job)
+    run_jobs(replace(model, profile=replace(model.text, default_seed=7)), job)
     assert [field in options for options in server.options] == [False, True, True]
 
 
@@ -125,7 +125,7 @@ def test_a_penalty_on_sglang_counts_the_whole_reply_without_reserving_the_contex
 def test_a_penalised_reply_on_sglang_ends_at_an_end_token_only_if_the_client_wants_that(serve):
     server, model = serve("sglang")
     server.end_token = model.text.vocabulary.encode("e", add_special_tokens=False)[0]
-    model = replace(model, text=replace(model.text, eos_ids=frozenset({server.end_token})))
+    model = replace(model, profile=replace(model.text, eos_ids=frozenset({server.end_token})))
     asked = {"prompts": ["z"], "sampling": Sampling(temperature=0, presence_penalty=1)}
     ended, endless = run_jobs(model, job_of(ignore_eos=False, **asked), job_of(**asked))
     assert (ended.text, ended.finish_reason) == ("abcd", "stop")
@@ -169,7 +169,7 @@ def test_sampling_that_a_server_refuses_is_a_real_400_on_a_stream_too(stack, tin
 def test_a_refusal_says_when_the_value_is_the_models_default(serve):
     _, model = serve("vllm", speculates=True)
     default = replace(model.text.default_sampling, min_p=0.05)
-    model = replace(model, text=replace(model.text, default_sampling=default))
+    model = replace(model, profile=replace(model.text, default_sampling=default))
     with pytest.raises(RequestError, match=r"The model's default is 0\.05"):
         run_jobs(model, job_of(prompts=["z"], sampling=Sampling(temperature=1)))
     assert run_jobs(model, job_of(prompts=["z"], sampling=Sampling(temperature=1, min_p=0)))[0].text == letters(12)

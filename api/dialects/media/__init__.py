@@ -1,0 +1,1 @@
+"""OpenAI's and LocalAI's routes for speech and images."""

@@ -1,0 +1,1 @@
+"""The jobs for speech and images, as gateway and worker both know them."""

@@ -1,0 +1,5 @@
+"""draw"""
+
+from typing import Any
+
+TASKS: dict[Any, Any] = {}

@@ -1,0 +1,5 @@
+"""speak"""
+
+from typing import Any
+
+TASKS: dict[Any, Any] = {}

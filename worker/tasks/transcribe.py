@@ -1,0 +1,5 @@
+"""transcribe"""
+
+from typing import Any
+
+TASKS: dict[Any, Any] = {}
