@@ -14,7 +14,7 @@ from starlette.datastructures import Headers
 from starlette.requests import Request
 from starlette.responses import Response
 
-from api.http.body import Share, read_form, read_json, share_of, validate
+from api.http.body import Share, read_form, read_json, share_of, too_large, validate
 from api.http.body import refusal as refusal
 from api.http.budget import SMALL_BYTES
 from api.http.errors import ErrorBody, error_response
@@ -140,26 +140,48 @@ class GenerationRequest(Schema, ABC):
 
 
 class FormRequest(GenerationRequest):
-    """A request that comes as a form. A field of type `Upload` takes a file, and a list takes every value of a name."""
+    """A request that comes as a form. A field of type `Upload` takes a file, and a list takes every value of a name.
+    OpenAI's clients write a list's name as `name[]`, and an object's members as `name[member]`."""
 
     model_config = ConfigDict(strict=False)  # A form's numbers and booleans are text.
     media_type = "multipart/form-data"
+    max_files: ClassVar[int] = 16
+
+    @classmethod
+    def size_limit(cls, settings: GatewaySettings) -> int:
+        """The most bytes that its files may add up to."""
+        return settings.max_body_bytes
 
     @classmethod
     async def read(cls, http: Request, max_bytes: int) -> dict[str, Any]:
-        async with read_form(http, max_bytes, max_files=16, max_fields=64) as form:
+        share = share_of(http)
+        limit = cls.size_limit(share.lanes.settings) if share.lanes else max_bytes
+        async with read_form(http, limit, max_files=cls.max_files, max_fields=64) as form:
             body: dict[str, Any] = {}
-            if (size := sum(one.size or 0 for _, one in form.multi_items() if not isinstance(one, str))) > SMALL_BYTES:
-                await share_of(http).take(size)
+            if (size := sum(one.size or 0 for _, one in form.multi_items() if not isinstance(one, str))) > limit:
+                raise too_large(limit)
+            if size > SMALL_BYTES:
+                await share.take(size)
             for name, one in form.multi_items():
-                value, field = one if isinstance(one, str) else Blob.of(await one.read()), cls.model_fields.get(name)
-                if field and get_origin(field.annotation) is list:
-                    body.setdefault(name, []).append(value)
-                elif field and name in body:
-                    raise refusal(name, "It is given more than once")
-                else:
-                    body[name] = value
+                cls._put(body, name, one if isinstance(one, str) else await share.run(Blob.of, await one.read()))
             return body
+
+    @classmethod
+    def _put(cls, body: dict[str, Any], written: str, value: str | Blob) -> None:
+        name, bracket, member = written.removesuffix("]").partition("[")
+        field = cls.model_fields.get(name)
+        if member:
+            if isinstance(members := body.setdefault(name, {}), dict):
+                members[member] = value
+                return
+        elif bracket or (field and get_origin(field.annotation) is list):
+            if isinstance(values := body.setdefault(name, []), list):
+                values.append(value)
+                return
+        elif not (field and name in body):
+            body[name] = value
+            return
+        raise refusal(name[:64], "It is given more than once")
 
 
 class Function(Schema):

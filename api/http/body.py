@@ -41,6 +41,10 @@ def refusal(field: str, problem: str) -> RequestError:
     return RequestError(Code.INVALID_REQUEST, f"{field}: {problem}.", field)
 
 
+def too_large(max_bytes: int) -> RequestError:
+    return RequestError(Code.REQUEST_TOO_LARGE, f"The request body is over the limit of {max_bytes} bytes.")
+
+
 class Share:
     """One request's part of the gateway's budget. A small request has none, and does its work on the event loop."""
 
@@ -109,9 +113,9 @@ def share_of(request: Request) -> Share:
 
 
 async def _stream_body(request: Request, max_bytes: int, slack: int = 0) -> AsyncGenerator[bytes]:
-    too_large, size = f"The request body is over the limit of {max_bytes} bytes.", 0
+    size = 0
     if int(request.headers.get("content-length", 0)) > max_bytes + slack:
-        raise RequestError(Code.REQUEST_TOO_LARGE, too_large)
+        raise too_large(max_bytes)
     timeout = share_of(request).body_timeout or math.inf
     time_left, has_more = timeout, True
     while has_more:
@@ -129,7 +133,7 @@ async def _stream_body(request: Request, max_bytes: int, slack: int = 0) -> Asyn
         has_progressed = (size + len(part)) // _PROGRESS_BYTES > size // _PROGRESS_BYTES
         time_left = timeout if has_progressed else time_left - (time.monotonic() - asked_at)
         if (size := size + len(part)) > max_bytes + slack:
-            raise RequestError(Code.REQUEST_TOO_LARGE, too_large)
+            raise too_large(max_bytes)
         yield part
 
 

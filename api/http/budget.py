@@ -83,6 +83,7 @@ class Lane:
 
 class Lanes:
     def __init__(self, settings: GatewaySettings) -> None:
+        self.settings = settings
         self._medium, self._large = (Lane(settings.max_inflight_bytes // 2, settings.queue_timeout) for _ in range(2))
         self.disk = Budget(_DISK_BYTES // 2, settings.queue_timeout)
 
