@@ -23,6 +23,9 @@ FROM base AS worker
 ENV TRITON_CACHE_DIR=/home/baton/.cache/triton
 RUN apt-get update && apt-get install --yes --no-install-recommends g++ && rm -rf /var/lib/apt/lists/*
 RUN pip install --constraint constraints.txt '.[worker,quantize]'
+# For models that hear, speak or draw: --build-arg EXTRAS=speech,images
+ARG EXTRAS=worker
+RUN pip install --constraint constraints.txt ".[$EXTRAS]"
 USER 1000
 WORKDIR /home/baton
 CMD ["worker", "HuggingFaceTB/SmolLM2-360M-Instruct"]

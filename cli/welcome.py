@@ -16,11 +16,22 @@ _EXAMPLES: dict[str, tuple[str, dict[str, object]]] = {
     "generate": ("completions", {"prompt": "Once upon a time", "max_tokens": 64}),
     "embed": ("embeddings", {"input": "Hello"}),
     "rerank": ("rerank", {"query": "What is a baton?", "documents": ["A fish.", "A stick passed in a relay."]}),
+    "speak": ("audio/speech", {"input": "Hello", "voice": "alloy"}),
+    "draw": ("images/generations", {"prompt": "A relay race"}),
 }
 
 
 def reachable(host: str) -> str:
     return {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
+
+
+def _example(model: str, card: Card) -> tuple[str, str]:
+    """A route, and curl's flags for it."""
+    if (task := "chat" if card.get("chat") == "1" else card.get("task", "generate")) == "transcribe":
+        return "audio/transcriptions", f"-F model={shlex.quote(model)} -F file=@RECORDING.mp3"
+    route, question = _EXAMPLES.get(task, _EXAMPLES["generate"])
+    body = shlex.quote(json.dumps({"model": model, **question}))
+    return route, f"-H 'Content-Type: application/json' -d {body}" + (" -o hello.mp3" if task == "speak" else "")
 
 
 def welcome(settings: UpSettings, model: str | None, card: Card, redis: "EmbeddedRedis | None") -> str:
@@ -31,12 +42,11 @@ def welcome(settings: UpSettings, model: str | None, card: Card, redis: "Embedde
     ]
     if model:
         key = ' -H "Authorization: Bearer $API_KEY"' if settings.checks_keys else ""
-        route, question = _EXAMPLES["chat" if card.get("chat") == "1" else card.get("task", "generate")]
-        body = shlex.quote(json.dumps({"model": model, **question}))
+        route, flags = _example(model, card)
         client = redis.client_command if redis else "redis-cli -u $BATON_REDIS_URL"
         lines += [
             "Ask it something:",
-            f"  curl {url}/v1/{route} -H 'Content-Type: application/json'{key} -d {body}\n",
+            f"  curl {url}/v1/{route}{key} {flags}\n",
             "Look into its queue:",
             f"  {client} XINFO CONSUMERS {shlex.quote(ModelKeys(model).jobs)} workers\n",
         ]

@@ -23,7 +23,7 @@ SAFE_SETTINGS = frozenset(
     "max_audio_seconds max_output_pixels simd speculate flush_interval worker_ttl hang_timeout drain_timeout".split()
 )
 _PART = r"\w[\w.+-]*"
-_HUB_ID = re.compile(rf"(?P<repo>{_PART}/{_PART})(:[\w.-]+|(/{_PART})+\.gguf)?", re.ASCII)
+_HUB_ID = re.compile(rf"(?P<repo>{_PART}/{_PART})(:[\w.-]+|(/{_PART})+\.(gguf|onnx))?", re.ASCII)
 _REVISION = re.compile(rf"{_PART}(/{_PART})*", re.ASCII)
 _LONGEST_SOURCE = 1024
 

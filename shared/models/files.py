@@ -5,6 +5,7 @@ from pathlib import Path
 
 from shared.errors import FatalError, brief
 from shared.models.localai.importer import import_spec
+from shared.models.localai.media import UnreadableError
 from shared.models.spec import ModelSpec, read_spec
 from shared.models.yaml_entries import Entry, read_entries
 
@@ -63,7 +64,18 @@ def read_model_file(path: Path) -> list[ModelSpec]:
     """One model, a list of them, or several documents."""
     if path.is_file() and path.stat().st_size > MAX_FILE_BYTES:
         raise FatalError(f"{path} is over the limit of {MAX_FILE_BYTES} bytes for a model file.")
-    return [model for entry in read_entries(path) if (model := _read(entry))]
+    models: list[ModelSpec] = []
+    unreadable = []
+    for entry in read_entries(path):
+        try:
+            models += filter(None, [_read(entry)])
+        except UnreadableError as error:  # It must not keep the file's other models from being served.
+            unreadable.append(error)
+    if unreadable and not models:
+        raise unreadable[0]
+    if unreadable:
+        models[0].notes += map(str, unreadable)
+    return models
 
 
 def _read(entry: Entry) -> ModelSpec | None:

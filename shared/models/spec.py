@@ -121,7 +121,7 @@ def find_source(entry: Entry, given: str, hub_id: str | None = None) -> str:
     beside = entry.path.parent / Path(given).expanduser()
     if not beside.exists() and (hub_id := hub_id or as_hub_id(given)):
         return hub_id
-    is_path = given.startswith((".", "/", "~")) or (given.endswith((".gguf", ".bin")) and given.count("/") < 2)
+    is_path = given.startswith((".", "/", "~")) or (given.endswith((".gguf", ".bin", ".onnx")) and given.count("/") < 2)
     return str(beside) if is_path or beside.exists() else given
 
 

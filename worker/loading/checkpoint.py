@@ -18,6 +18,7 @@ from worker.loading.hub import HUB_ID, PIPELINE_INDEX, SHARD_NUMBER, download
 _DESCRIBING = ["*config.json", "*token*", "vocab.*", "merges.txt", "modules.json", "[0-9]_*/*"]
 _DESCRIBING += ["chat_template.*", "additional_chat_templates/*"]
 _GGML_SIGNATURES = (b"lmgg", b"fmgg", b"tjgg")
+_WHISPER_VOCABULARIES = (51864, 51865, 51866)
 
 
 def locate(source: str, report: Report, settings: PullSettings | None = None, *, with_weights: bool = True) -> Path:
@@ -112,7 +113,7 @@ def _find(
 
     def check_fetched(fetched: Path) -> None:
         if not fetched.exists():
-            raise FatalError(f"{parts['repo']} has no file {parts['file']}.")
+            raise FatalError(f"{parts['repo']} has no file {parts['file'] or fetched.name}.")
         check(fetched)
 
     settings = settings or PullSettings.model_construct()
@@ -121,7 +122,9 @@ def _find(
 
 def _check_gguf(file: Path) -> None:
     with file.open("rb") as content:
-        signature = content.read(4)
+        signature, vocab_size = content.read(4), int.from_bytes(content.read(4), "little")
+    if signature == b"lmgg" and vocab_size in _WHISPER_VOCABULARIES:
+        raise FatalError(f"{file} is in whisper.cpp's format; serve the original, such as openai/whisper-base.")
     if signature in _GGML_SIGNATURES:
         raise FatalError(
             f"{file} is in the old GGML format, which llama.cpp no longer reads; convert it with llama.cpp's "

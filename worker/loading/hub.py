@@ -31,13 +31,17 @@ from worker.loading.projector import choose_projector, is_projector
 
 logger = logging.getLogger(__name__)
 
-# OWNER/NAME, OWNER/NAME:QUANTISATION or OWNER/NAME/FILE.gguf
-HUB_ID = re.compile(r"(?P<repo>\w[\w.-]*(/[\w.-]+)?)(:(?P<tag>[\w.-]+)|/(?P<file>[\w./+-]+\.gguf))?")
+# OWNER/NAME, OWNER/NAME:QUANTISATION, OWNER/NAME:VOICE, or OWNER/NAME/FILE for a .gguf or an .onnx
+HUB_ID = re.compile(r"(?P<repo>\w[\w.-]*(/[\w.-]+)?)(:(?P<tag>[\w.-]+)|/(?P<file>[\w./+-]+\.(gguf|onnx)))?")
 SHARD_NUMBER = re.compile(r"-\d{5}-of-(\d{5})\.gguf$")
 
 PIPELINE_INDEX = "model_index.json"
 
 _DESCRIPTIONS = ["*.json", "*.jinja", "*.txt", "*.model", "*.tiktoken"]
+_VOICE = re.compile(
+    r"(?P<language>[a-z]{2,3})_(?P<country>[A-Z]{2})-(?P<speaker>\w+)-(?P<quality>x_low|low|medium|high)"
+)
+_PIPELINE_WEIGHTS = (r"\.safetensors", r"\.fp16(-\d+-of-\d+)?\.safetensors")
 _USUAL_QUANTISATION = "Q4_K_M"
 # The seconds for which the hub may make no progress. A mirror can be silent for minutes while it fetches a file.
 PATIENCE = 600.0
@@ -131,15 +135,22 @@ def _fetch(wanted: _Wanted, revision: str | None, **options: Any) -> Path:
                 return Path(snapshot_download(repo, **given))
             raise
 
+    def names_in_repo() -> list[str]:
+        return _cached_names(repo, revision) if options.get("local_files_only") else _file_names(repo, revision)
+
+    if voice := _voice_file(wanted):
+        return fetch([voice, f"{voice}.json"], []) / voice
     if not (wanted.tag or wanted.file):
         descriptions = _DESCRIPTIONS + ["*.py"] * wanted.with_code
+        # A pipeline's repository often has the whole model again as one file, which must not be fetched.
+        if (fetch([PIPELINE_INDEX], []) / PIPELINE_INDEX).is_file():
+            return fetch(descriptions + _pipeline_weights(names_in_repo()), [])
         for weights in WEIGHT_PATTERNS:
             files = [weights, weights.replace("pytorch", "adapter"), f"*/{weights}"] if wanted.with_weights else []
             folder = fetch(descriptions + files, _other_formats(descriptions + files))
             if weight_files(folder) or not wanted.with_weights:
                 return folder
-    listed = _cached_names(repo, revision) if options.get("local_files_only") else _file_names(repo, revision)
-    names = [name for name in listed if name.endswith(".gguf")]
+    names = [name for name in names_in_repo() if name.endswith(".gguf")]
     if not (names or wanted.tag or wanted.file):
         return folder
     name = wanted.file or _choose_gguf(repo, names, wanted.tag)
@@ -147,6 +158,29 @@ def _fetch(wanted: _Wanted, revision: str | None, **options: Any) -> Path:
     if wanted.with_projector and (projector := choose_projector(PurePosixPath(name), map(PurePosixPath, names))):
         patterns.append(str(projector))
     return fetch(patterns, []) / name
+
+
+def _voice_file(wanted: _Wanted) -> str | None:
+    """Piper's voices are filed by language, speaker and quality."""
+    if wanted.file and wanted.file.endswith(".onnx"):
+        return wanted.file
+    parts = _VOICE.fullmatch(wanted.tag or "")
+    return (
+        parts
+        and "{language}/{language}_{country}/{speaker}/{quality}/".format(**parts.groupdict()) + f"{parts[0]}.onnx"
+    )
+
+
+def _pipeline_weights(names: list[str]) -> list[str]:
+    """One copy of each part: in full precision, or else in float16."""
+    parts: dict[str, list[str]] = {}
+    for ending in _PIPELINE_WEIGHTS:
+        found: dict[str, list[str]] = {}
+        for name in names:
+            if re.fullmatch(rf"[^/]+/[\w-]+{ending}", name):
+                found.setdefault(name.partition("/")[0], []).append(name)
+        parts = found | parts
+    return [name for own in parts.values() for name in own]
 
 
 def _other_formats(patterns: list[str]) -> list[str]:

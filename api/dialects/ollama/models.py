@@ -17,6 +17,7 @@ from shared.queue.fleet import survey
 
 # The release of Ollama whose API this follows. Clients choose features by it, so it cannot be Baton's own.
 _VERSION = "0.33.0"
+_NOT_OLLAMAS = ("transcribe", "speak", "draw")
 
 
 class OllamaVersion(TypedDict):
@@ -42,7 +43,9 @@ def routes(gateway: Gateway) -> APIRouter:
 
     async def names_for(request: Request) -> list[str]:
         await registry.refresh()
-        return list(registry.cards_for(api_key_of(request)))
+        # Ollama's clients would offer any model that is listed for a chat.
+        names = registry.cards_for(api_key_of(request))
+        return [name for name in names if registry.card_of(name).get("task") not in _NOT_OLLAMAS]
 
     def describe(name: str) -> Description:
         # If both are served, the tagged name is the other model's.

@@ -11,6 +11,7 @@ from pydantic import AfterValidator, AliasChoices, BaseModel, Field
 
 from shared.errors import FatalError
 from shared.models.localai.go_template import GoTemplate, TemplateError
+from shared.models.localai.media import import_media, is_media
 from shared.models.spec import Defaults, ModelSpec, Section, as_hub_id, find_source, one_or_more, worker_settings
 from shared.models.yaml_entries import Entry
 from shared.settings import ModelName
@@ -114,8 +115,10 @@ class _File(Prompting):
 
 
 def import_spec(entry: Entry) -> ModelSpec | None:
-    """None for a model that makes no text."""
-    if not _TEXT_BACKENDS.fullmatch(backend := str(entry.data.get("backend") or "")):
+    """None for a kind of model that Baton does not serve."""
+    if is_media(backend := str(entry.data.get("backend") or "")):
+        return import_media(entry, backend)
+    if not _TEXT_BACKENDS.fullmatch(backend):
         logger.warning("%s: Baton does not serve %s models, so this one is left out.", entry.place("backend"), backend)
         return None
     has_model = entry.data.get("source") or entry.data.get("parameters")

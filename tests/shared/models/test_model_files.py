@@ -204,6 +204,7 @@ def test_localais_sources_are_found_and_what_does_not_apply_is_noted(tmp_path, c
         "- {name: b, parameters: {model: f.gguf}, download_files: [{filename: f.gguf, uri: 'hf://o/s/f.gguf'}]}\n"
         "- {name: c, backend: sentencetransformers, embeddings: true, parameters: {model: all-MiniLM-L6-v2}}\n"
         "- {name: d, backend: whisper, parameters: {model: base.bin}}\n"
+        "- {name: e, backend: silero-vad}\n"
     )
     first, *others = read_model_file(file)
     assert [one.source for one in (first, *others)] == [
@@ -212,8 +213,10 @@ def test_localais_sources_are_found_and_what_does_not_apply_is_noted(tmp_path, c
         "sentence-transformers/all-MiniLM-L6-v2",
     ]
     assert first.worker["llama_arguments"] == "--n-gpu-layers 9"
-    assert first.notes == [f"{file}, line 1, mirostat: Baton has no such key, and ignores it."]
-    assert "line 4, backend: Baton does not serve whisper" in caplog.text
+    ignored, unreadable = first.notes
+    assert ignored == f"{file}, line 1, mirostat: Baton has no such key, and ignores it."
+    assert "line 4, parameters.model: base.bin is in whisper.cpp's format" in unreadable
+    assert "line 5, backend: Baton does not serve silero-vad" in caplog.text
 
 
 def test_localais_gpu_layers_do_not_send_an_embedding_model_to_llama_cpp(tmp_path):

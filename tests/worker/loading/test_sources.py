@@ -150,7 +150,9 @@ def test_a_pulled_model_starts_behind_a_proxy_that_refuses_the_hub(tiny, monkeyp
 
 
 def test_a_download_reports_its_share_of_the_bytes_and_draws_no_bar(tiny, monkeypatch, capsys):
-    def download(_, tqdm_class, **__):
+    def download(_, tqdm_class, allow_patterns, **__):
+        if "*.safetensors" not in allow_patterns:
+            return tiny
         for name, done in (("Downloading bytes", 10**6), ("Reconstructing (incomplete total...)", 10**7)):
             with tqdm_class(desc=name, total=4 * 10**7) as bar:
                 bar.update(done)
