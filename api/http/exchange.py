@@ -16,6 +16,7 @@ from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from api.dialects.base import SSE, Dialect, GenerationRequest, StreamedReply
+from api.dialects.media.streamed_file import StreamedFile
 from api.gateway import Gateway, Order, Submission, cannot_resume
 from api.http.access import api_key_of, secrets_of
 from api.http.body import refusal, share_of
@@ -45,6 +46,7 @@ _MAX_IDEMPOTENCY_KEY = 255
 # Proxies give up on a silent connection, so after this long a stream starts, or says that it is alive.
 KEEP_ALIVE = 15.0
 ID_HEADERS = ("x-request-id", "request-id")  # OpenAI's name, and Anthropic's.
+_UNBUFFERED = {"cache-control": "no-cache", "x-accel-buffering": "no"}
 
 
 class Recorder:
@@ -166,6 +168,9 @@ class Exchange(Response):
             submission.is_detached = True
             headers = headers | {"location": f"/v1/jobs/{job_id}", "preference-applied": "respond-async"}
             return json_response(describe_job(job_id, reply.job, "queued"), 202, headers)
+        if isinstance(reply, StreamedFile) and reply.is_raw:
+            await self._stream_file(submission, send)
+            return None
         if self._request.stream:
             assert isinstance(reply, StreamedReply)
             await EventStream(send, headers, reply, self._delivery, self._record).run(submission)
@@ -175,6 +180,36 @@ class Exchange(Response):
         return (
             Response(body, 200, headers, reply.file_type) if isinstance(body, bytes) else reply_response(body, headers)
         )
+
+    async def _stream_file(self, submission: Submission, send: Send) -> None:
+        """The status waits for the first bytes. After them, a failure leaves the body without its last HTTP chunk and
+        the connection is closed, which is how a client can tell."""
+        has_started = False
+        while True:
+            chunks = await submission.reader.read()
+            data, last = b"".join(blob.data for chunk in chunks for blob in chunk.blobs), chunks[-1]
+            if last.error and not has_started:
+                raise RequestError.of(last.error)
+            if not (data or last.done):
+                continue
+            if not has_started:
+                has_started = True
+                headers = self._order.headers | _UNBUFFERED | {"content-type": submission.reply.file_type}
+                await send(_start_of_stream(headers, self._record))
+            self._record.failure = last.error.code if last.error else None
+            await send({"type": "http.response.body", "body": data, "more_body": bool(last.error) or not last.done})
+            if last.done:
+                return
+
+
+def _start_of_stream(headers: dict[str, str], record: RequestRecord) -> Message:
+    named = headers | record.timing_headers(is_whole=False)
+    encoded = [(name.encode(), value.encode()) for name, value in named.items()]
+    return {"type": "http.response.start", "status": 200, "headers": encoded}
+
+
+def preferences(headers: Headers) -> set[str]:
+    return {part.partition(";")[0].strip().lower() for part in ",".join(headers.getlist("prefer")).split(",")}
 
 
 class EventId(NamedTuple):
@@ -209,7 +244,7 @@ class Delivery:
     def of(
         cls, headers: Headers, caller: object, request: Any, *, is_streamed: bool, is_large: bool = False
     ) -> "Delivery":
-        asked = {part.partition(";")[0].strip().lower() for part in ",".join(headers.getlist("prefer")).split(",")}
+        asked = preferences(headers)
         key, last_event_id = headers.get("idempotency-key", ""), headers.get("last-event-id") if is_streamed else None
         if "respond-async" in asked and is_streamed:
             raise RequestError(Code.INVALID_REQUEST, "stream: Prefer: respond-async cannot be streamed.", "stream")
@@ -241,11 +276,7 @@ class EventStream:
         self, send: Send, headers: dict[str, str], reply: StreamedReply, delivery: Delivery, record: RequestRecord
     ) -> None:
         self._send, self._reply, self._record = send, reply, record
-        self._headers = headers | {
-            "content-type": reply.media_type,
-            "cache-control": "no-cache",
-            "x-accel-buffering": "no",
-        }
+        self._headers = headers | {"content-type": reply.media_type} | _UNBUFFERED
         self._is_resumable = bool(delivery.digest) and reply.media_type == SSE
         self._resume_after, self._marks_workers = delivery.resume_after, delivery.marks_workers
         self._ends_with_timings = delivery.ends_with_timings
@@ -321,9 +352,7 @@ class EventStream:
         async with self._writing:
             if not self._has_started:
                 self._has_started = True
-                named = self._headers | self._record.timing_headers(is_whole=False)
-                headers = [(name.encode(), value.encode()) for name, value in named.items()]
-                await self._send({"type": "http.response.start", "status": 200, "headers": headers})
+                await self._send(_start_of_stream(self._headers, self._record))
             if data or is_last:
                 self._has_written = True
                 await self._send({"type": "http.response.body", "body": data, "more_body": not is_last})
