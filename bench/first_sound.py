@@ -34,7 +34,7 @@ def fetch_voice() -> Path:
 
 
 def _directly(path: Path, threads: int) -> Callable[[str], Iterable[bytes]]:
-    import onnxruntime
+    import onnxruntime  # type: ignore[import-untyped, unused-ignore]
     from piper import PiperConfig, PiperVoice
 
     options = onnxruntime.SessionOptions()
@@ -63,7 +63,7 @@ def _first_sound_ms(speak: Callable[[str], Iterable[bytes]], text: str) -> float
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=15)
+    parser.add_argument("--rounds", type=int, default=10)
     parser.add_argument("--threads", type=int, default=available_cores())
     arguments, voice = parser.parse_args(), fetch_voice()
     print_hardware()
@@ -83,10 +83,9 @@ def main() -> None:
                     if number:  # The first round warms up.
                         waits[opening][name].append(wait)
     print_table(
-        ["First sentence", "Format", "Piper, ms", "Baton, ms", "The wait"],
+        ["Characters in the first sentence", "Format", "Piper, ms", "Baton, ms", "The wait"],
         (
-            [f"{len(_OPENINGS[opening])} characters", one, summary(ms["Piper"]), summary(ms[one])]
-            + [ratio(ms[one], ms["Piper"])]
+            [str(len(_OPENINGS[opening])), one, summary(ms["Piper"]), summary(ms[one]), ratio(ms[one], ms["Piper"])]
             for opening, ms in waits.items()
             for one in ("pcm", "mp3")
         ),

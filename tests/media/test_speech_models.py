@@ -5,6 +5,7 @@ import string
 import subprocess
 import sys
 
+import httpx
 import numpy as np
 import pytest
 import torch
@@ -20,6 +21,7 @@ from shared.models.spec import Defaults, ModelSpec
 from shared.settings import WorkerSettings
 from worker.engine.options import EngineOptions
 from worker.engine.protocol import Request
+from worker.loading.checkpoint import voice_config
 from worker.loading.load import load_model
 from worker.media.speech.checkpoints import Bark, Pipeline
 from worker.media.speech.piper_voice import Piper
@@ -160,12 +162,35 @@ def test_piper_reads_double_brackets_as_text_and_long_numbers_in_bounded_runs(mo
     piper, runs = Piper(fetch_voice(), EngineOptions(threads=1)), []
     monkeypatch.setattr(piper, "_run", lambda phonemes, _: runs.append(phonemes) or np.zeros(1, np.float32))
     piper.speak("[[cat]]", 0, 0)
-    assert "æ" in runs.pop()
+    piper.speak("cat", 0, 0)
+    assert runs.pop() == runs.pop() != list("cat")
     piper.speak("777777 " * 40, 0, 0)
     assert max(map(len, runs)) <= 400 < sum(map(len, runs))
+
+
+def test_a_piper_voice_with_several_speakers_gives_its_graph_the_one_asked_for(tmp_path, monkeypatch):
+    """A one-speaker voice with a changed config stands in, and its graph's inputs are read."""
+    real, voice, inputs = fetch_voice(), tmp_path / "many.onnx", {}
+    voice.symlink_to(real)
+    speakers = {"num_speakers": 3, "speaker_id_map": {"cy": 2, "ann": 0, "bob": 1}}
+    voice_config(voice).write_text(json.dumps(json.loads(voice_config(real).read_text()) | speakers))
+    piper = Piper(voice, EngineOptions(threads=1))
+    monkeypatch.setattr("onnxruntime.InferenceSession.run", lambda _, __, fed: inputs.update(fed) or [np.ones(9)])
+    piper.speak("Hello.", piper.voices.speaker_id("cy"), 0)
+    assert (piper.voices, inputs["sid"].tolist()) == (Voices(["ann", "bob", "cy"], "ann"), [2])
 
 
 def test_only_a_piper_voice_imports_piper():
     modules = "worker.tasks.speak, worker.media.speech.engine, worker.loading.load, api.dialects.media.speech"
     code = f"import sys, {modules}; print('piper' in sys.modules)"
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "False\n"
+
+
+def test_a_step_that_outlasts_the_hang_timeout_does_not_end_the_worker(stack):
+    stack.redis()
+    settings = {"redis_url": stack.redis_url, "name": "piper", "threads": 1, "hang_timeout": 0.3}
+    gateway, worker = stack.gateway(), stack.baton("worker", str(fetch_voice()), **settings)
+    stack.wait_until_ready(worker, "piper")
+    reply = httpx.post(f"{gateway.url}/tts", json={"model": "piper", "input": "777777 " * 8}, timeout=60)
+    assert (reply.status_code, worker.poll()) == (200, None)
+    assert reply.elapsed.total_seconds() > 0.3

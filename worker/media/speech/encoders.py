@@ -75,7 +75,7 @@ class Encoder:
         codec.open()
         return codec
 
-    def _packets(self, codec: av.AudioCodecContext, pcm: Pcm) -> list[av.Packet[Any]]:
+    def _packets(self, codec: av.AudioCodecContext, pcm: Pcm) -> "list[av.Packet[Any]]":
         return [*codec.encode(_frame(pcm, "s16", self._rate)), *codec.encode(None)]
 
 
@@ -156,10 +156,10 @@ ENCODERS: dict[AudioFormat, type[Encoder]] = {
 
 
 def _frame(samples: Pcm | Waveform, sample_format: str, rate: int) -> av.AudioFrame:
-    frame = av.AudioFrame.from_ndarray(np.ascontiguousarray(samples[None]), format=sample_format, layout="mono")
+    frame = av.AudioFrame.from_ndarray(samples.reshape(1, -1), format=sample_format, layout="mono")
     frame.sample_rate = rate
     return frame
 
 
-def _joined(packets: Iterable[av.Packet[Any]]) -> bytes:
+def _joined(packets: "Iterable[av.Packet[Any]]") -> bytes:
     return b"".join(map(bytes, packets))
