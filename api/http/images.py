@@ -11,7 +11,8 @@ from urllib.parse import unquote
 import httpx
 import msgspec
 
-from api.http.body import Share
+from api.http.body import Share, refusal
+from shared.blobs import Blob
 from shared.errors import Code, RequestError, brief
 from shared.jobs import Job, PromptJob
 from shared.settings import GatewaySettings
@@ -23,6 +24,7 @@ _SIGNATURES = re.compile(
     rb"\x89PNG|\xff\xd8\xff|GIF8|RIFF....WEBP|....ftyp(?:he[iv][cxms]|mif1|msf1|avi[fs])|BM.{13}\0\0\0|II[*+]\0|MM\0[*+]",
     re.DOTALL,
 )
+_NOT_AN_IMAGE = "It is not a PNG, JPEG, WebP, GIF, HEIC, AVIF, BMP or TIFF file"
 _REMOTE = re.compile(r"\s*+https?:", re.IGNORECASE)
 _URL_SAFE = str.maketrans("-_", "+/", " \t\r\n=")
 
@@ -82,10 +84,9 @@ async def read_images(
             if len(image) > room and index < num_earlier:
                 raise _RefusedError("Newer images have taken all the room")
             if len(image) > room:
-                message = f"{field}: The request's images are over the limit of {settings.max_image_bytes} bytes."
-                raise RequestError(Code.REQUEST_TOO_LARGE, message, field)
+                raise _too_large(field, settings)
             if not _SIGNATURES.match(image):
-                raise _RefusedError("It is not a PNG, JPEG, WebP, GIF, HEIC, AVIF, BMP or TIFF file")
+                raise _RefusedError(_NOT_AN_IMAGE)
         except _RefusedError as error:
             if index >= num_earlier:
                 raise RequestError(Code.INVALID_REQUEST, f"{field}: {error}.", field) from None
@@ -95,6 +96,26 @@ async def read_images(
     if may_grow:
         share.resize(body_size + settings.max_image_bytes - room)
     return images
+
+
+async def read_files(sources: list[tuple[str, Blob | str]], settings: GatewaySettings, share: Share) -> list[Blob]:
+    """Uploads and URLs alike, each given with the field that it came in."""
+    urls = [(field, source) for field, source in sources if isinstance(source, str)]
+    fetched = iter([image for image in await read_images(urls, settings, share) if isinstance(image, bytes)])
+    files, room = [], settings.max_image_bytes
+    for field, source in sources:
+        file = source if isinstance(source, Blob) else await share.run(Blob.of, next(fetched))
+        if (room := room - file.size) < 0:
+            raise _too_large(field, settings)
+        if not _SIGNATURES.match(file.data):
+            raise refusal(field, _NOT_AN_IMAGE if file.size else "The file is empty")
+        files.append(file)
+    return files
+
+
+def _too_large(field: str, settings: GatewaySettings) -> RequestError:
+    message = f"{field}: The request's images are over the limit of {settings.max_image_bytes} bytes."
+    return RequestError(Code.REQUEST_TOO_LARGE, message, field)
 
 
 def from_base64(url: str) -> bytes:

@@ -1,22 +1,24 @@
 """`/v1/jobs/{id}`: read or cancel a job from any gateway."""
 
-from typing import Any, Literal
+from typing import Any, Literal, NotRequired
 
 from fastapi import APIRouter, Request
 from starlette.responses import Response
 from typing_extensions import TypedDict
 
 from api.dialects import dialects
+from api.dialects.base import Context
+from api.dialects.media.images_reply import ImageProgress, ImagesReply, progress_of
 from api.gateway import Gateway
 from api.http.access import api_key_of
 from api.http.errors import ErrorBody, ErrorDetail, error_body
 from api.http.large_replies import reply_response
 from api.jobs.stored import JobGoneError, StoredJob
 from api.results import Result
-from shared.api_keys import ApiKey
 from shared.chunks import Head
 from shared.errors import Code
 from shared.jobs import Job
+from shared.media.images import DrawJob
 
 Status = Literal["queued", "running", "completed", "failed", "cancelled"]
 
@@ -30,6 +32,8 @@ class JobStatus(TypedDict):
     status: Status
     result: Any
     error: ErrorDetail | None
+    # Of a running job that draws.
+    progress: NotRequired[ImageProgress | None]
 
 
 def describe_job(job_id: str, job: Job, status: Status) -> JobStatus:
@@ -56,29 +60,33 @@ def job_routes(gateway: Gateway) -> APIRouter:
     @router.get("/v1/jobs/{job_id}", response_model=JobStatus)
     async def read_job(job_id: str, request: Request) -> Response:
         """A job's status. Once it has completed, `result` is what the request would have returned."""
-        return reply_response(await _describe(await find(job_id), api_key_of(request)))
+        return reply_response(await _describe(await find(job_id), gateway.context_of(api_key_of(request))))
 
     @router.delete("/v1/jobs/{job_id}", response_model=JobStatus)
     async def cancel_job(job_id: str, request: Request) -> Response:
         """Cancel a job. One that has already ended stays as it is."""
-        stored = await find(job_id)
+        stored, context = await find(job_id), gateway.context_of(api_key_of(request))
         # Read first: a reader that hears of the cancellation may delete the job at once.
-        before = await _describe(stored, api_key_of(request))
+        before = await _describe(stored, context)
         await stored.cancel()
         try:
-            return reply_response(await _describe(stored, api_key_of(request)))
+            return reply_response(await _describe(stored, context))
         except JobGoneError:
             return reply_response(before | {"status": "cancelled"})
 
     return router
 
 
-async def _describe(stored: StoredJob, api_key: ApiKey) -> JobStatus:
+async def _describe(stored: StoredJob, context: Context) -> JobStatus:
     status, job = await stored.read()
-    if job.api_key_id != api_key.id:
+    if job.api_key_id != context.api_key.id:
         raise JobGoneError
     if status != "ended":
-        return describe_job(stored.id, job, "running" if status == "running" else "queued")
+        described = describe_job(stored.id, job, "running" if status == "running" else "queued")
+        if status == "running" and isinstance(job, DrawJob):
+            deltas = [delta async for chunk in stored.chunks_after(Head()) for delta in chunk.choices]
+            described["progress"] = progress_of(deltas)
+        return described
     result = Result(job)
     async for chunk in stored.chunks_after(Head()):
         if not await stored.queue.load_blobs(stored.id, chunk.blobs):
@@ -91,5 +99,8 @@ async def _describe(stored: StoredJob, api_key: ApiKey) -> JobStatus:
         described["error"] = error_body(result.error)["error"]
     else:
         described = describe_job(stored.id, job, "completed")
-        described["result"] = dialects()[job.dialect].reply(stored.id, job, None).whole(result)
+        reply = dialects()[job.dialect].reply(stored.id, job, None)
+        described["result"] = reply.whole(result)
+        if isinstance(reply, ImagesReply):  # Its links must work.
+            await reply.keep(context)
     return described

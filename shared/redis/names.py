@@ -85,6 +85,10 @@ def response_key(response_id: str) -> str:
     return f"baton:response:{response_id}"
 
 
+def image_key(name: str) -> str:
+    return f"baton:image:{name}"
+
+
 def limit_keys(api_key_id: str) -> list[str]:
     return [f"baton:limits:{{{api_key_id}}}{suffix}" for suffix in ("", ":open", ":paid", ":reserved")]
 

@@ -1,0 +1,92 @@
+"""Draws what is left of a job, and reports each step, preview and picture that has not been delivered."""
+
+import io
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from copy import deepcopy
+from functools import wraps
+from itertools import count
+from typing import Any
+
+import torch
+from PIL import Image
+
+from shared.blobs import Blob
+from shared.chunks import Delta
+from shared.media.images import DrawJob, Picture, Preview, Size, Step, as_part
+from worker.media.images.plan import Plan
+from worker.media.images.previews import preview
+
+Send = Callable[[Delta], None]
+
+
+def draw(plan: Plan, send: Send) -> None:
+    for index in range(plan.pictures_sent, plan.job.n):
+        # With a seed of its own, a picture does not depend on those before it, and can be asked for again alone.
+        seed = (plan.seed + index) % 2**64
+        torch.manual_seed(seed)  # A few pipelines draw some of their noise without the generator.
+        with _watching_steps(plan.pipeline, _Reporter(plan, index, send).after_step):
+            # Noise that is drawn on the CPU is the same on every device.
+            image = plan.pipeline(**plan.arguments, generator=torch.Generator().manual_seed(seed)).images[0]
+        size = Size(*image.size)
+        send(
+            Delta(
+                0,
+                parts=[as_part(Picture(index, size, seed, plan.image_tokens))],
+                blobs=[_as_file(image, plan.job)],
+                extra_tokens=size.tokens,
+                units={"images": 1},
+                finish_reason="stop" if index + 1 == plan.job.n else None,
+            )
+        )
+
+
+class _Reporter:
+    """Steps that are repeated after a takeover are not reported. Any output clears a job's strikes, so one that
+    kills workers at its last step would otherwise go on for ever."""
+
+    def __init__(self, plan: Plan, index: int, send: Send) -> None:
+        self._plan, self._index, self._send, self._steps = plan, index, send, count(1)
+        is_resumed = index == plan.pictures_sent
+        self._steps_sent, self._previews = (plan.steps_sent, plan.previews_sent) if is_resumed else (0, 0)
+
+    def after_step(self, prediction: torch.Tensor, timestep: torch.Tensor, latents: torch.Tensor) -> None:
+        plan, step = self._plan, next(self._steps)
+        if step <= self._steps_sent:
+            return
+        steps = getattr(plan.pipeline, "num_timesteps", None) or len(plan.pipeline.scheduler.timesteps)
+        parts, blobs = [as_part(Step(self._index, step, steps))], []
+        is_due = step < steps and step * (plan.job.partial_images + 1) >= steps * (self._previews + 1)
+        if is_due and (image := preview(plan.pipeline, plan.size, prediction, timestep, latents)):
+            parts.append(as_part(Preview(self._index, self._previews, Size(*image.size))))
+            blobs.append(_as_file(image, plan.job))
+            self._previews += 1
+        self._send(Delta(0, parts=parts, blobs=blobs))
+
+
+@contextmanager
+def _watching_steps(pipeline: Any, after_step: Callable[..., None]) -> Iterator[None]:
+    """Gives the pipeline a scheduler that no other picture has left state in. Pipelines differ in their callbacks,
+    and none passes on the model's prediction, but each gives that to its scheduler."""
+    original = pipeline.scheduler
+    pipeline.scheduler = scheduler = deepcopy(original)
+    step = scheduler.step
+
+    @wraps(step)  # Pipelines read its signature, to see whether it takes a generator.
+    def watched(model_output: Any, timestep: Any, sample: Any, *more: Any, **options: Any) -> Any:
+        result = step(model_output, timestep, sample, *more, **options)
+        after_step(model_output, timestep, sample)
+        return result
+
+    scheduler.step = watched
+    try:
+        yield
+    finally:
+        del scheduler.step
+        pipeline.scheduler = original
+
+
+def _as_file(image: Image.Image, job: DrawJob) -> Blob:
+    file = io.BytesIO()
+    image.save(file, job.output_format, quality=job.output_quality)
+    return Blob.of(file.getvalue())
