@@ -29,7 +29,7 @@ class TranscribeJob(Job, frozen=True, kw_only=True):
 
     file: Blob
     # One is the recording's language; several are those to choose among. None leaves it to the model.
-    languages: list[str] = []
+    languages: list[str] = msgspec.field(default_factory=list)
     # Into English. None leaves it to the model's definition.
     translate: bool | None = None
     prompt: str = ""

@@ -162,7 +162,7 @@ class TranscriptionReply(StreamedReply):
         return [data_event(event) for event in events]
 
     def end(self, error: Failure | None) -> bytes:
-        return data_event(error_body(error)) if error else b"data: [DONE]\n\n"
+        return (data_event(error_body(error)) if error else b"") + b"data: [DONE]\n\n"
 
 
 def _languages(last: Passage) -> list[dict[str, str]]:

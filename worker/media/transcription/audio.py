@@ -4,6 +4,7 @@ import io
 import re
 from collections.abc import Generator, Iterator
 from functools import cache
+from typing import Any
 
 import av
 import numpy as np
@@ -60,7 +61,7 @@ def decode(data: bytes, max_seconds: int) -> Generator[Samples]:
         for frame in _resampled(container):
             if (count := count + frame.samples) > (max_seconds + 0.5) * RATE:
                 raise _too_long(max_seconds)
-            yield np.frombuffer(frame.planes[0], np.float32, frame.samples).copy()
+            yield np.asarray(frame.to_ndarray()[0], np.float32)
 
 
 def _resampled(container: InputContainer) -> Iterator[av.AudioFrame]:
@@ -121,7 +122,7 @@ def _check_rate(rate: int) -> None:
         raise _refusal(f"Its sample rate is {rate} Hz, but it must be from {_RATES[0]} to {_RATES[-1]}")
 
 
-def _packets(container: InputContainer) -> Iterator["av.Packet[av.AudioStream]"]:
+def _packets(container: InputContainer) -> Iterator["av.Packet[Any]"]:
     """Of every stream, up to the end or to what cannot be read."""
     try:
         yield from container.demux()
@@ -129,7 +130,7 @@ def _packets(container: InputContainer) -> Iterator["av.Packet[av.AudioStream]"]
         return
 
 
-def _frames(stream: av.AudioStream, packet: "av.Packet[av.AudioStream]") -> list[av.AudioFrame]:
+def _frames(stream: av.AudioStream, packet: "av.Packet[Any]") -> list[av.AudioFrame]:
     try:
         return stream.decode(packet)
     except av.FFmpegError:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import tokenizers
-from ctranslate2 import StorageView
+from ctranslate2 import DataType, StorageView
 from faster_whisper.feature_extractor import FeatureExtractor
 from faster_whisper.tokenizer import Tokenizer
 from transformers.models.whisper.tokenization_whisper import LANGUAGES, TO_LANGUAGE_CODE
@@ -126,7 +126,8 @@ class Whisper:
         """One at a time, since a batch is no quicker on a CPU, and its attention takes 70 MB or more for each."""
         features = self._features(np.pad(samples, (0, context - len(samples))))[None, :, : context // _HOP]
         encoded = self._model.encode(StorageView.from_array(np.ascontiguousarray(features)), to_cpu=True)
-        return np.array(encoded if "bfloat" not in self._model.compute_type else encoded.to(type(encoded.dtype).float32))
+        # NumPy has no bfloat16.
+        return np.array(encoded.to(DataType.float32) if encoded.dtype == DataType.bfloat16 else encoded)
 
     def _tokenizer(self, options: Options) -> Tokenizer:
         task = "translate" if options.translate else "transcribe"
