@@ -21,7 +21,7 @@ from worker.loading.hardware import available_cores
 
 MUST, GOAL = 1.3, 1.1
 _VOICE = "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx"
-_REST = " It waits in a queue until a worker is free. Then it is read aloud."
+_REST = " Please mind the gap."
 _OPENINGS = {
     "usual": "The train to the coast leaves from the second platform at a quarter past nine.",
     "short": "Good morning to you.",
@@ -63,7 +63,7 @@ def _first_sound_ms(speak: Callable[[str], Iterable[bytes]], text: str) -> float
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=10)
+    parser.add_argument("--rounds", type=int, default=12)
     parser.add_argument("--threads", type=int, default=available_cores())
     arguments, voice = parser.parse_args(), fetch_voice()
     print_hardware()

@@ -15,10 +15,11 @@ import numpy as np
 import openai
 import pytest
 
-from bench.first_sound import fetch_voice
 from bench.harness.processes import wait_until
 from bench.harness.stack import Stack
-from tests.media.test_speech_models import write_vits
+from cli.connection import with_link
+from shared.api_keys import hashed, new_key, write_key
+from tests.media.test_speech_models import write_bark, write_vits
 
 FORMATS = {"mp3": "mpeg", "opus": "opus", "aac": "aac", "flac": "flac", "wav": "wav", "pcm": "pcm"}
 TWO = "Good morning. Nice day."
@@ -64,7 +65,7 @@ def gateway(tmp_path_factory, vits):
     with Stack(tmp_path_factory.mktemp("speech")) as stack:
         stack.redis()
         gateway = stack.gateway()
-        start(stack, fetch_voice(), "piper")
+        start(stack, "rhasspy/piper-voices:en_US-ljspeech-medium", "piper")
         start(stack, vits, "vits")
         yield gateway
 
@@ -104,6 +105,13 @@ def test_events_carry_the_same_file_and_end_with_usage(gateway):
     tenths = -(-len(audio) // 4800)
     usage = {"input_tokens": 6, "output_tokens": tenths, "total_tokens": 6 + tenths}
     assert done == {"type": "speech.audio.done", "usage": usage}
+
+
+def test_events_resume_after_the_last_one_that_the_client_saw(gateway):
+    key = {"idempotency-key": "resumed"}
+    first, rest = post(gateway, headers=key, stream_format="sse").text.split("\n\n", 1)
+    seen = {"last-event-id": first.splitlines()[0].removeprefix("id: ")}
+    assert post(gateway, headers=key | seen, stream_format="sse").text == rest
 
 
 @pytest.mark.parametrize("speed", [0.25, 0.8, 4])
@@ -202,3 +210,26 @@ def test_a_raw_stream_that_fails_halfway_is_cut_off_and_events_end_with_the_erro
         with pytest.raises(Exception, match="incomplete chunked read"):
             raw.read()
         assert json.loads(events.read().split(b"data: ")[-1])["error"]["code"] == "cancelled"
+
+
+def test_speech_uses_up_a_keys_tokens(stack, vits):
+    stack.redis()
+    gateway, (secret, api_key) = stack.gateway(auth=True), new_key(tokens_per_minute=60)
+    with_link(stack.redis_url, lambda link: write_key(link, hashed(secret), api_key))
+    start(stack, vits, "vits")
+    headers = {"x-api-key": secret}
+    assert wait_until(lambda: post(gateway, headers=headers, input=LONG).is_success)
+    # This is refused for its voice until it is refused for the limit, and so costs nothing itself.
+    assert wait_until(lambda: post(gateway, headers=headers, voice="nobody").status_code == 429)
+
+
+def test_bark_speaks_through_a_worker(stack, tmp_path):
+    stack.redis()
+    speech = client_of(stack.gateway()).audio.speech
+    start(stack, write_bark(tmp_path / "bark"), "bark")
+    said = [
+        speech.create(model="bark", voice=voice, input="Hello there.", response_format="wav", extra_body={"seed": 1})
+        for voice in ("ann", "alloy", "bob")
+    ]
+    assert said[0].content == said[1].content != said[2].content
+    assert len(decode(said[2].content, "wav")) > 2400

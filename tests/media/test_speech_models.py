@@ -60,6 +60,8 @@ def write_bark(folder):
         codec_config={"model_type": "encodec", "hidden_size": 8, "num_filters": 2, "num_lstm_layers": 1},
     )
     model = transformers.BarkModel(config)
+    for layer in model.codec_model.quantizer.layers:  # They begin as zeros, which would make every sound the same.
+        layer.codebook.embed.normal_()
     model.save_pretrained(folder)
     sampled = {"do_sample": True, "temperature": 0.7}
     generation = BarkGenerationConfig(sampled | {"max_new_tokens": 8}, sampled, {"temperature": 0.5})
@@ -125,6 +127,7 @@ def test_bark_says_what_transformers_does_in_the_voice_asked_for(tmp_path):
     expected = model.generate(**inputs)[0].numpy()
     assert bark.voices == Voices(["ann", "bob"], "ann")
     assert np.array_equal(bark.speak("hello there.", 1, 3), expected)
+    assert not np.array_equal(bark.speak("hello there.", 0, 3), expected)
     assert bark.progress > 100
     assert load(tmp_path).tasks == ("speak",)
 
@@ -135,6 +138,7 @@ def test_vits_says_what_transformers_does_in_the_voice_asked_for(vits):
     torch.manual_seed(3)
     expected = model(**inputs, speaker_id=1).waveform[0].detach().numpy()
     assert np.allclose(Pipeline(vits, EngineOptions()).speak("hello there", 1, 3), expected, atol=1e-6)
+    assert expected.std() > 1e-3
 
 
 def test_a_newcomer_has_its_first_sentence_before_one_that_is_ahead_has_another(vits):

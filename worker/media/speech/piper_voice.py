@@ -69,7 +69,7 @@ class Piper:
         self._run_began = time.monotonic()
         made = self._voice.phoneme_ids_to_audio(self._voice.phonemes_to_ids(phonemes), SynthesisConfig(speaker_id))
         waveform = np.asarray(made, np.float32).reshape(-1)
-        # As loud as Piper makes it, but the faint noise that stands for punctuation alone is not blown up.
+        # As loud as Piper makes it, but near silence is not blown up into noise.
         return waveform / max(float(np.abs(waveform).max()), 0.1)
 
 
