@@ -158,6 +158,15 @@ def test_localais_habits_hold(studio, folders):
     assert pixels(unsplit) == [direct(folders["sd"], prompt="A | B")]
 
 
+def test_a_model_from_one_of_localais_files_gives_a_url_unasked(studio, folders, tmp_path):
+    file = tmp_path / "painter.yaml"
+    file.write_text(f"name: painter\nbackend: diffusers\nstep: 2\nparameters:\n  model: {folders['sd']}\n")
+    studio.command("models", "add", str(file))
+    studio.stack.wait_until_ready(start(studio.stack, "painter", "painter"), "painter")
+    [one] = studio.images.generate(model="painter", prompt="A cat", extra_body={"seed": 7}).data
+    assert Image.open(io.BytesIO(http.get(one.url).content)).tobytes() == direct(folders["sd"], num_inference_steps=2)
+
+
 def test_a_url_works_on_any_gateway_with_only_its_own_token_until_it_expires(studio):
     locked = studio.stack.gateway(api_keys="secret", result_ttl=600)
     reply = studio.client(locked, "secret").images.generate(model="sd", prompt="A", n=2, response_format="url")
@@ -241,7 +250,7 @@ def test_pictures_count_against_a_keys_tokens(studio):
 
     def is_refused():
         try:
-            images.generate(model="sd", prompt="A", size="8x8", extra_body={"strength": None, "steps": 1})
+            images.generate(model="sd", prompt="A", size="8x8", extra_body={"steps": 1})
         except openai.RateLimitError:
             return True
 

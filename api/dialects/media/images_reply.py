@@ -116,7 +116,7 @@ class ImagesReply(StreamedReply):
                 fields = self._file(record.index, record.size, file) | {"partial_image_index": record.number}
                 events.append(self._event("partial_image", fields))
             elif self.job.rendering.get("progress"):
-                events.append(self._event("progress", {**_progress(record)}))
+                events.append(self._event("progress", _progress(record)))
         return events
 
     def end(self, error: Failure | None) -> bytes:
@@ -144,7 +144,7 @@ class ImagesReply(StreamedReply):
             "b64_json": file,
         }
 
-    def _event(self, kind: str, fields: ImageEvent) -> bytes:
+    def _event(self, kind: str, fields: ImageEvent | ImageProgress) -> bytes:
         name = f"{self.event_prefix}.{kind}"
         return f"event: {name}\n".encode() + data_event({"type": name, **fields})
 

@@ -1,5 +1,7 @@
 """Decodes the picture that a job edits, and its mask."""
 
+from contextlib import suppress
+
 from PIL import Image, ImageOps
 
 from shared.errors import Code, RequestError
@@ -24,7 +26,9 @@ def read_mask(file: bytes, image: Image.Image, max_pixels: int) -> Image.Image:
         raise refusal("mask", f"It is {mask.width}x{mask.height}, but the image is {image.width}x{image.height}")
     with open_image(file, 1, max_pixels) as original:
         if original.has_transparency_data:
-            transparency = ImageOps.invert(ImageOps.exif_transpose(original).convert("RGBA").getchannel("A"))
+            with suppress(Exception):  # Damaged EXIF is ignored, as it is in the image.
+                ImageOps.exif_transpose(original, in_place=True)
+            transparency = ImageOps.invert(original.convert("RGBA").getchannel("A"))
             mask = transparency.resize(mask.size) if transparency.getbbox() else mask
     if not any(mask.histogram()[128:]):
         raise refusal("mask", "It marks nothing to redraw; make that part transparent, or white on black")

@@ -3,6 +3,7 @@
 import warnings
 from contextlib import suppress
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -13,8 +14,10 @@ from shared.errors import FatalError
 from shared.models.spec import Defaults
 from worker.backends.source import Source
 from worker.engine.fallbacks import Fallbacks
+from worker.engine.files import read_json
 from worker.engine.protocol import EngineInfo
 from worker.loading.checkpoint import weight_files_of
+from worker.loading.hub import PIPELINE_INDEX
 from worker.loading.placement import place
 from worker.media.images.classes import check_index, pipeline_class, scheduler_for
 from worker.media.images.engine import DrawingEngine
@@ -52,12 +55,15 @@ def load_engine(source: Source, defaults: Defaults) -> DrawingEngine:
         variant=_variant(source.path),
         local_files_only=True,
         trust_remote_code=settings.trust_remote_code,
+        **dict.fromkeys(_absent_encoders(source.path)),
     )
     name = type(pipeline).__name__
     if not ({"prompt", "generator", "num_inference_steps"} <= parameters_of(pipeline).keys() and pipeline.scheduler):
         raise FatalError(f"{name} does not draw from a prompt.")
     if defaults.scheduler:
         pipeline.scheduler = scheduler_for(defaults.scheduler, pipeline.scheduler)
+    if defaults.clip_skip:
+        _mend_clip_skip(getattr(pipeline, "text_encoder", None))
     planner = Planner(_by_mode(pipeline.to(placement.device)), defaults, settings)
     info = EngineInfo("diffusers", name, *placement.labels, 0, 0, task="draw", capacity=1, fallback=str(fallbacks))
     return DrawingEngine(info, planner)
@@ -68,6 +74,18 @@ def _variant(folder: Path) -> str | None:
     files = weight_files_of(folder)
     have_plain = {file.parent for file in files if ".fp16" not in file.name}
     return "fp16" if any(file.parent not in have_plain for file in files) else None
+
+
+def _absent_encoders(folder: Path) -> list[str]:
+    """SD3 is often saved without its T5, and then loads only if it is told so."""
+    index = read_json(folder / PIPELINE_INDEX)
+    return [part for part in index if part.startswith(("text_encoder", "tokenizer")) and index[part] == [None, None]]
+
+
+def _mend_clip_skip(encoder: Any) -> None:
+    """Stable Diffusion's pipelines look for this layer where transformers 4 had it."""
+    if hasattr(encoder, "final_layer_norm") and not hasattr(encoder, "text_model"):
+        encoder.text_model = SimpleNamespace(final_layer_norm=encoder.final_layer_norm)
 
 
 def _by_mode(pipeline: Any) -> dict[Mode, Any]:

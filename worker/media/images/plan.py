@@ -18,6 +18,7 @@ Mode = Literal["generate", "edit", "inpaint"]
 
 _CHARACTERS_PER_TOKEN = 4
 _USUAL_SIDE = 1024
+_LEAST_USUAL_STRENGTH = 0.8  # SDXL's own default is meant for its refiner, and hardly changes a picture.
 _PROOF_SIDE = 64
 _PROOF_STEPS = 4  # Some schedulers take no fewer.
 # Flux heeds a negative prompt only with a second kind of guidance, which is off unless it is asked for.
@@ -114,7 +115,7 @@ class Planner:
         for field, name in (("negative_prompt",) * 2, ("strength",) * 2, ("guidance", guidance)):
             if getattr(job, field) and name not in takes:
                 raise refusal(field, "This model does not take it")
-        strength = job.strength or takes.get("strength")
+        strength = job.strength or max(takes.get("strength") or 0, _LEAST_USUAL_STRENGTH)
         if job.strength and steps * job.strength < 1:
             raise refusal("strength", f"{job.strength:g} of {steps} steps is less than one step; raise either")
         wanted = {
@@ -122,8 +123,8 @@ class Planner:
             "negative_prompt": negative or None,
             "true_cfg_scale": _TRUE_CFG_SCALE if negative else None,
             "num_inference_steps": steps,
-            # The pipeline's own strength may leave none of very few steps.
-            "strength": strength and (1.0 if steps * strength < 1 else strength),
+            # With very few steps, the usual strength would leave none to run.
+            "strength": 1.0 if steps * strength < 1 else strength,
             "clip_skip": defaults.clip_skip or None,
             **size._asdict(),
             **{name: image.resize(size, Image.Resampling.LANCZOS) for name, image in images.items()},
