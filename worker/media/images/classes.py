@@ -82,7 +82,7 @@ def _subclass(name: object, base: type) -> Any:
     if not (isinstance(name, str) and _CONCRETE_CLASS.fullmatch(name)):
         return None
     try:
-        found = getattr(diffusers, name, None)
+        found: Any = getattr(diffusers, name, None)
         if hasattr(found, "_backends"):  # diffusers' stand-in for a class that needs a package which is missing.
             found.from_config()
     except (ImportError, RuntimeError) as error:
