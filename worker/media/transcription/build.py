@@ -4,6 +4,7 @@ import tempfile
 from pathlib import Path
 
 import ctranslate2
+from faster_whisper.vad import get_vad_model
 from transformers import AutoTokenizer
 
 from shared.errors import FatalError, RequestError, brief
@@ -27,6 +28,7 @@ def build_engine(source: Source, defaults: Defaults) -> TranscriptionEngine:
     # Decoding gains little from more threads, so two batches on half the cores each finish sooner than one on all.
     lanes = 2 if device == "cpu" and threads % 2 == 0 else 1
     source.report("loading the weights")
+    get_vad_model()  # Now, and not in the first request's step.
     try:
         model = ctranslate2.models.Whisper(
             str(folder),

@@ -23,9 +23,11 @@ from worker.media.transcription.windows import WINDOW, Window
 _HOP = RATE // 100
 # Half of the decoder's positions are for the prompt, and half for the text.
 _MAX_TOKENS = 224
-# Whisper was trained on 30 s, but does as well on a short clip with 15, at a third of the encoder's cost. It needs
-# some silence after the speech to know that it should stop.
+# Whisper was trained on 30 s, but hears a clear, short clip with 15, at a third of the encoder's cost. It needs some
+# silence after the speech to know that it should stop.
 _SHORT_CONTEXT, _SHORT_CLIP = 15 * RATE, 11 * RATE
+# Below this mean log-probability, the full context often hears better.
+_SURE_WHEN_SHORT = -0.4
 _RETRY_TEMPERATURES = (0.2, 0.5, 0.8)
 
 
@@ -157,10 +159,11 @@ class Whisper:
 
     def _finish(self, item: Item, encoded: Samples, hypothesis: Hypothesis) -> Heard:
         window, options, tokenizer = item.window, item.options, self._tokenizer(item.options)
-        is_short = item.context < WINDOW
-        if (is_short and _is_doubtful_when_short(hypothesis, window)) or len(hypothesis.tokens) >= _MAX_TOKENS - 1:
-            # With timestamps, what did not fit can be found below.
-            encoded = self._encode(window.samples, WINDOW) if is_short else encoded
+        if item.context < WINDOW and _is_doubtful_when_short(hypothesis, window):
+            encoded = self._encode(window.samples, WINDOW)
+            hypothesis = self._generate([item], [encoded], options.temperature, with_times=options.times_segments)[0]
+        if len(hypothesis.tokens) >= _MAX_TOKENS - 1 and not options.times_segments:
+            # It ran out of room. Timestamps tell how far it got.
             hypothesis = self._generate([item], [encoded], options.temperature, with_times=True)[0]
         if not options.temperature:
             hypothesis = self._retry_hotter(item, encoded, hypothesis)
@@ -192,8 +195,9 @@ class Whisper:
 
 
 def _is_doubtful_when_short(hypothesis: Hypothesis, window: Window) -> bool:
-    """When a short context fails, Whisper says nothing, or says the clip again."""
+    """When a short context fails, Whisper is unsure, says nothing, or says the clip again."""
     words = re.findall(r"\w+", hypothesis.text.lower())
     runs = list(zip(words, words[1:], words[2:], strict=False)) if len(words) > 5 else words
     is_too_fast = len(hypothesis.tokens) > 8 + 12 * len(window.samples) / RATE
-    return not words or len(set(runs)) < len(runs) or is_too_fast or hypothesis.is_unsure or hypothesis.is_repetitive
+    is_repeated = len(set(runs)) < len(runs) or hypothesis.is_repetitive
+    return not words or is_repeated or is_too_fast or hypothesis.avg_logprob < _SURE_WHEN_SHORT
