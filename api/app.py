@@ -1,5 +1,6 @@
 """Puts the gateway's routes together."""
 
+import re
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from importlib.metadata import version
@@ -126,6 +127,10 @@ def _describe(dialect: Dialect) -> dict[str, Any]:
         "parameters": [
             {"name": name, "in": "header", "description": text, "schema": {"type": "string"}}
             for name, text in HEADERS.items()
+        ]
+        + [
+            {"name": name, "in": "path", "required": True, "schema": {"type": "string"}}
+            for name in re.findall(r"\{(\w+)", dialect.path)
         ],
         "requestBody": {
             "description": "The request.",

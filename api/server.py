@@ -81,6 +81,8 @@ async def serve(settings: GatewaySettings) -> None:
     with suppress(ValueError, OSError):
         resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
     server = _Server(gateway)
+    # A stream of audio that fails is cut off on purpose, and has its own line in the log.
+    logging.getLogger("uvicorn.error").addFilter(lambda line: "without completing response" not in str(line.msg))
     # For a signal before uvicorn has its own handler. It raises one again after shutting down, too.
     signal.signal(signal.SIGTERM, lambda *_: setattr(server, "should_exit", True))
     map_large_blocks()

@@ -9,6 +9,7 @@ from collections import Counter
 from pathlib import Path
 
 from bench.chaos.faults import FAULTS
+from bench.chaos.media import MEDIA_FAULTS, run_media
 from bench.chaos.run import Plan, run_chaos
 from bench.load import percentile
 from bench.report import print_hardware, print_table
@@ -21,12 +22,17 @@ def main() -> None:
     parser.add_argument("--faults", type=int, default=7 * len(FAULTS))
     parser.add_argument("--open", type=int, default=24, help="streams at a time")
     parser.add_argument("--hard", action="store_true", help="a mixed fleet, default timeouts, and two faults at once")
+    parser.add_argument("--text-only", action="store_true", help="leave out transcription, speech and images")
     arguments = parser.parse_args()
     print_hardware()
     folder = Path(tempfile.mkdtemp(prefix="baton-chaos-"))
     verdict = asyncio.run(
         run_chaos(folder, Plan(arguments.seed, arguments.streams, arguments.faults, arguments.open, arguments.hard))
     )
+
+    if not arguments.text_only:
+        (media := folder / "media").mkdir()
+        verdict.problems += run_media(media)
 
     strikes, pauses = Counter(name for name, *_ in verdict.strikes), verdict.pauses()
     rows = (
@@ -43,6 +49,8 @@ def main() -> None:
     if verdict.problems:
         sys.exit("\n".join([*verdict.problems, f"{len(verdict.problems)} problems. The logs are in {folder}."]))
     print("Every other reply was" if verdict.allowed_errors else "Every reply was", "whole and equal to its twin.")
+    if not arguments.text_only:
+        print(f"So were a transcription, a speech and a picture, under each of {len(MEDIA_FAULTS)} faults.")
     print("No job, slot, page or key was left.")
     shutil.rmtree(folder)
 

@@ -16,7 +16,7 @@ from worker.engine.protocol import Report
 from worker.loading.hub import HUB_ID, PIPELINE_INDEX, SHARD_NUMBER, download
 
 _DESCRIBING = ["*config.json", "*token*", "vocab.*", "merges.txt", "modules.json", "[0-9]_*/*"]
-_DESCRIBING += ["chat_template.*", "additional_chat_templates/*"]
+_DESCRIBING += ["chat_template.*", "additional_chat_templates/*", "speaker_embeddings/**/*.npy"]
 _GGML_SIGNATURES = (b"lmgg", b"fmgg", b"tjgg")
 _WHISPER_VOCABULARIES = (51864, 51865, 51866)
 

@@ -37,7 +37,7 @@ SHARD_NUMBER = re.compile(r"-\d{5}-of-(\d{5})\.gguf$")
 
 PIPELINE_INDEX = "model_index.json"
 
-_DESCRIPTIONS = ["*.json", "*.jinja", "*.txt", "*.model", "*.tiktoken"]
+_DESCRIPTIONS = ["*.json", "*.jinja", "*.txt", "*.model", "*.tiktoken", "speaker_embeddings/*.npy"]
 _VOICE = re.compile(
     r"(?P<language>[a-z]{2,3})_(?P<country>[A-Z]{2})-(?P<speaker>\w+)-(?P<quality>x_low|low|medium|high)"
 )

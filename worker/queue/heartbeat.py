@@ -89,7 +89,8 @@ class Heartbeat:
         self._fields |= {"capacity": self._holdings.capacity, "kv_pages": info.kv_pages, "fallback": info.fallback}
         self._fields |= claimant.fields | {"aliases": " ".join(model.aliases)}
         self._become("ready")
-        details = f"{info.dtype} on {info.device}, {info.kind} engine, {info.name} path, context {info.context_length}"
+        details = f"{info.dtype} on {info.device}, {info.kind} engine, {info.name} path"
+        details += f", context {info.context_length}" if info.context_length else ""
         logger.info("Serving %s as %s: %s.", self.queue.model, self.id, details)
 
     def become_draining(self) -> None:
