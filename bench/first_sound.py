@@ -34,7 +34,7 @@ def fetch_voice() -> Path:
 
 
 def _directly(path: Path, threads: int) -> Callable[[str], Iterable[bytes]]:
-    import onnxruntime  # type: ignore[import-untyped, unused-ignore]
+    import onnxruntime
     from piper import PiperConfig, PiperVoice
 
     options = onnxruntime.SessionOptions()

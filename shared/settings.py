@@ -137,7 +137,10 @@ class GatewaySettings(RequestSettings):
         60, gt=0, description="Seconds that a job with an Idempotency-Key runs on after its client has left."
     )
     result_ttl: float = Field(
-        3600, gt=0, description="Seconds that the result of an asynchronous or Idempotency-Key job is kept."
+        3600,
+        gt=0,
+        description="Seconds that the result of an asynchronous or Idempotency-Key job is kept, and "
+        "that a picture's URL works.",
     )
     max_audio_bytes: int = Field(100 * 2**20, ge=1, description="The largest recording that may be sent to transcribe.")
     max_file_bytes: int = Field(100 * 2**20, ge=1, description="The largest file that may be uploaded.")

@@ -110,7 +110,13 @@ def _kinds(folder: Path) -> Iterator[Kind]:
     recording = joined(*(part for one in islice(sentences(), 8) for part in (one, silence(10)))).wav
     form = {"data": {"model": "ear", "stream": "true"}, "files": {"file": recording}}
     yield Kind("ear", locate("openai/whisper-tiny", lambda _: None), "/v1/audio/transcriptions", form, transcript)
-    said = {"model": "voice", "voice": "alloy", "input": "The cat sat on the mat. " * 8, "response_format": "opus"}
+    said: dict[str, Any] = {
+        "model": "voice",
+        "voice": "alloy",
+        "input": "The cat sat on the mat. " * 8,
+        "response_format": "opus",
+    }
+    said |= {"seed": 1}  # An Ogg stream's serial number follows from it.
     yield Kind("voice", _steady_voice(folder), "/v1/audio/speech", {"json": said}, b"".join)
     drawn = {"model": "brush", "prompt": "A cat", "seed": 1, "n": 2, "steps": 30, "stream": True, "partial_images": 3}
     yield Kind("brush", write_tiny_pipeline(folder / "pipeline"), "/v1/images/generations", {"json": drawn}, pictures)

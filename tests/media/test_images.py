@@ -163,7 +163,7 @@ def test_a_model_from_one_of_localais_files_draws_with_its_steps(studio, folders
     file.write_text(f"name: painter\nbackend: diffusers\nstep: 2\nparameters:\n  model: {folders['sd']}\n")
     studio.command("models", "add", str(file))
     studio.stack.wait_until_ready(start(studio.stack, "painter", "painter"), "painter")
-    [one] = studio.images.generate(model="painter", prompt="A cat", response_format="url", extra_body={"seed": 7}).data
+    [one] = studio.images.generate(model="painter", prompt="A cat", extra_body={"seed": 7}).data
     assert Image.open(io.BytesIO(http.get(one.url).content)).tobytes() == direct(folders["sd"], num_inference_steps=2)
 
 

@@ -76,6 +76,7 @@ def import_media(entry: Entry, backend: str) -> ModelSpec:
         source=source,
         defaults=_defaults(file),
         path=entry.path,
+        localai={},
     )
     spec.worker = worker_settings(entry, spec, threads=file.threads)
     return spec

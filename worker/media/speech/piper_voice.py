@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
-import onnxruntime  # type: ignore[import-untyped, unused-ignore]
+import onnxruntime
 from piper import PiperConfig, PiperVoice, SynthesisConfig
 
 from shared.errors import FatalError, brief
