@@ -3,6 +3,7 @@
 import io
 import socket
 import tracemalloc
+import wave
 from itertools import islice, pairwise
 
 import av
@@ -14,7 +15,8 @@ from bench.speech import Speech, joined, say, sentences, silence
 from shared.errors import RequestError
 from shared.media.transcription import Vad
 from worker.media.transcription.audio import RATE, decode, measure
-from worker.media.transcription.windows import WINDOW, split
+from worker.media.transcription.segments import Span, finished
+from worker.media.transcription.windows import WINDOW, Window, split
 
 TONE = Speech("", (np.sin(np.arange(6 * SPOKEN_RATE) * 2 * np.pi * 440 / SPOKEN_RATE) * 9000).astype("<i2").tobytes())
 # A container, a codec, a rate and channels.
@@ -84,6 +86,24 @@ def test_every_format_keeps_its_length_and_pitch(name, is_live):
     assert measure(data, 60) == pytest.approx(6, abs=0.15)
     assert len(samples) / RATE == pytest.approx(6, abs=0.15)
     assert np.abs(np.fft.rfft(samples[RATE : 2 * RATE])).argmax() == 440
+
+
+def test_many_tracks_are_mixed_into_one():
+    file, tone = io.BytesIO(), np.frombuffer(TONE.pcm, "<i2")
+    with wave.open(file, "wb") as writer:
+        writer.setparams((32, 2, SPOKEN_RATE, 0, "NONE", ""))
+        writer.writeframes(np.repeat(tone, 32).tobytes())
+    samples = np.concatenate(list(decode(file.getvalue(), 60)))
+    assert (len(samples), samples.max()) == (6 * RATE, pytest.approx(tone.max() / 2**15, abs=0.01))
+
+
+def test_speech_that_whisper_stopped_short_of_is_heard_again_from_a_pause():
+    window = Window(RATE, np.zeros(30 * RATE, np.float32), [(0, 12 * RATE), (13 * RATE, 29 * RATE)], 31 * RATE)
+    spans = [Span(0, 12 * RATE, [1]), Span(13 * RATE, 20 * RATE, [2])]
+    kept, rest = finished(spans, window)
+    assert (kept, rest.start, rest.speech) == (spans[:1], 13 * RATE, [(RATE, 17 * RATE)])
+    spans.append(Span(20 * RATE, 29 * RATE, [3]))
+    assert finished(spans, window) == (spans, None)
 
 
 def test_a_file_may_change_its_rate_and_channels(monkeypatch):

@@ -67,7 +67,7 @@ def decode(data: bytes, max_seconds: int) -> Generator[Samples]:
 def _resampled(container: InputContainer) -> Iterator[av.AudioFrame]:
     stream, resampler, form = _sound_of(container), None, None
     for packet in _packets(container):
-        for frame in _frames(stream, packet) if packet.stream.index == stream.index else ():
+        for frame in map(_with_few_channels, _frames(stream, packet) if packet.stream.index == stream.index else ()):
             # Files that were joined end to end may change their rate or their channels on the way.
             if (found := (frame.format.name, frame.layout.name, frame.sample_rate)) != form or not resampler:
                 yield from resampler.resample(None) if resampler else ()
@@ -79,6 +79,16 @@ def _resampled(container: InputContainer) -> Iterator[av.AudioFrame]:
             except (av.FFmpegError, ValueError):
                 raise _refusal(f"Its {frame.layout.nb_channels} channels cannot be mixed into one") from None
     yield from resampler.resample(None) if resampler else ()
+
+
+def _with_few_channels(frame: av.AudioFrame) -> av.AudioFrame:
+    """FFmpeg mixes only the layouts of loudspeakers that it knows. A recorder's many tracks are averaged."""
+    if (channels := frame.layout.nb_channels) <= 8 or frame.format.is_planar:
+        return frame
+    tracks = frame.to_ndarray().reshape(1, -1, channels)
+    mixed = av.AudioFrame.from_ndarray(tracks.mean(axis=2).astype(tracks.dtype), frame.format.name, "mono")
+    mixed.sample_rate = frame.sample_rate
+    return mixed
 
 
 def _open(data: bytes) -> InputContainer:

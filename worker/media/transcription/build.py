@@ -4,6 +4,7 @@ import tempfile
 from pathlib import Path
 
 import ctranslate2
+import torch
 from faster_whisper.vad import get_vad_model
 from transformers import AutoTokenizer
 
@@ -28,6 +29,7 @@ def build_engine(source: Source, defaults: Defaults) -> TranscriptionEngine:
     # Decoding gains little from more threads, so two batches on half the cores each finish sooner than one on all.
     lanes = 2 if device == "cpu" and threads % 2 == 0 else 1
     source.report("loading the weights")
+    torch.set_num_threads(1)  # It only makes spectrograms, and its idle threads would spin on CTranslate2's cores.
     get_vad_model()  # Now, and not in the first request's step.
     try:
         model = ctranslate2.models.Whisper(
@@ -47,7 +49,7 @@ def build_engine(source: Source, defaults: Defaults) -> TranscriptionEngine:
         raise FatalError(f"The model's definition has a wrong {error}") from None
     place = f"cuda:{index}" if device == "cuda" else device
     info = EngineInfo("whisper", "ctranslate2", place, model.compute_type, 0, 0, task="transcribe")
-    batch_size = min(settings.max_batch, 4 if device == "cpu" else 16)
+    batch_size = min(settings.max_batch, 8 if device == "cpu" else 16)
     return TranscriptionEngine(whisper, info, defaults, settings.max_audio_seconds, lanes, batch_size)
 
 

@@ -67,6 +67,18 @@ def spans_of(tokens: list[int], tokenizer: Tokenizer) -> list[Span]:
     return [*spans, Span(time, None, text)] if text else spans
 
 
+def finished(spans: list[Span], window: Window) -> tuple[list[Span], Window | None]:
+    """Whisper may stop early, and leave what follows to its next window. This gives the spans to keep, and the rest."""
+    ends = [span.end for span in spans if span.end and span.end >= RATE]
+    if not ends or sum(end - start for start, end in window.rest(ends[-1]).speech) <= RATE:
+        return spans, None
+    # A segment may end inside a word, so the rest begins at a pause if a recent one ended there.
+    margin = RATE // 5
+    in_pauses = [end for end in ends if not any(start + margin < end < stop - margin for start, stop in window.speech)]
+    cut = in_pauses[-1] if in_pauses and ends[-1] - in_pauses[-1] < 15 * RATE else ends[-1]
+    return [span for span in spans if span.end and span.end <= cut], window.rest(cut)
+
+
 def segments_of(spans: list[Span], hypothesis: Hypothesis, window: Window, tokenizer: Tokenizer) -> list[Segment]:
     """Without any that lie where nobody spoke, which Whisper has made up."""
     segments, size = [], len(window.samples)

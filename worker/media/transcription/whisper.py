@@ -10,14 +10,14 @@ from typing import Any, NamedTuple
 import numpy as np
 import tokenizers
 from ctranslate2 import DataType, StorageView
-from faster_whisper.feature_extractor import FeatureExtractor
 from faster_whisper.tokenizer import Tokenizer
+from transformers import WhisperFeatureExtractor
 from transformers.models.whisper.tokenization_whisper import LANGUAGES, TO_LANGUAGE_CODE
 
 from shared.errors import Code, RequestError
 from shared.media.transcription import Segment, Word
 from worker.media.transcription.audio import RATE, Samples
-from worker.media.transcription.segments import Hypothesis, segments_of, spans_of, words_of
+from worker.media.transcription.segments import Hypothesis, finished, segments_of, spans_of, words_of
 from worker.media.transcription.windows import WINDOW, Window
 
 _HOP = RATE // 100
@@ -70,7 +70,7 @@ class Whisper:
     """Any number of threads may use it at once."""
 
     def __init__(self, model: Any, tokenizer_file: Path) -> None:
-        self._model, self._features = model, FeatureExtractor(model.n_mels)
+        self._model, self._features = model, WhisperFeatureExtractor(feature_size=model.n_mels)
         self._vocabulary = tokenizers.Tokenizer.from_file(str(tokenizer_file))
         self._vocabulary.encode_special_tokens = True  # A prompt's "<|endoftext|>" is only text.
         known = [code for code in LANGUAGES if self._vocabulary.token_to_id(f"<|{code}|>")]
@@ -126,7 +126,7 @@ class Whisper:
 
     def _encode(self, samples: Samples, context: int) -> Samples:
         """One at a time, since a batch is no quicker on a CPU, and its attention takes 70 MB or more for each."""
-        features = self._features(np.pad(samples, (0, context - len(samples))))[None, :, : context // _HOP]
+        features = self._features(samples, sampling_rate=RATE, max_length=context, return_tensors="np").input_features
         encoded = self._model.encode(StorageView.from_array(np.ascontiguousarray(features)), to_cpu=True)
         # NumPy has no bfloat16.
         return np.array(encoded.to(DataType.float32) if encoded.dtype == DataType.bfloat16 else encoded)
@@ -169,12 +169,7 @@ class Whisper:
             hypothesis = self._retry_hotter(item, encoded, hypothesis)
         if hypothesis.is_silence:
             return Heard([], [])
-        spans, rest = spans_of(hypothesis.tokens, tokenizer), None
-        # Whisper may stop after a segment and leave what follows to its next window, where nothing would overlap it.
-        if ends := [span.end for span in spans if span.end]:
-            left = window.rest(ends[-1])
-            if ends[-1] >= RATE and sum(end - start for start, end in left.speech) > RATE:
-                spans, rest = [span for span in spans if span.end], left
+        spans, rest = finished(spans_of(hypothesis.tokens, tokenizer), window)
         segments, words = segments_of(spans, hypothesis, window, tokenizer), []
         if options.times_words and (tokens := [token for segment in segments for token in segment.tokens]):
             size = len(window.samples) - (len(rest.samples) if rest else 0)
