@@ -51,6 +51,8 @@ class Job(msgspec.Struct, frozen=True, omit_defaults=True, kw_only=True):
     format: ClassVar[int] = 2
     # One that does not use it goes to the front of the queue, and its tokens are not counted.
     uses_engine: ClassVar[bool] = True
+    # If its output has none, Redis drops its blobs when it ends, however long its result is kept.
+    makes_blobs: ClassVar[bool] = True
 
     # Whose queue it is in. `alias` is the name that the client used, if that was another.
     model: str

@@ -161,7 +161,7 @@ class FormRequest(GenerationRequest):
             if (size := sum(one.size or 0 for _, one in form.multi_items() if not isinstance(one, str))) > limit:
                 raise too_large(limit)
             if size > SMALL_BYTES:
-                await share.take(size)
+                await share.take(size, is_form=True)
             for name, one in form.multi_items():
                 cls._put(body, name, one if isinstance(one, str) else await share.run(Blob.of, await one.read()))
             return body

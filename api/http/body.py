@@ -6,7 +6,7 @@ import math
 import re
 import time
 from collections.abc import AsyncGenerator, AsyncIterator, Callable
-from contextlib import asynccontextmanager
+from contextlib import AsyncExitStack, asynccontextmanager
 from typing import Any, TypeVar
 
 from pydantic import BaseModel, ValidationError
@@ -63,12 +63,12 @@ class Share:
     def keeps_others_waiting(self) -> bool:
         return bool(self._lane and self.size and self._lane.memory.is_waited_for)
 
-    async def take(self, size: int) -> None:
+    async def take(self, size: int, *, is_form: bool = False) -> None:
         """Wait for room. A request that has some already takes more at once, or two might wait for each other."""
         if self._lane:
             self.resize(self.size + size)
         elif self.lanes:
-            lane = self.lanes.of(size)
+            lane = self.lanes.of(size, is_form=is_form)
             await lane.memory.take(size, self.owner)
             self._lane, self.size = lane, size
 
@@ -160,15 +160,25 @@ async def read_form(request: Request, max_bytes: int, max_files: int, max_fields
     """The parser keeps a large file on disk."""
     if not request.headers.get("content-type", "").startswith("multipart/form-data"):
         raise refusal("file", "The request must be multipart/form-data")
-    body = _stream_body(request, max_bytes, slack=FORM_BYTES)
-    try:
-        form = await MultiPartParser(request.headers, body, max_files=max_files, max_fields=max_fields).parse()
-    except (MultiPartException, ValueError) as error:
-        raise refusal("file", f"The form cannot be read: {str(error).rstrip('.')}") from None
-    try:
+    share, largest = share_of(request), int(request.headers.get("content-length", max_bytes))
+    room = DiskRoom(share.lanes, share.owner, largest) if share.lanes else None
+
+    async def body() -> AsyncGenerator[bytes]:
+        size = 0
+        async for part in _stream_body(request, max_bytes, slack=FORM_BYTES):
+            if (size := size + len(part)) > SMALL_BYTES and room:
+                await room.grow_to(size)
+            yield part
+
+    async with AsyncExitStack() as leaving:
+        if room:
+            leaving.callback(room.release)
+        try:
+            form = await MultiPartParser(request.headers, body(), max_files=max_files, max_fields=max_fields).parse()
+        except (MultiPartException, ValueError) as error:
+            raise refusal("file", f"The form cannot be read: {str(error).rstrip('.')}") from None
+        leaving.push_async_callback(form.close)
         yield form
-    finally:
-        await form.close()
 
 
 def parse_object(content: bytes, subject: str, schema: Any = Any) -> dict[str, Any]:

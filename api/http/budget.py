@@ -12,6 +12,7 @@ from shared.settings import GatewaySettings
 SMALL_BYTES = 64 * 1024
 LARGE_BYTES = 2**20
 _DISK_BYTES = 4 * 2**30
+_LARGEST_RECORDINGS = 4
 
 
 class _Waiter(NamedTuple):
@@ -85,10 +86,14 @@ class Lanes:
     def __init__(self, settings: GatewaySettings) -> None:
         self.settings = settings
         self._medium, self._large = (Lane(settings.max_inflight_bytes // 2, settings.queue_timeout) for _ in range(2))
+        # A recording's job lasts for minutes, and must not keep a long prompt out meanwhile.
+        self._files = Lane(_LARGEST_RECORDINGS * settings.max_audio_bytes, settings.queue_timeout)
         self.disk = Budget(_DISK_BYTES // 2, settings.queue_timeout)
 
-    def of(self, size: int) -> Lane:
-        return self._large if size > LARGE_BYTES else self._medium
+    def of(self, size: int, *, is_form: bool = False) -> Lane:
+        if size <= LARGE_BYTES:
+            return self._medium
+        return self._files if is_form else self._large
 
 
 class DiskRoom:

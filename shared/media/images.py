@@ -15,6 +15,7 @@ ImageFormat = Literal["png", "jpeg", "webp"]
 PIXELS_PER_TOKEN = 256
 _USUAL_PIXELS = 1024 * 1024
 _USUAL_STEPS = 30
+_LONGEST_SIDE = 16383  # WebP's.
 
 
 class Size(NamedTuple):
@@ -39,6 +40,8 @@ class Size(NamedTuple):
     def check(self, multiple: int, max_pixels: int) -> None:
         if self.pixels > max_pixels:
             problem = f"{self} is {self.pixels} pixels, over the limit of {max_pixels} (--max-output-pixels)"
+        elif max(self) > _LONGEST_SIDE:
+            problem = f"A side may have {_LONGEST_SIDE} pixels at most"
         elif not self.pixels or self.width % multiple or self.height % multiple:
             problem = f"This model cannot draw {self}; each side must be a positive multiple of {multiple}"
         else:

@@ -26,6 +26,7 @@ class Vad(msgspec.Struct, frozen=True, omit_defaults=True):
 
 class TranscribeJob(Job, frozen=True, kw_only=True):
     kind = "transcribe"
+    makes_blobs = False
 
     file: Blob
     # One is the recording's language; several are those to choose among. None leaves it to the model.

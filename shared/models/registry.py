@@ -55,7 +55,9 @@ class Registry:
         """The job, addressed to the queue that serves its model."""
         if not job.model:
             await self.refresh()
-            job = msgspec.structs.replace(job, model=self.name_of(job.model, api_key))
+            cards = self.cards_for(api_key).items()
+            able = [name for name, card in cards if card.get("task") == job.task and "base" not in card]
+            job = msgspec.structs.replace(job, model=able[0] if len(able) == 1 else self.name_of("", api_key))
         job = msgspec.structs.replace(job, model=await self._wait_for(job.model, api_key, while_waiting))
         card = self.cards[job.model]
         if base := card.get("base"):
@@ -134,6 +136,7 @@ class Registry:
     def not_found(self, model: str, api_key: ApiKey) -> RequestError:
         served = ", ".join(self.cards_for(api_key)) or "none"
         message = f"The model {model[:200]!r} is not served here. Those that are: {served}."
+        message = message if model else f"The request names no model. Those that are served: {served}."
         return RequestError(Code.MODEL_NOT_FOUND, message, "model")
 
     async def _read_cards(self) -> None:

@@ -445,6 +445,7 @@ def _record(job: Job, retention: Retention) -> dict[str, Any]:
         "key": job.api_key_id,
         "user": job.user,
         "end_user": job.end_user or None,
+        "sheds": None if job.makes_blobs else 1,
         "metered": 0 if job.is_metered else None,
         "cost": min(max(job.work // _TOKENS_PER_COST, 1), _HIGHEST_COST),
         "priority": job.priority,

@@ -1,21 +1,28 @@
 """Whisper writes down what Piper said, through a gateway and a real Redis."""
 
+import io
 import re
 import signal
 from concurrent.futures import ThreadPoolExecutor
 from itertools import islice, pairwise
+from types import SimpleNamespace
 
+import av
 import httpx
 import numpy as np
 import openai
 import pytest
 
 from api.dialects.media.subtitles import as_lrc, as_srt, as_vtt
+from bench.harness.processes import wait_until
 from bench.harness.stack import Stack
 from bench.speech import RATE, Speech, joined, say, sentences, silence, word_error_rate, words_in
 from shared.media.transcription import Segment
 from tests.media.test_transcription_audio import encoded
 from worker.loading.checkpoint import locate
+from worker.media.transcription.segments import Hypothesis, Span, segments_of
+from worker.media.transcription.whisper import _is_a_loop
+from worker.media.transcription.windows import Window
 
 MODEL = "whisper"
 MAX_BYTES = 8 * 2**20
@@ -195,3 +202,56 @@ def test_a_takeover_loses_and_repeats_nothing(stack, spoken):
     assert word_error_rate(speech.text, done.text) < 0.08
     assert done.usage.input_tokens == pytest.approx(10 * speech.seconds, abs=1)
     assert done.usage.output_tokens > len(words_in(speech.text))
+
+
+def test_a_recording_keeps_no_prompt_out_leaves_redis_at_its_end_and_is_charged_whatever_length_it_states(team, clip):
+    with (
+        av.open(io.BytesIO(encoded(joined(clip, silence(60)), "flac"))) as true,
+        av.open(file := io.BytesIO(), "w", "mp4") as lying,
+    ):
+        stream = lying.add_stream_from_template(true.streams.audio[0])
+        for number, packet in enumerate(one for one in true.demux() if one.size):
+            packet.pts, packet.dts, packet.duration, packet.stream = 2 * number, 2 * number, 2, stream
+            lying.mux(packet)
+    team.worker(worker_ttl=20)
+    start_worker(team.stack).kill()
+    gateway = team.stack.gateway(auth=True, max_inflight_bytes=4 * 2**20)
+    key = {"x-api-key": team.key("ada", gateway, tpm=400)}
+
+    def send(recording):
+        form = {"data": {"model": MODEL}, "files": {"file": recording}, "headers": key | {"prefer": "respond-async"}}
+        return httpx.post(f"{gateway.url}/v1/audio/transcriptions", **form)
+
+    large = send(silence(50).wav).json()
+    counted = httpx.post(
+        f"{gateway.url}/tokenize", json={"model": "tiny", "prompt": "a", "x": " " * 2**21}, headers=key
+    )
+    assert (counted.status_code, httpx.delete(gateway.url + large["url"], headers=key).status_code) == (200, 200)
+    job = send(file.getvalue()).json()
+    start_worker(team.stack)
+    wait_until(lambda: httpx.get(gateway.url + job["url"], headers=key).json()["result"], 60)
+    assert team.redis.client.keys("*:blobs:*") == []
+    assert sum(team.usage()["ada", MODEL][1:3]) > 550
+    wait_until(
+        lambda: (
+            httpx.post(f"{gateway.url}/tokenize", json={"model": "tiny", "prompt": "a"}, headers=key).status_code == 429
+        )
+    )
+
+
+def test_a_list_that_really_repeats_itself_is_not_taken_for_a_loop():
+    def is_a_loop(animals, seconds):
+        text = "".join(f" The next word on our long list is {animal}, as you can hear." for animal in animals)
+        hypothesis = Hypothesis([0] * 17 * len(animals), text, 0, -0.1, 0)
+        assert hypothesis.is_repetitive
+        return _is_a_loop(hypothesis, Window(0, np.zeros(0, np.float32), [(0, seconds * 16000)], 0))
+
+    animals = "horse rabbit tiger monkey lion zebra camel".split()
+    assert [is_a_loop(animals, 25), is_a_loop([*animals, "camel"], 25), is_a_loop(animals, 8)] == [False, True, True]
+
+
+def test_a_segment_ends_with_its_speech_and_not_in_the_pause_after_it():
+    window = Window(0, np.zeros(20 * 16000, np.float32), [(0, 3 * 16000), (15 * 16000, 18 * 16000)], 20 * 16000)
+    tokenizer = SimpleNamespace(decode=lambda _: " Hello")
+    [segment] = segments_of([Span(0, 7 * 16000, [1])], Hypothesis([1], " Hello", 0, 0, 0), window, tokenizer)
+    assert (segment.start, segment.end) == (0, 3.5)

@@ -176,3 +176,31 @@ def test_an_hour_is_read_in_the_memory_of_a_few_windows():
         assert tracemalloc.get_traced_memory()[1] < 30 * 2**20  # The hour's samples would take 220 MiB.
     finally:
         tracemalloc.stop()
+
+
+def test_a_packet_that_would_unpack_into_far_more_sound_than_real_ones_is_refused_before_it_is_decoded():
+    with av.open(file := io.BytesIO(), "w", "matroska") as container:
+        stream = container.add_stream("flac", 48000, layout="mono", options={"frame_size": "65535"})
+        frame = av.AudioFrame.from_ndarray(np.zeros((1, 65535), np.int16), "s16", "mono")
+        frame.sample_rate, frame.pts = 48000, 0
+        one = next(packet for packet in stream.encode(frame) + stream.encode() if packet.size)
+        many = av.Packet(bytes(one) * 400)
+        many.stream, many.pts, many.dts, many.time_base, many.duration = stream, 0, 0, one.time_base, one.duration
+        container.mux(many)
+    with pytest.raises(RequestError, match="far more sound"):
+        measure(file.getvalue(), 3600)
+
+
+def test_a_flac_whose_samples_look_like_the_starts_of_frames_is_read():
+    noise = np.random.default_rng(0).integers(-(2**15), 2**15, 3 * SPOKEN_RATE).astype("<i2")
+    noise[::40] = -8  # 0xFFF8
+    assert measure(encoded(Speech("", noise.tobytes()), "flac"), 60) == pytest.approx(3, abs=0.6)
+
+
+def test_a_file_with_packets_out_of_proportion_to_its_sound_is_refused(monkeypatch):
+    video = encoded(TONE, "video")
+    monkeypatch.setattr("worker.media.transcription.audio._PACKETS_A_SECOND", 1)
+    monkeypatch.setattr("worker.media.transcription.audio._SPARE_PACKETS", 20)
+    for read in (measure, lambda *given: list(decode(*given))):
+        with pytest.raises(RequestError, match="too many packets"):
+            read(video, 60)

@@ -45,6 +45,7 @@ def _check_model(source: str, with_weights: bool, path: Path) -> None:
         ggufs = sorted(path.glob("*.gguf"))
         hint = f" To serve a GGUF file, name it: {ggufs[0]}." if ggufs else ""
         hint = " It is an adapter: give it to --lora." if (path / "adapter_config.json").exists() else hint
+        hint = f" Name a voice, as in {source}:en_US-ljspeech-medium." if (path / "voices.json").exists() else hint
         raise FatalError(f"{source} has no config.json, so it is not a transformers checkpoint.{hint}")
     elif with_weights:
         if not (shards := weight_files(path)):
@@ -123,7 +124,7 @@ def _find(
 def _check_gguf(file: Path) -> None:
     with file.open("rb") as content:
         signature, vocab_size = content.read(4), int.from_bytes(content.read(4), "little")
-    if signature == b"lmgg" and vocab_size in _WHISPER_VOCABULARIES:
+    if signature == b"lmgg" and (vocab_size in _WHISPER_VOCABULARIES or "whisper" in file.name):
         raise FatalError(f"{file} is in whisper.cpp's format; serve the original, such as openai/whisper-base.")
     if signature in _GGML_SIGNATURES:
         raise FatalError(

@@ -53,6 +53,8 @@ def load_model(given: str, settings: WorkerSettings, report: Report, spec: Model
 
 
 def _load_media(backend: MediaBackend, source: Source, defaults: Defaults, digest: Future[str]) -> Model:
+    if source.settings.engine_url:
+        raise FatalError("--engine-url does not apply to a model that hears, speaks or draws.")
     engine, fields = backend.load(source, defaults)
     files = weight_files_of(source.path)
     facts = Facts(format=files[0].suffix.lstrip("."), weight_bytes=sum(file.stat().st_size for file in files))

@@ -34,7 +34,7 @@ class ImageLink:
 
     async def keep(self, file: bytes, context: Context) -> None:
         await context.link.call(
-            "SET", image_key(self.name), file, "PX", max(int(context.settings.result_ttl * 1000), 1)
+            "SET", image_key(self.name), file, "PX", max(int(context.settings.result_ttl * 1000), 1), "NX"
         )
 
 

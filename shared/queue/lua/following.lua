@@ -60,7 +60,7 @@ local function create()
   redis.call('DEL', log_key(id))
   local fields = {'v', call.format, 'seq', 0, 'checksum', 0, 'strikes', 0, 'quiet_since', math.floor(now_ms())}
   local names = {'digest', 'keep_ms', 'conversation', 'adapter', 'key', 'user', 'band', 'counted', 'task', 'cost',
-                 'end_user', 'metered'}
+                 'end_user', 'metered', 'sheds'}
   for _, name in ipairs(names) do
     if call[name] then fields[#fields + 1], fields[#fields + 2] = name, call[name] end
   end

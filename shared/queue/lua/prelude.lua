@@ -175,7 +175,8 @@ local function publish(id, seq, chunk)
 end
 
 local function finish(id, outcome)
-  local entry, keep, band = unpack(redis.call('HMGET', record_key(id), 'entry', 'keep_ms', 'band'))
+  local entry, keep, band, sheds = unpack(redis.call('HMGET', record_key(id), 'entry', 'keep_ms', 'band', 'sheds'))
+  if sheds then redis.call('DEL', blobs_key(id)) end
   remove_entry(entry)
   void_lease(id)
   redis.call('HSET', record_key(id), 'ended', outcome)

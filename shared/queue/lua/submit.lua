@@ -6,6 +6,7 @@ if record then
   local is_retry = not record.fingerprint and (record.ended == 'no_worker' or record.ended == 'queue_timeout')
   if not is_retry and log_is_whole(id, record) then
     renew()
+    if record.ended and call.sheds then redis.call('DEL', blobs_key(id)) end
     return {'attached', call.digest and redis.call('HGET', key, 'request') or ''}
   end
   discard(id, record)

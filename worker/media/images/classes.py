@@ -29,7 +29,7 @@ _SCHEDULERS: dict[str, tuple[str, dict[str, str]]] = {
     "dpmpp_2m_sde": ("DPMSolverMultistepScheduler", {"algorithm_type": "sde-dpmsolver++"}),
 }
 # An Auto class goes on to load whichever class its own folder names.
-_CONCRETE_CLASS = re.compile(r"(?!Auto[A-Z])[A-Z][A-Za-z0-9_]*")
+_CONCRETE_CLASS = re.compile(r"(?!Auto[A-Z]|DiffusionPipeline$)[A-Z][A-Za-z0-9_]*")
 
 
 def check_index(folder: Path) -> None:
@@ -41,6 +41,8 @@ def check_index(folder: Path) -> None:
         raise _needs_trust(f"the pipeline {name!r}")
     families = {module.name for module in pkgutil.iter_modules(diffusers.pipelines.__path__) if module.ispkg}
     for part, entry in index.items():
+        if not part.startswith("_") and isinstance(entry, str | dict) and len(entry) == 2:  # It unpacks like a list.
+            raise _needs_trust(f"{entry} as its {part}")
         if part.startswith("_") or not isinstance(entry, list) or entry == [None, None]:
             continue
         library, name = map(str, entry) if len(entry) == 2 else ("", "")

@@ -25,7 +25,8 @@ def draw(plan: Plan, send: Send) -> None:
         # With a seed of its own, a picture does not depend on those before it, and can be asked for again alone.
         seed = (plan.seed + index) % 2**64
         torch.manual_seed(seed)  # A few pipelines draw some of their noise without the generator.
-        with _watching_steps(plan.pipeline, _Reporter(plan, index, send).after_step):
+        reporter = _Reporter(plan, index, send)
+        with _watching_steps(plan.pipeline, reporter.after_step):
             # Noise that is drawn on the CPU is the same on every device.
             image = plan.pipeline(**plan.arguments, generator=torch.Generator().manual_seed(seed)).images[0]
         size = Size(*image.size)
@@ -34,7 +35,7 @@ def draw(plan: Plan, send: Send) -> None:
                 0,
                 parts=[as_part(Picture(index, size, seed, plan.image_tokens))],
                 blobs=[_as_file(image, plan.job)],
-                extra_tokens=size.tokens,
+                extra_tokens=0 if reporter.has_charged else size.tokens,
                 units={"images": 1},
                 finish_reason="stop" if index + 1 == plan.job.n else None,
             )
@@ -50,18 +51,24 @@ class _Reporter:
         is_resumed = index == plan.pictures_sent
         self._steps_sent, self._previews = (plan.steps_sent, plan.previews_sent) if is_resumed else (0, 0)
 
+    @property
+    def has_charged(self) -> bool:
+        """A picture's tokens go with its first preview, or a client could leave with the last one for nothing."""
+        return self._previews > 0
+
     def after_step(self, prediction: torch.Tensor, timestep: torch.Tensor, latents: torch.Tensor) -> None:
         plan, step = self._plan, next(self._steps)
         if step <= self._steps_sent:
             return
         steps = getattr(plan.pipeline, "num_timesteps", None) or len(plan.pipeline.scheduler.timesteps)
-        parts, blobs = [as_part(Step(self._index, step, steps))], []
+        parts, blobs, tokens = [as_part(Step(self._index, step, steps))], [], 0
         is_due = step < steps and step * (plan.job.partial_images + 1) >= steps * (self._previews + 1)
         if is_due and (image := preview(plan.pipeline, plan.size, prediction, timestep, latents)):
             parts.append(as_part(Preview(self._index, self._previews, Size(*image.size))))
             blobs.append(_as_file(image, plan.job))
+            tokens = 0 if self.has_charged else Size(*image.size).tokens
             self._previews += 1
-        self._send(Delta(0, parts=parts, blobs=blobs))
+        self._send(Delta(0, parts=parts, blobs=blobs, extra_tokens=tokens))
 
 
 @contextmanager

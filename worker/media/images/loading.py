@@ -34,7 +34,7 @@ _INPAINTING_CHANNELS = 9
 
 def load_engine(source: Source, defaults: Defaults) -> DrawingEngine:
     settings, options = source.settings, source.options
-    for name in ("lora", "quantize", "cpu_offloading", "engine_url"):
+    for name in ("lora", "quantize", "cpu_offloading"):
         if getattr(settings, name):
             raise FatalError(f"--{name.replace('_', '-')} does not apply to a model that draws.")
     if options.num_gpus > 1:

@@ -4,6 +4,7 @@ import io
 import re
 from collections.abc import Generator, Iterator
 from functools import cache
+from itertools import islice
 from typing import Any
 
 import av
@@ -25,6 +26,25 @@ _STATE_THEIR_LENGTH = {"aiff", "flac", "matroska", "mov"}
 _UNKNOWN_WAV_SIZE = 0x7FFF0000
 # At a lower rate, one packet would be resampled into minutes of sound.
 _RATES = range(1000, 768_001)
+# PyAV decodes a whole packet at once, and a few bytes of silence can stand for megabytes. So a packet may be only as
+# large as real ones are, a FLAC packet may hold only so many starts of frames, and a frame only so many samples.
+_LARGEST_PACKETS = {"pcm": 2**22, "adpcm": 2**20, "flac": 2**21, "alac": 2**20, "wavpack": 2**20}
+_LARGEST_OTHER_PACKET = 2**15
+_MOST_FLAC_FRAMES, _MOST_SAMPLES = 48, 2**22
+# Each packet takes time, with or without sound in it. These allow for an hour of video that has none.
+_PACKETS_A_SECOND, _SPARE_PACKETS, _MOST_PACKETS = 1500, 100_000, 5_000_000
+
+
+class _Allowance:
+    """Refuses a file whose packets are out of all proportion to its sound."""
+
+    def __init__(self) -> None:
+        self._spare, self._count = float(_SPARE_PACKETS), 0
+
+    def count_packet(self, seconds: float) -> None:
+        self._spare, self._count = min(self._spare + seconds * _PACKETS_A_SECOND, _SPARE_PACKETS) - 1, self._count + 1
+        if self._spare < 0 or self._count > _MOST_PACKETS:
+            raise _refusal("It has too many packets for the sound in it; send its sound track alone")
 
 
 def measure(data: bytes, max_seconds: int) -> float:
@@ -36,14 +56,16 @@ def measure(data: bytes, max_seconds: int) -> float:
         if _ends_inside_a_block(data):
             raise _refusal("It is cut short: it ends in the middle of its sound")
         seconds, reached, is_decodable = 0.0, 0.0, False
+        allowance = _Allowance()
         for packet in _packets(container):
             length = float((packet.duration or 0) * (packet.time_base or 0))
-            if packet.stream.index == stream.index:
+            if is_sound := packet.stream.index == stream.index:
                 if not (is_decodable and length):
                     decoded = sum(frame.samples / frame.sample_rate for frame in _frames(stream, packet))
                     is_decodable, length = is_decodable or bool(decoded), length or decoded
                 if (seconds := seconds + length) > max_seconds + 1:  # Encoders pad; `decode` knows the exact length.
                     raise _too_long(max_seconds)
+            allowance.count_packet(length if is_sound else 0)
             if packet.pts is not None:
                 reached = max(reached, float(packet.pts * (packet.time_base or 0)) + length)
         stated, reached = _stated_seconds(container, data), max(reached, seconds)
@@ -65,9 +87,11 @@ def decode(data: bytes, max_seconds: int) -> Generator[Samples]:
 
 
 def _resampled(container: InputContainer) -> Iterator[av.AudioFrame]:
-    stream, resampler, form = _sound_of(container), None, None
+    stream, resampler, form, allowance = _sound_of(container), None, None, _Allowance()
     for packet in _packets(container):
-        for frame in map(_with_few_channels, _frames(stream, packet) if packet.stream.index == stream.index else ()):
+        frames = _frames(stream, packet) if packet.stream.index == stream.index else []
+        allowance.count_packet(sum(frame.samples / frame.sample_rate for frame in frames))
+        for frame in map(_with_few_channels, frames):
             # Files that were joined end to end may change their rate or their channels on the way.
             if (found := (frame.format.name, frame.layout.name, frame.sample_rate)) != form or not resampler:
                 yield from resampler.resample(None) if resampler else ()
@@ -124,6 +148,7 @@ def _sound_of(container: InputContainer) -> av.AudioStream:
         raise _refusal("Its sound is in an encoding that Baton cannot decode")
     if stream.sample_rate:
         _check_rate(stream.sample_rate)
+    stream.codec_context.options = {"max_samples": str(_MOST_SAMPLES)}
     return stream
 
 
@@ -141,10 +166,37 @@ def _packets(container: InputContainer) -> Iterator["av.Packet[Any]"]:
 
 
 def _frames(stream: av.AudioStream, packet: "av.Packet[Any]") -> list[av.AudioFrame]:
+    codec = stream.codec_context.name.partition("_")[0]
+    is_too_large = packet.size > _LARGEST_PACKETS.get(codec, _LARGEST_OTHER_PACKET)
+    if is_too_large or (codec == "flac" and _has_many_flac_frames(bytes(packet))):
+        raise _refusal("It is damaged: one of its packets holds far more sound than its encoding puts in one")
     try:
         return stream.decode(packet)
     except av.FFmpegError:
         return []
+
+
+def _has_many_flac_frames(packet: bytes) -> bool:
+    """Sound may look like the start of a frame, but seldom with the checksum that a header has."""
+    starts = [found.start() for found in re.finditer(rb"\xff[\xf8\xf9]", packet)]
+    if len(starts) <= _MOST_FLAC_FRAMES:
+        return False
+    headers = (start for start in starts if _is_flac_header(packet[start : start + 16]))
+    return next(islice(headers, _MOST_FLAC_FRAMES, None), None) is not None
+
+
+def _is_flac_header(data: bytes) -> bool:
+    """It ends with its CRC-8, after a number of bytes that its first few give."""
+    if len(data) < 6:
+        return False
+    number = max(8 - (data[4] ^ 0xFF).bit_length(), 1)
+    size = 5 + number + {6: 1, 7: 2}.get(data[2] >> 4, 0) + {12: 1, 13: 2, 14: 2}.get(data[2] & 15, 0)
+    crc = 0
+    for byte in data[:size]:
+        crc ^= byte
+        for _ in range(8):
+            crc = (crc << 1 ^ (0x107 if crc & 0x80 else 0)) & 0xFF
+    return crc == 0
 
 
 def _stated_seconds(container: InputContainer, data: bytes) -> float:

@@ -10,7 +10,7 @@ import msgspec
 from transformers.models.whisper.tokenization_whisper import LANGUAGES
 
 from shared.chunks import Delta
-from shared.media.transcription import Passage, TranscribeJob, passages_in
+from shared.media.transcription import TOKENS_PER_SECOND, Passage, TranscribeJob, passages_in
 from worker.media.transcription.audio import RATE, decode
 from worker.media.transcription.whisper import Heard, Item, Options
 from worker.media.transcription.windows import split
@@ -46,6 +46,7 @@ class Recording:
         last = (passages_in([part for delta in delivered for part in delta.parts][-1:]) or [Passage(0)])[0]
         self._language = last.language
         self._counted_seconds = sum(delta.units.get("audio_seconds", 0) for delta in delivered)
+        self._stated_seconds = math.ceil(admitted.seconds) + 1
         self._has_text = any(delta.text for delta in delivered)
         languages = [last.language] if last.language else admitted.languages
         self._options = Options(
@@ -93,12 +94,14 @@ class Recording:
         end, name = slot.end / RATE, LANGUAGES.get(self._language, "")
         passage = Passage(end, self._language, name, self._options.translate, heard.segments, heard.words)
         seconds = (math.ceil(end) if slot.is_last else int(end)) - self._counted_seconds
+        # The prompt's tokens went by the length that the file states, which may be untrue.
+        unstated = min(seconds, max(self._counted_seconds + seconds - self._stated_seconds, 0))
         self._counted_seconds += seconds
         return Delta(
             0,
             text=text,
             finish_reason="stop" if slot.is_last else None,
-            extra_tokens=sum(len(segment.tokens) for segment in heard.segments),
+            extra_tokens=sum(len(segment.tokens) for segment in heard.segments) + unstated * TOKENS_PER_SECOND,
             parts=[msgspec.to_builtins(passage)],
             units={"audio_seconds": seconds} if seconds else {},
         )

@@ -84,8 +84,9 @@ def segments_of(spans: list[Span], hypothesis: Hypothesis, window: Window, token
     segments, size = [], len(window.samples)
     for span in spans:
         start, end = span.start, min(size if span.end is None else span.end, size)
-        is_spoken = any(begin - RATE // 2 < end and start < stop for begin, stop in window.speech)
-        if is_spoken and (text := tokenizer.decode(span.tokens)).strip():
+        stops = [stop for begin, stop in window.speech if begin - RATE // 2 < end and start < stop]
+        if stops and (text := tokenizer.decode(span.tokens)).strip():
+            end = min(end, stops[-1] + RATE // 2)  # Or a subtitle would stay up through the pause that follows.
             segment = Segment(
                 seek=window.start * 100 // RATE,
                 start=_seconds(window, start),

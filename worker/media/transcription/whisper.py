@@ -28,6 +28,8 @@ _MAX_TOKENS = 224
 _SHORT_CONTEXT, _SHORT_CLIP = 15 * RATE, 11 * RATE
 # Below this mean log-probability, the full context often hears better.
 _SURE_WHEN_SHORT = -0.4
+# In tokens a second, timestamps included.
+_FASTEST_SPEECH = 7
 _RETRY_TEMPERATURES = (0.2, 0.5, 0.8)
 
 
@@ -183,10 +185,19 @@ class Whisper:
     def _retry_hotter(self, item: Item, encoded: Samples, first: Hypothesis) -> Hypothesis:
         tried = [first]
         for temperature in _RETRY_TEMPERATURES:
-            if tried[-1].is_silence or not (tried[-1].is_repetitive or tried[-1].is_unsure):
+            if tried[-1].is_silence or not (_is_a_loop(tried[-1], item.window) or tried[-1].is_unsure):
                 return tried[-1]
             tried += self._generate([item], [encoded], temperature, with_times=True)
-        return max(tried, key=lambda hypothesis: (not hypothesis.is_repetitive, hypothesis.avg_logprob))
+        return max(tried, key=lambda hypothesis: (not _is_a_loop(hypothesis, item.window), hypothesis.avg_logprob))
+
+
+def _is_a_loop(hypothesis: Hypothesis, window: Window) -> bool:
+    """People repeat themselves too, as in a list, and a retry may drop that. A loop does so word for word, or says
+    more than there was time for."""
+    seconds = sum(end - start for start, end in window.speech) / RATE
+    is_too_long = len(hypothesis.tokens) >= min(_MAX_TOKENS - 1, _FASTEST_SPEECH * seconds)
+    letters = re.sub(r"\W", "", hypothesis.text.lower())
+    return hypothesis.is_repetitive and (is_too_long or bool(re.search(r"(.{12,}?)\1", letters)))
 
 
 def _is_doubtful_when_short(hypothesis: Hypothesis, window: Window) -> bool:
