@@ -61,4 +61,4 @@ def test_the_command_line_runs_a_model_of_each_kind(ollama):
     assert ollama("run", "SMOL:latest", "Say hello.").strip()
     assert len(json.loads(ollama("run", "minilm", "A cat"))) == 384
     ollama("stop", "smol")
-    assert "baton worker MODEL" in ollama("run", "absent", "Hi", status=1)
+    assert "hf.co/OWNER/NAME" in ollama("run", "absent", "Hi", status=1)

@@ -57,11 +57,12 @@ assert seeing.prompt_eval_count > blind.prompt_eval_count
 vectors = client.embed("minilm", ["A cat", "word " * 1000]).embeddings
 assert [(len(vector), round(math.hypot(*vector), 4)) for vector in vectors] == [(384, 1)] * 2
 assert math.dist(client.embeddings("minilm", "A cat").embedding, vectors[0]) < 1e-3
+assert client.pull("smol").status == "success"
 
 for fail, status, words in [
     (lambda: client.chat("absent", question), 404, "model 'absent' not found"),
     (lambda: list(client.chat("smol", question, think=True, stream=True)), 400, "does not support thinking"),
-    (lambda: client.pull("smol"), 400, "baton worker"),
+    (lambda: client.pull("absent"), 400, "hf.co/OWNER/NAME"),
 ]:
     try:
         fail()
