@@ -291,7 +291,9 @@ class Deployment:
             lacks_room=self.lacks_room,
             error=self.failure.error if self.failure else "",
         )
-        if self.fetch and not notice.has_files:
+        if self.fetch and self.weight_bytes is not None:  # A short download may have ended between two looks.
+            notice.completed = notice.total = max(self.fetch.total, self.weight_bytes)
+        elif self.fetch:
             notice.progress, notice.completed, notice.total = (
                 self.fetch.progress,
                 self.fetch.completed,

@@ -122,7 +122,9 @@ def _progress(definition: Definition, workers: list[WorkerStatus], views: list[N
     has_work_left = bool(states["old"]) or not has_enough
 
     def state(name: State, *, is_settled: bool, **more: Any) -> dict[str, Any]:
-        return {"state": name, "is_settled": is_settled, "error": errors[-1] if errors else None, **more}
+        size = max((view.total for view in views if view.has_files), default=0)
+        error = errors[-1] if errors else None
+        return {"state": name, "is_settled": is_settled, "error": error, "completed": size, "total": size, **more}
 
     if states["current"] and not has_work_left:
         return state("ready", is_settled=True)
