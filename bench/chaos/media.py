@@ -117,12 +117,12 @@ def _kinds(folder: Path) -> Iterator[Kind]:
         "response_format": "opus",
     }
     said |= {"seed": 1}  # An Ogg stream's serial number follows from it.
-    yield Kind("voice", _steady_voice(folder), "/v1/audio/speech", {"json": said}, b"".join)
+    yield Kind("voice", steady_voice(folder), "/v1/audio/speech", {"json": said}, b"".join)
     drawn = {"model": "brush", "prompt": "A cat", "seed": 1, "n": 2, "steps": 30, "stream": True, "partial_images": 3}
     yield Kind("brush", write_tiny_pipeline(folder / "pipeline"), "/v1/images/generations", {"json": drawn}, pictures)
 
 
-def _steady_voice(folder: Path) -> Path:
+def steady_voice(folder: Path) -> Path:
     """A Piper voice cannot be seeded, but without its noise it says the same each time."""
     voice, copy = fetch_voice(), folder / "steady.onnx"
     config = json.loads(Path(f"{voice}.json").read_text())

@@ -1,4 +1,4 @@
-"""With OpenAI's client, on a fleet that was given only the models' names."""
+"""With OpenAI's client, on a fleet whose node starts the models."""
 
 import io
 import json
@@ -7,7 +7,7 @@ import wave
 import openai
 import pytest
 
-from bench.chaos.media import run_media
+from bench.chaos.media import run_media, steady_voice
 from bench.speech import words_in
 from tests.cli.node.support import node
 
@@ -23,7 +23,7 @@ def as_wav(pcm):
 
 def test_whisper_writes_down_what_piper_said_in_each_format_and_the_key_is_charged_for_both(team):
     gateway, _ = team.stack.gateway(auth=True), node(team, dtype="auto")
-    team.command("models", "add", "rhasspy/piper-voices:en_US-ljspeech-medium", name="tts-1", replicas=1, wait=False)
+    team.command("models", "add", str(steady_voice(team.stack.folder)), name="tts-1", replicas=1, wait=False)
     team.command("models", "add", "openai/whisper-base", name="whisper-1", replicas=1)
     client, seconds = team.client(gateway, team.key("ada", gateway)), 0
     for form in ("mp3", "opus", "aac", "flac", "wav", "pcm"):
