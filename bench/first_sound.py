@@ -13,14 +13,12 @@ from collections.abc import Callable, Iterable
 from functools import partial
 from pathlib import Path
 
-from huggingface_hub import hf_hub_download
-
 from bench.harness.stack import Stack
 from bench.report import print_hardware, print_table, ratio, summary
+from worker.loading.checkpoint import locate
 from worker.loading.hardware import available_cores
 
 MUST, GOAL = 1.3, 1.1
-_VOICE = "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx"
 _REST = " Please mind the gap."
 _OPENINGS = {
     "usual": "The train to the coast leaves from the second platform at a quarter past nine.",
@@ -29,8 +27,7 @@ _OPENINGS = {
 
 
 def fetch_voice() -> Path:
-    hf_hub_download("rhasspy/piper-voices", f"{_VOICE}.json")
-    return Path(hf_hub_download("rhasspy/piper-voices", _VOICE))
+    return locate("rhasspy/piper-voices:en_US-ljspeech-medium", lambda _: None)
 
 
 def _directly(path: Path, threads: int) -> Callable[[str], Iterable[bytes]]:

@@ -17,17 +17,16 @@ from functools import cache, partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from huggingface_hub import hf_hub_download
 from openai import OpenAI
 from piper import PiperVoice, SynthesisConfig
 
+from bench.first_sound import fetch_voice
 from bench.harness.stack import Stack
 from bench.report import print_hardware, print_progress, print_table, ratio, summary
 from worker.loading.checkpoint import locate
 from worker.loading.hardware import available_cores
 
 RATE = 22_050
-_VOICE = "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx"
 _PHRASES = (
     "Early in the morning,|After the storm,|Last winter,|Before the sun went down,|Without a word,|On the next day,"
     "|To our surprise,|During the long summer,|In the end,|Later that evening,|As usual,|Once again,",
@@ -64,8 +63,7 @@ Transcriber = Callable[[Speech], str]
 
 @cache
 def _voice() -> PiperVoice:
-    config = hf_hub_download("rhasspy/piper-voices", f"{_VOICE}.json")
-    return PiperVoice.load(hf_hub_download("rhasspy/piper-voices", _VOICE), config)
+    return PiperVoice.load(fetch_voice())
 
 
 def say(text: str) -> Speech:

@@ -5,6 +5,7 @@ from collections import Counter
 from enum import Enum
 
 from cli.backup.archive import Piece
+from shared.models.definitions import VERSION_FIELD
 from shared.redis import names
 
 _TAG = r"\{[^{}]+\}"
@@ -31,7 +32,7 @@ class Kind(Enum):
 _ANY = re.compile("|".join(f"(?P<{kind.name}>{kind.value})" for kind in Kind))
 _NOUNS = {Kind.DEFINITIONS: "model definition", Kind.KEYS: "key", Kind.FILE: "file", Kind.BATCH: "batch"}
 # The field of the definitions that tells processes to read them again.
-DEFINITIONS_VERSION = b":version"
+DEFINITIONS_VERSION = VERSION_FIELD.encode()
 
 
 def kind_of(key: str) -> Kind | None:

@@ -30,14 +30,14 @@ MODEL_SETTINGS = frozenset(
 # These belong to a process, and never to a definition.
 PROCESS_SETTINGS = frozenset({"redis_url", "log_level", "log_format", "models_dir"})
 # No model's name starts with a colon.
-_VERSION = ":version"
+VERSION_FIELD = ":version"
 _WRITE = Script(f"""
 local call = cjson.decode(ARGV[1])
-if (redis.call('HGET', KEYS[1], '{_VERSION}') or '') ~= call.expected then return 0 end
+if (redis.call('HGET', KEYS[1], '{VERSION_FIELD}') or '') ~= call.expected then return 0 end
 for name, text in pairs(call.entries) do
   if text == '' then redis.call('HDEL', KEYS[1], name) else redis.call('HSET', KEYS[1], name, text) end
 end
-redis.call('HSET', KEYS[1], '{_VERSION}', call.version)
+redis.call('HSET', KEYS[1], '{VERSION_FIELD}', call.version)
 return 1
 """)
 
@@ -108,13 +108,13 @@ class Definitions:
         self._damaged: set[bytes] = set()
 
     async def read(self) -> dict[str, Definition]:
-        version = (await self.link.call("HGET", DEFINITIONS, _VERSION) or b"").decode()
+        version = (await self.link.call("HGET", DEFINITIONS, VERSION_FIELD) or b"").decode()
         if version and version == self.version:
             return self.known
         if not version and self.known:  # Redis has lost its data.
             await self.write(self.known, expected="")
         entries = await self.link.call("HGETALL", DEFINITIONS)
-        self.version = entries.pop(_VERSION.encode(), b"").decode()
+        self.version = entries.pop(VERSION_FIELD.encode(), b"").decode()
         found = filter(None, (self._decode(*entry) for entry in sorted(entries.items())))
         self.known = {definition.name: definition for definition in found}
         return self.known

@@ -99,12 +99,12 @@ class WaitingJob(NamedTuple):
 
 
 async def waiting_jobs(link: Link, model: str) -> AsyncIterator[WaitingJob]:
-    keys = ModelKeys(model)
-    for _, entry in await link.call("XRANGE", keys.jobs, "-", "+"):
-        job_id = entry[b"job"].decode()
-        owner, *fields = await link.call("HMGET", keys.job(job_id), "owner", "key", "fingerprint")
-        if not owner:
-            yield WaitingJob(job_id, *((field or b"").decode() for field in fields))
+    queue = JobQueue(link, model)
+    async for page in queue.unfinished_ids():
+        for job_id in page:
+            owner, *fields = await link.call("HMGET", queue.keys.job(job_id), "owner", "key", "fingerprint")
+            if not owner:
+                yield WaitingJob(job_id, *((field or b"").decode() for field in fields))
 
 
 def failed_to_load(model: str, cause: str | None, api_key_id: str) -> str:
