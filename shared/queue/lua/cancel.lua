@@ -8,7 +8,7 @@ if record and record.entry and record.seq == 0 and not record.owner then -- It n
 end
 if not call.code then
   discard(call.job, record)
-  redis.call('DEL', blobs_key(call.job))
+  redis.call('DEL', blobs_key(call.job), counted_key(call.job))
 elseif record and not record.ended then
   fail(call.job, record, call.code, call.message)
 end

@@ -5,9 +5,9 @@ local now = now_ms()
 local function commit(chunk, id, lease, seq, checksum, has_output, outcome, prompt, completion, cached, steps,
                       wait_ms, units)
   local key = record_key(id)
-  local stored_lease, stored_seq, entry, api_key, quiet_since, fingerprint, band, end_user, is_metered = unpack(
-    redis.call('HMGET', key, 'lease', 'seq', 'entry', 'key', 'quiet_since', 'fingerprint', 'band', 'end_user',
-               'metered'))
+  local stored_lease, stored_seq, entry, api_key, quiet_since, fingerprint, band, end_user, is_metered, has_credit =
+    unpack(redis.call('HMGET', key, 'lease', 'seq', 'entry', 'key', 'quiet_since', 'fingerprint', 'band', 'end_user',
+                      'metered', 'credit'))
   if stored_lease ~= lease then return false end
   if tonumber(stored_seq) == seq then return true end -- A repeat, after the reply was lost.
   if tonumber(stored_seq) ~= seq - 1 then -- Redis has lost writes; the job goes on from what it still has.
@@ -15,8 +15,10 @@ local function commit(chunk, id, lease, seq, checksum, has_output, outcome, prom
     return false
   end
   append(id, seq, chunk)
-  local is_batch = is_batch_band(band)
-  local tokens = count_usage(id, api_key or '', end_user, is_batch, prompt, completion, units)
+  local is_batch, amounts = is_batch_band(band), units or {}
+  amounts.completion_tokens = completion
+  if has_credit then spend_credit(id, amounts) end
+  local tokens = count_usage(id, api_key or '', end_user, is_batch, prompt, amounts)
   if is_metered then meter(id, api_key, tokens) end
   if seq == 1 and wait_ms >= 0 then observe(is_batch, 'wait', wait_ms, 1) end
   if has_output then

@@ -1,5 +1,5 @@
 -- Usage and statistics, for the scripts that add chunks. They are counted where a chunk is stored, and so only once.
-local DAY_SECONDS, OTHER_USERS = 86400, '(others)'
+local DAY_SECONDS, COUNTED_MS, OTHER_USERS = 86400, 3600000, '(others)'
 local counts = {[stats] = {}, [usage] = {}, [owed] = {}}
 
 local function count(hash, field, amount) counts[hash][field] = (counts[hash][field] or 0) + amount end
@@ -44,31 +44,52 @@ local function admit_end_user(api_key, name)
   return name
 end
 
--- Every worker that takes a job over accepts it again, and only the first acceptance counts.
--- Returns the tokens that it has counted.
-local function count_usage(id, api_key, end_user, is_batch, prompt_tokens, completion_tokens, units)
-  if prompt_tokens == 0 and completion_tokens == 0 and not units then return 0 end
-  if not today then open_day() end
-  end_user = end_user and admit_end_user(api_key, end_user)
+-- An outage can outlast a job's record. The job then goes on from its reader's last chunk, and makes again what Redis
+-- had counted but not delivered. So its counts have a key that lasts longer, and become the new record's credit.
+local function carry_credit(id)
+  local amounts = as_table(redis.call('HGETALL', counted_key(id)))
+  if amounts.prompt_tokens then redis.call('HSET', record_key(id), 'counted', 1) end
+  amounts.prompt_tokens = nil
+  if next(amounts) then redis.call('HSET', record_key(id), 'credit', cjson.encode(amounts)) end
+end
+
+-- Takes from `amounts` what the job's credit covers.
+local function spend_credit(id, amounts)
+  local stored = redis.call('HGET', record_key(id), 'credit')
+  if not stored then return end
+  local credit = cjson.decode(stored)
+  for name, amount in pairs(amounts) do
+    local spent = math.min(amount, tonumber(credit[name] or 0))
+    amounts[name], credit[name] = amount - spent, (credit[name] or 0) - spent
+  end
+  redis.call('HSET', record_key(id), 'credit', cjson.encode(credit))
+end
+
+-- `amounts` has `completion_tokens`, and any other units. Every worker that takes a job over accepts it again, and only
+-- the first acceptance counts. Returns the tokens that it has counted.
+local function count_usage(id, api_key, end_user, is_batch, prompt_tokens, amounts)
+  if prompt_tokens > 0 and redis.call('HSETNX', record_key(id), 'counted', 1) == 1 then
+    amounts.prompt_tokens = prompt_tokens
+  end
+  local filed_under
   local function add(name, amount)
+    if not today then open_day() end
     local field = api_key .. ':' .. name
     count(usage, field, amount)
     count(usage_today, field, amount)
-    if end_user then count(usage_today, field .. ':' .. end_user, amount) end
+    filed_under = filed_under or end_user and admit_end_user(api_key, end_user)
+    if filed_under then count(usage_today, field .. ':' .. filed_under, amount) end
   end
-  local is_first = prompt_tokens > 0 and redis.call('HSETNX', record_key(id), 'counted', 1) == 1
-  if is_first then
-    add('requests', 1)
-    add('prompt_tokens', prompt_tokens)
-    count_stat(is_batch, 'prompt_tokens', prompt_tokens)
+  if amounts.prompt_tokens then add('requests', 1) end
+  for name, amount in pairs(amounts) do
+    if amount > 0 then
+      add(name, amount)
+      count_stat(is_batch, name, amount)
+      local is_new = redis.call('HINCRBY', counted_key(id), name, amount) == amount
+      if is_new then redis.call('PEXPIRE', counted_key(id), COUNTED_MS) end
+    end
   end
-  add('completion_tokens', completion_tokens)
-  count_stat(is_batch, 'completion_tokens', completion_tokens)
-  for name, amount in pairs(units or {}) do
-    add(name, amount)
-    count_stat(is_batch, name, amount)
-  end
-  return (is_first and prompt_tokens or 0) + completion_tokens
+  return (amounts.prompt_tokens or 0) + amounts.completion_tokens
 end
 
 -- For a job whose API key has a limit on tokens. The key owes them from now on, whether or not anyone reads the reply.

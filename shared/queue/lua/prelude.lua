@@ -16,6 +16,7 @@ local ready, usage_days, owed = prefix .. 'ready', prefix .. 'usage-days', prefi
 local function record_key(id) return prefix .. 'job:' .. id end
 local function log_key(id) return prefix .. 'log:' .. id end
 local function blobs_key(id) return prefix .. 'blobs:' .. id end
+local function counted_key(id) return prefix .. 'counted:' .. id end
 local function worker_key(id) return prefix .. 'worker:' .. id end
 local function doorbell(id) return prefix .. 'doorbell:' .. id end
 
@@ -183,7 +184,9 @@ local function finish(id, outcome)
   redis.call('HINCRBY', stats, 'ended:' .. outcome, 1)
   if is_batch_band(band) then redis.call('HINCRBY', stats, 'batch:ended:' .. outcome, 1) end
   if keep then
-    for _, key in ipairs({record_key(id), log_key(id), blobs_key(id)}) do redis.call('PEXPIRE', key, keep) end
+    for _, key in ipairs({record_key(id), log_key(id), blobs_key(id), counted_key(id)}) do
+      redis.call('PEXPIRE', key, keep)
+    end
   end
 end
 

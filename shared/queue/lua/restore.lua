@@ -7,6 +7,7 @@ if record and not log_is_whole(id, record) then
 end
 if not record then
   create()
+  carry_credit(id)
   record = read_record(id)
 end
 if record.seq >= call.seq then return {'restored'} end
@@ -16,17 +17,15 @@ end
 
 for seq = record.seq + 1, call.seq do
   append(id, seq, ARGV[2 + seq])
+  local chunk, amounts = cjson.decode(ARGV[2 + seq]), {completion_tokens = 0}
+  for _, choice in ipairs(chunk.choices or {}) do
+    amounts.completion_tokens = amounts.completion_tokens + #(choice.ids or {}) + (choice.extra_tokens or 0)
+    for name, amount in pairs(choice.units or {}) do amounts[name] = (amounts[name] or 0) + amount end
+  end
+  spend_credit(id, amounts)
   if not call.counted then -- Its usage was lost with it.
-    local chunk, num_tokens, units = cjson.decode(ARGV[2 + seq]), 0, nil
-    for _, choice in ipairs(chunk.choices or {}) do
-      num_tokens = num_tokens + #(choice.ids or {}) + (choice.extra_tokens or 0)
-      for name, amount in pairs(choice.units or {}) do
-        units = units or {}
-        units[name] = (units[name] or 0) + amount
-      end
-    end
     local prompt_tokens = chunk.accepted and chunk.accepted.prompt_tokens or 0
-    local tokens = count_usage(id, call.key, call.end_user, call.is_background, prompt_tokens, num_tokens, units)
+    local tokens = count_usage(id, call.key, call.end_user, call.is_background, prompt_tokens, amounts)
     if call.metered then meter(id, call.key, tokens) end
   end
 end

@@ -18,5 +18,6 @@ if refusal then
   redis.call('DEL', blobs_key(id))
   return {refusal}
 end
+redis.call('DEL', counted_key(id)) -- An earlier job may have had this id.
 create()
 return {'waiting'}

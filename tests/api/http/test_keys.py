@@ -134,6 +134,20 @@ def test_usage_is_counted_once_through_an_outage_that_outlasts_the_jobs_record(t
     assert (requests, counted_prompt, counted_reply) == (1, prompt_tokens, 100)
 
 
+def test_tokens_that_were_stored_but_lapsed_before_delivery_are_not_counted_again(team):
+    team.slow_worker()
+    proxy, redis = team.stack.proxy(team.redis.port), team.redis.client
+    stream = Stream(team.stack.gateway(redis_url=proxy.url, job_ttl=1), story(tokens=150)).started(10)
+    proxy.is_refusing = True
+    proxy.cut_connections()
+    wait_until(lambda: not redis.exists(f"baton:{{tiny}}:job:{stream.job_id}"))
+    assert int(redis.hget("baton:{tiny}:usage", ":completion_tokens")) > len(stream.events)
+    proxy.is_refusing = False
+    _, prompt_tokens, _ = stream.outcome
+    assert team.usage()["anyone", "tiny"] == (1, prompt_tokens, 150)
+    wait_until(lambda: not redis.keys("*:counted:*"))
+
+
 def test_usage_is_counted_once_through_a_takeover_a_resume_and_a_repeat(team):
     victim, gateway = team.slow_worker(), team.stack.gateway(auth=True)
     ada, bob = team.keys(["ada", "bob"], gateway)
