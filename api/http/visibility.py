@@ -2,7 +2,7 @@
 
 from api.http.access import may_use
 from shared.api_keys import ApiKey
-from shared.queue.fleet import Fleet, WorkerStatus, survey, survey_model
+from shared.queue.fleet import Fleet, WorkerStatus, survey, survey_model, survey_models
 from shared.queue.job_queue import Card
 from shared.redis.link import Link
 
@@ -12,10 +12,9 @@ _FOR_ADMINS = {"host": "", "pid": 0, **dict.fromkeys(("node", "progress", "fallb
 
 async def fleet_for(api_key: ApiKey, link: Link) -> Fleet:
     """Without the models and adapters that the key may not use. Only an admin is told of the machines."""
-    fleet = await survey(link)
     if api_key.runs_fleet:
-        return fleet
-    models = [model for model in fleet.models if may_use(api_key, model.id, None)]
+        return await survey(link)
+    models = [model for model in await survey_models(link) if may_use(api_key, model.id, None)]
     for model in models:
         model.workers = [_as_seen(worker, api_key) for worker in model.workers]
     return Fleet(models=models)

@@ -19,8 +19,9 @@ from shared.api_keys import current_of, decode_stored, read_stored
 from shared.errors import FatalError, RedisCallError
 from shared.key_admin import KeyAdmin
 from shared.models.definitions import Definition
+from shared.queue.job_queue import JobQueue
 from shared.redis.link import Link
-from shared.redis.names import API_KEYS, DEFINITIONS, OPEN_BATCHES, RESTORING, ModelKeys, file_keys
+from shared.redis.names import API_KEYS, DEFINITIONS, OPEN_BATCHES, RESTORING, file_keys
 from shared.system.tasks import Background
 
 _LOCK_SECONDS = 10
@@ -97,15 +98,10 @@ class Restoring:
             with suppress(ValidationError):  # A newer version's is copied all the same.
                 definition = Definition.model_validate_json(text)
                 for name in () if definition.name.encode() in present else definition.names:
-                    await self._unmark_removed(ModelKeys(name).card)
+                    await JobQueue(self._link, name).forget_removal()
         self.restored[Kind.DEFINITIONS] = num_new = await merge(self._link, piece)
         self.kept[Kind.DEFINITIONS] = len(names) - num_new
         await self._link.call("HSET", DEFINITIONS, DEFINITIONS_VERSION, secrets.token_hex(8))
-
-    async def _unmark_removed(self, card: str) -> None:
-        """A model that was removed here leaves a card that says so, which would keep it from being served again."""
-        if await self._link.call("HEXISTS", card, "removed"):
-            await self._link.call("DEL", card)
 
     async def _unit(self, unit: str, pieces: Iterable[Piece]) -> None:
         """A file, a batch or a card: all of it, or none."""

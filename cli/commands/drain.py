@@ -7,7 +7,7 @@ from functools import partial
 from cli.connection import with_link
 from shared import audit
 from shared.errors import FatalError
-from shared.queue.fleet import survey
+from shared.queue.fleet import survey_models
 from shared.queue.job_queue import JobQueue
 from shared.redis.link import Link
 from shared.settings import RedisSettings
@@ -18,8 +18,8 @@ def run(settings: RedisSettings, arguments: argparse.Namespace) -> None:
 
 
 async def _drain(link: Link, worker_id: str) -> None:
-    fleet = await survey(link)
-    models = {worker.id: model.id for model in fleet.models for worker in model.workers if worker.state != "failed"}
+    found = await survey_models(link)
+    models = {worker.id: model.id for model in found for worker in model.workers if worker.state != "failed"}
     if worker_id not in models:
         raise FatalError(f"There is no worker {worker_id!r}. Those there are: {', '.join(models) or 'none'}.")
     print(f"Draining {worker_id}.", flush=True)

@@ -85,10 +85,10 @@ def _choose_models(given: list[str], settings: UpSettings) -> list[Served]:
     models = find_models(given or ([] if settings.models_dir else [DEFAULT_MODEL]), settings)
     if len({model.name for model in models}) < len(names := [model.name for model in models]):
         raise FatalError(f"Two models would share the name {max(names, key=names.count)}; use --workers for copies.")
-    in_folder = scan_models_dir(settings.models_dir)[0] if settings.models_dir else []
-    count = len({*names, *(spec.name for spec in in_folder)})
-    if count > 1 and (own := [name for name in OF_ONE_MODEL if getattr(settings, name)]):
-        raise FatalError(f"{flag_of(own[0])} belongs to one model, and {count} were given.")
+    if own := [name for name in OF_ONE_MODEL if getattr(settings, name)]:
+        in_folder = scan_models_dir(settings.models_dir)[0] if settings.models_dir else []
+        if (count := len({*names, *(spec.name for spec in in_folder)})) > 1:
+            raise FatalError(f"{flag_of(own[0])} belongs to one model, and {count} were given.")
     return models
 
 

@@ -60,7 +60,7 @@ def _read_definitions(url: str, model: Served) -> dict[str, Definition]:
     """Redis may start later than we do. A bare name waits for it, or it might be fetched as a stranger's model."""
 
     async def read(link: Link) -> dict[str, Definition]:
-        if model.is_a_bare_name and "removed" in await JobQueue(link, model.given).read_card():
+        if model.is_a_bare_name and await JobQueue(link, model.given).is_removed():
             raise FatalError(f"{model.given} has been removed; `baton models add` defines it again.")
         return await Definitions(link).read()
 

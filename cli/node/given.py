@@ -66,11 +66,11 @@ class GivenModels:
         """A model that has been removed stays so. A definition that is only gone was another `baton up`'s."""
         for model in self._models:
             if model.name in self.by_name and model.name not in self._definitions.known:
-                card = await JobQueue(self._link, model.name).read_card()
-                if "removed" in card:
+                if await JobQueue(self._link, model.name).is_removed():
                     del self.by_name[model.name]
                 elif model.name not in await self._definitions.read():
                     await self._write(model)
+                    await self._definitions.read()
 
     async def withdraw(self, name: str) -> None:
         definition = (await self._definitions.read()).get(name)

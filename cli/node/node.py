@@ -128,7 +128,7 @@ class Node:
     async def _follow_definitions(self) -> None:
         await self._definitions.read()
         await self._given.keep_defined()
-        definitions = await self._definitions.read()
+        definitions = self._definitions.known
         for name in sorted(definitions.keys() - self._deployments.keys()):
             has_failed_before = await self._link.call("HEXISTS", ModelKeys(name).card, "failed")
             self._deployments[name] = Deployment(name, self.id, has_failed_before=bool(has_failed_before))

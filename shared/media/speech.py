@@ -1,6 +1,7 @@
 """A text to speak, how far a worker has got with it, and the voices that a model has."""
 
 import json
+import re
 from typing import Literal, NamedTuple
 
 import msgspec
@@ -11,6 +12,9 @@ from shared.jobs import Job
 
 AudioFormat = Literal["mp3", "opus", "aac", "flac", "wav", "pcm"]
 
+PIPER_VOICE = re.compile(
+    r"(?P<language>[a-z]{2,3})_(?P<country>[A-Z]{2})-(?P<speaker>\w+)-(?P<quality>x_low|low|medium|high)"
+)
 MAX_CHARACTERS = 4096
 # A character may take seconds to say, as an emoji's name does, so the text's length alone does not bound the file.
 MAX_SECONDS = 1800

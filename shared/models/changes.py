@@ -113,7 +113,8 @@ class Changes:
     async def _tidy_cards(self, before: Definition | None, after: Definition) -> None:
         if before:
             await self._retire(set(before.names) - set(after.names))
-        await self._delete_cards([name for name in after.names if "removed" in await self._card(name)])
+        for name in after.names:
+            await JobQueue(self._link, name).forget_removal()
         await self._hide_failures(after.name)
         status = await survey_model(self._link, after.name)
         if before and before.revision != after.revision and not (status and status.count("ready")):

@@ -61,7 +61,7 @@ class WatchedFolder:
             message = f"{wanted.name} was defined by a command or a route. Remove it, and this file takes its place."
             raise RequestError(Code.INVALID_REQUEST, message)
         is_new = wanted.name not in self._written or self._written[wanted.name].spec != wanted.spec
-        if not (stored or is_new) and "removed" in await JobQueue(self._link, wanted.name).read_card():
+        if not (stored or is_new) and await JobQueue(self._link, wanted.name).is_removed():
             return  # Another machine's copy of this folder has already lost the file.
         is_ours_to_write = not stored or stored.folder == self.id or stored.folder not in watched
         is_stale = not stored or (stored.spec, stored.file, stored.folder) != (wanted.spec, wanted.file, self.id)

@@ -45,7 +45,7 @@ class ModelState(BaseModel):
 async def list_states(link: Link) -> list[ModelState]:
     definitions, fleet = await Definitions(link).read(), await survey(link)
     statuses = {model.id: model for model in fleet.models}
-    served = [name for name in statuses if name in definitions or not await _is_removed(link, name)]
+    served = [name for name in statuses if name in definitions or not await JobQueue(link, name).is_removed()]
     return [
         _state_of(name, definitions.get(name), statuses.get(name), fleet.nodes)
         for name in sorted({*definitions, *served})
@@ -55,7 +55,7 @@ async def list_states(link: Link) -> list[ModelState]:
 async def read_state(link: Link, name: str, definitions: Definitions | None = None) -> ModelState:
     definition = (await (definitions or Definitions(link)).read()).get(name)
     status = await survey_model(link, name) if MODEL_NAME.fullmatch(name) else None
-    if not definition and (not status or await _is_removed(link, name)):
+    if not definition and (not status or await JobQueue(link, name).is_removed()):
         raise not_found(name)
     return _state_of(name, definition, status, await nodes(link).read())
 
@@ -67,10 +67,6 @@ async def follow(link: Link, name: str) -> AsyncIterator[ModelState]:
         await asyncio.sleep(_LOOK_EVERY if last else 0)
         if (state := await read_state(link, name, definitions)) != last:
             yield (last := state)
-
-
-async def _is_removed(link: Link, name: str) -> bool:
-    return "removed" in await JobQueue(link, name).read_card()
 
 
 def _state_of(name: str, definition: Definition | None, status: ModelStatus | None, up: list[NodeStatus]) -> ModelState:

@@ -86,9 +86,13 @@ async def survey_model(link: Link, model: str) -> ModelStatus | None:
     )
 
 
-async def survey(link: Link) -> Fleet:
+async def survey_models(link: Link) -> list[ModelStatus]:
     models = await asyncio.gather(*(survey_model(link, model) for model in await model_names(link)))
-    return Fleet(models=list(filter(None, models)), nodes=await nodes(link).read(), folders=await folders(link).read())
+    return list(filter(None, models))
+
+
+async def survey(link: Link) -> Fleet:
+    return Fleet(models=await survey_models(link), nodes=await nodes(link).read(), folders=await folders(link).read())
 
 
 class WaitingJob(NamedTuple):

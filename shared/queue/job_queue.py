@@ -388,6 +388,13 @@ class JobQueue:
     async def write_card(self, card: Card, *, if_lost: bool = False) -> None:
         await self._run(_CARD, {"fields": card, "if_lost": if_lost})
 
+    async def is_removed(self) -> bool:
+        return bool(await self._link.call("HEXISTS", self.keys.card, "removed"))
+
+    async def forget_removal(self) -> bool:
+        """A removed model leaves a card that keeps its name from being served. Says whether there was one."""
+        return await self.is_removed() and bool(await self._link.call("DEL", self.keys.card))
+
     async def take_name(self, card: Card, owners: Sequence[str]) -> str | None:
         """Write an alias's card if its name is free or belongs to one of `owners`. Otherwise gives its owner."""
         owner = await self._run(_CARD, {"fields": card, "name": self.model, "owners": " ".join(owners)})

@@ -22,6 +22,7 @@ from huggingface_hub.utils import httpx  # type: ignore[attr-defined]  # It is e
 from huggingface_hub.utils.tqdm import tqdm
 
 from shared.errors import FatalError, brief
+from shared.media.speech import PIPER_VOICE
 from shared.settings import PullSettings, WorkerSettings
 from worker.engine.files import WEIGHT_PATTERNS, weight_files
 from worker.engine.protocol import Report
@@ -38,9 +39,6 @@ SHARD_NUMBER = re.compile(r"-\d{5}-of-(\d{5})\.gguf$")
 PIPELINE_INDEX = "model_index.json"
 
 _DESCRIPTIONS = ["*.json", "*.jinja", "*.txt", "*.model", "*.tiktoken", "speaker_embeddings/*.npy"]
-_VOICE = re.compile(
-    r"(?P<language>[a-z]{2,3})_(?P<country>[A-Z]{2})-(?P<speaker>\w+)-(?P<quality>x_low|low|medium|high)"
-)
 _PIPELINE_WEIGHTS = (r"\.safetensors", r"\.fp16(-\d+-of-\d+)?\.safetensors")
 _USUAL_QUANTISATION = "Q4_K_M"
 # The seconds for which the hub may make no progress. A mirror can be silent for minutes while it fetches a file.
@@ -164,7 +162,7 @@ def _voice_file(wanted: _Wanted) -> str | None:
     """Piper's voices are filed by language, speaker and quality."""
     if wanted.file and wanted.file.endswith(".onnx"):
         return wanted.file
-    parts = _VOICE.fullmatch(wanted.tag or "")
+    parts = PIPER_VOICE.fullmatch(wanted.tag or "")
     return (
         parts
         and "{language}/{language}_{country}/{speaker}/{quality}/".format(**parts.groupdict()) + f"{parts[0]}.onnx"

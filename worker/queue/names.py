@@ -8,7 +8,7 @@ from shared.errors import FatalError
 from shared.queue.fleet import WorkerStatus, survey_model
 from shared.queue.job_queue import Card, JobQueue
 from shared.redis.link import Link
-from shared.redis.names import MODELS, ModelKeys
+from shared.redis.names import MODELS
 from worker.model import Model
 
 logger = logging.getLogger(__name__)
@@ -38,8 +38,7 @@ class Names:
     async def reclaim(self, others: Collection[str]) -> None:
         """To start a worker by hand is to serve its names again, even if they were removed."""
         for name in (self._own, *others):
-            if await self._link.call("HEXISTS", card := ModelKeys(name).card, "removed"):
-                await self._link.call("DEL", card)
+            if await JobQueue(self._link, name).forget_removal():
                 await audit.record(self._link, f"`baton worker` of {audit.operator()}", "model.serve_again", name)
 
     async def publish(self, model: Model | None, context_length: int, context_of: Callable[[str], int]) -> None:

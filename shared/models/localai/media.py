@@ -8,12 +8,12 @@ from typing import Annotated, Any
 from pydantic import Field
 
 from shared.errors import FatalError
+from shared.media.speech import PIPER_VOICE
 from shared.models.spec import Defaults, ModelSpec, Section, as_hub_id, find_source, one_or_more, worker_settings
 from shared.models.yaml_entries import Entry
 from shared.settings import ModelName
 
 _WHISPER_SIZE = re.compile(r"(tiny|base|small|medium)(\.en)?|large(-v[23])?(-turbo)?|turbo")
-_VOICE = re.compile(r"[a-z]{2,3}_[A-Z]{2}-\w+-(x_low|low|medium|high)")
 _A_VOICE = "a Piper voice such as rhasspy/piper-voices:en_US-ljspeech-medium"
 _A_PIPELINE = "a diffusers pipeline, which is a folder or a hub id with a model_index.json"
 
@@ -117,7 +117,7 @@ def _faster_whisper(entry: Entry, given: str) -> str:
 
 def _piper(entry: Entry, given: str) -> str:
     voice = Path(given).name.removesuffix(".onnx")
-    if not (entry.path.parent / given).exists() and _VOICE.fullmatch(voice):
+    if not (entry.path.parent / given).exists() and PIPER_VOICE.fullmatch(voice):
         return f"rhasspy/piper-voices:{voice}"
     return find_source(entry, given)
 
