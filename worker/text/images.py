@@ -2,18 +2,23 @@
 
 import io
 import warnings
+from importlib.util import find_spec
 
 import numpy as np
-from pi_heif import register_heif_opener
 from PIL import Image, ImageOps
 
 from shared.errors import Code, RequestError, brief
 
 MAX_ASPECT = 200  # Processors scale the short side up, and the long one would take gigabytes.
 LONGEST_SIDE = 4096  # No model uses more detail, so a larger image is scaled down as soon as it is decoded.
-_FORMATS = ["PNG", "JPEG", "WEBP", "GIF", "AVIF", "HEIF", "BMP", "TIFF"]
+# Pillow's name for each, and people's.
+_FORMATS = {"PNG": "PNG", "JPEG": "JPEG", "WEBP": "WebP", "GIF": "GIF", "AVIF": "AVIF", "BMP": "BMP", "TIFF": "TIFF"}
 
-register_heif_opener()
+if find_spec("pi_heif"):  # It has no build for Python 3.15.
+    from pi_heif import register_heif_opener
+
+    register_heif_opener()
+    _FORMATS["HEIF"] = "HEIC"
 Image.MAX_IMAGE_PIXELS = None  # Our own limit is checked before any pixel is decoded.
 warnings.filterwarnings("ignore", module=r"PIL\.")  # Broken metadata is common, and harmless.
 
@@ -25,9 +30,9 @@ class DamagedImageError(RequestError):
 def open_image(file: bytes, number: int, max_pixels: int) -> Image.Image:
     """Reads only the header."""
     try:
-        image = Image.open(io.BytesIO(file), formats=_FORMATS)
+        image = Image.open(io.BytesIO(file), formats=list(_FORMATS))
     except Exception:
-        raise _refusal(number, "is not a whole PNG, JPEG, WebP, GIF, HEIC, AVIF, BMP or TIFF file") from None
+        raise _refusal(number, f"is not a whole file in one of the formats {', '.join(_FORMATS.values())}") from None
     width, height = image.size
     if width * height > max_pixels:
         raise _refusal(number, f"has {width}x{height} pixels, over the limit of {max_pixels}")
