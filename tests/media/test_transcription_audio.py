@@ -88,11 +88,12 @@ def test_every_format_keeps_its_length_and_pitch(name, is_live):
     assert np.abs(np.fft.rfft(samples[RATE : 2 * RATE])).argmax() == 440
 
 
-def test_many_tracks_are_mixed_into_one():
+@pytest.mark.parametrize("tracks", [2, 4, 6, 8, 32])
+def test_tracks_are_mixed_into_one_that_is_as_loud_as_each(tracks):
     file, tone = io.BytesIO(), np.frombuffer(TONE.pcm, "<i2")
     with wave.open(file, "wb") as writer:
-        writer.setparams((32, 2, SPOKEN_RATE, 0, "NONE", ""))
-        writer.writeframes(np.repeat(tone, 32).tobytes())
+        writer.setparams((tracks, 2, SPOKEN_RATE, 0, "NONE", ""))
+        writer.writeframes(np.repeat(tone, tracks).tobytes())
     samples = np.concatenate(list(decode(file.getvalue(), 60)))
     assert (len(samples), samples.max()) == (6 * RATE, pytest.approx(tone.max() / 2**15, abs=0.01))
 

@@ -33,6 +33,8 @@ _LARGEST_OTHER_PACKET = 2**15
 _MOST_FLAC_FRAMES, _MOST_SAMPLES = 48, 2**22
 # Each packet takes time, with or without sound in it. These allow for an hour of video that has none.
 _PACKETS_A_SECOND, _SPARE_PACKETS, _MOST_PACKETS = 1500, 100_000, 5_000_000
+# When it writes floats, FFmpeg adds channels up, so 5.1 comes out over three times as loud. This keeps the level.
+_MIXING = {"rematrix_maxval": "1"}
 
 
 class _Allowance:
@@ -96,7 +98,7 @@ def _resampled(container: InputContainer) -> Iterator[av.AudioFrame]:
             if (found := (frame.format.name, frame.layout.name, frame.sample_rate)) != form or not resampler:
                 yield from resampler.resample(None) if resampler else ()
                 _check_rate(frame.sample_rate)
-                resampler, form = av.AudioResampler("flt", "mono", RATE), found
+                resampler, form = av.AudioResampler("flt", "mono", RATE, options=_MIXING), found
             frame.pts = None
             try:
                 yield from resampler.resample(frame)
