@@ -37,6 +37,10 @@ def rope_parameters(model: Translation, max_model_len: int | None, *, may_be_par
     if kind == "yarn":
         given = (name for name in _YARN if model.has(f"rope.scaling.{name}"))
         rope |= {_YARN[name]: model.positive(f"rope.scaling.{name}", float) for name in given}
+        # The converter writes either `attention_factor` or `attn_factor` here. The first is the whole scale, which
+        # YaRN never puts below 1. The second multiplies that, and llama.cpp and transformers both pass it over.
+        if rope.get("attention_factor", 1) < 1:
+            del rope["attention_factor"]
         rope["truncate"] = model.setting("rope.scaling.yarn_truncate", bool, True)
         rope["original_max_position_embeddings"] = trained_to
     return rope | {"rope_type": kind, "factor": factor}

@@ -22,6 +22,7 @@ _ENDS = {"<|eot_id|>", "<|eom_id|>", "<|im_end|>", "<|end|>", "<end_of_turn>", "
 _ENDS |= {"<eos>", "<EOT>", "▁<EOT>", "<|EOT|>", "<end_of_utterance>", "<\uff5cend▁of▁sentence\uff5c>"}
 _ENDS |= {"<|fim_pad|>", "<|repo_name|>", "<|file_sep|>", "<fim_pad>", "<reponame>"}
 _ENDS |= {"<turn|>", "<|tool_response>", "<|return|>", "<|call|>"}
+_ENDING_ROLES = ("eos", "eot", "eom", "fim_pad", "fim_rep", "fim_sep")
 # The ids of a file that gives none.
 _USUAL_IDS = {
     "llama": {"bos": 1, "eos": 2, "unknown": 0},
@@ -72,10 +73,8 @@ class Tokens:
             if (name := header.get("tokenizer.ggml.pre", str, "default")) not in _SPLITTINGS:
                 raise UnsupportedError(f"its pre-tokeniser is {name[:32]!r}")
             self.splitting = _SPLITTINGS[name]
-        if (
-            self.kind in ("gpt2", "gemma4")
-            and header.get("tokenizer.ggml.metaspace.prepend_scheme", str, "") == "first"
-        ):
+        scheme = header.get("tokenizer.ggml.metaspace.prepend_scheme", str, "never")
+        if self.kind in ("gpt2", "gemma4") and scheme != "never":
             raise UnsupportedError("its tokeniser puts a space before a text's first word")
         self.texts = header.strings("tokenizer.ggml.tokens")
         self.count = len(self.texts)
@@ -104,16 +103,16 @@ class Tokens:
         return self.header.get(f"tokenizer.ggml.{name}", bool, default)
 
     def end_ids(self) -> list[int]:
-        named = {token for role in ("eos", "eot", "eom") if (token := self.id_of(role)) is not None}
+        named = {token for role in _ENDING_ROLES if (token := self.id_of(role)) is not None}
         # In some vocabularies </s> is only a tag of HTML.
-        # In gpt-oss's, <|end|> ends only one message of a reply.
-        ends = _ENDS - {"<|end|>"} if "<|return|>" in self.texts and "<|call|>" in self.texts else _ENDS
         known = (
             token
             for token, text in enumerate(self.texts)
-            if text in ends or (text == "</s>" and self.types[token] == TokenType.CONTROL)
+            if text in _ENDS or (text == "</s>" and self.types[token] == TokenType.CONTROL)
         )
-        return sorted({*named, *known})
+        # In gpt-oss's, <|end|> ends only one message of a reply, even if the file names it.
+        has_messages = "<|return|>" in self.texts and "<|call|>" in self.texts
+        return sorted(token for token in {*named, *known} if not (has_messages and self.texts[token] == "<|end|>"))
 
     def _for_each(self, name: str, default: float) -> list[float]:
         values: list[float] = self.header.numbers(f"tokenizer.ggml.{name}").tolist() or [default] * self.count

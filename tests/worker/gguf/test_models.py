@@ -47,6 +47,8 @@ PHI3 = {
         | {"attention_factor": 1.3, "partial_rotary_factor": 0.75, "factor": 16.0},
     },
 }
+YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 128}
+YARN_SETTINGS = {"rope.scaling.type": "yarn", "rope.scaling.factor": 4.0, "rope.scaling.original_context_length": 128}
 ARCHITECTURES = {
     "llama with biases": {"config": {"attention_bias": True}},
     "llama 3": {
@@ -55,10 +57,14 @@ ARCHITECTURES = {
         "tensors": {"rope_freqs.weight": llama3_divisors()},
     },
     "llama, as mistral is": {"config": {"model_type": "mistral", "head_dim": 32}, "settings": WIDE_HEADS},
-    "qwen2 with yarn": {
-        "config": {"rope_parameters": {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 128}},
-        "settings": {"rope.scaling.type": "yarn", "rope.scaling.factor": 4.0}
-        | {"rope.scaling.original_context_length": 128},
+    "qwen2 with yarn": {"config": {"rope_parameters": YARN}, "settings": YARN_SETTINGS},
+    "qwen2 with yarn and a scale of its own": {
+        "config": {"rope_parameters": YARN | {"attention_factor": 1.5}},
+        "settings": YARN_SETTINGS | {"rope.scaling.yarn_attn_factor": 1.5},
+    },
+    "qwen2 with yarn and the attn_factor of DeepSeek-R1-0528-Qwen3-8B": {
+        "config": {"rope_parameters": YARN | {"attn_factor": 0.878}},
+        "settings": YARN_SETTINGS | {"rope.scaling.yarn_attn_factor": 0.878},
     },
     "qwen3": {"config": {"head_dim": 32}, "settings": WIDE_HEADS},
     "granite": {

@@ -31,6 +31,7 @@ NOT_OURS = {
     "pre-tokeniser is 'new'": {"metadata": {"tokenizer.ggml.pre": "new"}},
     "tokeniser is of the kind 'rwkv'": {"metadata": {"tokenizer.ggml.model": "rwkv"}},
     "puts a space before": {"metadata": {"tokenizer.ggml.metaspace.prepend_scheme": "first"}},
+    "a space before a text's first": {"metadata": {"tokenizer.ggml.metaspace.prepend_scheme": "always"}},
     "mixture of experts": {"settings": {"expert_count": 8}},
     "setting that Baton does not know, 'llama.attention.clamp_kqv'": {"settings": {"attention.clamp_kqv": 8.0}},
     "setting that Baton does not know, 'prism.hadamard.version'": {"metadata": {"prism.hadamard.version": 1}},

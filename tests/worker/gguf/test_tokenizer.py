@@ -92,10 +92,16 @@ def test_pre_tokenisers_differ_on_combining_marks_and_digits(tmp_path, name, cou
 )
 def test_the_end_of_one_of_gpt_osss_messages_does_not_end_its_reply(tmp_path, more, ends):
     metadata = vocabulary("gpt2")
+    metadata["tokenizer.ggml.eot_token_id"] = len(metadata["tokenizer.ggml.tokens"])
     metadata["tokenizer.ggml.tokens"] += ["<|end|>", *more]
     metadata["tokenizer.ggml.token_type"] += [int(TokenType.CONTROL)] * (1 + len(more))
     tokens = tokens_from(tmp_path, metadata)
     assert [tokens.texts[token] for token in tokens.end_ids()] == ["<|im_end|>", "<|endoftext|>", *ends]
+
+
+@pytest.mark.parametrize("role", ["eot", "eom", "fim_pad", "fim_rep", "fim_sep"])
+def test_a_reply_ends_at_each_token_that_the_file_names_for_an_end(tmp_path, role):
+    assert tokens_from(tmp_path, vocabulary("gpt2") | {f"tokenizer.ggml.{role}_token_id": 70}).end_ids() == [1, 2, 70]
 
 
 def test_xlm_robertas_unigram_comes_back_from_its_file(tmp_path):
