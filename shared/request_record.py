@@ -57,6 +57,7 @@ class RequestRecord:
     trace: Callable[["RequestRecord"], None] | None = None
     trace_id: str | None = None
     route: str | None = None
+    scheme: str | None = None
     headers: RawHeaders = ()
 
     def __init__(

@@ -82,7 +82,7 @@ class Recorder:
                 record.level = logging.DEBUG
             elif self._trace:
                 record.trace, record.headers = self._trace, scope["headers"]
-                record.route = _route_of(scope)
+                record.route, record.scheme = _route_of(scope), scope["scheme"]
             record.release()
 
 

@@ -24,6 +24,7 @@ from shared.timeline import now_ms
 # A collector that is down must not hold up a restart.
 _FLUSH_SECONDS = 3
 _SAMPLING = ("temperature", "top_p", "top_k", "frequency_penalty", "presence_penalty")
+_OUTPUT_TYPES = {"draw": "image", "speak": "speech", "transcribe": "text"}
 _METHODS = ("GET", "HEAD", "POST", "PUT", "PATCH", "DELETE", "OPTIONS")
 
 Attributes = dict[str, Any]
@@ -48,7 +49,9 @@ class Tracer:
         await asyncio.to_thread(flushing.join, _FLUSH_SECONDS)
 
     def trace(self, record: RequestRecord) -> None:
-        carrier = {name.decode("latin-1"): value.decode("latin-1") for name, value in record.headers}
+        carrier: dict[str, list[str]] = {}
+        for header, value in record.headers:  # A proxy may add its tracestate as a line of its own.
+            carrier.setdefault(header.decode("latin-1"), []).append(value.decode("latin-1"))
         caller, ended_at = propagate.extract(carrier, Context()), now_ms()
         method = record.method if record.method in _METHODS else "HTTP"
         # A model that is not served is the caller's text, and names of spans should be few.
@@ -124,6 +127,7 @@ def _of_request(record: RequestRecord) -> Attributes:
     attributes = {
         "http.request.method": record.method if record.method in _METHODS else "_OTHER",
         "http.route": record.route,
+        "url.scheme": record.scheme,
         "url.path": record.path,
         "http.response.status_code": record.status,
         "client.address": record.client,
@@ -159,6 +163,8 @@ def _of_job(job: Job) -> Attributes:
         attributes["gen_ai.output.type"] = "json" if job.constraint and job.constraint.kind == "json" else "text"
     elif isinstance(job, EmbedJob):
         attributes["gen_ai.embeddings.dimension.count"] = job.dimensions
+    else:
+        attributes["gen_ai.output.type"] = _OUTPUT_TYPES.get(job.kind)
     return attributes | {f"gen_ai.request.{name}": value for name, value in asked.items()}
 
 

@@ -1,23 +1,30 @@
 """Traces, as an OTLP receiver gets them."""
 
+import asyncio
 import json
 import signal
 import sys
 from itertools import pairwise
 
 import pytest
+from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
 
+from api.tracing.spans import Tracer
 from bench.collector import Collector
 from bench.harness.processes import BATON, wait_until
 from bench.harness.stack import Gateway, flags
 from bench.harness.workers import Quirks
 from cli.embedded_redis import free_port
 from shared.errors import install_line
+from shared.media.images import DrawJob
+from shared.media.speech import SpeakJob
+from shared.request_record import RequestRecord
 from tests.api.test_request_record import line_of
 from tests.client import Stream, http, post, story
 from tests.team import bearer
 
 TRACE, CALLER = "4bf92f3577b34da6a3ce929d0e0e4736", "00f067aa0ba902b7"
+ANY_JOB = {"model": "m", "dialect": "", "created": 0, "seed": 0}
 PROMPTLY = {"OTEL_BSP_SCHEDULE_DELAY": "20"}
 
 
@@ -110,8 +117,29 @@ def test_refusals_are_traced_but_not_polls_or_what_the_caller_left_out_and_stopp
     assert (refusal.name, attributes(refusal)["error.type"], none) == ("POST /v1/completions", "model_not_found", [])
     assert (failure.name, attributes(failure)["error.type"]) == ("text_completion tiny", "generation_failed")
     assert (refusal.status.code, failure.status.code) == (0, failure.status.STATUS_CODE_ERROR)
+    assert [attributes(refusal)[name] for name in ("http.request.method", "url.scheme", "url.path")] == [
+        "POST",
+        "http",
+        "/v1/completions",
+    ]
     assert len(collector.spans) == 2 + len(spans)
     assert "diary" not in gateway.process.log
+
+
+@pytest.mark.parametrize(
+    ("job", "output"),
+    [(DrawJob(**ANY_JOB, prompt="A cat"), "image"), (SpeakJob(**ANY_JOB, text="Hi", audio_format="wav"), "speech")],
+)
+def test_a_span_says_what_kind_of_output_was_asked_for_and_keeps_every_line_of_tracestate(monkeypatch, job, output):
+    exporter, record = InMemorySpanExporter(), RequestRecord("POST", "/")
+    monkeypatch.setattr("api.tracing.spans._exporter", lambda *_: exporter)
+    record.job, parent = job, f"00-{TRACE}-{CALLER}-01".encode()
+    record.headers = [(b"traceparent", parent), (b"tracestate", b"one=1"), (b"tracestate", b"two=2")]
+    tracer = Tracer(["otlp"], "grpc")
+    tracer.trace(record)
+    asyncio.run(tracer.close())
+    [span] = exporter.get_finished_spans()
+    assert (span.attributes["gen_ai.output.type"], span.context.trace_state.to_header()) == (output, "one=1,two=2")
 
 
 def test_a_collector_that_is_down_fails_no_request_and_no_shutdown(team):
