@@ -69,7 +69,11 @@ def scheduler_for(name: str, own: Any) -> Any:
         known = ", ".join(_SCHEDULERS)
         raise FatalError(f"The scheduler {name!r} is not one of diffusers' classes, nor one of these: {known}.")
     karras = {"use_karras_sigmas": True} if name.startswith("k_") else {}
-    scheduler = found.from_config(own.config, **options, **karras)
+    config = dict(own.config)
+    if found is not type(own) or class_name != name:
+        # These choose a method within one class. DEIS's make DPM++ raise, and an SDE's would turn it into one.
+        config = {key: value for key, value in config.items() if key not in ("algorithm_type", "solver_type")}
+    scheduler = found.from_config(config, **options, **karras)
     if is_flow_matching(scheduler) != is_flow_matching(own):
         raise FatalError(f"The scheduler {name} cannot replace {type(own).__name__}: only one does flow matching.")
     return scheduler

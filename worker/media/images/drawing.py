@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from copy import deepcopy
 from functools import wraps
-from itertools import count
 from typing import Any
 
 import torch
@@ -13,6 +12,7 @@ from PIL import Image
 
 from shared.blobs import Blob
 from shared.chunks import Delta
+from shared.errors import Code, RequestError, brief
 from shared.media.images import DrawJob, Picture, Preview, Size, Step, as_part
 from worker.media.images.plan import Plan
 from worker.media.images.previews import preview
@@ -26,9 +26,15 @@ def draw(plan: Plan, send: Send) -> None:
         seed = (plan.seed + index) % 2**64
         torch.manual_seed(seed)  # A few pipelines draw some of their noise without the generator.
         reporter = _Reporter(plan, index, send)
-        with _watching_steps(plan.pipeline, reporter.after_step):
-            # Noise that is drawn on the CPU is the same on every device.
-            image = plan.pipeline(**plan.arguments, generator=torch.Generator().manual_seed(seed)).images[0]
+        try:
+            with _watching_steps(plan.pipeline, reporter.after_step), _keeping_vae_type(plan.pipeline):
+                # Noise that is drawn on the CPU is the same on every device.
+                image = plan.pipeline(**plan.arguments, generator=torch.Generator().manual_seed(seed)).images[0]
+        except ValueError as error:
+            if reporter.steps_run:
+                raise
+            # This is how a pipeline refuses its arguments, such as a side too long for SD3 or too many steps for LCM.
+            raise RequestError(Code.INVALID_REQUEST, f"This model cannot draw that: {brief(error)}.") from None
         size = Size(*image.size)
         send(
             Delta(
@@ -47,7 +53,7 @@ class _Reporter:
     kills workers at its last step would otherwise go on for ever."""
 
     def __init__(self, plan: Plan, index: int, send: Send) -> None:
-        self._plan, self._index, self._send, self._steps = plan, index, send, count(1)
+        self._plan, self._index, self._send, self.steps_run = plan, index, send, 0
         is_resumed = index == plan.pictures_sent
         self._steps_sent, self._previews = (plan.steps_sent, plan.previews_sent) if is_resumed else (0, 0)
 
@@ -57,7 +63,8 @@ class _Reporter:
         return self._previews > 0
 
     def after_step(self, prediction: torch.Tensor, timestep: torch.Tensor, latents: torch.Tensor) -> None:
-        plan, step = self._plan, next(self._steps)
+        self.steps_run += 1
+        plan, step = self._plan, self.steps_run
         if step <= self._steps_sent:
             return
         steps = getattr(plan.pipeline, "num_timesteps", None) or len(plan.pipeline.scheduler.timesteps)
@@ -91,6 +98,18 @@ def _watching_steps(pipeline: Any, after_step: Callable[..., None]) -> Iterator[
     finally:
         del scheduler.step
         pipeline.scheduler = original
+
+
+@contextmanager
+def _keeping_vae_type(pipeline: Any) -> Iterator[None]:
+    """SDXL turns its VAE to float32 while it uses it. Stopped meanwhile, it leaves it so, and can draw no more."""
+    vae = getattr(pipeline, "vae", None)
+    dtype = getattr(vae, "dtype", None)
+    try:
+        yield
+    finally:
+        if vae is not None and vae.dtype != dtype:
+            vae.to(dtype)
 
 
 def _as_file(image: Image.Image, job: DrawJob) -> Blob:

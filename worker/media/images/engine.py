@@ -9,7 +9,7 @@ from queue import Empty, SimpleQueue
 import torch
 
 from shared.chunks import Delta
-from shared.errors import brief
+from shared.errors import Failure, RequestError, brief
 from worker.engine.protocol import Engine, EngineInfo, Output, Request
 from worker.media.images.drawing import draw
 from worker.media.images.plan import Plan, Planner
@@ -28,8 +28,8 @@ class _AbortedError(BaseException):
 class _Run:
     plan: Plan
     is_proof: bool
-    # A string says why it failed.
-    results: SimpleQueue[Delta | str] = field(default_factory=SimpleQueue)
+    # A Failure refuses the job, and a string says why the pipeline broke.
+    results: SimpleQueue[Delta | Failure | str] = field(default_factory=SimpleQueue)
     is_aborted: bool = False
 
 
@@ -67,6 +67,8 @@ class DrawingEngine(Engine):
             return []
         if isinstance(result, str):
             raise RuntimeError(result)
+        if isinstance(result, Failure):
+            return [Output(request_id, [], error=result)]
         return [] if run.is_proof and not result.finish_reason else [Output(request_id, [], media=result)]
 
     @property
@@ -100,6 +102,8 @@ class DrawingEngine(Engine):
             draw(run.plan, run.results.put)
         except _AbortedError:
             pass
+        except RequestError as error:
+            run.results.put(error.failure)
         except Exception as error:
             run.results.put(brief(error))
         finally:

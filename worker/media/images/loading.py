@@ -97,6 +97,8 @@ def _by_mode(pipeline: Any) -> dict[Mode, Any]:
         for mode, auto in _AUTO.items():
             with suppress(ValueError):  # Its family has no pipeline for this.
                 pipelines[mode] = pipelines.get(mode) or auto.from_pipe(pipeline)
+    if pipeline.config.get("requires_aesthetics_score"):  # SDXL's refiner works only on a picture.
+        pipelines.pop("generate", None)
     for one in pipelines.values():
         one.set_progress_bar_config(disable=True)
     return pipelines

@@ -127,10 +127,15 @@ class Planner:
             "strength": 1.0 if steps * strength < 1 else strength,
             "clip_skip": defaults.clip_skip or None,
             **size._asdict(),
+            # Otherwise Flux Kontext scales the picture that it draws, and the one that it edits, to a megapixel.
+            "max_area": size.pixels,
+            "_auto_resize": False if "max_area" in takes else None,
             **{name: image.resize(size, Image.Resampling.LANCZOS) for name, image in images.items()},
         }
         if (scale := defaults.guidance if job.guidance is None else job.guidance) is not None:
             wanted[guidance] = scale
+        if guidance == "true_cfg_scale" and guidance in takes and not negative:
+            wanted["negative_prompt"] = " "  # Without one, it runs with no guidance at all.
         arguments = {name: value for name, value in wanted.items() if name in takes and value is not None}
         seed = job.seed if job.is_seeded or defaults.seed is None or defaults.seed < 0 else defaults.seed
         return Plan(job, pipeline, arguments, size, seed)
