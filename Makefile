@@ -8,6 +8,8 @@ ARGS ?=
 run: .venv/installed-all
 	@exec $(BIN)/baton up $(ARGS)
 
+# The tests start hundreds of processes, and without bytecode each would compile Baton again.
+test: export PYTHONDONTWRITEBYTECODE :=
 test: .venv/installed-dev
 	$(BIN)/pytest --numprocesses 3 --dist worksteal $(ARGS)
 

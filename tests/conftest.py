@@ -1,14 +1,10 @@
+"""The fixtures import what they need, since pytest-xdist reads this file before it starts the processes that test."""
+
 import gc
 import signal
 
 import pytest
 from hypothesis import HealthCheck, settings
-
-from bench.harness.checkpoints import write_tiny
-from bench.harness.stack import Stack
-from tests.team import Team
-from tests.worker.vision_checkpoints import write_vision
-from worker.loading.checkpoint import locate
 
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
@@ -18,37 +14,55 @@ settings.load_profile("seeded")
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
-def pytest_collection_finish():
-    gc.freeze()  # Each model that is loaded starts a collection, which need not walk all that has been imported.
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    gc.disable()  # What is imported stays for good.
+    try:
+        return (yield)
+    finally:
+        gc.freeze()  # Each model that is loaded starts a collection, which need not walk all that has been imported.
+        gc.enable()
+
+
+def download(name):
+    from worker.loading.checkpoint import locate
+
+    return locate(name, print)
 
 
 @pytest.fixture(scope="session")
 def tiny(tmp_path_factory):
+    from bench.harness.checkpoints import write_tiny
+
     return write_tiny(tmp_path_factory.mktemp("models") / "tiny")
 
 
 @pytest.fixture(scope="session")
 def smol():
-    return locate("HuggingFaceTB/SmolLM2-135M-Instruct", print)
+    return download("HuggingFaceTB/SmolLM2-135M-Instruct")
 
 
 @pytest.fixture(scope="session")
 def gpt2():
-    return locate("distilbert/distilgpt2", print)
+    return download("distilbert/distilgpt2")
 
 
 @pytest.fixture(scope="session")
 def tiny_llava(tmp_path_factory):
+    from tests.worker.vision_checkpoints import write_vision
+
     return write_vision(tmp_path_factory.mktemp("llava"), "llava")
 
 
 @pytest.fixture(scope="session")
 def minilm():
-    return locate("sentence-transformers/all-MiniLM-L6-v2", print)
+    return download("sentence-transformers/all-MiniLM-L6-v2")
 
 
 @pytest.fixture
 def stack(tmp_path):
+    from bench.harness.stack import Stack
+
     with Stack(tmp_path) as stack:
         yield stack
     for log in sorted(tmp_path.glob("*.log")):
@@ -57,4 +71,6 @@ def stack(tmp_path):
 
 @pytest.fixture
 def team(stack, tiny):
+    from tests.team import Team
+
     return Team(stack, tiny)
