@@ -3,6 +3,7 @@
 import json
 import re
 import threading
+from functools import cache
 from unittest.mock import ANY
 
 import pytest
@@ -23,9 +24,14 @@ from tests.team import Team, bearer
 from tests.worker.loading.test_hub import Hub
 
 
+@cache
+def documented_paths():
+    return create_app(Gateway(GatewaySettings())).openapi()["paths"]
+
+
 def admin_calls(gateway, headers):
     """The status of each admin route, as the reference lists them."""
-    paths = create_app(Gateway(GatewaySettings())).openapi()["paths"]
+    paths = documented_paths()
     routes = [(one, path) for path in paths if re.match("/v1/admin|/api/(pull|delete)", path) for one in paths[path]]
     assert len(routes) > 18
     asked = {"json": {"model": "absent"}, "headers": headers}
