@@ -1,20 +1,52 @@
-"""What the fork server imports once, for every child."""
+"""What the fork server imports and prepares once, for every child."""
 
 import gc
 from importlib import import_module
+from typing import Any
 
-for module in (
-    "api.batches.service",
-    "api.server",
-    "cli.arguments",
-    "cli.commands.status",
-    "pydantic.v1",  # FastAPI looks for it.
-    "bench.harness.workers",
-    "transformers.models.llama.modeling_llama",
-    "worker.loading.checkpoint",
-    "worker.engine.build",
-    "worker.layouts",
-    "worker.text.checkpoint",
-):
-    import_module(module)
+from pydantic import TypeAdapter
+
+
+def _import_all() -> None:
+    from cli.commands import COMMANDS
+
+    for module in (
+        *(f"cli.commands.{command.replace('-', '_')}" for command in COMMANDS),
+        "cli.arguments",
+        "cli.node.running",
+        "bench.harness.stack",
+        "transformers.models.llama.modeling_llama",
+        "worker.loading.checkpoint",
+        "worker.loading.prequantized",
+        "worker.engine.build",
+        "worker.layouts",
+        "worker.text.checkpoint",
+    ):
+        import_module(module)
+    # Its first call compiles the patterns of every family.
+    import_module("transformers.conversion_mapping").get_checkpoint_conversion_mapping("llama")
+
+
+def _prepare_gateways() -> None:
+    """FastAPI builds a validator for each parameter of each route, twice. Few differ, so those that do are kept."""
+    from api.app import create_app
+    from api.gateway import Gateway
+    from shared.settings import GatewaySettings
+
+    validators: dict[object, TypeAdapter[Any]] = {}
+
+    def validator_for(annotated: Any, config: Any) -> TypeAdapter[Any]:
+        key = (annotated.__origin__, repr(annotated), repr(config))
+        if key not in validators:
+            validators[key] = TypeAdapter(annotated, config=config)
+        return validators[key]
+
+    vars(import_module("fastapi._compat.v2"))["TypeAdapter"] = validator_for
+    create_app(Gateway(GatewaySettings.only({})))
+
+
+gc.disable()  # All of it stays for good.
+_import_all()
+_prepare_gateways()
 gc.freeze()  # Otherwise each child's first collection walks all this, and so copies it.
+gc.enable()

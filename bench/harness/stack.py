@@ -1,5 +1,6 @@
 """A fleet on loopback, put together one process at a time."""
 
+import subprocess
 import sys
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -9,10 +10,11 @@ from itertools import count
 from pathlib import Path
 from typing import Any
 
+from bench.harness.forking import ForkingPopen
 from bench.harness.processes import BATON, Process, wait_until
 from bench.harness.proxy import LossyProxy
 from bench.harness.servers import RedisServer
-from bench.harness.workers import Quirks, run_worker
+from bench.harness.workers import Quirks, run_worker, slow_down
 from cli.connection import UnreachableError, with_link
 from cli.flags import flag_of
 from cli.main import main
@@ -60,12 +62,14 @@ class Stack(ExitStack):
     def fork(self, function: Callable[..., None], *arguments: Any) -> Process:
         return self._own(Process.fork(function, arguments, self._log_file("process")))
 
-    def baton(self, *arguments: str, forked: bool = True, **settings: Any) -> Process:
-        """Run a subcommand. A forked one starts at once, but has torch in its memory whether it needs it or not."""
+    def baton(self, *arguments: str, forked: bool = True, step_seconds: float = 0, **settings: Any) -> Process:
+        """Run a subcommand. A forked one starts at once, and so do its children. But each has torch in its memory
+        whether it needs it or not, and the fork server's command line and environment. `step_seconds` slows
+        the workers of a forked one, as in `Quirks`."""
         words = [*arguments, *flags(settings | self._settings)]
         if not forked:
             return self.run([*BATON, *words])
-        return self._own(Process.fork(_run_baton, (words,), self._log_file(arguments[0])))
+        return self._own(Process.fork(_run_baton, (words, step_seconds), self._log_file(arguments[0])))
 
     def gateway(self, *, forked: bool = True, **settings: Any) -> Gateway:
         process = self.baton("api", forked=forked, **({"redis_url": self.redis_url, "port": 0} | settings))
@@ -119,6 +123,9 @@ def flags(settings: dict[str, Any]) -> list[str]:
     ]
 
 
-def _run_baton(words: list[str]) -> None:
+def _run_baton(words: list[str], step_seconds: float = 0) -> None:
+    if step_seconds:
+        slow_down(step_seconds)
     sys.argv = ["baton", *words]
+    subprocess.Popen = ForkingPopen  # type: ignore[misc, assignment]
     main()

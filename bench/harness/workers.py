@@ -14,6 +14,7 @@ from cli.serving import serve
 from shared import logs
 from shared.settings import WorkerSettings
 from worker.engine.protocol import Engine, EngineInfo, Output, Report, Request
+from worker.loading import load as loading
 from worker.loading.load import load_model
 from worker.model import Model
 from worker.text.profile import TextProfile
@@ -133,6 +134,18 @@ class ScriptedEngine(ParrotEngine):
         file.with_suffix(".prompt").write_text(prompt)
         file.unlink()
         return reply
+
+
+def slow_down(step_seconds: float) -> None:
+    """Every model that this process or a fork of it loads from now on, if it generates text."""
+
+    def load(*arguments: Any) -> Model:
+        model = load_model(*arguments)
+        if not model.text or model.engine.info.task != "generate":
+            return model
+        return dataclasses.replace(model, engine=FaultyEngine(model.engine, model.text.vocabulary, step_seconds, set()))
+
+    loading.load_model = load  # type: ignore[assignment]
 
 
 def run_worker(name: str, folder: Path, quirks: Quirks, values: dict[str, Any]) -> None:

@@ -15,7 +15,7 @@ from tests.client import http, post, story
 
 
 def start(stack, *models, **settings):
-    up = stack.baton("up", *models, forked=False, port=0, redis_port=0, data_dir=stack.folder / "data", **settings)
+    up = stack.baton("up", *models, port=0, redis_port=0, data_dir=stack.folder / "data", **settings)
     gateway = Gateway(up, int(up.wait_for_log(r"ready at \S+:(\d+)")[1]))
     return gateway, f"redis://127.0.0.1:{re.search(r'redis-cli -p ([0-9]+)', up.log)[1]}"
 

@@ -12,8 +12,7 @@ from tests.team import bearer
 
 
 def test_the_releases_data_folder_and_model_files_open_unchanged(release, stack, tiny):
-    def up(environment):
-        process = stack.run([*BATON, "up", *flags(settings)], environment)
+    def ready(process):
         port, url = process.wait_for_log(r"(?s)ready at \S+:(\d+).*--redis-url (\S+)").groups()
         return Gateway(process, int(port)), url
 
@@ -25,7 +24,7 @@ def test_the_releases_data_folder_and_model_files_open_unchanged(release, stack,
     settings = {"models_dir": folder, "data_dir": stack.folder / "data", "auth": True, "port": 0, "redis_port": 0}
     settings |= {"dtype": "float32", "compile": False}
 
-    old, url = up({"PYTHONPATH": str(release.folder)})
+    old, url = ready(stack.run([*BATON, "up", *flags(settings)], {"PYTHONPATH": str(release.folder)}))
     key = bearer(release.baton(stack, "keys", "add", "ada", redis_url=url).wait_for_log(r"sk-\S+")[0])
     wait_until(lambda: http.get(f"{old.url}/v1/models", headers=key).is_success)
     body, names = chat(20, model="moon"), listed(old, key)
@@ -34,7 +33,7 @@ def test_the_releases_data_folder_and_model_files_open_unchanged(release, stack,
     old.process.signal(signal.SIGINT)
     assert old.process.wait() == 0
 
-    new, url = up({})
+    new, url = ready(stack.baton("up", **settings))
     assert listed(new, key) == names == ["lunademo", "moon", "plain"]
     assert outcome(post(new, body, key).json()) == expected
     [now] = [one for one in http.get(f"{new.url}/v1/fleet", headers=key).json()["models"] if one["workers"]]

@@ -11,7 +11,9 @@ QUICK = {"dtype": "float32", "threads": 1, "compile": False, "speculate": False}
 
 
 def node(team, **settings):
-    process = team.stack.baton("node", redis_url=team.stack.redis_url, **QUICK | settings)
+    """Its workers pause at each step, so that a long reply can be caught in the middle."""
+    settings = QUICK | {"compile": True, "step_seconds": 0.002} | settings
+    process = team.stack.baton("node", redis_url=team.stack.redis_url, **settings)
     process.wait_for_log("Joined as")
     return process
 

@@ -269,7 +269,7 @@ def test_a_request_for_a_declared_model_or_its_alias_waits_for_the_first_worker(
 def test_up_serves_a_folder_without_the_models_that_cannot_start(stack, folder):
     (folder / "old.bin").write_bytes(b"tjgg\x03\0\0\0")
     (folder / "old.yml").write_text("parameters: {model: old.bin}")
-    up = stack.baton("up", forked=False, models_dir=folder, port=0, redis_port=0, data_dir=folder / "data")
+    up = stack.baton("up", models_dir=folder, port=0, redis_port=0, data_dir=folder / "data")
     url = up.wait_for_log(r"ready at (\S+)")[1]
     replies = [http.post(f"{url}/completions", json={"model": name, "prompt": "a"}) for name in ("lunademo", "old")]
     assert (replies[0].status_code, replies[1].status_code, "old GGML" in replies[1].text) == (200, 503, True)
