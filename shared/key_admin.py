@@ -90,48 +90,69 @@ class KeyFields(BaseModel):
     model_config = ConfigDict(strict=True, extra="forbid")
 
     name: Annotated[str, AfterValidator(_check_name)] = ""
+    """What lists and usage call it. A new key needs one."""
     models: list[Annotated[str, AfterValidator(_check_model)]] | None = Field(None, max_length=1000)
+    """The only models that it may use, with their aliases. Null allows all."""
     requests_per_minute: Limit | None = None
+    """The most requests in a minute."""
     tokens_per_minute: Limit | None = None
+    """The most tokens in a minute, of prompts and replies together."""
     concurrency: Limit | None = None
+    """The most requests that may be waiting or running at once."""
     tokens_per_day: Limit | None = None
+    """Its budget of tokens for a calendar day, in UTC."""
     tokens_per_month: Limit | None = None
+    """Its budget of tokens for a calendar month, in UTC."""
     priority: int = Field(0, ge=LOWEST_PRIORITY, le=HIGHEST_PRIORITY)
+    """Requests with a higher one always go first."""
     is_admin: bool = False
-    expires_at: Annotated[int, _from_text(parse_moment), AfterValidator(_check_moment)] | None = Field(
-        None, description="Unix time, an ISO date or time, or a length of time from now such as `30d`."
-    )
+    """It may use the admin routes. If it has `models`, it may only drain their workers."""
+    expires_at: Annotated[int, _from_text(parse_moment), AfterValidator(_check_moment)] | None = None
+    """When it stops working: Unix time, an ISO date or time, or a length of time from now such as `30d`."""
 
 
 class Rotation(BaseModel):
     model_config = ConfigDict(strict=True, extra="forbid")
 
-    overlap: Annotated[int, _from_text(parse_length), AfterValidator(_check_overlap)] = Field(
-        3600, description="How long the old secret still works: seconds, or a length of time such as `12h`."
-    )
+    overlap: Annotated[int, _from_text(parse_length), AfterValidator(_check_overlap)] = 3600
+    """How long the old secret still works: seconds, or a length of time such as `12h`."""
 
 
 class ShownKey(TypedDict):
     id: str
+    """It stays the same when the key is renamed or rotated."""
     name: str
+    """What lists and usage call it."""
     models: list[str] | None
+    """The only models that it may use. Null allows all."""
     requests_per_minute: int | None
+    """Null is no limit."""
     tokens_per_minute: int | None
+    """Null is no limit."""
     concurrency: int | None
+    """The most requests at once. Null is no limit."""
     priority: int
+    """Requests with a higher one always go first."""
     is_admin: bool
+    """It may use the admin routes."""
     created: int
+    """When it was made, in Unix time."""
     is_revoked: bool
+    """It no longer works."""
     v: int
+    """The version of its stored form."""
     tokens_per_day: NotRequired[int]
+    """Its budget for a day."""
     tokens_per_month: NotRequired[int]
+    """Its budget for a month."""
     expires_at: NotRequired[int]
-    # For a key with a budget: its tokens of this `day` and this `month`.
+    """When it stops working, in Unix time."""
     spent: NotRequired[dict[str, int]]
-    # When the last of its old secrets stops working.
+    """For a key with a budget: its tokens of this `day` and this `month`."""
     overlap_ends_at: NotRequired[int]
-    # Only in the answer to the call that made it.
+    """When the last of its old secrets stops working."""
     secret: NotRequired[str]
+    """Only in the answer to the call that made it."""
 
 
 class NoSuchKeyError(RequestError):

@@ -9,7 +9,17 @@ from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass
 from typing import Annotated, Any, ClassVar, Literal, NamedTuple, Self, get_origin
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PlainValidator, WithJsonSchema, model_validator
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    GetJsonSchemaHandler,
+    PlainValidator,
+    WithJsonSchema,
+    model_validator,
+)
+from pydantic_core import CoreSchema
 from starlette.datastructures import Headers
 from starlette.requests import Request
 from starlette.responses import Response
@@ -35,7 +45,7 @@ LARGEST_INT = 2**31 - 1
 
 # Any limit beyond the context means the same, so a huge one is cut to what JSON and Lua carry exactly.
 Count = Annotated[int, BeforeValidator(lambda value: min(value, LARGEST_INT) if type(value) is int else value)]
-Temperature = Annotated[float, Field(ge=0, le=2, description="0 is greedy. Unset: the model's default, or 1.")]
+Temperature = Annotated[float, Field(ge=0, le=2)]
 Probability = Annotated[float, Field(ge=0, le=1)]
 Seed = Annotated[int, Field(ge=-(2**63), lt=2**64)]
 StopString = Annotated[str, Field(max_length=1024)]
@@ -79,8 +89,10 @@ class Schema(BaseModel):
 
 
 class GenerationRequest(Schema, ABC):
-    model: str = Field(description="One of the names in /v1/models.")
+    model: str
+    """The model to use: one of the names in `/v1/models`."""
     stream: bool = False
+    """Send the reply in pieces, as it is made."""
 
     media_type: ClassVar[str] = "application/json"
     # Fields that would change the answer and that Baton cannot honour, with the values of each that ask for nothing.
@@ -186,9 +198,13 @@ class FormRequest(GenerationRequest):
 
 class Function(Schema):
     name: ToolName
+    """The name that the model calls it by."""
     description: str = ""
+    """What it does, and when to use it. The model reads this."""
     parameters: dict[str, Any] = {}
-    strict: bool = Field(False, description="Hold its arguments to the schema even when the call is not forced.")
+    """A JSON Schema of its arguments. Unset: it takes none."""
+    strict: bool = False
+    """Hold its arguments to the schema even when the call is not forced."""
 
     def to_tool(self) -> Tool:
         return Tool(self.name, self.description, self.parameters or {"type": "object", "properties": {}}, self.strict)
@@ -196,8 +212,11 @@ class Function(Schema):
 
 class JsonSchema(Schema):
     name: str = ""
+    """A label for the schema. It has no effect on the reply."""
     schema_: dict[str, Any] = Field({}, alias="schema")
-    strict: bool = Field(False, description="The schema is enforced either way.")
+    """The JSON Schema that the reply must fit."""
+    strict: bool = False
+    """It has no effect: the schema is always enforced."""
 
 
 def tool_fields(
@@ -245,6 +264,13 @@ def reasoning_options(effort: str | None) -> dict[str, Any]:
     return {"reasoning_effort": effort} if effort else {}
 
 
+class _OrText(BeforeValidator):
+    """Its schema is that of the field's own type, or a string."""
+
+    def __get_pydantic_json_schema__(self, schema: CoreSchema, handler: GetJsonSchemaHandler) -> dict[str, Any]:
+        return {"anyOf": [{"type": "string"}, handler(schema)]}
+
+
 def text_as_part(kind: str) -> BeforeValidator:
     """For a list of parts that may be given as one string."""
 
@@ -253,7 +279,7 @@ def text_as_part(kind: str) -> BeforeValidator:
             raise ValueError("Input should be a string or a list of parts")
         return [{"type": kind, "text": content}] if isinstance(content, str) else content
 
-    return BeforeValidator(as_parts, json_schema_input_type=str | list[dict[str, Any]])
+    return _OrText(as_parts)
 
 
 def as_json(value: object) -> str:
@@ -362,3 +388,5 @@ class Dialect:
     error_schema: type = ErrorBody
     # Of an error that comes under status 200, if the dialect has such.
     error_reply_schema: type | None = None
+    # Its section of the reference. There its request's docstring describes it, with the first sentence as a title.
+    tag: str = "Text"

@@ -25,9 +25,14 @@ def unwrapped(given: dict[str, Any]) -> dict[str, Any]:
 
 class ResponseFormat(Schema):
     type: Literal["text", "json_object", "json_schema", "json", "regex"] = "text"
+    """`text` is free, `json_object` and `json` are any JSON object unless a schema is given, `json_schema` needs a
+    schema, and `regex` needs a `value`."""
     json_schema: JsonSchema | None = None
-    schema_: SchemaOrItsText | None = Field(None, alias="schema", description="llama.cpp's place for the schema.")
-    value: dict[str, Any] | str | None = Field(None, description="TGI's place for the schema or the expression.")
+    """The schema, wrapped as OpenAI has it, or bare."""
+    schema_: SchemaOrItsText | None = Field(None, alias="schema")
+    """llama.cpp's place for the schema."""
+    value: dict[str, Any] | str | None = None
+    """TGI's place for the schema or the expression."""
 
     @field_validator("json_schema", mode="before", json_schema_input_type=JsonSchema)
     @classmethod
@@ -65,30 +70,49 @@ class StructuredOutputs(Schema):
     model_config = ConfigDict(extra="forbid")
 
     json_: SchemaOrItsText | None = Field(None, alias="json")
+    """A JSON Schema that the reply must fit, as an object or as text."""
     json_object: bool = False
+    """The reply must be a JSON object."""
     regex: str | None = None
+    """A regular expression that the whole reply must match."""
     choice: Choices | None = None
+    """The reply must be one of these texts."""
     grammar: str | None = None
+    """A grammar that the reply must follow, in GBNF or Lark."""
 
 
 class OutputConfig(Schema):
     format: ResponseFormat | None = None
+    """Hold the reply to JSON, a schema or a regular expression."""
     effort: str | None = None
+    """How much to think, as `reasoning_effort`."""
 
 
 class ConstraintFields(Schema):
     response_format: ResponseFormat = ResponseFormat()
+    """Hold the reply to JSON, a schema or a regular expression. A reply can have only one constraint, whichever field
+    gives it."""
     output_config: OutputConfig = OutputConfig()
-    output_format: ResponseFormat | None = Field(None, description="The older place of output_config.format.")
+    output_format: ResponseFormat | None = None
+    """The older place of `output_config.format`."""
     structured_outputs: StructuredOutputs = StructuredOutputs()
+    """vLLM's place for a constraint on the reply."""
     json_schema: SchemaOrItsText | None = None
-    grammar: str | ResponseFormat | None = Field(None, description="GBNF or Lark; or TGI's object.")
+    """A JSON Schema that the reply must fit, as an object or as text."""
+    grammar: str | ResponseFormat | None = None
+    """A grammar that the reply must follow, in GBNF or Lark; or TGI's object with a `type` and a `value`."""
     regex: str | None = None
+    """A regular expression that the whole reply must match."""
     ebnf: str | None = None
+    """SGLang's name for `grammar`."""
     guided_json: SchemaOrItsText | None = None
+    """vLLM's older name for `json_schema`."""
     guided_regex: str | None = None
+    """vLLM's older name for `regex`."""
     guided_choice: Choices | None = None
+    """The reply must be one of these texts."""
     guided_grammar: str | None = None
+    """vLLM's older name for `grammar`."""
 
     @field_validator("json_schema", mode="before", json_schema_input_type=dict[str, Any] | str)
     @classmethod

@@ -19,8 +19,11 @@ _UNFINISHED_ESCAPE = re.compile(rf"(?:{_HIGH_SURROGATE})?(?:\\(?:u{_HEX}{{0,3}})
 
 class InputFormat(Schema):
     type: Literal["text", "grammar"] = "text"
+    """`text` allows any input, and `grammar` gives its form in `definition`."""
     syntax: Literal["lark", "regex"] = "lark"
+    """A `regex` is enforced. A `lark` grammar is only shown to the model."""
     definition: str = ""
+    """The regular expression or the grammar."""
 
     @model_validator(mode="before")
     @classmethod
@@ -32,8 +35,11 @@ class InputFormat(Schema):
 
 class Custom(Schema):
     name: ToolName
+    """The name that the model calls it by."""
     description: str = ""
+    """What it does, and when to use it. The model reads this."""
     format: InputFormat = InputFormat()
+    """The form that its input must have."""
 
     def to_tool(self) -> Tool:
         """A regular expression is enforced. A Lark grammar is only shown, as the model writes its text escaped."""

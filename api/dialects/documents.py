@@ -52,7 +52,9 @@ class FileFields(Document):
     """As OpenAI's APIs have a file."""
 
     filename: str = ""
+    """It is shown to the model before the file's text."""
     file_data: str | None = None
+    """A PDF or a text file, as a data URL or in base64. A file's id or URL is not supported."""
 
     @property
     def heading(self) -> str:

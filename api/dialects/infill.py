@@ -16,8 +16,12 @@ from shared.jobs import Job, Truncation
 
 
 class FimRequest(OpenAIRequest):
-    prompt: str = Field(description="The text before the gap.")
-    suffix: str = Field("", description="The text after it.")
+    """Fill in the middle, as Mistral does. The model must have been trained for it. The reply has a chat's shape."""
+
+    prompt: str
+    """The text before the gap."""
+    suffix: str = ""
+    """The text after the gap."""
 
     def to_job(self, dialect: str) -> Job:
         return self._sampled(dialect, prompts=[self.prompt], suffix=self.suffix)
@@ -25,19 +29,33 @@ class FimRequest(OpenAIRequest):
 
 class ContextFile(Schema):
     filename: str = "file"
+    """The file's name."""
     text: str
+    """Its contents."""
 
 
 class InfillRequest(SamplingRequest):
-    model: str = Field("", description="It may be left out while only one is served.")
+    """Fill in the middle, as llama.cpp does. The model must have been trained for it. A prompt that is too long is
+    shortened."""
+
+    model: str = ""
+    """One of the names in `/v1/models`. It may be left out if only one model writes text."""
     input_prefix: str
+    """The text before the gap."""
     input_suffix: str
-    prompt: str = Field("", description="Follows input_prefix: editors put the cursor's line here.")
-    input_extra: list[ContextFile] = Field([], max_length=1024, fail_fast=True, description="Other files to show.")
+    """The text after the gap."""
+    prompt: str = ""
+    """It follows `input_prefix`. Editors put the cursor's line here."""
+    input_extra: list[ContextFile] = Field([], max_length=1024, fail_fast=True)
+    """Other files to show to the model."""
     max_tokens: Count | None = Field(None, ge=0)
+    """Another name for `max_completion_tokens`."""
     n: Literal[1] = 1
-    n_indent: int = Field(0, description="It is passed over, as editors always send it.")
-    t_max_predict_ms: float = Field(0, description="It is passed over too.")
+    """There is only one reply."""
+    n_indent: int = 0
+    """It has no effect. It is accepted because editors always send it."""
+    t_max_predict_ms: float = 0
+    """It has no effect. It is accepted because editors always send it."""
 
     not_honoured = SamplingRequest.not_honoured | {"samplers": ([], ["top_k", "top_p", "infill"])}
 
@@ -55,14 +73,23 @@ class InfillRequest(SamplingRequest):
 
 class Infilled(TypedDict):
     index: int
+    """Always 0."""
     content: str
+    """The text for the gap. In a stream, what is new."""
     stop: bool
+    """The reply has ended. Only then are the other fields given."""
     model: NotRequired[str]
+    """The model that answered."""
     stop_type: NotRequired[Literal["eos", "word", "limit"]]
+    """What ended it: the model's end token, a stop string or the limit on tokens."""
     stopping_word: NotRequired[str]
+    """The stop string that ended it, if one did."""
     tokens_evaluated: NotRequired[int]
+    """The tokens that the model read."""
     tokens_predicted: NotRequired[int]
+    """The tokens that it generated."""
     tokens_cached: NotRequired[int]
+    """The prompt's tokens that came from the prefix cache."""
 
 
 class InfillReply(StreamedReply):

@@ -13,22 +13,26 @@ from shared.jobs import Job, RerankJob
 
 class Document(TypedDict):
     text: str
+    """The document's text."""
 
 
 class RerankRequest(PoolingRequest):
+    """Rank documents by how well they answer a query. This is the API of Cohere and Jina."""
+
     query: str
+    """What is being looked for."""
     documents: list[str] = Field(min_length=1, max_length=MAX_TEXTS, fail_fast=True)
-    top_n: Count | None = Field(
-        None, ge=1, validation_alias=AliasChoices("top_n", "top_k"), description="Return only the best so many."
-    )
+    """The texts to rank."""
+    top_n: Count | None = Field(None, ge=1, validation_alias=AliasChoices("top_n", "top_k"))
+    """Return only this many of the best. Unset: all."""
     return_documents: bool = True
-    max_tokens_per_doc: Count | None = Field(None, ge=0, description="Cut each document to this many tokens.")
-    normalize: bool | None = Field(
-        None,
-        validation_alias=AliasChoices("normalize", "use_activation", "activation"),
-        description="True gives scores from 0 to 1, and false gives logits. Unset: the model's own scale.",
-    )
-    raw_scores: bool | None = Field(None, description="The opposite of normalize.")
+    """Repeat each document's text in the reply."""
+    max_tokens_per_doc: Count | None = Field(None, ge=0)
+    """Cut each document to this many tokens."""
+    normalize: bool | None = Field(None, validation_alias=AliasChoices("normalize", "use_activation", "activation"))
+    """True gives scores from 0 to 1, and false gives logits. Unset: the model's own scale."""
+    raw_scores: bool | None = None
+    """The opposite of `normalize`, which it overrides."""
 
     not_honoured = PoolingRequest.not_honoured | {"rank_fields": (["text"], []), "max_chunks_per_doc": (1,)}
     not_honoured |= {"max_tokens_per_query": ()}
@@ -56,15 +60,22 @@ class RerankRequest(PoolingRequest):
 
 class Ranked(TypedDict):
     index: int
+    """The document's place in `documents`."""
     relevance_score: float
+    """Higher is better."""
     document: NotRequired[Document]
+    """It is left out if `return_documents` is false."""
 
 
 class Ranking(TypedDict):
     id: str
+    """A prefix, and the job's id."""
     model: str
+    """The model that answered."""
     results: list[Ranked]
+    """The best first."""
     usage: PoolingUsage
+    """The tokens that the request used."""
 
 
 class RerankReply(Reply):
@@ -79,4 +90,8 @@ class RerankReply(Reply):
         return {"id": f"rerank-{self.job_id}", "model": job.name, "results": best, "usage": pooling_usage(result)}
 
 
-DIALECTS = (Dialect("rerank", "/v1/rerank", RerankRequest, RerankReply, Ranking, None, ("/rerank", "/v2/rerank")),)
+DIALECTS = (
+    Dialect(
+        "rerank", "/v1/rerank", RerankRequest, RerankReply, Ranking, None, ("/rerank", "/v2/rerank"), tag="Retrieval"
+    ),
+)

@@ -66,26 +66,34 @@ _NOT_HONOURED: dict[str, tuple[object, ...]] = {
 
 class Reasoning(Schema):
     effort: str | None = None
+    """How much to think, such as `low`, `medium` or `high`. `none` and `minimal` turn reasoning off."""
     enabled: bool | None = Field(None, exclude=True)
+    """Turn reasoning on or off."""
 
 
 class Thinking(Schema):
-    type: str = Field("", description="enabled, adaptive or disabled: the template is told whether to think.")
+    type: str = ""
+    """`disabled` turns reasoning off, and `enabled` or `adaptive` turns it on. A budget of tokens is not enforced."""
 
 
 class TemplateFields(Schema):
     """Those that tell a chat template how much to think."""
 
     reasoning_effort: str | None = None
+    """How much a reasoning model thinks, such as `low`, `medium` or `high`. `none` and `minimal` turn reasoning off. It
+    has no effect if the model's chat template has no such setting."""
     reasoning: Reasoning = Reasoning()
+    """Another place for the reasoning settings. It may also be true, false or an effort."""
     thinking: Thinking = Thinking()
+    """Anthropic's switch for reasoning. It may also be true or false."""
     output_config: OutputConfig = OutputConfig()
+    """Anthropic's place for the reply's format and the reasoning effort."""
     enable_thinking: bool | None = None
+    """Turn reasoning on or off. It overrides `reasoning` and `thinking`."""
     chat_template_kwargs: dict[str, Any] = Field(
-        {},
-        validation_alias=AliasChoices("chat_template_kwargs", "chat_template_args"),
-        description="Variables for the model's chat template.",
+        {}, validation_alias=AliasChoices("chat_template_kwargs", "chat_template_args")
     )
+    """Variables for the model's chat template. They override the reasoning settings."""
 
     @field_validator("reasoning", mode="before", json_schema_input_type=Reasoning)
     @classmethod
@@ -106,45 +114,62 @@ class TemplateFields(Schema):
 
 
 class SamplingRequest(GenerationRequest, ConstraintFields, TemplateFields):
-    max_completion_tokens: Count | None = Field(None, ge=1, description="Unset: until the context is full.")
-    max_tokens: Count | None = Field(None, ge=1, description="Another name for max_completion_tokens.")
+    max_completion_tokens: Count | None = Field(None, ge=1)
+    """The most tokens to generate, reasoning included. Unset: the model's default, or until the context is full. It
+    overrides the other names for this limit."""
+    max_tokens: Count | None = Field(None, ge=1)
+    """Another name for `max_completion_tokens`."""
     max_output_tokens: Count | None = Field(None, ge=1)
+    """The most tokens to generate, as the Responses API names it."""
     max_new_tokens: Count | None = Field(None, ge=0)
-    n_predict: Count | None = Field(None, ge=-2, description="Below 0: until the context is full.")
+    """The most tokens to generate, as transformers names it."""
+    n_predict: Count | None = Field(None, ge=-2)
+    """The most tokens to generate, as llama.cpp names it. Below 0: until the context is full."""
     temperature: Temperature | None = None
-    do_sample: bool = Field(True, description="False is greedy, unless a temperature is given.")
+    """Higher values make the reply more random, and 0 always takes the likeliest token. Unset: the model's default, or
+    1."""
+    do_sample: bool = True
+    """False is the same as a temperature of 0, unless a temperature is given."""
     top_p: Probability | None = None
-    top_k: Count | None = Field(None, ge=-1, description="0 and -1 keep every token.")
+    """Draw only from the likeliest tokens whose probabilities add up to this. Unset: the model's default, or 1."""
+    top_k: Count | None = Field(None, ge=-1)
+    """Draw only from this many of the likeliest tokens. 0 and -1 keep them all. Unset: the model's default, or all."""
     min_p: Probability | None = None
+    """Leave out tokens that are less likely than this share of the likeliest. Unset: the model's default, or 0."""
     frequency_penalty: float | None = Field(None, ge=-2, le=2)
+    """Above 0, a token becomes less likely each time that the reply has it."""
     presence_penalty: float | None = Field(None, ge=-2, le=2)
+    """Above 0, a token becomes less likely once the reply has it."""
     repetition_penalty: float | None = Field(
-        None,
-        ge=0.01,
-        le=10,
-        validation_alias=AliasChoices("repetition_penalty", "repeat_penalty"),
-        description="Counts the prompt's tokens too.",
+        None, ge=0.01, le=10, validation_alias=AliasChoices("repetition_penalty", "repeat_penalty")
     )
+    """Above 1, tokens that are in the prompt or the reply become less likely. Unset: the model's default, or 1."""
     repetition_window: Count | None = Field(
-        None,
-        ge=-1,
-        validation_alias=AliasChoices("repeat_last_n", "repetition_penalty_range"),
-        description="Penalties count only this many of the last tokens. -1 counts all.",
+        None, ge=-1, validation_alias=AliasChoices("repeat_last_n", "repetition_penalty_range")
     )
+    """The penalties count only this many of the last tokens. -1 counts all."""
     logit_bias: dict[str, Annotated[float, Field(ge=-100, le=100)]] = Field({}, max_length=_MAX_BIASES, fail_fast=True)
+    """A number from -100 to 100 to add to each token's logit, by the token's id. It may also be a list of pairs, in
+    which false bans a token."""
     seed: Seed | None = Field(None, validation_alias=AliasChoices("seed", "random_seed"))
+    """The same request with the same seed makes the same random draws. Unset: the model's default, or a random one."""
     n: int = Field(1, ge=1, le=128, validation_alias=AliasChoices("n", "n_cmpl"))
-    stop: list[StopString] = Field([], max_length=64, description="A string, or a list of them.")
+    """How many replies to generate for each prompt."""
+    stop: list[StopString] = Field([], max_length=64)
+    """End the reply at this text, or at any of a list. The text itself is not sent."""
     stop_sequences: list[StopString] = Field([], max_length=64)
+    """Anthropic's name for `stop`. If both are given, both apply."""
     stop_token_ids: list[Annotated[int, Field(ge=0, lt=2**31)]] = Field([], max_length=64)
+    """End the reply at any of these tokens."""
     ignore_eos: bool = False
+    """Go on past the model's end token, until the limit on tokens."""
     truncate_prompt_tokens: Count | None = Field(
-        None,
-        ge=-1,
-        validation_alias=AliasChoices("truncate_prompt_tokens", "truncate"),
-        description="Keep only this many of the prompt's last tokens. -1 keeps as many as fit.",
+        None, ge=-1, validation_alias=AliasChoices("truncate_prompt_tokens", "truncate")
     )
-    truncation: str | bool = Field("disabled", description="auto drops the oldest turns to fit.")
+    """Keep only this many of the prompt's last tokens. -1 keeps as many as fit."""
+    truncation: str | bool = "disabled"
+    """`auto` or true drops a chat's oldest turns until it fits the context. Otherwise one that is too long gets a
+    400."""
 
     not_honoured = _NOT_HONOURED
 

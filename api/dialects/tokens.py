@@ -13,10 +13,17 @@ from shared.jobs import Job, TokenizeJob
 
 
 class TokenizeRequest(ChatRequest):
+    """Turn text into tokens. Give either a `prompt` or `messages`. It takes a chat's fields, but those for sampling
+    have no effect."""
+
     stream: Literal[False] = False
+    """This reply cannot be streamed."""
     messages: list[Message] = Field([], max_length=4096, fail_fast=True)
+    """A conversation, which is put through the model's chat template first."""
     prompt: str | None = Field(None, validation_alias=AliasChoices("prompt", "content"))
-    add_special_tokens: bool = Field(True, description="For a prompt. A chat has those that its template writes.")
+    """A text, which is taken as it is."""
+    add_special_tokens: bool = True
+    """Let the tokeniser add its own tokens to a `prompt`. A chat has those that its template writes."""
 
     def to_job(self, dialect: str) -> Job:
         if (self.prompt is None) == (not self.messages):
@@ -27,8 +34,11 @@ class TokenizeRequest(ChatRequest):
 
 class Tokens(TypedDict):
     tokens: list[int]
+    """The token ids."""
     count: int
+    """How many they are."""
     max_model_len: int
+    """The most tokens that the model's context holds."""
 
 
 class TokensReply(Reply):
@@ -38,8 +48,12 @@ class TokensReply(Reply):
 
 
 class DetokenizeRequest(GenerationRequest):
+    """Turn tokens into text."""
+
     stream: Literal[False] = False
+    """This reply cannot be streamed."""
     tokens: list[Annotated[int, Field(ge=0, lt=2**31)]] = Field(fail_fast=True)
+    """Token ids of this model."""
 
     def to_job(self, dialect: str) -> Job:
         return self._job_of(TokenizeJob, dialect, prompts=[self.tokens])
@@ -47,6 +61,7 @@ class DetokenizeRequest(GenerationRequest):
 
 class Detokenized(TypedDict):
     prompt: str
+    """Their text."""
 
 
 class DetokenizedReply(Reply):

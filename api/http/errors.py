@@ -44,13 +44,18 @@ REFUSALS = Counter[str]()
 
 class ErrorDetail(TypedDict):
     message: str
+    """What went wrong."""
     type: str
+    """OpenAI's name for the kind of error."""
     param: str | None
+    """The field that is at fault, if one is."""
     code: str
+    """The cause, such as `model_not_found`."""
 
 
 class ErrorBody(TypedDict):
     error: ErrorDetail
+    """Why the request failed."""
 
 
 def failure_of(error: Exception) -> Failure:

@@ -1,8 +1,8 @@
 """`/v1/jobs/{id}`: read or cancel a job from any gateway."""
 
-from typing import Any, Literal, NotRequired
+from typing import Annotated, Any, Literal, NotRequired
 
-from fastapi import APIRouter, Request
+from fastapi import APIRouter, Path, Request
 from starlette.responses import Response
 from typing_extensions import TypedDict
 
@@ -21,19 +21,27 @@ from shared.jobs import Job
 from shared.media.images import DrawJob
 
 Status = Literal["queued", "running", "completed", "failed", "cancelled"]
+JobId = Annotated[str, Path(description="The job's id, which is the `x-request-id` of its request.")]
 
 
 class JobStatus(TypedDict):
     id: str
+    """The job's id, which is its request's `x-request-id`."""
     object: Literal["job"]
     url: str
+    """Where to read or cancel it."""
     model: str
+    """The model that it is for."""
     created: int
+    """When the request arrived, in Unix time."""
     status: Status
+    """How far it has got."""
     result: Any
+    """Once it has completed, what the request would have returned. A file is in base64."""
     error: ErrorDetail | None
-    # Of a running job that draws.
+    """Why it failed, or that it was cancelled."""
     progress: NotRequired[ImageProgress | None]
+    """How far a running job that draws has got."""
 
 
 def describe_job(job_id: str, job: Job, status: Status) -> JobStatus:
@@ -58,12 +66,12 @@ def job_routes(gateway: Gateway) -> APIRouter:
         raise JobGoneError
 
     @router.get("/v1/jobs/{job_id}", response_model=JobStatus)
-    async def read_job(job_id: str, request: Request) -> Response:
-        """A job's status. Once it has completed, `result` is what the request would have returned."""
+    async def read_job(job_id: JobId, request: Request) -> Response:
+        """Read a job. Once it has completed, `result` is what the request would have returned."""
         return reply_response(await _describe(await find(job_id), gateway.context_of(api_key_of(request))))
 
     @router.delete("/v1/jobs/{job_id}", response_model=JobStatus)
-    async def cancel_job(job_id: str, request: Request) -> Response:
+    async def cancel_job(job_id: JobId, request: Request) -> Response:
         """Cancel a job. One that has already ended stays as it is."""
         stored, context = await find(job_id), gateway.context_of(api_key_of(request))
         # Read first: a reader that hears of the cancellation may delete the job at once.

@@ -163,7 +163,7 @@ def metrics_routes(link: Link) -> APIRouter:
 
     @router.get("/metrics")
     async def metrics(request: Request) -> Response:
-        """For Prometheus. An admin is also shown the use by key."""
+        """Read metrics. They are in Prometheus' text format. An admin is also shown the use by key."""
         api_key = api_key_of(request)
         models = (await fleet_for(api_key, link)).models
         traffic = await asyncio.gather(*(JobQueue(link, model.id).traffic() for model in models))

@@ -1,9 +1,9 @@
 """The routes that say what is served and whether it works."""
 
 from datetime import UTC, datetime
-from typing import Literal
+from typing import Annotated, Literal
 
-from fastapi import APIRouter, Request
+from fastapi import APIRouter, Path, Request
 from typing_extensions import TypedDict
 
 from api.gateway import Gateway
@@ -17,53 +17,71 @@ from shared.queue.fleet import Fleet, model_names, survey
 from shared.queue.job_queue import Card, JobQueue
 from shared.redis.names import ModelKeys
 
+_ERRORS: dict[int | str, dict[str, type]] = {"4XX": {"model": ErrorBody}, 503: {"model": ErrorBody}}
+
 
 class Health(TypedDict):
     status: Literal["ok"]
+    """Anything else is an error."""
 
 
 class ModelInfo(TypedDict):
     id: str
+    """What a request's `model` takes."""
     object: Literal["model"]
     created: int
+    """When it became known, in Unix time."""
     owned_by: str
+    """Always `baton`."""
     max_model_len: int | None
-    # Both are None until a worker has loaded it.
+    """The most tokens that its context holds."""
     task: str | None
+    """What it does, such as `generate`, `embed` or `speak`. It is null until a worker has loaded it."""
     vision: bool | None
+    """It takes pictures. It is null until a worker has loaded it."""
     # As Anthropic's clients read it.
     type: Literal["model"]
     display_name: str
+    """The same as `id`."""
     created_at: str
+    """The same as `created`, as a date and time."""
     lifecycle: Literal["active"]
+    """Always `active`."""
 
 
 class ModelList(TypedDict):
     object: Literal["list"]
     data: list[ModelInfo]
+    """The models, with their aliases and adapters."""
 
 
 class DeadJob(TypedDict):
     id: str
+    """The job's id."""
     model: str
+    """The model that it was for."""
     time: int
+    """When it was given up on, in Unix time."""
     worker: str
+    """The last worker that held it."""
     cause: str
+    """Why it was given up on."""
 
 
 def status_routes(gateway: Gateway) -> APIRouter:
-    router = APIRouter(tags=["Status"], responses={"4XX": {"model": ErrorBody}, 503: {"model": ErrorBody}})
+    router = APIRouter(tags=["Status"], responses=_ERRORS)
 
     @router.get("/health")
     @router.get("/healthz", include_in_schema=False)
     async def health() -> Health:
-        """The gateway's process is up."""
+        """Check that the gateway is up. This needs no API key."""
         return {"status": "ok"}
 
     @router.get("/ready")
     @router.get("/readyz", include_in_schema=False)
     async def ready() -> Health:
-        """Redis answers, and some model has a ready worker, or a node that would start one for a request."""
+        """Check that requests can be served. It is a 200 if Redis answers and some model has a ready worker, or a node
+        that would start one. This needs no API key."""
         fleet = await survey(gateway.link)
         can_wake = any(not (one.error or one.kept) for node in fleet.nodes for one in node.models.values())
         if not (can_wake or any(model.count("ready") for model in fleet.models)):
@@ -72,13 +90,13 @@ def status_routes(gateway: Gateway) -> APIRouter:
 
     @router.get("/v1/fleet")
     async def fleet(request: Request) -> Fleet:
-        """Each model's queue and workers."""
+        """Read the fleet's state. It has each model's queue and workers. Only an admin is told of the machines."""
         api_key = api_key_of(request)
         return await fleet_by_own_names(api_key, gateway.link, gateway.registry.cards_for(api_key))
 
     @router.get("/v1/fleet/dead")
     async def dead_jobs(request: Request) -> list[DeadJob]:
-        """The last jobs of each model that were given up on, newest first."""
+        """List the jobs that were given up on. These are the last 20 of each model, newest first."""
         jobs = [
             DeadJob(
                 id=fields[b"job"].decode(),
@@ -94,8 +112,10 @@ def status_routes(gateway: Gateway) -> APIRouter:
         return sorted(jobs, key=lambda job: -job["time"])
 
     @router.post("/v1/fleet/workers/{worker_id}/drain", status_code=202)
-    async def drain_worker(worker_id: str, request: Request) -> Health:
-        """Ask a worker to hand over its jobs and stop. It needs an admin key."""
+    async def drain_worker(
+        worker_id: Annotated[str, Path(description="Its `id` in `/v1/fleet`.")], request: Request
+    ) -> Health:
+        """Drain a worker. It hands over its jobs and stops. With `--auth`, this needs an admin key."""
         if not api_key_of(request).is_admin:
             raise RequestError(Code.FORBIDDEN, "Draining a worker needs a key made with `baton keys add NAME --admin`.")
         for model in (await fleet_for(api_key_of(request), gateway.link)).models:
@@ -105,6 +125,12 @@ def status_routes(gateway: Gateway) -> APIRouter:
                 return {"status": "ok"}
         raise RequestError(Code.NOT_FOUND, f"There is no worker {worker_id[:100]!r}.")
 
+    return router
+
+
+def model_routes(gateway: Gateway) -> APIRouter:
+    router = APIRouter(tags=["Models"], responses=_ERRORS)
+
     async def cards_for(request: Request) -> dict[str, Card]:
         await gateway.registry.refresh()
         return gateway.registry.cards_for(api_key_of(request))
@@ -113,11 +139,14 @@ def status_routes(gateway: Gateway) -> APIRouter:
     @router.get("/v1/models/", include_in_schema=False)
     @router.get("/models", include_in_schema=False)
     async def list_models(request: Request) -> ModelList:
-        """The models that this key's requests are queued for, whether or not a worker is running now."""
+        """List models. These are the ones that this key may use, whether or not a worker is running now."""
         return {"object": "list", "data": [_describe(name, card) for name, card in (await cards_for(request)).items()]}
 
     @router.get("/v1/models/{model:path}")
-    async def read_model(model: str, request: Request) -> ModelInfo:
+    async def read_model(
+        model: Annotated[str, Path(description="One of the names in `/v1/models`.")], request: Request
+    ) -> ModelInfo:
+        """Read a model. The reply is its entry in `/v1/models`."""
         cards = await cards_for(request)
         name = gateway.registry.name_of(model, api_key_of(request))
         return _describe(name, cards[name])

@@ -52,42 +52,64 @@ _BILLING = "x-anthropic-billing-header:"
 
 class ToolChoice(Schema):
     type: Literal["auto", "any", "tool", "none"] = "auto"
+    """`auto` lets the model decide, `any` forces a call, `tool` forces the one in `name`, and `none` hides the
+    tools."""
     name: str = ""
+    """The tool to force."""
     disable_parallel_tool_use: bool = False
+    """Allow at most one call in a reply."""
 
 
 class ThinkingTurns(Schema):
     type: Literal["thinking_turns", "all"]
     value: int | None = Field(None, ge=1)
+    """How many of the assistant's last turns keep their reasoning. Unset: all."""
 
 
 class ClearThinking(Schema):
-    type: Literal["clear_thinking_20251015"] = Field(description="Other edits need a count of tokens, and are refused.")
+    type: Literal["clear_thinking_20251015"]
+    """This edit leaves out earlier reasoning. Anthropic's other edits get a 400."""
     keep: Annotated[
         ThinkingTurns,
         BeforeValidator(lambda given: {"type": given} if given == "all" else given, ThinkingTurns | Literal["all"]),
     ] = ThinkingTurns(type="thinking_turns", value=1)
+    """How much reasoning to keep."""
 
 
 class ContextManagement(Schema):
     edits: list[ClearThinking] = Field([], max_length=8)
+    """What to leave out of the conversation before the model reads it."""
 
 
 class MessageOutputConfig(OutputConfig):
     task_budget: None = None
+    """Not supported: any value but null gets a 400."""
 
 
 class CountRequest(SamplingRequest):
+    """Count a message's tokens. It takes the fields of `/v1/messages`, but those for sampling have no effect."""
+
     messages: list[Message] = Field(min_length=1, max_length=8192, fail_fast=True)
+    """The conversation so far. Messages of one role in a row are one turn, and the reply goes on from a last one that
+    is the assistant's."""
     system: Annotated[list[Text], Field(fail_fast=True), text_as_part("text")] = []
+    """The system prompt: text, or a list of text blocks."""
     tools: list[CustomTool] = Field([], max_length=MAX_TOOLS, fail_fast=True)
+    """The tools that the model may call. The client runs them."""
     tool_choice: ToolChoice = ToolChoice()
+    """Whether the model must call a tool, and which."""
     parallel_tool_calls: bool = True
+    """False allows at most one call in a reply."""
     context_management: ContextManagement = ContextManagement()
+    """Edits that shorten the conversation."""
     output_config: MessageOutputConfig = MessageOutputConfig()
+    """The reply's format, and the reasoning effort."""
     max_tokens: Count | None = Field(None, ge=0)
+    """It has no effect on the count."""
     n: Literal[1] = 1
+    """A message has only one reply."""
     stream: Annotated[bool, BeforeValidator(lambda _: False)] = False
+    """It has no effect: a count is never streamed."""
 
     not_honoured = SamplingRequest.not_honoured | dict.fromkeys(["thread", "compaction"], ())
 
@@ -192,8 +214,12 @@ class CountRequest(SamplingRequest):
 
 
 class MessageRequest(CountRequest):
+    """Create a message. This is Anthropic's Messages API. Its errors have Anthropic's shape."""
+
     stream: bool = False
-    max_tokens: Count = Field(ge=0, description="0 only fills the prefix cache.")
+    """Send the reply as server-sent events, as it is made."""
+    max_tokens: Count = Field(ge=0)
+    """The most tokens to generate, reasoning included. 0 only fills the prefix cache."""
 
     def to_job(self, dialect: str) -> Job:
         return self._generation(dialect)
@@ -212,8 +238,8 @@ def _without_billing(text: str) -> str:
     return text.partition("\n")[2].lstrip("\n") if text.startswith(_BILLING) else text
 
 
-_ERRORS: dict[str, Any] = {"refuse": refuse, "error_schema": MessageError}
+_SHARED: dict[str, Any] = {"refuse": refuse, "error_schema": MessageError, "tag": "Messages"}
 DIALECTS = (
-    Dialect("messages", "/v1/messages", MessageRequest, MessageReply, MessageObject, MessageEvent, **_ERRORS),
-    Dialect("count_tokens", "/v1/messages/count_tokens", CountRequest, CountReply, TokenCount, **_ERRORS),
+    Dialect("messages", "/v1/messages", MessageRequest, MessageReply, MessageObject, MessageEvent, **_SHARED),
+    Dialect("count_tokens", "/v1/messages/count_tokens", CountRequest, CountReply, TokenCount, **_SHARED),
 )

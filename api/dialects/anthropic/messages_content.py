@@ -19,17 +19,22 @@ Turn = dict[str, Any]
 class Text(Schema):
     type: Literal["text"]
     text: str
+    """The text."""
 
 
 class ImageSource(Schema):
     type: Literal["base64", "url", "file"]
+    """`base64` has the picture in `data`, and `url` in `url`. A `file` is not supported."""
     data: str = ""
+    """The picture, in base64. Its format is read from its bytes."""
     url: str = ""
+    """An http(s) URL on a host that `--image-hosts` allows."""
 
 
 class Image(Schema):
     type: Literal["image"]
     source: ImageSource
+    """The picture. The model must have vision."""
 
     @property
     def url(self) -> str:
@@ -39,6 +44,7 @@ class Image(Schema):
 class PlainText(Schema):
     type: Literal["text"]
     data: str
+    """The document's text."""
 
 
 class ContentSource(Schema):
@@ -46,11 +52,14 @@ class ContentSource(Schema):
     content: Annotated[
         list[Annotated[Text | Image, Field(discriminator="type")]], Field(fail_fast=True), text_as_part("text")
     ]
+    """The document, as text or as blocks of text and pictures."""
 
 
 class FileSource(Document):
     type: Literal["base64", "url", "file"]
+    """Only `base64` can be read. A file's URL or id is not supported."""
     data: str | None = None
+    """A PDF or a text file, in base64."""
 
     @property
     def encoded(self) -> str | None:
@@ -60,15 +69,21 @@ class FileSource(Document):
 class DocumentBlock(Schema):
     type: Literal["document"]
     source: PlainText | ContentSource | FileSource = Field(discriminator="type")
+    """The document. The model is shown its text."""
     title: str = ""
+    """It is shown to the model before the document."""
     context: str = ""
+    """It is shown to the model after the title."""
 
 
 class SearchResult(Schema):
     type: Literal["search_result"]
     title: str
+    """The result's title."""
     source: str
+    """Where it was found. The model is shown this, and nothing is fetched."""
     content: list[Text] = Field(fail_fast=True)
+    """The result's text."""
 
     @property
     def text(self) -> str:
@@ -78,11 +93,13 @@ class SearchResult(Schema):
 class ToolReference(Schema):
     type: Literal["tool_reference"]
     text: str = Field(alias="tool_name")
+    """A deferred tool, which the model may call from now on."""
 
 
 class BrowserState(Schema):
     type: Literal["browser_state"]
     tabs: Any = []
+    """The browser's open tabs. The model is shown them as JSON."""
 
     @property
     def text(self) -> str:
@@ -92,9 +109,12 @@ class BrowserState(Schema):
 class Compaction(Schema):
     type: Literal["compaction"]
     text: str = Field("", alias="content")
+    """A summary of the conversation before it. The model reads it as text."""
 
 
 class ContainerUpload(Unsupported):
+    """Not supported. In the user's last message it gets a 400, and elsewhere a note stands in for it."""
+
     type: Literal["container_upload"]
 
 
@@ -104,18 +124,25 @@ Shown = Text | Image | DocumentBlock | SearchResult | ToolReference | BrowserSta
 class ToolUse(Schema):
     type: Literal["tool_use", "server_tool_use", "mcp_tool_use"]
     id: str
+    """The id that its result refers to."""
     name: str
+    """The tool that was called."""
     input: Any = {}
+    """Its arguments."""
 
 
 class ToolResult(Schema):
     type: Literal["tool_result", "mcp_tool_result"]
     tool_use_id: str
+    """The call that this answers."""
     content: Annotated[
         list[Annotated[Shown, Field(discriminator="type")]], Field(fail_fast=True), text_as_part("text")
     ] = []
+    """What the tool gave: text, or a list of blocks."""
     is_error: bool = False
+    """If true, the model is shown `Error:` before the content."""
     status: Literal["running", "completed", "failed"] = "completed"
+    """`failed` is the same as `is_error`. The others have no effect."""
 
     @property
     def parts(self) -> list[str | None]:
@@ -136,7 +163,9 @@ class ServerToolResult(Schema):
         "advisor_tool_result",
     ]
     tool_use_id: str
+    """The call that this answers."""
     content: Any = ""
+    """The model is shown it as JSON, without what is encrypted or in base64."""
 
     @property
     def parts(self) -> list[str | None]:
@@ -146,16 +175,24 @@ class ServerToolResult(Schema):
 class Thinking(Schema):
     type: Literal["thinking", "redacted_thinking"]
     thinking: str = ""
+    """What the model thought in this turn. No signature is checked."""
 
 
 class CustomTool(Schema):
-    type: Literal["custom"] = Field("custom", description="Anthropic's own server tools cannot be offered.")
+    type: Literal["custom"] = "custom"
+    """Anthropic's own server tools cannot be offered."""
     name: ToolName
+    """The name that the model calls it by."""
     description: str = ""
+    """What it does, and when to use it. The model reads this."""
     input_schema: dict[str, Any]
+    """A JSON Schema of its arguments."""
     input_examples: list[dict[str, Any]] = []
+    """Sample arguments, which are added to the description."""
     strict: bool = False
-    defer_loading: bool = Field(False, description="The model is shown it only once a block has referred to it.")
+    """Hold its arguments to the schema even when the call is not forced."""
+    defer_loading: bool = False
+    """The model is shown it only once a block has referred to it."""
 
     def to_tool(self) -> Tool:
         examples = [f"Example input: {as_json(example)}" for example in self.input_examples]
@@ -165,12 +202,15 @@ class CustomTool(Schema):
 class ChangedTool(Schema):
     type: Literal["tool_reference", "tool_definition"]
     name: str = ""
+    """The name of one of the request's tools."""
     definition: CustomTool | None = None
+    """A tool that the request's `tools` do not have."""
 
 
 class ToolChange(Schema):
     type: Literal["tool_addition", "tool_removal"]
     tool: ChangedTool
+    """The tool that the model gains or loses."""
 
 
 class Bookkeeping(Schema):
@@ -185,23 +225,33 @@ Block = Shown | ToolUse | Result | Thinking | ToolChange | Bookkeeping
 
 class Effort(Schema):
     effort: str | None = None
+    """How much to think. The last message that has one overrides the request's."""
 
 
 class Message(Schema):
     role: Literal["user", "assistant", "system"]
+    """Who wrote it."""
     content: Annotated[
         list[Annotated[Block, Field(discriminator="type")]],
         Field(max_length=1024, fail_fast=True),
         text_as_part("text"),
     ] = []
+    """Text, or a list of blocks."""
     clear_at: Literal["next_user_message", "never"] = "never"
+    """With `next_user_message`, it is left out once a user's message follows it."""
     output_config: Effort = Effort()
+    """Changes the reasoning effort."""
     # Chat's fields, which mean here what they mean there.
-    name: str | None = Field(None, description="It has no effect.")
+    name: str | None = None
+    """It has no effect."""
     reasoning_content: str = ""
+    """The same as a `thinking` block."""
     tool_calls: list[ToolCall] = Field([], max_length=1024)
+    """The same as `tool_use` blocks."""
     function_call: CalledFunction | None = None
+    """The older form of `tool_calls`."""
     tool_call_id: str | None = None
+    """Makes the content a result of this call."""
 
     @property
     def blocks(self) -> list[Block]:

@@ -27,41 +27,63 @@ _SIGNATURE = "unsigned"
 
 class MessageUsage(TypedDict):
     input_tokens: int
+    """The prompt's tokens that were not in the prefix cache."""
     cache_read_input_tokens: int
+    """Those that were."""
     cache_creation_input_tokens: int
+    """Always 0."""
     output_tokens: int
+    """The tokens that were generated, reasoning included."""
 
 
 class MessageObject(TypedDict):
     id: str
+    """A prefix, and the job's id."""
     type: Literal["message"]
     role: Literal["assistant"]
+    """Who wrote it."""
     model: str
+    """The model that answered."""
     content: list[dict[str, Any]]
+    """Blocks of `thinking`, `text` and `tool_use`, in order."""
     stop_reason: str | None
+    """`end_turn`, `max_tokens`, `stop_sequence`, `tool_use` or `model_context_window_exceeded`."""
     stop_sequence: str | None
+    """The stop sequence that ended it, if one did."""
     usage: MessageUsage
+    """The tokens that the request used."""
 
 
 class MessageErrorDetail(TypedDict):
     type: str
+    """Anthropic's name for the kind of error."""
     message: str
+    """What went wrong."""
     code: str
+    """Baton's name for the cause, such as `model_not_found`."""
 
 
 class MessageError(TypedDict):
     type: Literal["error"]
     error: MessageErrorDetail
+    """Why the request failed."""
 
 
 class MessageEvent(TypedDict, total=False):
     type: str
+    """Such as `message_start`, `content_block_delta` or `message_stop`."""
     message: MessageObject
+    """In `message_start`: the message, with no content yet."""
     index: int
+    """The block that this is about."""
     content_block: dict[str, Any]
+    """In `content_block_start`: the block, still empty."""
     delta: dict[str, Any]
+    """What is new since the last event."""
     error: MessageErrorDetail
+    """In `error`: why the reply failed."""
     usage: MessageUsage
+    """In `message_delta`: the tokens that the request used."""
 
 
 class MessageReply(BlockReply):
@@ -120,6 +142,7 @@ class MessageReply(BlockReply):
 
 class TokenCount(TypedDict):
     input_tokens: int
+    """The prompt's tokens, with the chat template's and the tools'."""
 
 
 class CountReply(Reply):

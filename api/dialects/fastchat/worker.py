@@ -45,8 +45,11 @@ _ERROR_CODES: dict[str, int] = {
 
 class Turn(Schema):
     role: Literal["system", "user", "assistant"]
+    """Who wrote it."""
     content: str
+    """The text. `<image>` marks where a picture goes."""
     image: list[str] = Field([], fail_fast=True)
+    """Pictures, in base64. Those with no mark go first."""
 
     def for_template(self) -> dict[str, Any]:
         """InternVL's clients may mark where each image goes; any others go first."""
@@ -56,16 +59,26 @@ class Turn(Schema):
 
 
 class GenerateRequest(SamplingRequest):
+    """Generate text. An error comes under status 200, with an `error_code` other than 0."""
+
     model: str = _ANY_MODEL
-    prompt: str | Annotated[list[Turn], Field(fail_fast=True)] = Field(
-        description="Rendered by the client; or InternVL's list of turns."
-    )
-    images: list[str] = Field([], fail_fast=True, description="In base64, one for each <image> in the prompt.")
+    """One of the names in `/v1/models`. It may be left out if only one model writes text."""
+    stream: bool = False
+    """It has no effect: the route decides."""
+    prompt: str | Annotated[list[Turn], Field(fail_fast=True)]
+    """A text that the client has put through the chat template, or InternVL's list of turns."""
+    images: list[str] = Field([], fail_fast=True)
+    """Pictures in base64, one for each `<image>` in a text prompt."""
     max_input_tiles: int | None = Field(None, ge=1)
+    """The most tiles that a picture is cut into."""
     max_new_tokens: Count = Field(256, ge=0)
+    """The most tokens to generate."""
     echo: bool = True
+    """Begin the reply with the prompt, if that is a text."""
     logprobs: int | None = Field(None, ge=0, le=MAX_LOGPROBS)
+    """Give each token's log-probability, and this many of the likeliest tokens at each position."""
     n: Literal[1] = 1
+    """There is only one reply."""
 
     @field_validator("stream", mode="before")
     @classmethod
@@ -88,20 +101,31 @@ class GenerateRequest(SamplingRequest):
 
 
 class GenerateStreamRequest(GenerateRequest):
+    """Generate text as a stream. Each frame is JSON with all the text so far, followed by a zero byte. An error comes
+    under status 200, with an `error_code` other than 0."""
+
     stream: bool = True
+    """It has no effect: the route decides."""
 
 
 class Frame(TypedDict):
     text: str
+    """All the text so far."""
     error_code: int
+    """Always 0."""
     usage: dict[str, int]
+    """`prompt_tokens`, `completion_tokens` and `total_tokens`."""
     finish_reason: str | None
+    """Why it ended. It is null until then."""
     logprobs: CompletionLogprobs | None
+    """Null unless the request asked for them."""
 
 
 class ErrorFrame(TypedDict):
     text: str
+    """What went wrong."""
     error_code: int
+    """FastChat's number for the cause."""
 
 
 class FrameReply(StreamedReply):
@@ -163,12 +187,17 @@ def _refuse_stream(failure: Failure, request: Headers, headers: dict[str, str]) 
 
 
 class WorkerEmbeddingRequest(EmbeddingRequest):
+    """Turn texts into vectors. An error comes under status 200, with an `error_code` other than 0."""
+
     model: str = _ANY_MODEL
+    """One of the names in `/v1/models`. It may be left out if only one model makes embeddings."""
 
 
 class WorkerEmbeddings(TypedDict):
     embedding: list[list[float] | bytes]
+    """One vector for each text."""
     token_num: int
+    """The tokens that the model read."""
 
 
 class WorkerEmbeddingReply(Reply):
@@ -177,9 +206,14 @@ class WorkerEmbeddingReply(Reply):
 
 
 class CountTokenRequest(GenerationRequest):
+    """Count a text's tokens. An error comes under status 200, with an `error_code` other than 0."""
+
     model: str = _ANY_MODEL
+    """One of the names in `/v1/models`. It may be left out if only one is served."""
     stream: Literal[False] = False
+    """This reply cannot be streamed."""
     prompt: str
+    """The text to count."""
 
     def to_job(self, dialect: str) -> Job:
         return self._job_of(TokenizeJob, dialect, prompts=[self.prompt])
@@ -187,7 +221,9 @@ class CountTokenRequest(GenerationRequest):
 
 class CountedTokens(TypedDict):
     count: int
+    """Its tokens."""
     error_code: int
+    """Always 0."""
 
 
 class CountTokenReply(Reply):
@@ -196,9 +232,10 @@ class CountTokenReply(Reply):
 
 
 class LooseChatRequest(ChatRequest):
-    messages: Annotated[list[Message], Field(fail_fast=True)] | str = Field(  # type: ignore[assignment]
-        min_length=1, description="A string is the prompt itself."
-    )
+    """Chat with a model. This is `/v1/chat/completions`, except that `messages` may be a text."""
+
+    messages: Annotated[list[Message], Field(fail_fast=True)] | str = Field(min_length=1)  # type: ignore[assignment]
+    """The conversation so far, or a text that is the whole prompt."""
 
     def to_job(self, dialect: str) -> Job:
         if isinstance(self.messages, list):
@@ -210,7 +247,7 @@ class LooseChatRequest(ChatRequest):
         return super().image_urls() if isinstance(self.messages, list) else []
 
 
-_of_worker = partial(Dialect, refuse=_refuse, error_reply_schema=ErrorFrame)
+_of_worker = partial(Dialect, refuse=_refuse, error_reply_schema=ErrorFrame, tag="FastChat")
 COUNT = _of_worker("fastchat_count", "/count_token", CountTokenRequest, CountTokenReply, CountedTokens)
 DIALECTS = (
     _of_worker(
@@ -228,6 +265,12 @@ DIALECTS = (
     ),
     COUNT,
     Dialect(
-        "fastchat_chat", "/api/v1/chat/completions", LooseChatRequest, ChatReply, ChatCompletion, ChatCompletionChunk
+        "fastchat_chat",
+        "/api/v1/chat/completions",
+        LooseChatRequest,
+        ChatReply,
+        ChatCompletion,
+        ChatCompletionChunk,
+        tag="FastChat",
     ),
 )

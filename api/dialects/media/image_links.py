@@ -2,8 +2,9 @@
 
 import hashlib
 from dataclasses import dataclass
+from typing import Annotated
 
-from fastapi import APIRouter
+from fastapi import APIRouter, Path, Query
 from starlette.responses import Response
 
 from api.dialects.base import Context
@@ -39,11 +40,14 @@ class ImageLink:
 
 
 def link_routes(gateway: Gateway) -> APIRouter:
-    router = APIRouter(tags=["Generation"], responses={"4XX": {"model": ErrorBody}})
+    router = APIRouter(tags=["Images"], responses={"4XX": {"model": ErrorBody}})
 
-    @router.get("/generated-images/{name}", response_class=Response)
-    async def read_image(name: str, token: str = "") -> Response:
-        """A picture, by the `url` in its reply. This needs no API key."""
+    @router.get("/generated-images/{name}", response_class=Response, openapi_extra={"security": []})
+    async def read_image(
+        name: Annotated[str, Path(description="The file's name, from its `url`.")],
+        token: Annotated[str, Query(description="The permission to fetch it, from the same `url`.")] = "",
+    ) -> Response:
+        """Fetch a picture. Use the `url` in its reply as it stands. This needs no API key."""
         link = ImageLink(token, name.rpartition(".")[2])
         if link.name != name or not (file := await gateway.link.call("GET", image_key(name))):
             message = f"There is no such image. Each is kept for {gateway.settings.result_ttl:g} s."

@@ -55,26 +55,41 @@ class Arrival(NamedTuple):
 class ImageRequest(GenerationRequest):
     """What drawing and editing have in common."""
 
-    model: str = Field("", description="One of the names in /v1/models. It may be left out if there is only one.")
+    model: str = ""
+    """One of the names in `/v1/models`. It may be left out if only one model draws."""
+    stream: bool = False
+    """Send previews and finished pictures as server-sent events."""
     prompt: str = Field(min_length=1, max_length=MAX_CHARACTERS)
-    negative_prompt: str | None = Field(
-        None, max_length=MAX_CHARACTERS, description="Unset: whatever follows a vertical bar in the prompt."
-    )
+    """What to draw. The model reads only as much as fits its text encoder."""
+    negative_prompt: str | None = Field(None, max_length=MAX_CHARACTERS)
+    """What to keep out of the picture. Unset: whatever follows a vertical bar in the prompt."""
     n: int = Field(1, ge=1, le=MAX_PICTURES)
-    size: str = Field("auto", description="WIDTHxHEIGHT, or auto for the model's own.")
-    seed: int = Field(-1, ge=-1, lt=2**63, description="Picture k is drawn from seed + k. -1 is random.")
+    """How many pictures to draw."""
+    size: str = "auto"
+    """`WIDTHxHEIGHT` in pixels, or `auto` for the model's own."""
+    seed: int = Field(-1, ge=-1, lt=2**63)
+    """Picture k is drawn from seed + k. -1 is random."""
     steps: int | None = Field(
         None, ge=1, le=MAX_STEPS, validation_alias=AliasChoices("steps", "step", "num_inference_steps")
     )
+    """How many denoising steps to take. Unset: the model's default."""
     guidance: float | None = Field(
         None, ge=0, le=100, validation_alias=AliasChoices("guidance", "guidance_scale", "cfg_scale")
     )
-    strength: float | None = Field(None, gt=0, le=1, description="How far to depart from the image that is edited.")
+    """How closely to follow the prompt. Unset: the model's default."""
+    strength: float | None = Field(None, gt=0, le=1)
+    """How far to depart from the picture that is edited. It needs such a picture."""
     output_format: ImageFormat = "png"
-    output_compression: int = Field(100, ge=0, le=100, description="The quality of a JPEG or WebP file.")
+    """The kind of file."""
+    output_compression: int = Field(100, ge=0, le=100)
+    """The quality of a JPEG or WebP file."""
     response_format: Literal["b64_json", "url"] | None = None
-    partial_images: int = Field(0, ge=0, le=3, description="The previews of each picture that a stream has.")
-    progress: bool = Field(False, description="A stream has an event for each step.")
+    """`b64_json` puts each picture in the reply, and `url` gives a link that needs no key. Unset: `b64_json`, or both
+    for LocalAI's routes and models."""
+    partial_images: int = Field(0, ge=0, le=3)
+    """How many previews of each picture a stream has."""
+    progress: bool = False
+    """Give a stream an event for each step."""
 
     not_honoured = {"background": ("auto", "opaque"), "markup": (), "previous_request_id": (), "ref_images": ()}
     _arrival: Arrival = PrivateAttr(Arrival())
@@ -160,17 +175,27 @@ def _only(field: str, images: list[Blob | str]) -> list[tuple[str, Blob | str]]:
 
 
 class ImageGenerationRequest(ImageRequest):
-    file: Sources = Field([], description="LocalAI's: an image to start from, as base64 or a URL.")
+    """Draw a picture. This is OpenAI's Images API. `quality`, `style` and `moderation` are accepted and have no
+    effect."""
+
+    file: Sources = []
+    """A picture to start from, in base64 or as a URL, as LocalAI takes it."""
     files: Sources = []
+    """Another name for `file`. Only one picture may be given."""
 
     def sources(self) -> list[tuple[str, Blob | str]]:
         return _only("files" if self.files else "file", [one for one in self.file + self.files if one])
 
 
 class ImageEditRequest(ImageRequest, FormRequest):
+    """Edit a picture. Send a form, or JSON with each picture as an object that has an `image_url`."""
+
     image: Sources = []
-    images: Sources = Field([], description="In a JSON body, in place of `image`: objects with an image_url.")
-    mask: Source | None = Field(None, description="Transparent, or else white, where the image is to be redrawn.")
+    """The picture to edit. Only one may be given."""
+    images: Sources = []
+    """In a JSON body, in place of `image`: a list of one object with an `image_url`."""
+    mask: Source | None = None
+    """A picture of the same size that is transparent, or else white, where the image is to be redrawn."""
 
     def sources(self) -> list[tuple[str, Blob | str]]:
         if not (image := _only("images" if self.images else "image", self.image + self.images)):
@@ -179,11 +204,14 @@ class ImageEditRequest(ImageRequest, FormRequest):
 
 
 class InpaintingRequest(ImageEditRequest):
+    """Redraw part of a picture. This is LocalAI's route for an edit that has a mask."""
+
     mask: Source
+    """A picture of the same size that is transparent, or else white, where the image is to be redrawn."""
 
 
 def _dialect(name: str, route: str, request: type[ImageRequest], reply: type[ImagesReply]) -> Dialect:
-    return Dialect(name, f"/v1/images/{route}", request, reply, Images, ImageEvent, (f"/images/{route}",))
+    return Dialect(name, f"/v1/images/{route}", request, reply, Images, ImageEvent, (f"/images/{route}",), tag="Images")
 
 
 DIALECTS = (

@@ -18,53 +18,84 @@ from shared.media.images import DrawJob, ImageFormat, Picture, Preview, Size, St
 
 class InputTokens(TypedDict):
     text_tokens: int
+    """One for every four characters of the prompts."""
     image_tokens: int
+    """One for every 256 pixels that were edited."""
 
 
 class ImageUsage(TypedDict):
     input_tokens: int
+    """Those of the prompts and of the picture that was edited."""
     input_tokens_details: InputTokens
+    """The two apart."""
     output_tokens: int
+    """One for every 256 pixels that were drawn."""
     total_tokens: int
+    """Input and output together."""
 
 
 class ImageData(TypedDict):
     seed: int
-    # Bytes are sent as base64.
+    """The seed that this picture was drawn from."""
     b64_json: NotRequired[bytes]
+    """The file. Its bytes are sent as base64."""
     url: NotRequired[str]
+    """A link to the file, which works for `--result-ttl` and needs no key."""
 
 
 class Images(TypedDict):
     created: int
+    """When the request arrived, in Unix time."""
     model: str
+    """The model that drew them."""
     size: str
+    """`WIDTHxHEIGHT` in pixels."""
     background: Literal["opaque"]
+    """No picture is transparent."""
     output_format: ImageFormat
+    """The kind of file."""
     data: list[ImageData]
+    """The pictures."""
     usage: ImageUsage
+    """What the request counts as, in tokens."""
 
 
 class ImageProgress(TypedDict):
     image_index: int
+    """The picture that is being drawn, from 0."""
     step: int
+    """The steps that are done."""
     steps: int
+    """The steps that it takes in all."""
 
 
 class ImageEvent(TypedDict, total=False):
     type: str
+    """It ends in `.progress`, `.partial_image` or `.completed`."""
     image_index: int
+    """The picture that this is about, from 0."""
     step: int
+    """The steps that are done."""
     steps: int
+    """The steps that it takes in all."""
     b64_json: bytes
+    """The preview or the picture, in base64."""
     created_at: int
+    """When the request arrived, in Unix time."""
     size: str
+    """`WIDTHxHEIGHT` in pixels."""
     quality: Literal["auto"]
+    """Always `auto`."""
     background: Literal["opaque"]
+    """No picture is transparent."""
     output_format: ImageFormat
+    """The kind of file."""
     partial_image_index: int
+    """The preview's number, from 0."""
     seed: int
+    """The seed that this picture was drawn from."""
     usage: ImageUsage
+    """The total so far."""
 
 
 def progress_of(deltas: Iterable[Delta]) -> ImageProgress | None:

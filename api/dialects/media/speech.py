@@ -2,9 +2,10 @@
 
 import base64
 import struct
+from functools import partial
 from typing import Annotated, Any, ClassVar, Literal, Self, get_args
 
-from fastapi import APIRouter, Request
+from fastapi import APIRouter, Query, Request
 from pydantic import AliasChoices, BeforeValidator, Field, field_validator
 from typing_extensions import TypedDict
 
@@ -33,17 +34,30 @@ SampleRate = Literal[8000, 11025, 12000, 16000, 22050, 24000, 32000, 44100, 4800
 
 class VoiceId(Schema):
     id: VoiceName
+    """The voice's name."""
 
 
 class SpeechRequest(GenerationRequest):
+    """Speak a text. This is OpenAI's speech API, and the reply is an audio file. `instructions` is accepted and has no
+    effect."""
+
     input: Text
-    voice: VoiceName | VoiceId = Field("", description="One from /v1/audio/voices. OpenAI's names mean the default.")
+    """The text to speak."""
+    voice: VoiceName | VoiceId = ""
+    """One from `/v1/audio/voices`. Unset, or with one of OpenAI's names: the model's default."""
     response_format: AudioFormat = "mp3"
+    """The kind of file. `pcm` is bare samples: mono, signed 16-bit and little-endian."""
     speed: float = Field(1, ge=0.25, le=4)
-    stream: bool = Field(False, description="Unset: true at /v1/audio/speech. A whole file's header has its length.")
+    """How fast to speak. The pitch stays the same."""
+    stream: bool = False
+    """Send the sound as it is made. Unset: true at `/v1/audio/speech`, unless the job is asynchronous. A streamed WAV
+    or FLAC file has no length in its header."""
     stream_format: Literal["audio", "sse"] = "audio"
+    """`audio` sends the file's bytes, and `sse` streams them as server-sent events, in base64."""
     sample_rate: Annotated[SampleRate, BeforeValidator(lambda rate: rate or SAMPLE_RATE)] = 24000
-    seed: Seed | None = Field(None, description="Piper's voices take no notice of it.")
+    """Samples a second. Opus takes only 8000, 12000, 16000, 24000 and 48000."""
+    seed: Seed | None = None
+    """The same seed gives the same sound again. It has no effect on Piper's voices."""
 
     streams_unasked: ClassVar[bool] = True
 
@@ -93,27 +107,38 @@ def _as_localai_reads(given: object) -> object:
 
 
 class LocalAiSpeechRequest(SpeechRequest):
+    """Speak a text, as LocalAI does. `backend`, `language` and `params` are accepted and have no effect."""
+
     response_format: Annotated[AudioFormat, BeforeValidator(_as_localai_reads)] = "wav"
+    """The kind of file. `ogg` means `opus`, and any unknown name means `wav`."""
 
     streams_unasked = False
 
 
 class ElevenLabsSpeechRequest(LocalAiSpeechRequest):
+    """Speak a text, as ElevenLabs does. The voice in the path overrides one in the body."""
+
     model: str = Field("", validation_alias=AliasChoices("model_id", "model"))
+    """One of the names in `/v1/models`. It may be left out if only one model speaks."""
     input: Text = Field(validation_alias="text")
+    """The text to speak."""
 
 
 class SpeechUsage(TypedDict):
     input_tokens: int
+    """One for every four characters of the text."""
     output_tokens: int
+    """Ten for each second of sound."""
     total_tokens: int
+    """The sum of the two."""
 
 
 class SpeechEvent(TypedDict, total=False):
     type: Literal["speech.audio.delta", "speech.audio.done"]
-    # The file's next bytes, in base64.
     audio: str
+    """The file's next bytes, in base64."""
     usage: SpeechUsage
+    """In the last event: what the request counts as, in tokens."""
 
 
 class SpeechReply(StreamedFile):
@@ -156,21 +181,27 @@ class SpeechReply(StreamedFile):
 
 class Voice(TypedDict):
     id: str
+    """What a request's `voice` takes."""
     model: str
+    """The model that has it."""
     default: bool
+    """It speaks when a request names no voice."""
 
 
 class VoiceList(TypedDict):
     object: Literal["list"]
     data: list[Voice]
+    """The voices."""
 
 
 def routes(gateway: Gateway) -> APIRouter:
-    router, registry = APIRouter(tags=["Status"], responses={"4XX": {"model": ErrorBody}}), gateway.registry
+    router, registry = APIRouter(tags=["Audio"], responses={"4XX": {"model": ErrorBody}}), gateway.registry
 
     @router.get("/v1/audio/voices")
-    async def list_voices(request: Request, model: str | None = None) -> VoiceList:
-        """The voices of one model, or of all. They are known once a worker has loaded it."""
+    async def list_voices(
+        request: Request, model: Annotated[str | None, Query(description="Only this model's.")] = None
+    ) -> VoiceList:
+        """List voices. A model's voices are known once a worker has loaded it."""
         await registry.refresh()
         api_key, found = api_key_of(request), list[Voice]()
         for name in [registry.name_of(model, api_key)] if model else registry.cards_for(api_key):
@@ -182,8 +213,9 @@ def routes(gateway: Gateway) -> APIRouter:
     return router
 
 
+_dialect = partial(Dialect, tag="Audio")
 DIALECTS = (
-    Dialect("speech", "/v1/audio/speech", SpeechRequest, SpeechReply, bytes, SpeechEvent),
-    Dialect("localai_tts", "/tts", LocalAiSpeechRequest, SpeechReply, bytes, SpeechEvent, ("/audio/speech",)),
-    Dialect("elevenlabs_tts", "/v1/text-to-speech/{voice}", ElevenLabsSpeechRequest, SpeechReply, bytes),
+    _dialect("speech", "/v1/audio/speech", SpeechRequest, SpeechReply, bytes, SpeechEvent),
+    _dialect("localai_tts", "/tts", LocalAiSpeechRequest, SpeechReply, bytes, SpeechEvent, ("/audio/speech",)),
+    _dialect("elevenlabs_tts", "/v1/text-to-speech/{voice}", ElevenLabsSpeechRequest, SpeechReply, bytes),
 )

@@ -25,22 +25,39 @@ class ServerVad(Schema):
     model_config = ConfigDict(strict=False)
 
     type: Literal["server_vad"]
-    threshold: float = Field(Vad().threshold, gt=0, lt=1, description="A higher one takes less for speech.")
-    prefix_padding_ms: int = Field(Vad().padding_ms, ge=0, le=5000, description="Kept on each side of speech.")
-    silence_duration_ms: int = Field(Vad().silence_ms, ge=0, le=10_000, description="The shortest pause to divide at.")
+    threshold: float = Field(Vad().threshold, gt=0, lt=1)
+    """How sure the detector must be that a sound is speech. A higher value finds less."""
+    prefix_padding_ms: int = Field(Vad().padding_ms, ge=0, le=5000)
+    """Milliseconds of sound to keep on each side of speech."""
+    silence_duration_ms: int = Field(Vad().silence_ms, ge=0, le=10_000)
+    """The shortest pause to divide the recording at, in milliseconds."""
 
 
 class TranscriptionRequest(FormRequest):
+    """Transcribe a recording. This is OpenAI's transcription API. Send a form."""
+
+    stream: bool = False
+    """Send the text as server-sent events, as it is made. The format must be `json` or `text`."""
     file: Upload
-    language: Phrase = Field("", description="A code such as `de`, or a name. Unset: it is detected.")
-    languages: list[Phrase] = Field([], description="Those that the recording may be in.")
-    prompt: str = Field("", max_length=32_768, description="Text in the style and with the spellings that are wanted.")
-    keywords: list[Phrase] = Field([], description="They are added to the prompt.")
-    temperature: float = Field(0, ge=0, le=1, description="At 0, a window that comes out badly is tried hotter.")
+    """The recording: FLAC, M4A, MP3, Ogg, WAV, WebM or another common format, or a video."""
+    language: Phrase = ""
+    """The language that is spoken: a code such as `de`, or a name. Unset: it is detected."""
+    languages: list[Phrase] = []
+    """In place of `language`: those to choose among."""
+    prompt: str = Field("", max_length=32_768)
+    """Text in the style and with the spellings that are wanted."""
+    keywords: list[Phrase] = []
+    """Words to spell as they are given here. They are added to the prompt."""
+    temperature: float = Field(0, ge=0, le=1)
+    """How random the text is. At 0, a passage that comes out badly is tried again at a higher one."""
     response_format: Literal["json", "text", "srt", "vtt", "lrc", "verbose_json"] = "json"
+    """`json` and `text` give the text, `verbose_json` adds times, and the others are subtitles."""
     timestamp_granularities: list[Literal["segment", "word"]] = []
+    """`word` adds each word's times to `verbose_json`, which always has the segments'."""
     chunking_strategy: ServerVad | Literal["auto"] = "auto"
-    translate: bool | None = Field(None, description="Give the text in English.")
+    """How speech is told from silence. `auto` takes the defaults of `server_vad`."""
+    translate: bool | None = None
+    """Give the text in English."""
 
     max_files = 5  # So that speakers' samples are refused by name.
     not_honoured: ClassVar[dict[str, tuple[object, ...]]] = {
@@ -83,6 +100,8 @@ class TranscriptionRequest(FormRequest):
 
 
 class TranslationRequest(TranscriptionRequest):
+    """Translate a recording into English. The fields are those of a transcription, and `translate` cannot be false."""
+
     def to_job(self, dialect: str) -> Job:
         if self.translate is False:
             raise refusal("translate", "This route always translates; use /v1/audio/transcriptions")
@@ -93,21 +112,33 @@ class Transcription(BaseModel):
     """`verbose_json` has all of these. The formats that are not JSON are plain text."""
 
     text: str
+    """All that was said."""
     usage: dict[str, Any]
+    """The `seconds` of sound that the request counts as."""
     languages: list[dict[str, str]] | None = None
+    """In `json`: the `code` of the language that was spoken."""
     task: Literal["transcribe", "translate"] | None = None
+    """Whether the text was translated."""
     language: str | None = None
+    """The name of the text's language."""
     duration: float | None = None
+    """The recording's length, in seconds."""
     segments: list[dict[str, Any]] | None = None
+    """The text in pieces, each with its `start` and `end` in seconds."""
     words: list[dict[str, Any]] | None = None
+    """Each word with its times, if the request asked for them."""
 
 
 class TranscriptEvent(BaseModel):
     type: Literal["transcript.text.delta", "transcript.text.done"]
     delta: str | None = None
+    """What is new since the last event."""
     text: str | None = None
+    """In the last event: all the text."""
     languages: list[dict[str, str]] | None = None
+    """In the last event: the `code` of the language that was spoken."""
     usage: dict[str, Any] | None = None
+    """In the last event: the tokens that the request used."""
 
 
 class TranscriptionReply(StreamedReply):
@@ -170,7 +201,16 @@ def _languages(last: Passage) -> list[dict[str, str]]:
 
 
 DIALECTS = tuple(
-    Dialect(name, f"/v1{path}", request, TranscriptionReply, Transcription, TranscriptEvent, other_paths=(path,))
+    Dialect(
+        name,
+        f"/v1{path}",
+        request,
+        TranscriptionReply,
+        Transcription,
+        TranscriptEvent,
+        other_paths=(path,),
+        tag="Audio",
+    )
     for name, path, request in (
         ("transcription", "/audio/transcriptions", TranscriptionRequest),
         ("translation", "/audio/translations", TranslationRequest),

@@ -36,6 +36,7 @@ _SHORTEST_NS = 1000
 
 class OllamaError(TypedDict):
     error: str
+    """What went wrong."""
 
 
 def error_of(failure: Failure) -> OllamaError:
@@ -50,7 +51,7 @@ def refuse(failure: Failure, _request: Headers, headers: dict[str, str]) -> Resp
     return response
 
 
-ollama_dialect = partial(Dialect, refuse=refuse, error_schema=OllamaError)
+ollama_dialect = partial(Dialect, refuse=refuse, error_schema=OllamaError, tag="Ollama")
 
 
 def not_found(model: str) -> RequestError:
@@ -95,11 +96,13 @@ class Durations(NamedTuple):
 
 
 class OllamaRequest(GenerationRequest):
-    model: str = Field(min_length=1, description="One of the names in /api/tags.")
-    keep_alive: float | str = Field(
-        "5m", description="How long a model that started on demand stays loaded after this. Below 0, for ever."
-    )
-    truncate: bool = Field(True, description="Shorten an input that is too long, in place of a 400.")
+    model: str = Field(min_length=1)
+    """The model to use: one of the names in `/api/tags`."""
+    keep_alive: float | str = "5m"
+    """How long a model that started on demand stays loaded after this: seconds, or a duration such as `5m`. Below 0,
+    for ever. If it is not sent, the node's own setting applies."""
+    truncate: bool = True
+    """Shorten an input that is too long, in place of a 400."""
 
     @field_validator("keep_alive")
     @classmethod

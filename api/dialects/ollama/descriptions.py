@@ -20,43 +20,69 @@ _FOR_EVER = datetime(2200, 1, 1, tzinfo=UTC).timestamp()
 
 class OllamaDetails(TypedDict):
     parent_model: str
+    """Always empty."""
     format: str
+    """That of its files, such as `safetensors` or `gguf`."""
     family: str
+    """Its architecture."""
     families: list[str]
+    """The same, as a list."""
     parameter_size: str
+    """How many parameters it has, such as `7.6B`."""
     quantization_level: str
+    """How its weights are stored, such as `Q4_K_M`."""
     context_length: NotRequired[int]
+    """The most tokens that its context holds."""
     embedding_length: NotRequired[int]
+    """The width of its hidden state or its vectors."""
 
 
 class _Named(TypedDict):
     name: str
+    """Its name, with a tag."""
     model: str
+    """The same."""
     size: int
+    """Its weights, in bytes."""
     digest: str
+    """A hash that all the names of one model share."""
     details: OllamaDetails
+    """Its architecture, size and quantisation. What is not known is empty."""
 
 
 class OllamaModel(_Named):
     modified_at: str
+    """When it became known."""
     capabilities: list[str]
+    """What it can do, such as `completion`, `tools` or `vision`."""
 
 
 class OllamaRunningModel(_Named):
     expires_at: str
+    """When it will be unloaded, unless it is used."""
     size_vram: int
+    """Its weights in bytes if it runs on a GPU, and otherwise 0."""
     context_length: int
+    """The most tokens that its context holds."""
 
 
 class OllamaShownModel(TypedDict):
     details: OllamaDetails
+    """Its architecture, size and quantisation. What is not known is empty."""
     model_info: dict[str, Any]
+    """Its architecture and sizes, under the names that GGUF gives them."""
     capabilities: list[str]
+    """What it can do, such as `completion`, `tools` or `vision`."""
     template: str
+    """A stand-in that names the variables that the model takes. It is not the model's own template."""
     parameters: str
+    """Its defaults, one on each line."""
     system: str
+    """Its system prompt."""
     modelfile: str
+    """Its name and defaults, as a Modelfile."""
     modified_at: str
+    """When it became known."""
 
 
 class Description:

@@ -14,6 +14,7 @@ from api.http.admin import require_admin
 from api.http.body import FORM_BYTES, read_json, validate
 from api.http.errors import failure_of, json_response
 from api.http.sources import checked
+from api.reference.declare import takes
 from shared.api_keys import ANYONE
 from shared.chunks import encode
 from shared.errors import Code, RequestError
@@ -27,14 +28,14 @@ _NOT_SUPPORTED = {**dict.fromkeys(["/push", "/create", "/copy"], ("POST",)), "/b
 
 
 class NamedModel(Schema):
-    """`name` is the older spelling of `model`."""
+    """A model to pull or delete."""
 
     model: str = ""
+    """The model's name."""
     name: str = ""
+    """The older name for `model`."""
     stream: bool = True
-
-
-_BODY = {"requestBody": {"required": True, "content": {"application/json": {"schema": NamedModel.model_json_schema()}}}}
+    """Report a pull's progress as lines of JSON. It has no effect on a deletion."""
 
 
 def management_routes(gateway: Gateway) -> APIRouter:
@@ -49,9 +50,11 @@ def management_routes(gateway: Gateway) -> APIRouter:
         await registry.reread()
         return changes, asked.model_copy(update={"model": model}), await registry.find(model, ANYONE)
 
-    @router.post("/pull", openapi_extra=_BODY)
+    @router.post("/pull")
+    @takes(NamedModel)
     async def ollama_pull(request: Request) -> Response:
-        """Add a model from the hub, as hf.co/OWNER/NAME or OWNER/NAME:QUANTISATION. It needs an admin."""
+        """Add a model from the Hugging Face hub. Name it as `hf.co/OWNER/NAME` or `hf.co/OWNER/NAME:QUANTISATION`. It
+        needs an admin, and a node to download it."""
         changes, asked, name = await read(request)
         if is_new := name is None:
             name = await add(changes, asked.model)
@@ -95,7 +98,8 @@ def management_routes(gateway: Gateway) -> APIRouter:
         await registry.reread()
         yield {"status": "success"}
 
-    @router.delete("/delete", openapi_extra=_BODY)
+    @router.delete("/delete")
+    @takes(NamedModel)
     async def ollama_delete(request: Request) -> Response:
         """Remove a model. Its files stay in each node's cache. It needs an admin."""
         changes, asked, name = await read(request)

@@ -12,6 +12,7 @@ from api.dialects.ollama.management import management_routes
 from api.gateway import Gateway
 from api.http.access import api_key_of
 from api.http.body import read_json, share_of, validate
+from api.reference.declare import takes
 from shared.models.tags import with_tag
 from shared.queue.fleet import survey
 
@@ -22,19 +23,24 @@ _NOT_OLLAMAS = ("transcribe", "speak", "draw")
 
 class OllamaVersion(TypedDict):
     version: str
+    """An Ollama version, and not Baton's own."""
 
 
 class OllamaModels(TypedDict):
     models: list[OllamaModel]
+    """Those for speech and pictures are left out."""
 
 
 class OllamaRunningModels(TypedDict):
     models: list[OllamaRunningModel]
+    """Those for speech and pictures are left out."""
 
 
 class ShowRequest(Schema):
     model: str = ""
+    """One of the names in `/api/tags`."""
     name: str = ""
+    """The older name for `model`."""
 
 
 def routes(gateway: Gateway) -> APIRouter:
@@ -54,18 +60,18 @@ def routes(gateway: Gateway) -> APIRouter:
     @router.get("/version")
     @router.head("/version", include_in_schema=False)
     async def ollama_version() -> OllamaVersion:
-        """The release of Ollama whose API these routes follow."""
+        """Read the version. It is the release of Ollama whose API these routes follow."""
         return {"version": _VERSION}
 
     @router.get("/tags")
     @router.head("/tags", include_in_schema=False)
     async def ollama_tags(request: Request) -> OllamaModels:
-        """The models that this key may use, whether or not a worker is running now."""
+        """List models. These are the ones that this key may use, whether or not a worker is running now."""
         return {"models": [describe(name).listed() for name in await names_for(request)]}
 
     @router.get("/ps")
     async def ollama_ps(request: Request) -> OllamaRunningModels:
-        """Those that a worker is ready to run."""
+        """List loaded models. These are the ones that a worker is ready to run."""
         fleet, running = await survey(gateway.link), []
         workers = {model.id: model.workers for model in fleet.models}
         for name in await names_for(request):
@@ -77,11 +83,10 @@ def routes(gateway: Gateway) -> APIRouter:
                 running.append(describe(name).running(able, max(stops.get(one.node or "") or math.inf for one in able)))
         return {"models": running}
 
-    body = {"required": True, "content": {"application/json": {"schema": ShowRequest.model_json_schema()}}}
-
-    @router.post("/show", openapi_extra={"requestBody": body})
+    @router.post("/show")
+    @takes(ShowRequest)
     async def ollama_show(request: Request) -> OllamaShownModel:
-        """A model's capabilities, sizes and defaults. `name` is the older spelling of `model`."""
+        """Show a model. The reply has its capabilities, sizes and defaults."""
         given = await read_json(request, gateway.settings.max_body_bytes, ShowRequest)
         asked = await share_of(request).run(validate, ShowRequest, given)
         if not (model := asked.model or asked.name):

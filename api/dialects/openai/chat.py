@@ -50,10 +50,12 @@ MAX_LOGPROBS = 20
 
 class StreamOptions(Schema):
     include_usage: bool = False
+    """End the stream with an event that has the token counts and no choices."""
 
 
 class OpenAIRequest(SamplingRequest):
     stream_options: StreamOptions = StreamOptions()
+    """Settings that apply when `stream` is true."""
 
 
 def for_template(given: Message) -> dict[str, Any]:
@@ -69,17 +71,32 @@ def for_template(given: Message) -> dict[str, Any]:
 
 
 class ChatRequest(OpenAIRequest):
+    """Chat with a model. This is OpenAI's Chat Completions API, with pictures, files, tools and structured output. A
+    stream is made of server-sent events, and ends with `[DONE]`."""
+
     messages: list[Message] = Field(min_length=1, max_length=4096, fail_fast=True)
+    """The conversation so far, oldest first."""
     logprobs: bool = False
+    """Give the log-probability of each token of the reply, before temperature, bias and penalties."""
     top_logprobs: int = Field(0, ge=0, le=MAX_LOGPROBS)
+    """Also give this many of the likeliest tokens at each position. It needs `logprobs`."""
     tools: list[AnyTool] = Field([], max_length=MAX_TOOLS, fail_fast=True)
+    """The tools that the model may call. The client runs them, and sends each result as a `tool` message."""
     tool_choice: Literal["auto", "none", "required"] | NamedTool | AllowedTools = "auto"
+    """`auto` lets the model decide, `none` hides the tools, and `required` forces a call. An object forces one tool, or
+    allows only some."""
     parallel_tool_calls: bool = True
-    functions: list[Function] = Field([], max_length=MAX_TOOLS, description="The older form of tools.")
+    """False allows at most one call in a reply."""
+    functions: list[Function] = Field([], max_length=MAX_TOOLS)
+    """The older form of `tools`. It has no effect if those are given."""
     function_call: Literal["auto", "none"] | Named = "auto"
-    text: OutputConfig = Field(OutputConfig(), description="Responses' place for the format.")
-    continue_final_message: bool = Field(False, description="Go on from the last message, which is the assistant's.")
-    add_generation_prompt: bool | None = Field(None, description="If given, the opposite of continue_final_message.")
+    """The older form of `tool_choice`, for `functions`."""
+    text: OutputConfig = OutputConfig()
+    """The Responses API's place for the reply's `format`. An `effort` here has no effect."""
+    continue_final_message: bool = False
+    """Go on from the last message, which is the assistant's, in place of starting a new one."""
+    add_generation_prompt: bool | None = None
+    """If it is given, it must be the opposite of `continue_final_message`."""
 
     def to_job(self, dialect: str) -> Job:
         if self.top_logprobs and not self.logprobs:
@@ -148,67 +165,99 @@ class ChatRequest(OpenAIRequest):
 
 class PromptTokensDetails(TypedDict):
     cached_tokens: int
+    """The prompt's tokens that came from the prefix cache."""
 
 
 class Usage(TypedDict):
     prompt_tokens: int
+    """The tokens that the model read."""
     completion_tokens: int
+    """The tokens that it generated, reasoning included."""
     total_tokens: int
+    """The sum of the two."""
     prompt_tokens_details: PromptTokensDetails
+    """More about the prompt's tokens."""
     completion_tokens_details: dict[str, int]
+    """`reasoning_tokens` counts those that were reasoning."""
 
 
 class Envelope(TypedDict):
     id: str
+    """A prefix, and the job's id."""
     object: str
+    """The kind of reply, such as `chat.completion`."""
     created: int
+    """When the request arrived, in Unix time."""
     model: str
+    """The model that answered."""
 
 
 class TopLogprob(TypedDict):
     token: str
+    """Its text. A token that is only part of a character is spelled out after `bytes:`."""
     logprob: float | None
+    """The natural logarithm of its probability."""
     bytes: list[int]
+    """Its bytes, in UTF-8."""
 
 
 class TokenLogprob(TopLogprob):
     top_logprobs: list[TopLogprob]
+    """The likeliest tokens at this position."""
 
 
 class ChatLogprobs(TypedDict):
     content: list[TokenLogprob]
+    """One for each token."""
 
 
 class AssistantMessage(TypedDict, total=False):
     role: Literal["assistant"]
+    """Who wrote it."""
     content: str | None
+    """The answer. It is null if the model only called tools."""
     reasoning_content: str
+    """What the model thought before it answered."""
     tool_calls: list[dict[str, Any]]
+    """Each has an `id`, and a `function` with its `name` and its `arguments` as JSON text."""
     function_call: dict[str, str]
+    """The call, if the request gave `functions`."""
 
 
 class ChatChoice(TypedDict):
     index: int
+    """Its place among the choices, from 0."""
     message: AssistantMessage
+    """What the model wrote."""
     logprobs: ChatLogprobs | None
+    """Null unless the request asked for them."""
     finish_reason: str | None
+    """Why it ended: `stop`, `length`, `tool_calls` or `function_call`."""
 
 
 class ChatChunkChoice(TypedDict):
     index: int
+    """The choice that this adds to."""
     delta: AssistantMessage
+    """What is new since the last event."""
     logprobs: ChatLogprobs | None
+    """Null unless the request asked for them."""
     finish_reason: str | None
+    """Null until the choice's last event."""
 
 
 class ChatCompletion(Envelope):
     choices: list[ChatChoice]
+    """The replies, `n` of them."""
     usage: Usage
+    """The tokens that the request used."""
 
 
 class ChatCompletionChunk(Envelope):
     choices: list[ChatChunkChoice]
+    """The next piece of one reply."""
     usage: NotRequired[Usage | None]
+    """In the last event, if `stream_options.include_usage` is true."""
 
 
 class OpenAIReply(StreamedReply):

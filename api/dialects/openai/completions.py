@@ -29,14 +29,24 @@ def _is_ids(value: object) -> bool:
 
 
 class CompletionRequest(OpenAIRequest):
+    """Continue a text. This is OpenAI's Completions API. No chat template is applied."""
+
     prompt: list[str | list[int]]
-    max_tokens: Count | None = Field(None, ge=0, description=f"Unset: {_DEFAULT_MAX_TOKENS}. 0 only scores the prompt.")
-    max_completion_tokens: Count | None = Field(None, ge=0, description="Another name for max_tokens.")
+    """Text, token ids, or a list of either. Choice `p * n + k` is the k-th reply to prompt `p`."""
+    max_tokens: Count | None = Field(None, ge=0)
+    """The most tokens to generate. Unset: the model's default, or 16. 0 only scores the prompt."""
+    max_completion_tokens: Count | None = Field(None, ge=0)
+    """Another name for `max_tokens`, which it overrides."""
     echo: bool = False
+    """Begin the reply with the prompt. With `logprobs`, the prompt is scored too."""
     logprobs: int | None = Field(None, ge=0, le=MAX_LOGPROBS)
-    best_of: int | None = Field(None, description="If given, it must equal n.")
+    """Give each token's log-probability, and this many of the likeliest tokens at each position."""
+    best_of: int | None = None
+    """If it is given, it must equal `n`."""
     add_special_tokens: bool = True
-    suffix: str | None = Field(None, description="Fill in the middle: the text that is to follow the reply.")
+    """Let the tokeniser add its own tokens to a text, such as a start token."""
+    suffix: str | None = None
+    """Fill in the middle: the text that is to follow the reply."""
 
     @field_validator("prompt", mode="plain", json_schema_input_type=str | list[int] | list[str] | list[list[int]])
     @classmethod
@@ -67,26 +77,38 @@ class CompletionRequest(OpenAIRequest):
 
 class CompletionLogprobs(TypedDict):
     tokens: list[str]
+    """Each token's text."""
     token_logprobs: list[float | None]
+    """Each token's log-probability. That of an echoed prompt's first token is null."""
     top_logprobs: list[dict[str, float | None] | None]
+    """For each position, the likeliest tokens and the chosen one."""
     text_offset: list[int]
+    """Where each token begins in the text."""
 
 
 class CompletionChoice(TypedDict):
     index: int
+    """Its place among the choices, from 0."""
     text: str
+    """What the model wrote. In a stream, what is new."""
     logprobs: CompletionLogprobs | None
+    """Null unless the request asked for them."""
     finish_reason: FinishReason | None
+    """Why it ended. In a stream it is null until then."""
 
 
 class Completion(Envelope):
     choices: list[CompletionChoice]
+    """The replies, `n` for each prompt."""
     usage: Usage
+    """The tokens that the request used."""
 
 
 class CompletionChunk(Envelope):
     choices: list[CompletionChoice]
+    """The next piece of one reply."""
     usage: NotRequired[Usage | None]
+    """In the last event, if `stream_options.include_usage` is true."""
 
 
 class CompletionReply(OpenAIReply):

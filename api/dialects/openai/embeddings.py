@@ -18,14 +18,11 @@ MAX_TEXTS = 2048
 
 class PoolingRequest(GenerationRequest):
     stream: Literal[False] = False
-    truncate: bool | None = Field(
-        None,
-        validation_alias=AliasChoices("truncate", "truncation"),
-        description="Cut a text that is longer than the model takes, in place of a 400. Unset: the model's setting.",
-    )
-    truncate_prompt_tokens: Count | None = Field(
-        None, ge=-1, description="Cut each input to this many tokens. -1 is as many as the model takes."
-    )
+    """This reply cannot be streamed."""
+    truncate: bool | None = Field(None, validation_alias=AliasChoices("truncate", "truncation"))
+    """Cut a text that is longer than the model takes, in place of a 400. Unset: the model's setting."""
+    truncate_prompt_tokens: Count | None = Field(None, ge=-1)
+    """Cut each input to this many tokens. -1 is as many as the model takes."""
 
     not_honoured = {
         "add_special_tokens": (True,),
@@ -46,15 +43,16 @@ class PoolingRequest(GenerationRequest):
 
 
 class EmbeddingRequest(PoolingRequest):
+    """Turn texts into vectors. This is OpenAI's Embeddings API."""
+
     input: list[str] = Field(min_length=1, max_length=MAX_TEXTS, fail_fast=True)
+    """A text, or a list of them. Token ids are refused."""
     encoding_format: Literal["float", "base64"] = "float"
+    """`float` gives lists of numbers, and `base64` gives little-endian 32-bit floats."""
     dimensions: int | None = Field(
-        None,
-        ge=1,
-        le=2**20,
-        validation_alias=AliasChoices("dimensions", "output_dimension"),
-        description="Keep only the first so many.",
+        None, ge=1, le=2**20, validation_alias=AliasChoices("dimensions", "output_dimension")
     )
+    """Keep only this many of each vector's first components."""
 
     not_honoured = PoolingRequest.not_honoured | {"embd_normalize": (2,), "embed_dtype": ("float32",)}
     not_honoured |= dict.fromkeys(["normalize", "use_activation"], (True,)) | {"endianness": ("native", "little")}
@@ -74,20 +72,27 @@ class EmbeddingRequest(PoolingRequest):
 
 class PoolingUsage(TypedDict):
     prompt_tokens: int
+    """The tokens that the model read."""
     total_tokens: int
+    """The same, since none are generated."""
 
 
 class Embedding(TypedDict):
     object: Literal["embedding"]
     index: int
+    """Its text's place in `input`."""
     embedding: list[float] | bytes
+    """The vector, as `encoding_format` asks."""
 
 
 class EmbeddingList(TypedDict):
     object: Literal["list"]
     model: str
+    """The model that answered."""
     data: list[Embedding]
+    """One for each text."""
     usage: PoolingUsage
+    """The tokens that the request used."""
 
 
 class EmbeddingReply(Reply):
@@ -122,5 +127,14 @@ def pooling_usage(result: Result) -> PoolingUsage:
 
 _OTHER_PATHS = ("/embeddings", "/v1/engines/{model:path}/embeddings")
 DIALECTS = (
-    Dialect("embeddings", "/v1/embeddings", EmbeddingRequest, EmbeddingReply, EmbeddingList, None, _OTHER_PATHS),
+    Dialect(
+        "embeddings",
+        "/v1/embeddings",
+        EmbeddingRequest,
+        EmbeddingReply,
+        EmbeddingList,
+        None,
+        _OTHER_PATHS,
+        tag="Retrieval",
+    ),
 )

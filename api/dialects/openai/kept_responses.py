@@ -2,10 +2,10 @@
 
 import logging
 import re
-from typing import Any
+from typing import Annotated, Any
 
 import msgspec
-from fastapi import APIRouter, Request
+from fastapi import APIRouter, Path, Request
 from starlette.responses import Response
 
 from api.dialects.base import Context
@@ -20,6 +20,8 @@ from shared.redis.names import response_key
 logger = logging.getLogger(__name__)
 
 _ID = re.compile(r"resp_[0-9a-f]{32}")
+
+ResponseId = Annotated[str, Path(description="The response's `id`.")]
 
 
 class Conversation(msgspec.Struct):
@@ -60,14 +62,17 @@ async def read_kept(response_id: str, context: Context) -> Conversation:
 
 
 def routes(gateway: Gateway) -> APIRouter:
-    router = APIRouter(tags=["Generation"], responses={"4XX": {"model": ErrorBody}})
+    router = APIRouter(tags=["Responses"], responses={"4XX": {"model": ErrorBody}})
 
     @router.get("/v1/responses/{response_id}")
-    async def read_response(response_id: str, request: Request) -> Response:
+    async def read_response(response_id: ResponseId, request: Request) -> Response:
+        """Read a kept response. It is as `POST /v1/responses` gave it. Only the key that made it can read it, until
+        `--response-ttl` has passed."""
         return json_response((await read_kept(response_id, gateway.context_of(api_key_of(request)))).response)
 
     @router.delete("/v1/responses/{response_id}")
-    async def delete_response(response_id: str, request: Request) -> Response:
+    async def delete_response(response_id: ResponseId, request: Request) -> Response:
+        """Delete a kept response. No later request can go on from it."""
         await read_kept(response_id, gateway.context_of(api_key_of(request)))
         await gateway.link.call("DEL", response_key(response_id))
         return json_response({"id": response_id, "object": "response", "deleted": True})

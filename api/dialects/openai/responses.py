@@ -58,32 +58,57 @@ _EFFORTS = {"minimal": "none", "max": "xhigh"} | {name: name for name in ("none"
 
 
 class ReasoningOptions(Reasoning):
-    context: str = Field("auto", description="current_turn leaves out the reasoning before the user's last message.")
+    context: str = "auto"
+    """`current_turn` leaves out the reasoning before the user's last message."""
 
 
 class CacheOptions(Schema):
-    prewarm: bool = Field(False, description="Only fill the prefix cache.")
+    prewarm: bool = False
+    """Only fill the prefix cache, and generate nothing."""
 
 
 class ResponseRequest(SamplingRequest):
+    """Create a response. This is OpenAI's Responses API, which can keep a conversation on the server."""
+
     input: Items = []
+    """The user's message as text, or the conversation as a list of items. An item with no `type` is a message, and an
+    `item_reference` stands for the output of a kept response that has its `id`."""
     instructions: str | None = None
+    """A system message for this request alone."""
     previous_response_id: str | None = Field(None, max_length=100)
-    store: bool = Field(True, description="Keep the response, and its conversation, for --response-ttl.")
+    """Go on from this kept response: its conversation comes before `input`."""
+    store: bool = True
+    """Keep the response and its conversation for `--response-ttl`. An asynchronous job's is not kept."""
     n: Literal[1] = 1
+    """A response has only one reply."""
     tools: Offers = []
+    """The tools that the model may call. The client runs them."""
     tool_choice: Choice = "auto"
+    """`auto` lets the model decide, `none` hides the tools, and `required` forces a call. An object forces one tool, or
+    allows only some."""
     parallel_tool_calls: bool = True
-    max_tool_calls: int | None = Field(None, ge=1, le=2**31, description="Any further calls are left out.")
+    """False allows at most one call in a reply."""
+    max_tool_calls: int | None = Field(None, ge=1, le=2**31)
+    """The most calls in a reply. Any further ones are left out."""
     text: TextOptions = TextOptions()
+    """The form of the answer."""
     reasoning: ReasoningOptions = ReasoningOptions()
-    truncation: Literal["auto", "disabled"] = Field("disabled", description="auto drops the oldest turns to fit.")
+    """How much the model thinks, and which earlier reasoning it is shown."""
+    truncation: Literal["auto", "disabled"] = "disabled"
+    """`auto` drops the oldest turns until the conversation fits the context. Otherwise one that is too long gets a
+    400."""
     prompt_cache_options: CacheOptions = CacheOptions()
-    prompt_cache_key: str | None = Field(None, description="It is needless, since every prefix is cached.")
+    """Settings for the prefix cache."""
+    prompt_cache_key: str | None = None
+    """It is only repeated in the reply, since every prefix is cached."""
     safety_identifier: str | None = None
+    """It stands in for `user` if that is not given, and is repeated in the reply."""
     metadata: dict[str, Any] = {}
+    """It is repeated in the reply. Its `user_id` stands in for `user` if nothing else names one."""
     include: list[str] = Field([], fail_fast=True)
-    standard_version: str = Field("", alias=_STANDARD, description="As the header of this name.")
+    """It has no effect, except that `message.output_text.logprobs` gets a 400."""
+    standard_version: str = Field("", alias=_STANDARD)
+    """With any value, the reply follows Open Responses where that differs from OpenAI. It may be a header too."""
 
     not_honoured = SamplingRequest.not_honoured | dict.fromkeys(["background", "conversation", "prompt"], ())
     not_honoured |= {"context_management": ()}
@@ -191,7 +216,12 @@ class ResponseRequest(SamplingRequest):
 
 
 class CompactRequest(ResponseRequest):
+    """Compact a conversation. The model writes a summary, which the client sends as `input` in place of the
+    conversation. The fields are those of `/v1/responses`, but the model is offered no tools and `text.format` has no
+    effect."""
+
     stream: Literal[False] = False
+    """This reply cannot be streamed."""
 
     @property
     def compacts(self) -> bool:
@@ -234,6 +264,7 @@ DIALECTS = (
         ResponseEvent,
         other_paths=("/responses",),
         refuse=refuse,
+        tag="Responses",
     ),
     Dialect(
         "responses_compact",
@@ -242,5 +273,6 @@ DIALECTS = (
         CompactReply,
         CompactedResponse,
         other_paths=("/responses/compact",),
+        tag="Responses",
     ),
 )

@@ -24,12 +24,15 @@ Message = dict[str, Any]
 class InputText(Schema):
     type: Literal["input_text", "output_text", "text", "reasoning_text", "summary_text", "refusal"]
     text: str = Field("", validation_alias=AliasChoices("text", "refusal"))
+    """The text."""
 
 
 class InputImage(Schema):
     type: Literal["input_image"]
-    image_url: str = Field("file:", description="Baton takes no file_id.")
+    image_url: str = "file:"
+    """A data URL, or an http(s) one on a host that `--image-hosts` allows. A `file_id` is not supported."""
     detail: str = "auto"
+    """If every image of a request says `low`, none is cut into tiles. Other values have no effect."""
 
 
 class InputFile(FileFields):
@@ -37,6 +40,8 @@ class InputFile(FileFields):
 
 
 class InputMedia(Unsupported):
+    """Not supported. In the user's last message it gets a 400, and elsewhere a note stands in for it."""
+
     type: Literal["input_audio", "input_video"]
 
 
@@ -45,6 +50,7 @@ class Encrypted(Schema):
 
     type: Literal["encrypted_content"]
     encrypted_content: str
+    """The model is shown it as text, unless it really is encrypted."""
 
     @property
     def text(self) -> str:
@@ -63,7 +69,9 @@ Content = Annotated[
 class MessageItem(Schema):
     type: Literal["message"]
     role: Literal["system", "developer", "user", "assistant"]
+    """Who wrote it. `developer` is read as `system`."""
     content: Content
+    """Text, or a list of parts."""
 
 
 class AgentMessage(Schema):
@@ -71,22 +79,31 @@ class AgentMessage(Schema):
 
     type: Literal["agent_message"]
     content: Content
+    """The model reads it as a user's message."""
 
 
 class CallItem(Schema):
     type: Literal["function_call"]
     call_id: str = ""
+    """The id that its output refers to."""
     name: str
+    """The function that was called."""
     namespace: str | None = None
+    """The namespace that the function is in."""
     arguments: str = ""
+    """Its arguments, as JSON text."""
 
 
 class CustomCallItem(Schema):
     type: Literal["custom_tool_call"]
     call_id: str = ""
+    """The id that its output refers to."""
     name: str
+    """The tool that was called."""
     namespace: str | None = None
+    """The namespace that the tool is in."""
     input: str = ""
+    """The text that it was given."""
 
     @property
     def arguments(self) -> str:
@@ -96,7 +113,9 @@ class CustomCallItem(Schema):
 class OutputItem(Schema):
     type: Literal["function_call_output", "custom_tool_call_output"]
     call_id: str = ""
+    """The call that this answers."""
     content: Content = Field(alias="output")
+    """What the tool gave: text, or a list of parts."""
 
 
 class BuiltInCall(Schema):
@@ -116,11 +135,15 @@ class BuiltInCall(Schema):
         "mcp_call",
     ]
     call_id: str = Field("", validation_alias=AliasChoices("call_id", "id"))
+    """The id that its output refers to."""
     name: str = ""
+    """The name that the model is shown. Unset: the type, without `_call`."""
     given: Any = Field(
         {}, validation_alias=AliasChoices("arguments", "action", "operation", "code", "queries", "revised_prompt")
     )
+    """What the tool was given."""
     result: Any = Field("", validation_alias=AliasChoices("output", "outputs", "results", "error", "status"))
+    """What it gave. This is read only for a tool that OpenAI's server runs itself."""
 
     @property
     def is_hosted(self) -> bool:
@@ -142,7 +165,9 @@ class BuiltInOutput(Schema):
         "clock_call_output",
     ]
     call_id: str = Field("", validation_alias=AliasChoices("call_id", "id"))
+    """The call that this answers."""
     result: Any = Field("", validation_alias=AliasChoices("output", "status"))
+    """What the tool gave. A note stands in for a screenshot."""
 
     @property
     def text(self) -> str:
@@ -154,26 +179,34 @@ class BuiltInOutput(Schema):
 class AddedTools(Schema):
     type: Literal["additional_tools", "tool_search_output"]
     call_id: str = ""
+    """In a `tool_search_output`: the search that this answers."""
     tools: Offers = []
+    """More tools that the model may call."""
 
 
 class ReasoningItem(Schema):
     type: Literal["reasoning"]
     content: Content = []
+    """What the model thought in an earlier turn."""
 
 
 class CompactionItem(Schema):
     type: Literal["compaction", "compaction_summary", "context_compaction"]
     encrypted_content: str = ""
+    """A summary, as a compaction gave it. A note stands in for one from another server."""
 
 
 class CompactionTrigger(Schema):
+    """As the last item, it asks for a summary of the conversation in place of an answer."""
+
     type: Literal["compaction_trigger"]
 
 
 class TextFormat(JsonSchema):
     type: Literal["text", "json_object", "json_schema"] = "text"
+    """`text` is free, `json_object` is any JSON object, and `json_schema` must fit `schema`."""
     description: str | None = None
+    """It is only repeated in the reply."""
 
     @model_validator(mode="before")
     @classmethod
@@ -184,19 +217,25 @@ class TextFormat(JsonSchema):
 
 class TextOptions(Schema):
     format: TextFormat = TextFormat()
-    verbosity: Literal["low", "medium", "high"] = Field("medium", description="A hint that no open model knows.")
+    """Hold the answer to JSON or to a schema."""
+    verbosity: Literal["low", "medium", "high"] = "medium"
+    """It is only repeated in the reply."""
 
 
 class ConfigurationUpdate(Schema):
     type: Literal["configuration_update"]
     reasoning: Reasoning = Reasoning()
+    """Its `effort` overrides the request's."""
     text: TextOptions | None = None
-    tools: None = Field(None, description="Send the request's own tools, or an additional_tools item.")
+    """It overrides the request's `text.format`."""
+    tools: None = None
+    """Not supported: use the request's own `tools`, or an `additional_tools` item."""
 
 
 class TimeReminder(Schema):
     type: Literal["current_time_reminder"]
     current_time: str
+    """The model is told that this is the time."""
 
 
 class Bookkeeping(Schema):

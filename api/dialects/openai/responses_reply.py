@@ -58,33 +58,53 @@ _STREAMS = {
 
 class ResponseObject(TypedDict):
     id: str
+    """What `previous_response_id` takes."""
     object: Literal["response"]
     created_at: int
+    """When the request arrived, in Unix time."""
     completed_at: int | None
+    """When the reply ended, if it is `completed`."""
     model: str
+    """The model that answered."""
     status: Status
+    """`incomplete` means that it was cut short."""
     output: list[dict[str, Any]]
+    """The model's reasoning, messages and calls, in order."""
     usage: dict[str, Any] | None
+    """`input_tokens`, `output_tokens` and `total_tokens`, with their details."""
     incomplete_details: dict[str, str] | None
+    """The `reason` why it was cut short."""
     error: dict[str, str] | None
+    """A `code` and a `message`, if it failed."""
 
 
 class ResponseEvent(TypedDict, total=False):
     type: str
+    """Such as `response.output_text.delta` or `response.completed`."""
     sequence_number: int
+    """Its place in the stream, from 0."""
     response: ResponseObject
+    """The response so far, in the events that begin and end it."""
     output_index: int
+    """The place in `output` of the item that this is about."""
     item: dict[str, Any]
+    """That item, when it is added or done."""
     item_id: str
+    """That item's id."""
     delta: str
+    """What is new since the last event."""
 
 
 class CompactedResponse(TypedDict):
     id: str
+    """A prefix, and the job's id."""
     object: Literal["response.compaction"]
     created_at: int
+    """When the request arrived, in Unix time."""
     output: list[dict[str, Any]]
+    """The items to send in place of the conversation."""
     usage: dict[str, Any]
+    """The tokens that the request used."""
 
 
 class ResponseReply(BlockReply):

@@ -29,19 +29,25 @@ class _MayBeNested(Schema):
 class FunctionTool(Function, _MayBeNested):
     type: Literal["function"]
     function: Function | None = Field(None, exclude=True)
+    """The same fields one level down, as a chat has them."""
     defer_loading: bool = Field(False, exclude=True)
+    """If the request has a `tool_search` that the client runs, the model is shown this only once it is found."""
 
 
 class FreeTextTool(Custom, _MayBeNested):
     type: Literal["custom"]
     defer_loading: bool = Field(False, exclude=True)
+    """If the request has a `tool_search` that the client runs, the model is shown this only once it is found."""
 
 
 class Namespace(Schema):
     type: Literal["namespace"]
     name: str
+    """The name of a group of tools. Two groups may have a tool of the same name."""
     description: str = ""
+    """What the group is for. The model reads this with its first tool."""
     tools: list[Annotated[FunctionTool | FreeTextTool, Field(discriminator="type")]] = Field(max_length=MAX_TOOLS)
+    """The tools in it."""
 
 
 class ToolSearch(Schema):
@@ -49,8 +55,11 @@ class ToolSearch(Schema):
 
     type: Literal["tool_search"]
     execution: Literal["server", "client"] = "server"
+    """With `client`, the model can call it. With `server`, it has no effect."""
     description: str = ""
+    """What the search finds. The model reads this."""
     parameters: dict[str, Any] = {}
+    """A JSON Schema of its arguments."""
 
     def to_tool(self) -> Tool:
         return Function(name=TOOL_SEARCH, description=self.description, parameters=self.parameters).to_tool()
@@ -69,14 +78,19 @@ Offers = Annotated[list[Offer], Field(max_length=MAX_TOOLS, fail_fast=True)]
 class NamedChoice(_MayBeNested):
     type: Literal["function", "custom"]
     name: str
+    """The name of one of the request's tools."""
     namespace: str | None = Field(None, exclude=True)
+    """The namespace that the tool is in."""
 
 
 class AllowedTools(_MayBeNested):
     type: Literal["allowed_tools"]
     allowed_tools: AllowedSet | None = Field(None, exclude=True)
+    """The same fields one level down, as a chat has them."""
     mode: Literal["auto", "required", "none"] = "auto"
+    """`auto` lets the model decide, `none` hides the tools, and `required` forces a call."""
     tools: list[NamedChoice | WebSearch] = Field(max_length=MAX_TOOLS)
+    """The only tools that the model is shown."""
 
 
 Choice = Literal["auto", "none", "required"] | NamedChoice | AllowedTools

@@ -11,7 +11,6 @@ from api.routes.admin import keys, models, usage, work
 def admin_routes(gateway: Gateway) -> APIRouter:
     router = APIRouter(
         prefix="/v1/admin",
-        tags=["Admin"],
         dependencies=[Depends(require_admin)],
         responses={"4XX": {"model": ErrorBody}},
     )

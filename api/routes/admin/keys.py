@@ -1,10 +1,9 @@
 """`/v1/admin/keys`. A key is named by its id or its name, and never by its secret: paths end up in logs."""
 
 import re
-from typing import Any, Literal
+from typing import Annotated, Literal
 
-from fastapi import APIRouter, Request
-from pydantic import BaseModel
+from fastapi import APIRouter, Path, Request
 from starlette.responses import Response
 from typing_extensions import TypedDict
 
@@ -13,20 +12,24 @@ from api.http.access import refresh_keys
 from api.http.admin import require_admin
 from api.http.body import FORM_BYTES, read_json, refusal, validate
 from api.http.errors import json_response
+from api.reference.declare import takes
 from shared.api_keys import read_stored
 from shared.key_admin import KeyAdmin, KeyFields, NoSuchKeyError, Rotation, ShownKey, find_id, show_key, show_keys
 
 # They are passed over, so that what GET gave can be sent back.
 _READ_ONLY = ("id", "created", "v", "spent", "overlap_ends_at")
 
+NameOrId = Annotated[str, Path(description="The key's name or id, and never its secret.")]
+
 
 class KeyList(TypedDict):
     object: Literal["list"]
     data: list[ShownKey]
+    """The keys that are not revoked."""
 
 
 def routes(gateway: Gateway) -> APIRouter:
-    router, link = APIRouter(prefix="/keys"), gateway.link
+    router, link = APIRouter(prefix="/keys", tags=["Admin: keys"]), gateway.link
 
     async def admin(request: Request) -> KeyAdmin:
         return KeyAdmin(link, await require_admin(request))
@@ -38,24 +41,28 @@ def routes(gateway: Gateway) -> APIRouter:
 
     @router.get("", response_model=KeyList)
     async def list_keys() -> Response:
-        """Those that are not revoked."""
+        """List API keys. Those that are revoked are left out."""
         return json_response({"object": "list", "data": await show_keys(link, await read_stored(link))})
 
-    @router.post("", response_model=ShownKey, status_code=201, openapi_extra=_takes(KeyFields))
+    @router.post("", response_model=ShownKey, status_code=201)
+    @takes(KeyFields)
     async def add_key(request: Request) -> Response:
-        """`secret` is given only this once."""
+        """Add an API key. Its `secret` is given only this once."""
         return await _changed(request, await (await admin(request)).add(await _fields(request)), 201)
 
     @router.get("/{key}", response_model=ShownKey)
-    async def read_key(key: str) -> Response:
+    async def read_key(key: NameOrId) -> Response:
+        """Read an API key. Its secret is not shown."""
         stored = await read_stored(link)
         if not (key_id := find_id(stored, key)):
             raise NoSuchKeyError
         return json_response(await show_key(link, stored.by_id()[key_id]))
 
-    @router.put("/{key}", response_model=ShownKey, openapi_extra=_takes(KeyFields))
-    async def replace_key(key: str, request: Request) -> Response:
-        """A field that is left out goes back to its default. A name that no key has makes one, with a 201."""
+    @router.put("/{key}", response_model=ShownKey)
+    @takes(KeyFields)
+    async def replace_key(key: NameOrId, request: Request) -> Response:
+        """Replace an API key's settings. A field that is left out goes back to its default. A name that no key has
+        makes a new key, with a 201."""
         fields = await _fields(request)
         if key_id := find_id(await read_stored(link), key):
             return await _changed(request, await (await admin(request)).edit(key_id, fields, is_whole=True))
@@ -64,28 +71,28 @@ def routes(gateway: Gateway) -> APIRouter:
         named = validate(KeyFields, fields.model_dump() | {"name": key})
         return await _changed(request, await (await admin(request)).add(named), 201)
 
-    @router.patch("/{key}", response_model=ShownKey, openapi_extra=_takes(KeyFields))
-    async def edit_key(key: str, request: Request) -> Response:
-        """Changes the fields that are given. null lifts a limit."""
+    @router.patch("/{key}", response_model=ShownKey)
+    @takes(KeyFields)
+    async def edit_key(key: NameOrId, request: Request) -> Response:
+        """Change an API key. Only the fields that are given change, and null lifts a limit."""
         fields = await _fields(request)
         return await _changed(request, await (await admin(request)).edit(await id_of(key), fields))
 
     @router.delete("/{key}", response_model=ShownKey)
-    async def revoke_key(key: str, request: Request) -> Response:
+    async def revoke_key(key: NameOrId, request: Request) -> Response:
+        """Revoke an API key. This is final, and applies to all of its secrets."""
         return await _changed(request, await (await admin(request)).revoke(await id_of(key)))
 
-    @router.post("/{key}/rotate", response_model=ShownKey, openapi_extra=_takes(Rotation))
-    async def rotate_key(key: str, request: Request) -> Response:
-        """The key keeps its id. `secret` is given only this once. The body may be left out."""
+    @router.post("/{key}/rotate", response_model=ShownKey)
+    @takes(Rotation, is_required=False)
+    async def rotate_key(key: NameOrId, request: Request) -> Response:
+        """Give an API key a new secret. The key keeps its id, and `secret` is given only this once. The body may be
+        left out."""
         has_body = request.headers.get("content-length", "0") != "0" or "transfer-encoding" in request.headers
         rotation = validate(Rotation, await read_json(request, FORM_BYTES) if has_body else {})
         return await _changed(request, await (await admin(request)).rotate(await id_of(key), rotation))
 
     return router
-
-
-def _takes(schema: type[BaseModel]) -> dict[str, Any]:
-    return {"requestBody": {"content": {"application/json": {"schema": schema.model_json_schema()}}}}
 
 
 async def _fields(request: Request) -> KeyFields:

@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any
 
-from fastapi import APIRouter, Request
+from fastapi import APIRouter, Path, Query, Request
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 from starlette.responses import Response
 from typing_extensions import TypedDict
@@ -11,6 +11,7 @@ from api.gateway import Gateway
 from api.http.admin import require_admin
 from api.http.body import read_json, refusal, validate, whole_number
 from api.http.sources import checked
+from api.reference.declare import takes
 from shared import audit
 from shared.errors import first_problem
 from shared.models.changes import Changes, merged, not_found
@@ -27,62 +28,73 @@ class ModelChange(BaseModel):
 
     model_config = ConfigDict(strict=True, extra="forbid")
 
-    source: str | None = Field(None, description="A hub id, or a path under one of --model-sources.")
+    source: str | None = None
+    """A Hugging Face id, or a path under one of `--model-sources`."""
     aliases: Annotated[list[ModelName], Field(max_length=100)] | None = None
-    replicas: int | None = Field(None, ge=0, le=MAX_REPLICAS, description="With 0, it starts when it is asked for.")
+    """Other names that requests may use for it."""
+    replicas: int | None = Field(None, ge=0, le=MAX_REPLICAS)
+    """How many workers the nodes keep running. With 0, it starts when it is asked for."""
     system_prompt: str | None = None
-    defaults: dict[str, Any] | None = Field(None, description="For what a request leaves unset, such as temperature.")
-    worker: dict[str, Any] | None = Field(None, description="Settings of `baton worker`, such as max_model_len.")
+    """The system message for a chat that has none."""
+    defaults: dict[str, Any] | None = None
+    """Values for what a request leaves unset, such as `temperature`."""
+    worker: dict[str, Any] | None = None
+    """Settings of `baton worker`, such as `max_model_len`."""
 
 
 class ModelStates(TypedDict):
     data: list[ModelState]
+    """Every model, by name."""
 
 
 class ChangeList(TypedDict):
     data: list[audit.Change]
+    """The changes, newest first."""
 
 
-_BODY = {
-    "requestBody": {"required": True, "content": {"application/json": {"schema": ModelChange.model_json_schema()}}}
-}
+Name = Annotated[str, Path(description="The model's name.")]
+Limit = Annotated[str, Query(description=f"The most to list, from 1 to {audit.KEPT}.")]
+
 # So that what a GET gave can be sent back.
 _ONLY_SHOWN = ModelState.model_fields.keys() - ModelChange.model_fields.keys()
 
 
 def routes(gateway: Gateway) -> APIRouter:
-    router, link = APIRouter(), gateway.link
+    router, link = APIRouter(tags=["Admin: models"]), gateway.link
 
     @router.get("/models")
     async def admin_list_models() -> ModelStates:
-        """Every model, with its definition and how far the fleet has got with it."""
+        """List every model. Each has its definition, and how far the fleet has got with it."""
         return {"data": await list_states(link)}
 
     @router.get("/models/{name:path}")
-    async def admin_read_model(name: str) -> ModelState:
-        """Ask until `is_settled` in order to follow a download or a change."""
+    async def admin_read_model(name: Name) -> ModelState:
+        """Read a model's state. To follow a download or a change, ask until `is_settled` is true."""
         return await read_state(link, name)
 
-    @router.put("/models/{name:path}", openapi_extra=_BODY)
-    async def define_model(name: str, request: Request) -> ModelState:
+    @router.put("/models/{name:path}")
+    @takes(ModelChange)
+    async def define_model(name: Name, request: Request) -> ModelState:
         """Add a model, or replace its definition. Nodes then download it, or replace its workers."""
         return await change(name, request, is_whole=True)
 
-    @router.patch("/models/{name:path}", openapi_extra=_BODY)
-    async def change_model(name: str, request: Request) -> ModelState:
-        """Change part of a definition."""
+    @router.patch("/models/{name:path}")
+    @takes(ModelChange)
+    async def change_model(name: Name, request: Request) -> ModelState:
+        """Change part of a model's definition."""
         return await change(name, request, is_whole=False)
 
     @router.delete("/models/{name:path}", status_code=204)
-    async def remove_model(name: str, request: Request) -> Response:
-        """Its names are a 404 at once. Replies that have begun are finished, and its files stay on disk."""
+    async def remove_model(name: Name, request: Request) -> Response:
+        """Remove a model. Its names are a 404 at once. Replies that have begun are finished, and its files stay on
+        disk."""
         await Changes(link, await require_admin(request)).remove(name)
         await gateway.registry.reread()
         return Response(status_code=204)
 
     @router.get("/changes")
-    async def list_changes(limit: str = "100") -> ChangeList:
-        """Who changed which model, key, batch or job, newest first."""
+    async def list_changes(limit: Limit = "100") -> ChangeList:
+        """List changes. They say who changed which model, key, batch or job, newest first."""
         if not 1 <= (count := whole_number(limit)) <= audit.KEPT:
             raise refusal("limit", f"It must be from 1 to {audit.KEPT}")
         return {"data": await audit.read_changes(link, count)}

@@ -9,6 +9,7 @@ from typing_extensions import TypedDict
 from api.gateway import Gateway
 from api.http.body import refusal
 from api.http.errors import json_response
+from api.reference.declare import parameters
 from shared.usage import GROUPS, Query, Row, read_usage
 
 _PARAMETERS = {
@@ -20,29 +21,28 @@ _PARAMETERS = {
     "user": "Only this end user's.",
     "format": "json or csv. Unset: json.",
 }
-_DESCRIBED = [
-    {"name": name, "in": "query", "description": text, "schema": {"type": "string"}}
-    for name, text in _PARAMETERS.items()
-]
 _AS_FILE = {"content-disposition": 'attachment; filename="usage.csv"', "x-content-type-options": "nosniff"}
 
 
 class UsageList(TypedDict):
     object: str
+    """Always `list`."""
     data: list[Row]
+    """Each row has the groups in `by`, and its `requests`, `prompt_tokens` and `completion_tokens`."""
 
 
 def routes(gateway: Gateway) -> APIRouter:
-    router = APIRouter()
+    router = APIRouter(tags=["Admin: activity"])
 
     @router.get(
         "/usage",
         response_model=UsageList,
         responses={200: {"content": {"text/csv": {}}}},
-        openapi_extra={"parameters": _DESCRIBED},
+        openapi_extra=parameters("query", _PARAMETERS),
     )
     async def usage(request: Request) -> Response:
-        """Requests and tokens by day, key, model and end user. The rows are those of `baton usage`."""
+        """Read usage. It counts requests and tokens by day, key, model and end user. The rows are those of `baton
+        usage`."""
         given = request.query_params
         for name in given:
             # A filter that was misspelt, or given twice, would otherwise bill one customer for another's use.

@@ -2,12 +2,13 @@
 
 import asyncio
 import time
-from typing import Generic, Literal, TypeVar
+from typing import Annotated, Generic, Literal, TypeVar
 
-from fastapi import APIRouter, Request
+from fastapi import APIRouter, Query, Request
 from starlette.responses import Response
 from typing_extensions import TypedDict
 
+from api.batches.routes import BatchId
 from api.batches.store import RUNNING, Batch, Batches
 from api.gateway import Gateway
 from api.http.admin import require_admin
@@ -15,6 +16,7 @@ from api.http.body import refusal, whole_number
 from api.http.errors import json_response
 from api.jobs.overview import Overview, read_overview
 from api.jobs.stored import JobGoneError, StoredJob
+from api.routes.jobs import JobId
 from shared import audit
 from shared.api_keys import ANYONE, GIVEN_KEY_NAME, id_of, read_stored
 from shared.key_admin import NoSuchKeyError, find_id
@@ -26,44 +28,67 @@ _USUAL_LIMIT, _HIGHEST_LIMIT = 100, 1000
 # Of one model's queue, in search of one key's jobs.
 _MOST_SEARCHED = 10_000
 
+OfKey = Annotated[str | None, Query(description="Only this API key's, by its name or its id.")]
+OfModel = Annotated[str | None, Query(description="Only this model's.")]
+Limit = Annotated[str, Query(description=f"The most to list, from 1 to {_HIGHEST_LIMIT}.")]
+
 
 class BatchOverview(TypedDict):
     id: str
+    """The batch's id."""
     object: Literal["batch"]
     key: str
+    """The id of the API key that made it."""
     key_name: str
-    # Empty until its file has been read.
+    """That key's name."""
     models: list[str]
+    """The models that its lines name. It is empty until its file has been read."""
     endpoint: str
+    """The route that its lines go to."""
     status: str
+    """Such as `in_progress`, `completed` or `cancelled`."""
     created: int
+    """When it was made, in Unix time."""
     age: int
+    """Seconds since then."""
     request_counts: dict[str, int]
+    """Its lines: `total`, `completed` and `failed`."""
     total_tokens: int
+    """The tokens that it has used so far."""
 
 
 class JobOverview(TypedDict):
     id: str
+    """The job's id."""
     object: Literal["job"]
     key: str
+    """The id of the API key that made it."""
     key_name: str
+    """That key's name."""
     model: str
+    """The model whose queue it is in."""
     status: str
+    """`queued`, `running`, `completed`, `failed` or `cancelled`."""
     worker: str | None
-    # Of the batch that it is a line of.
+    """The worker that holds it."""
     batch: str | None
+    """The batch that it is a line of."""
     created: int | None
+    """When it was made, in Unix time."""
     age: int | None
+    """Seconds since then."""
 
 
 class Page(TypedDict, Generic[T]):
     object: Literal["list"]
     data: list[T]
+    """At most `limit` of them."""
     has_more: bool
+    """Some were left out."""
 
 
 def routes(gateway: Gateway) -> APIRouter:
-    router = APIRouter()
+    router = APIRouter(tags=["Admin: activity"])
     router.include_router(_batch_routes(gateway))
     router.include_router(_job_routes(gateway))
     return router
@@ -73,21 +98,22 @@ def _batch_routes(gateway: Gateway) -> APIRouter:
     router, batches = APIRouter(prefix="/batches"), Batches(gateway.link)
 
     @router.get("", response_model=Page[BatchOverview])
-    async def list_all_batches(key: str | None = None, limit: str = str(_USUAL_LIMIT)) -> Response:
-        """The unfinished ones come first, and then the newest. `key` is a key's name or id."""
+    async def list_all_batches(key: OfKey = None, limit: Limit = str(_USUAL_LIMIT)) -> Response:
+        """List every key's batches. The unfinished ones come first, and then the newest."""
         count, (names, key_id) = _count(limit), await _owners(gateway, key)
         owners = list(names) if key_id is None else [key_id]
         found = await batches.newest(owners, count + 1, only_theirs=key_id is not None)
         return _page([_show_batch(batch, names) for batch in found], count)
 
     @router.get("/{batch_id}", response_model=BatchOverview)
-    async def read_any_batch(batch_id: str) -> Response:
+    async def read_any_batch(batch_id: BatchId) -> Response:
+        """Read any key's batch. No prompt or reply is shown."""
         names, _ = await _owners(gateway)
         return json_response(_show_batch(await batches.get(None, batch_id), names))
 
     @router.delete("/{batch_id}", response_model=BatchOverview)
-    async def cancel_any_batch(batch_id: str, request: Request) -> Response:
-        """Its owner keeps the results so far. One that has already ended stays as it is."""
+    async def cancel_any_batch(batch_id: BatchId, request: Request) -> Response:
+        """Cancel any key's batch. Its owner keeps the results so far. One that has already ended stays as it is."""
         before, (names, _) = await batches.get(None, batch_id), await _owners(gateway)
         shown = _show_batch(await batches.cancel(before), names)
         if before.status in RUNNING:
@@ -119,10 +145,8 @@ def _job_routes(gateway: Gateway) -> APIRouter:
         return list(found.values()), False
 
     @router.get("", response_model=Page[JobOverview])
-    async def list_all_jobs(
-        key: str | None = None, model: str | None = None, limit: str = str(_USUAL_LIMIT)
-    ) -> Response:
-        """Those that are queued or running, oldest first. `key` is a key's name or id."""
+    async def list_all_jobs(key: OfKey = None, model: OfModel = None, limit: Limit = str(_USUAL_LIMIT)) -> Response:
+        """List every key's jobs. These are the ones that are queued or running, oldest first."""
         count, (names, key_id) = _count(limit), await _owners(gateway, key)
         await gateway.registry.refresh()
         queue = model and gateway.registry.cards.get(model, {}).get("base", model)
@@ -133,13 +157,14 @@ def _job_routes(gateway: Gateway) -> APIRouter:
         return _page([_show_job(job, names) for job in jobs], count, has_more=any(is_cut for _, is_cut in found))
 
     @router.get("/{job_id}", response_model=JobOverview)
-    async def read_any_job(job_id: str) -> Response:
+    async def read_any_job(job_id: JobId) -> Response:
+        """Read any key's job. No prompt or reply is shown."""
         (_, overview), (names, _) = await find(job_id), await _owners(gateway)
         return json_response(_show_job(overview, names))
 
     @router.delete("/{job_id}", response_model=JobOverview)
-    async def cancel_any_job(job_id: str, request: Request) -> Response:
-        """Its client gets the error `cancelled`. One that has already ended stays as it is."""
+    async def cancel_any_job(job_id: JobId, request: Request) -> Response:
+        """Cancel any key's job. Its client gets the error `cancelled`. One that has already ended stays as it is."""
         (stored, overview), (names, _) = await find(job_id), await _owners(gateway)
         if overview.status in ("queued", "running"):
             await stored.cancel("An admin cancelled the job.")

@@ -144,7 +144,8 @@ def test_a_key_expires_even_while_redis_is_down_and_works_again_once_it_is_exten
     gateway = team.stack.gateway(auth=True)
     secret = team.key("ada", gateway, expires="4s")
     team.redis.process.kill()
-    wait_until(lambda: "This key expired at" in http.get(f"{gateway.url}/docs", headers=bearer(secret)).text, 10)
+    url = f"{gateway.url}/v1/models"
+    wait_until(lambda: "This key expired at" in http.get(url, headers=bearer(secret)).text, 10)
     team.redis.start()
     assert "expired" in team.command("keys", "edit", "ada", rpm=5)
     team.command("keys", "edit", "ada", expires="never")

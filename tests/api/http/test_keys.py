@@ -19,7 +19,7 @@ from shared.settings import GatewaySettings
 from tests.client import Stream, http, post, story
 from tests.team import bearer
 
-OPEN = {"/", "/page/{name}", "/health", "/healthz", "/ready", "/readyz"}
+OPEN = {"/", "/page/{name}", "/docs", "/docs/{name}", "/health", "/healthz", "/ready", "/readyz"}
 
 
 def routes_of(router):
@@ -36,7 +36,7 @@ def test_no_route_is_open_but_the_health_checks_and_the_page_even_with_no_key_le
     team.command("keys", "revoke", "ada")
     wait_until(lambda: http.get(f"{gateway.url}/v1/models", headers=bearer(revoked)).status_code == 401, 3)
     team.redis.client.flushall()
-    assert {"/metrics", "/docs", "/v1/batches", "/completions"} | OPEN < {path for _, path in routes}
+    assert {"/metrics", "/openapi.json", "/v1/batches", "/completions"} | OPEN < {path for _, path in routes}
     for method, path in routes:
         url = gateway.url + re.sub(r"\{.*?\}", "main.js", path)
         for headers in ({}, bearer(revoked), {"authorization": "Bearer"}):
@@ -50,7 +50,8 @@ def test_a_key_is_stored_hashed_and_outlives_redis_going_down(team):
     [listed] = json.loads(team.command("keys", "list", json=True))
     assert (listed["name"], listed["requests_per_minute"]) == ("ada", 7)
     team.redis.process.kill()
-    assert [http.get(f"{first.url}/docs", headers=bearer(one)).status_code for one in (key, "other")] == [200, 401]
+    url = f"{first.url}/openapi.json"
+    assert [http.get(url, headers=bearer(one)).status_code for one in (key, "other")] == [200, 401]
 
 
 def test_an_open_gateway_draws_warnings(team, caplog):

@@ -1,0 +1,80 @@
+// Shows a JSON Schema as a list of fields.
+
+import { el, folded, prose } from "./dom.js";
+
+const BOUNDS = {
+  minimum: "at least", exclusiveMinimum: "above", maximum: "at most", exclusiveMaximum: "below",
+  maxLength: "characters: at most", maxItems: "items: at most", pattern: "matches",
+};
+
+export class Schemas {
+  constructor(named) {
+    this.named = named;
+  }
+
+  resolve({ $ref, ...own } = {}) {
+    return $ref ? { ...this.named[$ref.split("/").pop()], ...own } : own;
+  }
+
+  // What a value may be, with unions flattened and null left out.
+  choices(given) {
+    const schema = this.resolve(given);
+    const union = schema.anyOf ?? schema.oneOf;
+    return union ? union.flatMap((one) => this.choices(one)) : schema.type === "null" ? [] : [schema];
+  }
+
+  // The objects that a value may be, or be a list of.
+  objects(given) {
+    return this.choices(given).flatMap((one) => (one.properties ? [one] : one.items ? this.objects(one.items) : []));
+  }
+
+  isFile(given) {
+    return this.choices(given).some((one) => one.format === "binary" || (one.items && this.isFile(one.items)));
+  }
+
+  typeOf(given) {
+    const names = this.choices(given).flatMap((one) => {
+      if ("const" in one || one.enum) return (one.enum ?? [one.const]).map((value) => JSON.stringify(value));
+      if (!one.items) return one.format === "binary" ? "file" : (one.type ?? "any");
+      const inner = this.typeOf(one.items);
+      return inner.includes(" | ") ? `(${inner})[]` : `${inner}[]`;
+    });
+    return [...new Set(names)].join(" | ") || "null";
+  }
+
+  field(name, schema, isRequired, { description = schema.description, isReply = false } = {}) {
+    const bounds = [schema, ...this.choices(schema)].flatMap((one) =>
+      // A bound of 64 bits says nothing useful, and JavaScript would round it.
+      Object.keys(BOUNDS).filter((key) => key in one && !(Math.abs(one[key]) >= 2 ** 53)).map((key) => `${BOUNDS[key]} ${one[key]}`),
+    );
+    const hasDefault = ["boolean", "number"].includes(typeof schema.default) || (typeof schema.default === "string" && schema.default);
+    const facts = [...(hasDefault ? [`default ${JSON.stringify(schema.default)}`] : []), ...new Set(bounds)];
+    const objects = this.objects(schema);
+    return el("div", { className: "field" },
+      el("div", { className: "signature" },
+        el("code", { className: "name" }, name),
+        el("span", { className: "type" }, this.typeOf(schema)),
+        isRequired && el("span", { className: "required" }, "required"),
+      ),
+      description && el("p", {}, prose(description)),
+      facts.length > 0 && el("p", { className: "faint" }, facts.join(" · ")),
+      objects.length > 0 && folded(objects.length > 1 ? `Its ${objects.length} forms` : "Its fields", () => this.body(schema, { isReply })),
+    );
+  }
+
+  // `first` names the fields to put at the top, after those that are required.
+  body(given, { first = [], isReply = false } = {}) {
+    const objects = this.objects(given);
+    const list = (object) => {
+      const isRequired = (name) => !isReply && (object.required ?? []).includes(name);
+      const rank = (name) => (isRequired(name) ? 0 : first.includes(name) ? 1 : 2);
+      const names = Object.keys(object.properties).sort((one, other) => rank(one) - rank(other));
+      return names.map((name) => this.field(name, object.properties[name], isRequired(name), { isReply }));
+    };
+    if (objects.length < 2) return objects.length ? list(objects[0]) : el("p", { className: "type" }, this.typeOf(given));
+    return objects.map((object) => {
+      const label = object.properties.type ? el("code", {}, this.typeOf(object.properties.type)) : object.title;
+      return folded(label, () => [object.description && el("p", {}, prose(object.description)), list(object)]);
+    });
+  }
+}

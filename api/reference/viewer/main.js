@@ -1,0 +1,141 @@
+// The list of routes, and the one that the address names.
+
+import { readDocument, storedKey, storeKey } from "./access.js";
+import { el, folded, paragraphs, prose } from "./dom.js";
+import { Schemas } from "./fields.js";
+import { RequestForm } from "./request.js";
+
+const [main, list, filter, keyInput, state] = ["main", "#routes", "#filter", "#key", "#access-state"].map((one) => document.querySelector(one));
+const PLACES = { path: "In the path", query: "In the query", header: "Headers" };
+
+let api, schemas, routes, form;
+let latestLoad = 0;
+
+const current = () => routes.find((route) => new URL(route.address, location).hash === location.hash);
+const badge = (route) => el("span", { className: `method ${route.method.toLowerCase()}` }, route.method);
+const link = (route, ...more) => el("a", { href: route.address, title: route.summary }, badge(route), el("code", {}, route.path), more);
+
+function sections(wanted) {
+  const names = new Set([...api.tags.map((tag) => tag.name), ...routes.map((route) => route.tag)]);
+  return [...names]
+    .map((name) => ({ ...api.tags.find((tag) => tag.name === name), name, routes: wanted.filter((route) => route.tag === name) }))
+    .filter((section) => section.routes.length);
+}
+
+function showList() {
+  const words = filter.value.toLowerCase().split(/\s+/);
+  const matches = (route) => words.every((word) => `${route.method} ${route.path} ${route.summary} ${route.tag}`.toLowerCase().includes(word));
+  const shown = current();
+  const entry = (route) => Object.assign(link(route), { ariaCurrent: route === shown ? "page" : null });
+  const found = sections(routes.filter(matches)).flatMap((section) => [el("h2", {}, section.name), ...section.routes.map(entry)]);
+  list.replaceChildren(...(found.length ? found : [el("p", { className: "faint" }, "No route matches.")]));
+}
+
+function overview() {
+  return el("article", { className: "overview" },
+    el("h1", {}, `${api.info.title}'s API`),
+    paragraphs(api.info.description),
+    el("p", { className: "faint" }, `Version ${api.info.version} · `, el("a", { href: "/docs/openapi.json" }, "As OpenAPI")),
+    sections(routes).map((section) => [
+      el("h2", {}, section.name),
+      paragraphs(section.description),
+      el("div", { className: "card index" }, section.routes.map((route) => link(route, el("span", {}, route.summary)))),
+    ]),
+  );
+}
+
+function parametersIn(place, route) {
+  const own = (route.parameters ?? []).filter((one) => one.in === place);
+  return own.length > 0 && [el("h2", {}, PLACES[place]), own.map((one) => schemas.field(one.name, one.schema, one.required, { description: one.description }))];
+}
+
+function requestBody([type, { schema, examples = {} }]) {
+  const first = [...Object.values(examples).flatMap((one) => Object.keys(one.value)), "temperature"];
+  const unsupported = schemas.resolve(schema)["x-unsupported"] ?? [];
+  return [
+    el("h2", {}, "Body ", el("span", { className: "type" }, type)),
+    schemas.body(schema, { first }),
+    unsupported.length > 0 && folded("Fields that are not supported", () => [
+      el("p", {}, "Each gets a 400, unless its value asks for nothing."),
+      el("p", {}, prose(unsupported.map((name) => `\`${name}\``).join(", "))),
+    ]),
+  ];
+}
+
+function replies(route) {
+  return Object.entries(route.responses).map(([status, { description, content = {} }]) =>
+    el("div", { className: "field" },
+      el("p", {}, el("code", { className: "name" }, status), " ", prose(description)),
+      Object.entries(content).map(([type, { schema }]) => folded(type, () => schemas.body(schema, { isReply: true }))),
+    ),
+  );
+}
+
+function describe(route) {
+  const { description: ofSection } = api.tags.find((tag) => tag.name === route.tag) ?? {};
+  form = new RequestForm(route, schemas, load);
+  return el("article", { className: "route" },
+    el("div", { className: "heading" },
+      el("p", { className: "faint" }, route.tag, ofSection && [" · ", prose(ofSection)]),
+      el("h1", {}, route.summary),
+      el("p", { className: "address" }, badge(route), el("code", {}, route.path)),
+      paragraphs(route.description),
+    ),
+    form.element,
+    el("div", { className: "fields" },
+      parametersIn("path", route),
+      parametersIn("query", route),
+      Object.entries(route.requestBody?.content ?? {}).map(requestBody),
+      parametersIn("header", route),
+      el("h2", {}, "Replies"),
+      replies(route),
+    ),
+  );
+}
+
+function showPage() {
+  const route = current();
+  form?.abort();
+  form = undefined;
+  main.replaceChildren(route ? describe(route) : overview());
+  document.title = `${route ? `${route.method} ${route.path} · ` : ""}Baton's API`;
+  showList();
+}
+
+async function load() {
+  const number = ++latestLoad;
+  const read = await readDocument().catch(() => ({ problem: "The gateway does not answer." }));
+  if (number !== latestLoad) return;
+  const isFirst = !api;
+  if (read.api) {
+    api = read.api;
+    schemas = new Schemas(api.components.schemas);
+    routes = Object.entries(api.paths).flatMap(([path, operations]) =>
+      Object.entries(operations).map(([name, operation]) => {
+        const method = name.toUpperCase();
+        return { ...operation, path, method, tag: operation.tags?.[0] ?? "Other", address: `#${method}${path}` };
+      }),
+    );
+    if (isFirst) showPage();
+    else form?.offer(current());
+  }
+  const needsKey = routes?.some((route) => route.security?.length);
+  state.className = read.problem ? "bad" : "good";
+  state.textContent = read.problem ?? (needsKey ? "Key accepted." : "This server needs no key.");
+}
+
+document.querySelector("#access").addEventListener("submit", (event) => {
+  event.preventDefault();
+  storeKey(keyInput.value.trim());
+  load();
+});
+filter.addEventListener("input", () => api && showList());
+addEventListener("hashchange", () => {
+  if (!api) return;
+  showPage();
+  main.focus({ preventScroll: true });
+  // On a phone the list of routes is above it.
+  main.scrollIntoView();
+});
+keyInput.value = storedKey();
+load();
