@@ -1,4 +1,4 @@
-"""The page at `/`: a live view of the fleet, and a playground. Its files lie beside this one, as they are served."""
+"""The page at `/`: a playground, and the fleet with its controls. Its files are served as they lie here."""
 
 from importlib.resources import files
 
@@ -10,7 +10,8 @@ from starlette.responses import PlainTextResponse, Response
 _TYPES = {"html": "text/html", "css": "text/css", "js": "text/javascript", "svg": "image/svg+xml"}
 _HEADERS = {
     # Nothing comes from elsewhere, and no text that finds its way into the page can run.
-    "content-security-policy": "default-src 'self'; img-src 'self' data:; frame-ancestors 'none'; base-uri 'none'",
+    "content-security-policy": "default-src 'self'; img-src 'self' data:; media-src blob:; frame-ancestors 'none'; "
+    "base-uri 'none'; form-action 'none'; require-trusted-types-for 'script'",
     "x-content-type-options": "nosniff",
     "cache-control": "no-cache",
 }

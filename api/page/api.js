@@ -1,32 +1,37 @@
 // Calls to the gateway that served the page.
 
+// The reference at /docs reads the same item.
 const KEY = "baton-key";
 
-export const useKey = (key) => sessionStorage.setItem(KEY, key.trim());
+export const currentKey = () => sessionStorage.getItem(KEY) ?? "";
+export const useKey = (key) => sessionStorage.setItem(KEY, key);
 
-export async function call(path, options = {}) {
-  const key = sessionStorage.getItem(KEY);
-  const headers = { ...options.headers, ...(key && { authorization: `Bearer ${key}` }) };
-  const response = await fetch(path, { ...options, headers }).catch(() => {
-    throw new Error("The gateway does not answer.");
+// `status` is unset if no answer came, and `code` if the answer was not Baton's, as when a proxy gives it.
+export class ApiError extends Error {
+  constructor(message, { status, code } = {}) {
+    super(message);
+    Object.assign(this, { status, code });
+  }
+}
+
+export async function call(path, { key = currentKey(), json, ...options } = {}) {
+  const headers = { ...options.headers };
+  if (key) headers.authorization = `Bearer ${key}`;
+  if (json) headers["content-type"] = "application/json";
+  const body = json ? JSON.stringify(json) : options.body;
+  const response = await fetch(path, { ...options, headers, body, cache: "no-store" }).catch(() => {
+    throw new ApiError("The gateway does not answer.");
   });
   if (response.ok) return response;
-  const body = await response.json().catch(() => ({}));
-  const message = body.error?.message ?? `The gateway answered with status ${response.status}.`;
-  throw Object.assign(new Error(message), { status: response.status });
+  const { error } = await response.json().catch(() => ({}));
+  // On Ollama's routes, an error is only its text.
+  const message = error?.message ?? error ?? `The gateway answered with status ${response.status}.`;
+  throw new ApiError(message, { status: response.status, code: error?.code });
+}
+
+export async function read(path, options = {}) {
+  return (await call(path, options)).json();
 }
 
 // The header keeps a call that is made every second out of the gateway's log.
-export async function poll(path) {
-  return (await call(path, { headers: { "x-baton-poll": "1" }, signal: AbortSignal.timeout(10_000) })).json();
-}
-
-export async function* linesOf(response) {
-  const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
-  let rest = "";
-  for (let part = await reader.read(); !part.done; part = await reader.read()) {
-    const lines = (rest + part.value).split("\n");
-    rest = lines.pop();
-    yield* lines;
-  }
-}
+export const poll = (path) => read(path, { headers: { "x-baton-poll": "1" }, signal: AbortSignal.timeout(5000) });

@@ -9,6 +9,57 @@ export function element(tag, className, ...children) {
   return node;
 }
 
+export function button(text, onClick, className = "quiet") {
+  const node = element("button", className, text);
+  node.type = "button";
+  node.addEventListener("click", onClick);
+  return node;
+}
+
+export function copyButton(label, textOf) {
+  const node = button("Copy", async () => {
+    setText(node, (await copy(textOf(), node)) ? "Copied" : "Not copied");
+    setTimeout(() => setText(node, "Copy"), 1500);
+  }, "quiet small");
+  node.ariaLabel = label;
+  return node;
+}
+
+async function copy(text, beside) {
+  if (navigator.clipboard) return navigator.clipboard.writeText(text).then(() => true, () => false);
+  // A page that came over plain HTTP from another machine has no clipboard API.
+  const field = Object.assign(element("textarea", "unseen"), { value: text });
+  beside.after(field);
+  field.select();
+  const isCopied = document.execCommand("copy");
+  field.remove();
+  beside.focus();
+  return isCopied;
+}
+
+export function showPill(node, state, text = state.replaceAll("_", " ")) {
+  node.dataset.state = state;
+  setText(node, text);
+}
+
+// The named fields of a form that are filled in, with numbers as numbers. An empty one gives `blank`, or is left out.
+export function valuesOf(form, blank) {
+  const values = {};
+  for (const field of form.querySelectorAll("[name]")) {
+    if (field.type === "checkbox") values[field.name] = field.checked;
+    else if (field.value.trim()) values[field.name] = field.type === "number" ? field.valueAsNumber : field.value.trim();
+    else if (blank !== undefined) values[field.name] = blank;
+  }
+  return values;
+}
+
+export function fill(form, values) {
+  for (const field of form.querySelectorAll("[name]")) {
+    if (field.type === "checkbox") field.checked = Boolean(values[field.name]);
+    else field.value = values[field.name] ?? "";
+  }
+}
+
 // An unchanged text is left alone, or a selection in it would be lost at each refresh.
 export function setText(node, text) {
   if (node.textContent !== text) node.textContent = text;
@@ -34,11 +85,4 @@ export function liveList(parent, create) {
       rows.get(item.id).update?.(item);
     });
   };
-}
-
-// Resolves to the value of the button that closed the dialog.
-export function ask(dialog) {
-  dialog.returnValue = "";
-  dialog.showModal();
-  return new Promise((resolve) => dialog.addEventListener("close", () => resolve(dialog.returnValue), { once: true }));
 }

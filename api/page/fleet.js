@@ -1,49 +1,42 @@
-// Models, their workers, and dead jobs.
+// Each model's queue and workers, and dead jobs.
 
 import { call } from "./api.js";
-import { ask, byId, element, liveList, setText } from "./dom.js";
+import { confirmed } from "./dialogs.js";
+import { button, byId, element, liveList, setText, showPill } from "./dom.js";
+import { facts, moment } from "./format.js";
 
-export const showModels = liveList(byId("models"), (model) => {
+export const showWorkers = liveList(byId("workers"), (model) => {
   const queue = element("p", "faint");
-  const workers = element("ul", "rows");
-  workers.dataset.empty = "No worker is running.";
-  const showWorkers = liveList(workers, workerRow);
+  const rows = element("ul", "rows");
+  rows.dataset.empty = "No worker is running.";
+  const showRows = liveList(rows, workerRow);
   return {
-    node: element("article", "card model", element("div", "bar", element("h3", "", model.id), queue), workers),
+    node: element("article", "card model", element("div", "bar", element("h3", "", model.id), queue), rows),
     update({ running, waiting, oldest_wait, workers }) {
       const wait = waiting ? `, the oldest for ${Math.round(oldest_wait)} s` : "";
       setText(queue, `${running} running · ${waiting} waiting${wait}`);
-      showWorkers(workers);
+      showRows(workers);
     },
   };
 });
 
 export const showDeadJobs = liveList(byId("dead"), (job) => {
-  const about = `${job.model} · ${new Date(job.time * 1000).toLocaleString()} · last on ${job.worker}`;
+  const about = facts(job.model, moment(job.time), `last on ${job.worker}`);
   return { node: element("li", "", element("code", "", job.id), element("p", "", job.cause), element("p", "faint", about)) };
 });
 
 function workerRow({ id }) {
-  const [state, detail, refusal] = [element("span", "pill"), element("p", "faint"), element("p", "error")];
-  const [load, meter, drain] = [element("span"), element("progress"), element("button", "quiet", "Drain")];
-  refusal.role = "alert";
-  meter.ariaLabel = "Places in use";
+  const [state, detail, meter] = [element("span", "pill"), element("p", "faint"), element("progress")];
+  const question = { title: "Drain this worker?", text: `${id} hands its replies to another worker, and exits.`, verb: "Drain" };
+  const path = `v1/fleet/workers/${encodeURIComponent(id)}/drain`;
+  const drain = button("Drain", () => confirmed(question, () => call(path, { method: "POST" })), "quiet small");
   drain.ariaLabel = `Drain ${id}`;
-  drain.addEventListener("click", async () => {
-    setText(byId("drain-worker"), id);
-    setText(refusal, "");
-    if ((await ask(byId("drain-dialog"))) !== "drain") return;
-    const path = `v1/fleet/workers/${encodeURIComponent(id)}/drain`;
-    await call(path, { method: "POST" }).catch((error) => setText(refusal, error.message));
-  });
-  const about = element("div", "about", element("code", "", id), detail, refusal);
+  meter.ariaLabel = "Places in use";
   return {
-    node: element("li", "worker", state, about, element("div", "faint", load, meter), drain),
+    node: element("li", "worker", element("div", "bar", state, element("code", "grow", id), drain), detail, meter),
     update(worker) {
-      state.dataset.state = worker.state;
-      setText(state, worker.state);
+      showPill(state, worker.state);
       setText(detail, worker.error ?? worker.progress ?? describe(worker));
-      setText(load, worker.capacity ? `${worker.running} of ${worker.capacity} in use` : "");
       meter.hidden = !worker.capacity;
       meter.value = worker.running / (worker.capacity || 1);
       drain.disabled = ["draining", "failed"].includes(worker.state);
@@ -52,7 +45,13 @@ function workerRow({ id }) {
 }
 
 function describe(worker) {
-  const cache = worker.kv_pages && `cache ${Math.round((100 * worker.kv_pages_used) / worker.kv_pages)}%`;
-  const facts = [worker.device, worker.dtype, worker.path, cache, `${worker.served} served`, worker.fallback];
-  return facts.filter(Boolean).join(" · ");
+  return facts(
+    worker.capacity && `${worker.running} of ${worker.capacity} in use`,
+    worker.device,
+    worker.dtype,
+    worker.path,
+    worker.kv_pages && `cache ${Math.round((100 * worker.kv_pages_used) / worker.kv_pages)}%`,
+    `${worker.served} served`,
+    worker.fallback,
+  );
 }

@@ -1,43 +1,87 @@
-// Keeps the page up to date.
+// Shows the view that the address names, and keeps it up to date.
 
-import { poll, useKey } from "./api.js";
-import { ask, byId, setText } from "./dom.js";
-import { showDeadJobs, showModels } from "./fleet.js";
-import { offerModels } from "./playground.js";
-import { plot } from "./plots.js";
+import { askForKey } from "./access.js";
+import { currentKey, poll } from "./api.js";
+import "./chat.js";
+import { byId, setText, showPill } from "./dom.js";
+import "./draw.js";
+import { showDeadJobs, showWorkers } from "./fleet.js";
+import { loadKeys } from "./keys.js";
+import { loadModels } from "./models.js";
+import { showNodes } from "./nodes.js";
+import { offerModels } from "./picker.js";
+import { interruptPlots, plot } from "./plots.js";
+import "./speak.js";
+import "./transcribe.js";
+import { loadUsage } from "./usage.js";
 
 const REFRESH_MS = 1000;
-let hasAskedForKey = false;
+const MODES = ["chat", "speak", "transcribe", "draw"];
+const LOADERS = new Map([["models", loadModels], ["keys", loadKeys], ["usage", loadUsage]]);
+let view, answeredAt, timer;
+let latest = 0;
 
-async function askForKey() {
-  hasAskedForKey = true;
-  if ((await ask(byId("key-dialog"))) === "save") {
-    useKey(byId("key").value);
-    hasAskedForKey = false;
+function showView() {
+  const asked = location.hash.slice(1);
+  view = MODES.includes(asked) || LOADERS.has(asked) ? asked : "chat";
+  for (const node of document.querySelectorAll("[data-views]")) {
+    const isCurrent = node.dataset.views.split(" ").includes(view);
+    if (node.matches("a")) node.ariaCurrent = isCurrent ? "page" : null;
+    else node.hidden = !isCurrent;
   }
-  byId("key").value = "";
-}
-
-function showConnection(state, text) {
-  byId("connection").dataset.state = state;
-  setText(byId("connection"), text);
+  LOADERS.get(view)?.();
 }
 
 async function refresh() {
-  const mayAsk = !hasAskedForKey;
-  try {
-    const [fleet, deadJobs, served] = await Promise.all(["v1/fleet", "v1/fleet/dead", "v1/models"].map(poll));
-    showModels(fleet.models);
-    showDeadJobs(deadJobs);
-    offerModels(served.data);
-    plot(fleet.models);
-    showConnection("ready", "Live");
-  } catch (error) {
-    showConnection("failed", error.status === 401 ? "It needs a valid key" : error.message);
-    if (error.status === 401 && mayAsk && !hasAskedForKey) askForKey();
-  }
-  setTimeout(refresh, REFRESH_MS);
+  clearTimeout(timer);
+  const number = ++latest;
+  const answers = await Promise.all(["v1/fleet", "v1/fleet/dead", "v1/models"].map(poll)).catch((error) => error);
+  if (number !== latest) return; // It was asked with an earlier key.
+  timer = setTimeout(refresh, REFRESH_MS);
+  if (answers.status === 401) showLocked(answers);
+  else if (answers instanceof Error) showStale(answers);
+  else showLive(...answers);
 }
 
-byId("change-key").addEventListener("click", askForKey);
+function showLive(fleet, deadJobs, served) {
+  if (view === "models" || document.body.dataset.connection !== "live") LOADERS.get(view)?.();
+  answeredAt = new Date();
+  showConnection("live", "ready", "Live");
+  showWorkers(fleet.models);
+  showDeadJobs(deadJobs);
+  showNodes(fleet);
+  offerModels(served.data, fleet);
+  plot(fleet.models);
+}
+
+function showStale(error) {
+  const age = answeredAt ? ` What you see is from ${answeredAt.toLocaleTimeString()}.` : "";
+  setText(byId("outage"), `${error.message}${age} Trying again…`);
+  showConnection("stale", "failed", answeredAt ? "Stale" : "Offline");
+}
+
+function showLocked(error) {
+  if (document.body.dataset.connection !== "locked") askForKey();
+  setText(byId("locked-reason"), currentKey() ? `Your key was refused. ${error.message}` : "");
+  showConnection("locked", "failed", "Needs a key");
+}
+
+function showConnection(connection, state, text) {
+  document.body.dataset.connection = connection;
+  showPill(byId("connection"), state, text);
+  byId("sign-out").hidden = !currentKey();
+  if (connection !== "live") interruptPlots();
+}
+
+byId("skip").addEventListener("click", (event) => {
+  event.preventDefault(); // The address names the view, so it must stay.
+  document.querySelector("main").focus();
+});
+addEventListener("hashchange", showView);
+addEventListener("keychange", () => {
+  interruptPlots();
+  refresh();
+  showView();
+});
+showView();
 refresh();

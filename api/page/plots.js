@@ -1,14 +1,12 @@
 // Throughput and latency, from how the fleet's totals change between two looks.
 
 import { byId, element, setText } from "./dom.js";
+import { count, duration } from "./format.js";
 
 const SPAN_SECONDS = 120;
 // A line is drawn across a gap this short.
 const GAP_SECONDS = 10;
 const SVG = "http://www.w3.org/2000/svg";
-
-const count = (value) => Math.round(value).toLocaleString();
-const duration = (ms) => (ms < 1000 ? `${Math.round(ms)} ms` : `${(ms / 1000).toFixed(1)} s`);
 
 const drawThroughput = newPlot("throughput", count);
 const drawFirstToken = newPlot("first-token", duration);
@@ -24,6 +22,12 @@ export function plot(models) {
     drawBetweenTokens(current.time, meanOf(growth, "between_tokens"));
   }
   previous = current;
+}
+
+// No figure is known while the gateway is silent, and none is worked out across the gap.
+export function interruptPlots() {
+  previous = undefined;
+  for (const figure of document.querySelectorAll(".plots strong")) setText(figure, "–");
 }
 
 function growthBetween(before, after) {
@@ -65,6 +69,6 @@ function newPlot(id, format) {
     });
     line.setAttribute("d", steps.join(""));
     setText(latest, points.length ? format(points.at(-1).value) : "–");
-    setText(scale, peak ? `Peak ${format(peak)} in 2 min` : "Nothing in 2 min");
+    setText(scale, peak ? `Peak ${format(peak)}` : "Nothing in 2 min");
   };
 }

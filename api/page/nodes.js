@@ -1,0 +1,27 @@
+// For an admin: the machines that start workers, and what is wrong with any model file.
+
+import { byId, element, liveList, setText } from "./dom.js";
+import { counted, facts, size } from "./format.js";
+
+const showRows = liveList(byId("nodes"), ({ id, host }) => {
+  const [about, memory, meter] = [element("p", "faint"), element("p", "faint"), element("progress")];
+  meter.ariaLabel = `Memory in use on ${host}`;
+  const name = element("div", "bar", element("h3", "", host), element("code", "faint", id));
+  return {
+    node: element("li", "entry", element("div", "grow", name, about), element("div", "memory", memory, meter)),
+    update(node) {
+      const models = Object.entries(node.models).map(([model, { workers, lacks_room: lacksRoom }]) =>
+        workers ? `${model}: ${counted(workers, "worker")}` : lacksRoom && `${model}: no room`);
+      setText(about, facts(...models) || "No model is loaded.");
+      setText(memory, `${size(node.memory_used)} of ${size(node.memory)}`);
+      meter.value = node.memory_used / (node.memory || 1);
+    },
+  };
+});
+
+const showProblems = liveList(byId("file-problems"), ({ id }) => ({ node: element("li", "error", id) }));
+
+export function showNodes({ nodes, folders }) {
+  showRows(nodes);
+  showProblems(folders.flatMap(({ problems, warnings }) => [...problems, ...warnings]).map((id) => ({ id })));
+}
