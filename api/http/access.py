@@ -33,7 +33,7 @@ logger = logging.getLogger(__name__)
 
 # The health checks, the static files of the page and the reference, and links to pictures, which have their own tokens.
 OPEN_PATHS = re.compile(
-    r"/|/docs|/(health|ready)z?|/(page|docs)/[a-z]+\.[a-z]+|/generated-images/[0-9a-f]{32}\.(png|jpeg|webp)"
+    r"/|/docs/?|/(health|ready)z?|/(page|docs)/[a-z]+\.[a-z]+|/generated-images/[0-9a-f]{32}\.(png|jpeg|webp)"
 )
 _NO_KEY = Failure(Code.INVALID_API_KEY, "This server needs one of its API keys, as a Bearer token or in x-api-key.")
 REFRESH_EVERY = 1.0

@@ -28,19 +28,24 @@ class Kind(NamedTuple):
     called: str
     # What such a model's card has.
     card: Card
+    # Most models are of this kind, so one that no worker has loaded yet is worth a try.
+    is_usual: bool = False
 
     def name_in(self, served: Served) -> str:
-        return next((name for name, card in served.cards.items() if self.card.items() <= card.items()), PLACEHOLDER)
+        known = [name for name, card in served.cards.items() if self.card.items() <= card.items()]
+        untried = [name for name, card in served.cards.items() if self.is_usual and "task" not in card]
+        return [*known, *untried, PLACEHOLDER][0]
 
     def note_for(self, served: Served) -> str:
-        if self.name_in(served) in served.cards:
-            return ""
-        return f"Put the name of {self.called} in place of `{PLACEHOLDER}`: none is known that you may use."
+        if (card := served.cards.get(self.name_in(served))) is None:
+            return f"Put the name of {self.called} in place of `{PLACEHOLDER}`: none is known that you may use."
+        is_known = self.card.items() <= card.items()
+        return "" if is_known else f"This needs {self.called}. No worker has loaded this one yet, so it may not be."
 
 
 _ANY = Kind("a model", {})
-_TEXT = Kind("a model that writes text", {"task": "generate"})
-_CHAT = Kind("a chat model", {"chat": "1"})
+_TEXT = Kind("a model that writes text", {"task": "generate"}, is_usual=True)
+_CHAT = Kind("a chat model", {"chat": "1"}, is_usual=True)
 _VISION = Kind("a chat model with vision", {"chat": "1", "vision": "1"})
 _INFILL = Kind("a model that fills in the middle", {"infill": "1"})
 _EMBED = Kind("an embedding model", {"task": "embed"})

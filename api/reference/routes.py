@@ -20,7 +20,7 @@ from shared.chunks import encode
 from shared.errors import RedisCallError
 from shared.queue.fleet import survey
 
-_TYPES = {"html": "text/html", "css": "text/css", "js": "text/javascript"}
+_TYPES = {"css": "text/css", "js": "text/javascript"}
 _HEADERS = {
     # Nothing comes from elsewhere, and no text that finds its way into the page can run. Blobs are replies.
     "content-security-policy": "default-src 'self'; img-src 'self' blob:; media-src blob:; frame-ancestors 'none'; "
@@ -64,7 +64,7 @@ def reference_routes(app: DocumentedApp, gateway: Gateway) -> APIRouter:
     @router.get("/docs")
     @router.head("/docs")
     async def page() -> Response:
-        return await part("index.html")
+        return Response(contents["index.html"], 200, _HEADERS, "text/html")
 
     return router
 

@@ -100,7 +100,7 @@ class OllamaRequest(GenerationRequest):
     """The model to use: one of the names in `/api/tags`."""
     keep_alive: float | str = "5m"
     """How long a model that started on demand stays loaded after this: seconds, or a duration such as `5m`. Below 0,
-    for ever. If it is not sent, the node's own setting applies."""
+    for ever. Unset: the node's `--idle-timeout`."""
     truncate: bool = True
     """Shorten an input that is too long, in place of a 400."""
 

@@ -30,7 +30,8 @@ class InputText(Schema):
 class InputImage(Schema):
     type: Literal["input_image"]
     image_url: str = "file:"
-    """A data URL, or an http(s) one on a host that `--image-hosts` allows. A `file_id` is not supported."""
+    """A data URL, or an http(s) one on a host that `--image-hosts` allows. Unset: the picture cannot be read, as a
+    `file_id` is not supported."""
     detail: str = "auto"
     """If every image of a request says `low`, none is cut into tiles. Other values have no effect."""
 

@@ -11,7 +11,7 @@ export const keyHeader = () => (storedKey() ? { authorization: `Bearer ${storedK
 // The document with this caller's models in its examples; or else the one for anyone, and why.
 export async function readDocument() {
   if (/[^ -~]/.test(storedKey())) return forAnyone("This is no API key: it has a character that no key has.");
-  const response = await fetch("/openapi.json", { headers: keyHeader() });
+  const response = await fetch("openapi.json", { headers: keyHeader() });
   const body = await response.json();
   if (response.ok) return { api: body };
   if (response.status !== 401) return forAnyone(body.error.message);
@@ -19,5 +19,5 @@ export async function readDocument() {
 }
 
 async function forAnyone(problem) {
-  return { api: await (await fetch("/docs/openapi.json")).json(), problem };
+  return { api: await (await fetch("docs/openapi.json")).json(), problem };
 }

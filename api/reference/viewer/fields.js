@@ -3,8 +3,8 @@
 import { el, folded, prose } from "./dom.js";
 
 const BOUNDS = {
-  minimum: "at least", exclusiveMinimum: "above", maximum: "at most", exclusiveMaximum: "below",
-  maxLength: "characters: at most", maxItems: "items: at most", pattern: "matches",
+  minimum: ["at least"], exclusiveMinimum: ["above"], maximum: ["at most"], exclusiveMaximum: ["below"],
+  maxLength: ["up to", "characters"], maxItems: ["up to", "items"], pattern: ["matches"],
 };
 
 export class Schemas {
@@ -45,9 +45,13 @@ export class Schemas {
   field(name, schema, isRequired, { description = schema.description, isReply = false } = {}) {
     const bounds = [schema, ...this.choices(schema)].flatMap((one) =>
       // A bound of 64 bits says nothing useful, and JavaScript would round it.
-      Object.keys(BOUNDS).filter((key) => key in one && !(Math.abs(one[key]) >= 2 ** 53)).map((key) => `${BOUNDS[key]} ${one[key]}`),
+      Object.entries(BOUNDS)
+        .filter(([key]) => key in one && !(Math.abs(one[key]) >= 2 ** 53))
+        .map(([key, [words, ...unit]]) => [words, one[key], ...unit].join(" ")),
     );
-    const hasDefault = ["boolean", "number"].includes(typeof schema.default) || (typeof schema.default === "string" && schema.default);
+    const isPlain = ["boolean", "number", "string"].includes(typeof schema.default) && schema.default !== "";
+    // Where a description says what an unset field means, the schema's default is only a placeholder.
+    const hasDefault = isPlain && !description?.includes("Unset");
     const facts = [...(hasDefault ? [`default ${JSON.stringify(schema.default)}`] : []), ...new Set(bounds)];
     const objects = this.objects(schema);
     return el("div", { className: "field" },

@@ -13,7 +13,8 @@ let latestLoad = 0;
 
 const current = () => routes.find((route) => new URL(route.address, location).hash === location.hash);
 const badge = (route) => el("span", { className: `method ${route.method.toLowerCase()}` }, route.method);
-const link = (route, ...more) => el("a", { href: route.address, title: route.summary }, badge(route), el("code", {}, route.path), more);
+const breakable = (path) => path.split(/(?=\/)/).map((part) => [el("wbr"), part]);
+const link = (route, ...more) => el("a", { href: route.address, title: route.summary }, badge(route), el("code", {}, breakable(route.path)), more);
 
 function sections(wanted) {
   const names = new Set([...api.tags.map((tag) => tag.name), ...routes.map((route) => route.tag)]);
@@ -25,17 +26,20 @@ function sections(wanted) {
 function showList() {
   const words = filter.value.toLowerCase().split(/\s+/);
   const matches = (route) => words.every((word) => `${route.method} ${route.path} ${route.summary} ${route.tag}`.toLowerCase().includes(word));
-  const shown = current();
-  const entry = (route) => Object.assign(link(route), { ariaCurrent: route === shown ? "page" : null });
-  const found = sections(routes.filter(matches)).flatMap((section) => [el("h2", {}, section.name), ...section.routes.map(entry)]);
+  const found = sections(routes.filter(matches)).flatMap((section) => [el("h2", {}, section.name), ...section.routes.map((route) => link(route))]);
   list.replaceChildren(...(found.length ? found : [el("p", { className: "faint" }, "No route matches.")]));
+  markCurrent();
+}
+
+function markCurrent() {
+  for (const one of list.querySelectorAll("a")) one.ariaCurrent = one.hash === location.hash ? "page" : null;
 }
 
 function overview() {
   return el("article", { className: "overview" },
     el("h1", {}, `${api.info.title}'s API`),
     paragraphs(api.info.description),
-    el("p", { className: "faint" }, `Version ${api.info.version} · `, el("a", { href: "/docs/openapi.json" }, "As OpenAPI")),
+    el("p", { className: "faint" }, `Version ${api.info.version} · `, el("a", { href: "docs/openapi.json" }, "As OpenAPI")),
     sections(routes).map((section) => [
       el("h2", {}, section.name),
       paragraphs(section.description),
@@ -95,11 +99,11 @@ function describe(route) {
 
 function showPage() {
   const route = current();
-  form?.abort();
+  form?.close();
   form = undefined;
   main.replaceChildren(route ? describe(route) : overview());
   document.title = `${route ? `${route.method} ${route.path} · ` : ""}Baton's API`;
-  showList();
+  markCurrent();
 }
 
 async function load() {
@@ -116,8 +120,10 @@ async function load() {
         return { ...operation, path, method, tag: operation.tags?.[0] ?? "Other", address: `#${method}${path}` };
       }),
     );
-    if (isFirst) showPage();
-    else form?.offer(current());
+    if (isFirst) {
+      showList();
+      showPage();
+    } else form?.offer(current());
   }
   const needsKey = routes?.some((route) => route.security?.length);
   state.className = read.problem ? "bad" : "good";

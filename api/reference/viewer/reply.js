@@ -12,8 +12,12 @@ export class ReplyView {
     this.urls = [];
   }
 
-  begin() {
+  release() {
     this.urls.splice(0).forEach(URL.revokeObjectURL);
+  }
+
+  begin() {
+    this.release();
     this.started = performance.now();
     this.state = el("p", { className: "state", role: "status" }, "Waiting for the reply…");
     this.element.replaceChildren(this.state);
@@ -32,6 +36,7 @@ export class ReplyView {
     const headers = () => el("pre", {}, [...response.headers].map((pair) => pair.join(": ")).join("\n"));
     this.state.textContent = `${status} · receiving…`;
     this.element.append(folded("Headers", headers), text);
+    this.element.scrollIntoView({ block: "nearest" });
 
     const parts = [];
     const decoder = new TextDecoder();
@@ -55,6 +60,7 @@ export class ReplyView {
     if (blob.size) this.element.append(el("a", { href: this.urlOf(blob), download: "reply" }, "Save the reply"));
     this.state.className = `state ${response.ok ? "good" : "bad"}`;
     this.state.textContent = `${status} · ${seconds} s · ${blob.size.toLocaleString("en")} bytes`;
+    this.element.scrollIntoView({ block: "nearest" });
   }
 
   async showJson(blob, text) {

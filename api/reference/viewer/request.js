@@ -5,6 +5,8 @@ import { el, folded, prose } from "./dom.js";
 import { bytesOf, ReplyView } from "./reply.js";
 
 const FORM = "multipart/form-data";
+// A proxy may serve the gateway under a prefix.
+const ROOT = new URL(".", location).href.slice(0, -1);
 
 export class RequestForm {
   // `afterChange` is called when a request may have changed what the examples can use.
@@ -22,7 +24,7 @@ export class RequestForm {
     this.text = el("textarea", { spellcheck: false });
     this.curl = el("pre", { tabIndex: 0 });
     this.send = el("button", {}, "Send");
-    this.stop = el("button", { type: "button", className: "quiet", hidden: true, onclick: () => this.abort() }, "Stop");
+    this.stop = el("button", { type: "button", className: "quiet", hidden: true, onclick: () => this.running.abort() }, "Stop");
 
     const rows = (isWanted) => this.inputs.filter(({ parameter }) => isWanted(parameter.in)).map(({ parameter, input }) => labelled(parameter.name, input));
     const headers = rows((place) => place === "header");
@@ -79,7 +81,7 @@ export class RequestForm {
     const inPath = Object.fromEntries(given("path"));
     const path = this.route.path.replace(/\{(\w+)\}/g, (whole, name) => (name in inPath ? encodeURIComponent(inPath[name]) : whole));
     const query = String(new URLSearchParams(given("query")));
-    const request = { url: location.origin + path + (query && `?${query}`), method: this.route.method, headers: Object.fromEntries(given("header")) };
+    const request = { url: ROOT + path + (query && `?${query}`), method: this.route.method, headers: Object.fromEntries(given("header")) };
     if (this.type === FORM) return { ...request, body: this.formData() };
     if (!this.type || !this.text.value.trim()) return request;
     // It is sent as it was typed, so that the server's own answer to a mistake can be seen.
@@ -112,8 +114,9 @@ export class RequestForm {
     }
   }
 
-  abort() {
+  close() {
     this.running?.abort();
+    this.reply.release();
   }
 
   async submit() {

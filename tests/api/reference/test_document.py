@@ -104,3 +104,14 @@ def test_it_is_valid_openapi_and_has_every_schema_that_it_names(document):
     OpenAPI.model_validate(document)
     named = set(re.findall(r'#/components/schemas/([^"]+)', json.dumps(document)))
     assert named == document["components"]["schemas"].keys()
+
+
+def test_a_model_that_was_never_loaded_is_tried_only_for_text_and_only_if_no_other_fits(app):
+    def example(path, cards):
+        body = with_examples(app.openapi(), Served(cards))["paths"][path]["post"]["requestBody"]
+        first, *_ = body["content"]["application/json"]["examples"].values()
+        return first["value"]["model"], "description" in first
+
+    assert example("/v1/completions", {"new": {}}) == ("new", True)
+    assert example("/v1/completions", {"new": {}, "old": {"task": "generate"}}) == ("old", False)
+    assert example("/v1/embeddings", {"new": {}}) == ("MODEL", True)

@@ -80,5 +80,6 @@ def test_without_a_key_the_reference_opens_and_names_no_model(fleet):
     assert operations_of(public.json()).keys() == read(fleet, fleet.key).keys()
     assert "private-" not in public.text
     assert http.get(f"{fleet.url}/openapi.json").status_code == 401
-    assert "default-src 'self'" in http.get(f"{fleet.url}/docs").headers["content-security-policy"]
+    page = http.get(f"{fleet.url}/docs/", follow_redirects=True)
+    assert "default-src 'self'" in page.headers["content-security-policy"]
     assert http.get(f"{fleet.url}/docs/routes.py").status_code == 404

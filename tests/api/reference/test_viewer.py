@@ -111,13 +111,10 @@ def test_its_curl_line_runs_in_a_shell_and_holds_no_key(page, fleet):
 def test_every_route_opens_and_fits_a_phone(page):
     page.set_viewport_size({"width": 360, "height": 720})
     expect(page.get_by_role("heading", name="Baton's API")).to_be_visible()
-    widths = page.evaluate("""async () => {
-        const widths = [];
-        for (const { hash } of [...document.querySelectorAll("nav a")]) {
-            location.hash = hash;
-            await new Promise((done) => addEventListener("hashchange", done, { once: true }));
-            widths.push(document.querySelector(".route") && document.documentElement.scrollWidth);
-        }
-        return widths;
-    }""")
+    # All in one task, so that the browser paints none of them.
+    widths = page.evaluate("""() => [...document.querySelectorAll("nav a")].map(({ hash }) => {
+        history.replaceState(null, "", hash);
+        dispatchEvent(new Event("hashchange"));
+        return document.querySelector(".route") && document.documentElement.scrollWidth;
+    })""")
     assert (len(widths) > 80, set(widths)) == (True, {360})
