@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import torch
 
+from tests.worker.engine.cuda.hazards import as_strict_as_a_gpu  # noqa: F401
 from tests.worker.engine.cuda.support import DEVICE, spans_of
 from worker.engine.batching.attention import SdpaAttention
 from worker.engine.batching.batch import Batch, CacheSize, StepSize

@@ -6,6 +6,7 @@ import pytest
 import torch
 from torch.nn.functional import gelu, silu
 
+from tests.worker.engine.cuda.hazards import as_strict_as_a_gpu  # noqa: F401
 from tests.worker.engine.cuda.support import DEVICE
 from tests.worker.engine.quantized.support import FORMATS, random_matrix, relative_error
 from worker.engine.cuda.kernels.experts import Stack, multiply_experts

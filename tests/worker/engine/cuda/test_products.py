@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from tests.worker.engine.cuda.hazards import as_strict_as_a_gpu  # noqa: F401
 from tests.worker.engine.cuda.support import DEVICE
 from tests.worker.engine.quantized.support import FORMATS, random_matrix, relative_error
 from worker.engine.cuda.products import TritonMatrix, TritonProducts, merged

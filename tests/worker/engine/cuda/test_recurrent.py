@@ -8,6 +8,7 @@ import pytest
 import torch
 from torch.nn.functional import conv1d, normalize, silu, softplus
 
+from tests.worker.engine.cuda.hazards import as_strict_as_a_gpu  # noqa: F401
 from tests.worker.engine.cuda.support import DEVICE, spans_of
 from tests.worker.engine.quantized.support import relative_error
 from worker.engine.batching.batch import Batch, StepSize

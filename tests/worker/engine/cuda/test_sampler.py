@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import torch
 
+from tests.worker.engine.cuda.hazards import as_strict_as_a_gpu  # noqa: F401
 from tests.worker.engine.cuda.support import DEVICE
 from worker.engine.cuda.kernels import sampling
 from worker.engine.protocol import Sampling
