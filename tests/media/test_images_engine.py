@@ -13,6 +13,7 @@ from PIL import Image
 
 from bench.harness.pipelines import write_tiny_flux, write_tiny_pipeline
 from bench.harness.processes import wait_until
+from shared.chunks import encode
 from shared.errors import FatalError
 from shared.media.images import DrawJob, Size
 from shared.models.spec import Defaults
@@ -20,6 +21,7 @@ from shared.settings import WorkerSettings
 from worker.backends.source import Source
 from worker.engine.protocol import Request
 from worker.media import images
+from worker.media.images.drawing import draw
 from worker.media.images.previews import _denoised
 from worker.runner import prove
 
@@ -186,6 +188,16 @@ def test_an_aborted_job_stops_within_its_step_and_leaves_nothing_to_the_next(sd)
     wait_until(lambda: len(steps) == 2 and not engine._runs)
     add(engine, steps=3)
     assert (finish(engine).tobytes(), len(steps)) == (wanted, 5)
+
+
+def test_a_takeover_at_any_point_sends_just_the_steps_previews_and_tokens_that_were_left(sd):
+    job = DrawJob(model="m", dialect="", created=0, seed=7, prompt="A cat", n=2, steps=2, partial_images=1)
+    plan, whole = load(sd).planner.plan(job), []
+    draw(plan, whole.append)
+    assert [len(delta.blobs) for delta in whole] == [1, 0, 1] * 2
+    for count in range(1, len(whole)):
+        draw(plan.after(whole[:count]), (rest := []).append)
+        assert list(map(encode, rest)) == list(map(encode, whole[count:]))
 
 
 def test_a_pipeline_that_raises_fails_only_its_job(sd):

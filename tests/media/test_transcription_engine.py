@@ -80,6 +80,21 @@ def test_a_takeover_at_any_point_gives_the_same_passages_and_counts_each_second_
         assert deltas_of(engine_with(Echo(), speech, delivered=merge(deltas[:count]))) == deltas[count:]
 
 
+def test_a_takeover_keeps_the_language_that_was_detected(speech):
+    def hearing(language, delivered=()):
+        def detect():
+            for item in whisper.batches[-1]:
+                if item.detects_language:
+                    item.options.language.set_result(language)
+
+        whisper = Echo(detect)
+        whisper.languages = ["de", "en"]
+        return deltas_of(engine_with(whisper, speech, delivered=delivered))
+
+    (rest,) = merge(hearing("en", delivered=hearing("de")[:1]))
+    assert {passage.language for passage in passages_in(rest.parts)} == {"de"}
+
+
 def test_windows_are_batched_within_a_request_and_across_requests(speech):
     def wait_for_read_ahead():
         wait_until(lambda: not engine._wanting_windows())

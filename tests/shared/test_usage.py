@@ -168,6 +168,12 @@ def test_a_spreadsheet_takes_no_name_for_a_formula_a_number_or_a_date(name):
     assert as_text(name).replace("'", "") == name.replace("'", "")
 
 
+@pytest.mark.parametrize("separator", [";", "\t", "\r", "\n"])
+@pytest.mark.parametrize("formula", ["=1+1", '"=1+1"', ' "@A1'])
+def test_a_formula_inside_a_name_stays_text_where_a_spreadsheet_would_start_a_cell(separator, formula):
+    assert as_text(f"a{separator}{formula}") == f"a{separator}'{formula}"
+
+
 def test_an_ordinary_name_is_written_as_it_is():
     names = ["ann", "May", "a-b@c.org", "3f9a0c", "李雷", 'a "b", c', "(others)", "sept" * 31 + "x1", ""]
     assert list(map(as_text, names)) == names

@@ -18,7 +18,7 @@ from cli.assignment import Assignment
 from shared.errors import FatalError
 from shared.models.definitions import Definition
 from shared.settings import GatewaySettings, WorkerSettings
-from tests.cli.node.support import listed, states
+from tests.cli.node.support import listed, node, states
 from tests.client import http
 from tests.team import Team, bearer
 from tests.worker.loading.test_hub import Hub
@@ -168,6 +168,16 @@ def test_a_model_added_over_http_runs_no_code_on_a_trusting_node_and_its_hub_id_
         Assignment.following(definition, {})
 
 
+@pytest.mark.parametrize(("method", "body"), [("PATCH", {"system_prompt": "Hi"}), ("PUT", {"source": "org/model"})])
+def test_a_model_added_over_http_gains_no_trust_by_a_change_that_keeps_its_files(fenced, method, body):
+    team, gateway, _ = fenced
+    url = f"{gateway.url}/v1/admin/models/{method}"
+    assert http.put(url, json={"source": "org/model"}).is_success
+    assert http.request(method, url, json=body).is_success
+    definition = Definition.model_validate_json(team.redis.client.hget("baton:definitions", method))
+    assert not Assignment.following(definition, {"trust_remote_code": True}).settings.trust_remote_code
+
+
 def test_a_key_that_is_no_admins_is_told_nothing_of_the_machines(team, tmp_path):
     team.worker(worker_ttl=20)
     assert team.stack.baton("worker", str(tmp_path / "private"), name="tiny", redis_url=team.stack.redis_url).wait()
@@ -217,3 +227,13 @@ def test_ollama_pulls_with_progress_and_deletes_and_a_pull_that_fails_leaves_not
     deleted = [http.request("DELETE", f"{gateway.url}/api/delete", json={"name": "hf.co/org/model"}) for _ in "ab"]
     assert ([one.status_code for one in deleted], listed(gateway)) == ([200, 404], [])
     assert http.post(f"{gateway.url}/api/generate", json={"model": "org/model", "prompt": "Hi"}).status_code == 404
+
+
+def test_a_pull_that_fails_leaves_a_model_that_was_defined_before_it(team, tmp_path):
+    gateway = team.stack.gateway(model_sources=tmp_path)
+    node(team)
+    url = f"{gateway.url}/v1/admin/models/org/mine"
+    assert http.put(url, json={"source": str(tmp_path / "absent"), "system_prompt": "Be brief."}).is_success
+    reply = http.post(f"{gateway.url}/api/pull", json={"model": "org/mine", "stream": False})
+    assert http.get(url).json().get("system_prompt") == "Be brief."
+    assert (reply.status_code, "There is no folder" in reply.text) == (503, True)

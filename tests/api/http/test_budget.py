@@ -154,6 +154,26 @@ async def test_bodies_that_together_outgrow_the_disk_are_all_read_and_give_it_ba
     assert (most, [disk.used for disk in disks]) == ([8 * SMALL_BYTES, 2 * LARGE_BYTES], [0, 0])
 
 
+@pytest.mark.parametrize(("parts", "status"), [(3, 200), (9, 413)])
+async def test_an_upload_gives_its_disk_back_whether_it_is_kept_or_refused_halfway(link, monkeypatch, parts, status):
+    lanes, used = Lanes(GatewaySettings()), []
+    monkeypatch.setattr("api.app.Lanes", lambda _: lanes)
+
+    async def form():
+        yield b'--b\r\nContent-Disposition: form-data; name="purpose"\r\n\r\nbatch\r\n'
+        yield b'--b\r\nContent-Disposition: form-data; name="file"; filename="a.jsonl"\r\n\r\n'
+        for _ in range(parts):
+            yield b" " * SMALL_BYTES
+            used.append(lanes.disk.used)
+        yield b"\r\n--b--\r\n"
+
+    headers = {"content-type": "multipart/form-data; boundary=b"}
+    async with serving(link, max_file_bytes=4 * SMALL_BYTES) as (client, _):
+        assert (await client.post("/v1/files", content=form(), headers=headers)).status_code == status
+    assert 3 * SMALL_BYTES <= max(used) <= 5 * SMALL_BYTES
+    assert lanes.disk.used == 0
+
+
 async def test_a_small_request_that_goes_on_from_a_large_conversation_waits_for_room_for_it(link, waiting):
     earlier = Conversation(f"resp_{'0' * 32}", [{"role": "user", "content": " " * LARGE_BYTES}], [], {})
     body = {"model": "m", "input": "Go on", "previous_response_id": earlier.id}

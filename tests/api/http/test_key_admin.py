@@ -16,6 +16,7 @@ from shared.errors import RequestError
 from shared.key_admin import KeyAdmin, KeyFields, Rotation
 from shared.queue.job_queue import Bill
 from shared.redis.link import Link
+from shared.redis.names import spent_key
 from tests.client import http, post, story
 from tests.team import bearer
 
@@ -140,6 +141,16 @@ def test_a_rotated_key_keeps_its_files_limits_and_usage_and_its_old_secret_ends_
     wait_until(lambda: {status_with(gateway, one) for one in (fifth, sixth)} == {401}, 3)
 
 
+async def test_a_later_rotation_gives_an_earlier_secret_no_more_time(link):
+    admin = KeyAdmin(link, "test")
+    first = await admin.add(KeyFields(name="ada"))
+    second = await admin.rotate(first["id"], Rotation(overlap="1h"))
+    third = await admin.rotate(first["id"], Rotation(overlap="30d"))
+    entries = (await read_stored(link)).keys
+    ends = [entries[hashed(one["secret"])].secret_expires_at for one in (first, second, third)]
+    assert ends == [second["overlap_ends_at"], third["overlap_ends_at"], None]
+
+
 def test_a_key_expires_even_while_redis_is_down_and_works_again_once_it_is_extended(team):
     gateway = team.stack.gateway(auth=True)
     secret = team.key("ada", gateway, expires="4s")
@@ -191,6 +202,13 @@ async def test_a_budget_starts_again_with_its_period_and_charges_a_resumed_reply
     move_to(2100, 1, 1)
     await spend("c", 1)
     assert await budgets.read_spent(link, "id") == {"day": 1, "month": 1}
+
+
+async def test_what_a_key_has_spent_is_kept_to_the_end_of_its_day_and_of_its_month(link, monkeypatch):
+    monkeypatch.setattr(budgets, "time", type("Clock", (), {"time": datetime(2099, 12, 10, tzinfo=UTC).timestamp}))
+    await Limiter(link, 60).pay(ApiKey("id", tokens_per_month=25), [Bill("id", "bill", 5)])
+    for period, end in (("2099-12-10", (2099, 12, 11)), ("2099-12", (2100, 1, 1))):
+        assert await link.call("EXPIRETIME", spent_key("id", period)) >= datetime(*end, tzinfo=UTC).timestamp()
 
 
 async def test_a_limit_that_is_added_to_a_busy_key_starts_full_and_one_that_is_raised_gains_the_difference(link):

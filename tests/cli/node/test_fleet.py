@@ -1,5 +1,6 @@
 """Several nodes, and a fleet that is changed under load."""
 
+import asyncio
 import ctypes
 import os
 import re
@@ -16,6 +17,8 @@ import pytest
 
 from bench.harness.checkpoints import write_tiny
 from bench.harness.processes import wait_until
+from cli.leases import take_lease
+from shared.redis.link import Link
 from tests.cli.node.support import QUICK, chat, listed, load, node, ready, settled
 from tests.client import Stream, http, outcome, post, story
 from tests.team import bearer
@@ -67,6 +70,13 @@ def test_twenty_changes_to_models_and_keys_under_load_leave_every_reply_whole(te
     assert team.usage()["ada", "tiny"][::2] == (len(streams), 300 * len(streams))
     assert "Traceback" not in machine.log + gateway.process.log
     assert re.search(r"key ops \(\w+\): model.change 'tiny' 'system_prompt'", gateway.process.log)
+
+
+async def test_the_lease_to_start_a_worker_has_one_holder_and_lapses_by_itself(stack):
+    link = Link((redis := stack.redis()).url)
+    holders = await asyncio.gather(*(take_lease(link, "starting", name) for name in "abcd"))
+    await link.close()
+    assert (holders.count(True), redis.client.pttl("starting") != -1) == (1, True)
 
 
 def test_two_nodes_start_one_worker_for_a_request_share_the_replicas_and_survive_the_death_of_one(team, tiny):

@@ -419,6 +419,17 @@ async def test_a_watcher_whose_own_doorbell_is_on_another_server_suspects_nobody
     assert not world.redis.hexists(f"{PREFIX}worker:a", "missing_since")
 
 
+async def test_a_watcher_that_has_missed_its_own_heartbeats_takes_no_expired_key_for_a_death(world, running):
+    await world.heartbeat("b")
+    world.redis.delete(f"{PREFIX}worker:a")
+    world.redis.hincrby(f"{PREFIX}worker:b", "beat_at", -50_000)  # Its own key has outlived the outage, but only just.
+    await world.sweep("b")
+    assert world.redis.hget(f"{PREFIX}job:{running}", "owner") == "a"
+    await world.heartbeat("b")
+    await world.sweep("b")
+    assert world.redis.hget(f"{PREFIX}job:{running}", "owner") is None
+
+
 async def test_a_job_whose_gateway_may_not_publish_is_left_for_the_watcher_to_offer(world):
     await world.heartbeat("a")
     world.redis.acl_setuser(

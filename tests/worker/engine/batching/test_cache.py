@@ -140,6 +140,13 @@ def test_the_fullest_pool_says_how_full_the_cache_is():
     assert engine.pages_used == 400 // 4
 
 
+@pytest.mark.parametrize("start", [0, PAGE - 1, PAGE, PAGE + 1])
+def test_the_cache_is_shared_only_up_to_an_image_wherever_in_a_page_that_starts(start):
+    engine, _ = engine_with(budget=64, page_size=PAGE)
+    asked = [with_images(Request(0, [1] * 60), (start, end)) for end in (40, 41, 40)]
+    assert [run(engine, [one], 1)[0][0].cached_tokens for one in asked] == [0, whole_pages(start), 48]
+
+
 def test_an_image_that_can_never_fit_is_an_error_and_not_a_wait():
     engine, _ = engine_of("windows", window_pages=11)
     engine.add(with_images(Request(0, [1] * 250), (3, 240)))
