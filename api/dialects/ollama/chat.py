@@ -1,6 +1,7 @@
 """Ollama's `/api/chat`."""
 
 import json
+from collections.abc import Sequence
 from typing import Any, Literal, NotRequired
 
 import msgspec
@@ -17,7 +18,9 @@ from shared.jobs import Job
 
 class OllamaCalledFunction(Schema):
     name: str
+    """The function that was called."""
     arguments: dict[str, Any] | str = {}
+    """Its arguments, as an object or as JSON text."""
 
     @property
     def text(self) -> str:
@@ -26,17 +29,26 @@ class OllamaCalledFunction(Schema):
 
 class OllamaCall(Schema):
     id: str = ""
+    """The id that the result's `tool_call_id` refers to."""
     function: OllamaCalledFunction
+    """What was called, and with what."""
 
 
 class OllamaMessage(Schema):
     role: Literal["system", "developer", "user", "assistant", "tool"]
+    """Who wrote it."""
     content: str = ""
+    """The text."""
     thinking: str = ""
-    images: list[str] = Field([], fail_fast=True, description="In base64.")
+    """What the model thought in this turn."""
+    images: list[str] = Field([], fail_fast=True)
+    """Pictures, in base64. The model must have vision."""
     tool_calls: list[OllamaCall] = Field([], max_length=1024, fail_fast=True)
+    """The calls that the assistant made in this turn."""
     tool_name: str = ""
-    tool_call_id: str = Field("", description="Without it, results answer the calls in order.")
+    """In a `tool` message: the tool that gave it."""
+    tool_call_id: str = ""
+    """In a `tool` message: the call that it answers. Without it, results answer the calls in order."""
 
     @field_validator("role", mode="before")
     @classmethod
@@ -55,28 +67,34 @@ class OllamaMessage(Schema):
 
 class OllamaReplyMessage(TypedDict):
     role: Literal["assistant"]
+    """Who wrote it."""
     content: str
+    """The answer. In a stream, what is new."""
     thinking: NotRequired[str]
+    """What the model thought before it answered."""
     tool_calls: NotRequired[list[dict[str, Any]]]
+    """Each has an `id`, and a `function` with its `name` and its `arguments`."""
 
 
 class OllamaChatLine(Line):
     message: OllamaReplyMessage
+    """What the model wrote."""
 
 
 class ChatReply(LineReply):
     @staticmethod
-    def output(delta: Delta) -> dict[str, Any]:
+    def output(delta: Delta, ids: Sequence[str]) -> dict[str, Any]:
         message: OllamaReplyMessage = {"role": "assistant", "content": delta.text}
         if delta.reasoning:
             message["thinking"] = delta.reasoning
-        for call in join_calls(delta.calls):
+        for call, call_id in zip(join_calls(delta.calls), ids, strict=True):
             if (arguments := _arguments_of(call, may_be_cut=delta.finish_reason == "length")) is None:
                 # The shape has no place for half a call, and a client must not run one.
                 message["content"] += f"{call.name}({call.arguments}"
             else:
                 calls = message.setdefault("tool_calls", [])
-                calls.append({"function": {"index": len(calls), "name": call.name, "arguments": arguments}})
+                function = {"index": len(calls), "name": call.name, "arguments": arguments}
+                calls.append({"id": call_id, "function": function})
         return {"message": message}
 
 
@@ -88,8 +106,12 @@ def _arguments_of(call: CallPart, *, may_be_cut: bool) -> dict[str, Any] | None:
 
 
 class OllamaChatRequest(TextRequest):
-    messages: list[OllamaMessage] = Field([], max_length=4096, fail_fast=True, description="None loads the model.")
+    """Chat with a model. The reply is a stream of JSON lines, unless `stream` is false."""
+
+    messages: list[OllamaMessage] = Field([], max_length=4096, fail_fast=True)
+    """The conversation so far. With none, the request only loads the model, or unloads it if `keep_alive` is 0."""
     tools: list[FunctionTool] = Field([], max_length=MAX_TOOLS, fail_fast=True)
+    """The tools that the model may call. The client runs them."""
 
     reply, route = ChatReply, "chat"
 

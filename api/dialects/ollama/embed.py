@@ -17,13 +17,17 @@ from api.http.large_replies import each, lazily
 from api.results import Result
 from shared.chunks import Delta
 from shared.jobs import EmbedJob, Job
+from shared.models.facts import Facts
 from shared.queue.job_queue import Card
 
 
 class VectorRequest(OllamaRequest):
     stream: Literal[False] = False
+    """This reply cannot be streamed."""
     options: OllamaContextOptions = OllamaContextOptions()
-    dimensions: int = Field(0, ge=0, le=2**20, description="Keep only the first so many.")
+    """Only `num_ctx` has an effect here."""
+    dimensions: int = Field(0, ge=0, le=2**20)
+    """Keep only this many of each vector's first components. 0 keeps all."""
 
     @property
     @abstractmethod
@@ -39,6 +43,9 @@ class VectorRequest(OllamaRequest):
 
     def for_model(self, job: Job, card: Card) -> Job:
         self.require(card, "embedding", "embeddings")
+        size = facts.embedding_length if (facts := Facts.of(card)) else 0
+        if isinstance(job, EmbedJob) and 0 < size < self.dimensions:  # Ollama then gives the whole vector.
+            job = msgspec.structs.replace(job, dimensions=None)
         limit = self.options.context_length
         # Older workers cannot take a job that has a limit, so it is set only where it makes a difference.
         if isinstance(job, EmbedJob) and limit and limit < float(card.get("context_length", math.inf)):
@@ -47,7 +54,10 @@ class VectorRequest(OllamaRequest):
 
 
 class OllamaEmbedRequest(VectorRequest):
-    input: list[str] = Field([], max_length=MAX_TEXTS, fail_fast=True, description="None loads the model.")
+    """Turn texts into vectors. Each has a length of 1."""
+
+    input: list[str] = Field([], max_length=MAX_TEXTS, fail_fast=True)
+    """A text, or a list of them. With none, the request only loads the model."""
 
     @field_validator("input", mode="before", json_schema_input_type=str | list[str])
     @classmethod
@@ -60,7 +70,10 @@ class OllamaEmbedRequest(VectorRequest):
 
 
 class OllamaEmbeddingsRequest(VectorRequest):
-    prompt: str = Field("", description="An empty one loads the model.")
+    """Turn one text into a vector. This is the older form of `/api/embed`."""
+
+    prompt: str = ""
+    """The text. With an empty one, the request only loads the model."""
 
     @property
     def texts(self) -> list[str]:
@@ -69,10 +82,15 @@ class OllamaEmbeddingsRequest(VectorRequest):
 
 class OllamaEmbeddings(TypedDict):
     model: str
+    """The model, as the request named it."""
     embeddings: list[list[float]]
+    """One vector for each text."""
     total_duration: NotRequired[int]
+    """The time that the request took, in nanoseconds."""
     load_duration: NotRequired[int]
+    """The part of it outside the engine, such as a wait for a worker."""
     prompt_eval_count: NotRequired[int]
+    """The tokens that the model read."""
 
 
 class EmbedReply(Reply):
@@ -101,6 +119,7 @@ def _at_unit_length(text: Delta) -> list[float]:
 
 class OllamaEmbedding(TypedDict):
     embedding: list[float]
+    """The vector."""
 
 
 class EmbeddingsReply(Reply):

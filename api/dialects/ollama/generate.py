@@ -1,6 +1,7 @@
 """Ollama's `/api/generate`."""
 
 import re
+from collections.abc import Sequence
 from typing import Any, NotRequired
 
 import msgspec
@@ -20,23 +21,34 @@ _IMAGE_MARK = re.compile(r"\[img-([0-9]{1,3})\]")
 
 class OllamaGenerateLine(Line):
     response: str
+    """The answer. In a stream, what is new."""
     thinking: NotRequired[str]
+    """What the model thought before it answered."""
 
 
 class GenerateReply(LineReply):
     @staticmethod
-    def output(delta: Delta) -> dict[str, Any]:
+    def output(delta: Delta, ids: Sequence[str]) -> dict[str, Any]:
         return {"response": delta.text} | ({"thinking": delta.reasoning} if delta.reasoning else {})
 
 
 class OllamaGenerateRequest(TextRequest):
-    prompt: str = Field("", description="An empty one loads the model.")
-    suffix: str = Field("", description="The text that is to follow the reply.")
+    """Answer one prompt. The reply is a stream of JSON lines, unless `stream` is false."""
+
+    prompt: str = ""
+    """The user's message. With an empty one, the request only loads the model, or unloads it if `keep_alive` is 0."""
+    suffix: str = ""
+    """Fill in the middle: the text that is to follow the reply."""
     system: str = ""
-    template: str = Field("", description="Only {{ .Prompt }}, which is the same as raw.")
-    images: list[str] = Field([], fail_fast=True, description="In base64. A raw prompt marks each with [img-N].")
-    raw: bool = Field(False, description="Apply no template.")
-    context: list[Any] = Field([], description="Only an empty one; send a conversation to /api/chat.")
+    """The system prompt."""
+    template: str = ""
+    """Only `{{ .Prompt }}` is supported, which is the same as `raw`."""
+    images: list[str] = Field([], fail_fast=True)
+    """Pictures, in base64. A raw prompt marks the place of each with `[img-N]`."""
+    raw: bool = False
+    """Take the prompt as it is, with no chat template."""
+    context: list[Any] = []
+    """Not supported unless it is empty: send a conversation to `/api/chat`."""
 
     reply, route = GenerateReply, "generate"
 

@@ -2,6 +2,7 @@
 
 import time
 from abc import abstractmethod
+from collections.abc import Sequence
 from typing import Any, ClassVar, Literal, NotRequired
 
 import msgspec
@@ -14,7 +15,7 @@ from api.dialects.ollama.options import OllamaOptions
 from api.dialects.openai.chat import MAX_LOGPROBS, TokenLogprob, token_logprob
 from api.http.large_replies import each
 from api.results import Result
-from shared.chunks import CallPart, Chunk, Delta, Tally
+from shared.chunks import CallPart, Chunk, Delta, Tally, join_calls
 from shared.errors import Failure
 from shared.jobs import Constraint, GenerateJob, Job, Truncation
 from shared.models.facts import Facts
@@ -25,18 +26,29 @@ class Line(TypedDict):
     """Only the last has a reason, durations and counts."""
 
     model: str
+    """The model, as the request named it."""
     created_at: str
+    """When this line was made."""
     done: bool
+    """It is the last line."""
     logprobs: NotRequired[list[TokenLogprob]]
+    """One for each token, if the request asked for them."""
     done_reason: NotRequired[Literal["stop", "length", "load", "unload"]]
+    """Why the reply ended."""
     total_duration: NotRequired[int]
+    """The time that the request took. Durations are in nanoseconds."""
     load_duration: NotRequired[int]
+    """The time outside the engine, such as a wait for a worker."""
     prompt_eval_count: NotRequired[int]
+    """The tokens that the model read."""
     prompt_eval_duration: NotRequired[int]
+    """The time that it took to read them."""
     eval_count: NotRequired[int]
+    """The tokens that it generated."""
     eval_duration: NotRequired[int]
-    # With Prefer: timings.
+    """The time that it took to generate them."""
     timings: NotRequired[dict[str, Any]]
+    """With `Prefer: timings`: where the time went."""
 
 
 class LineReply(StreamedReply):
@@ -53,12 +65,12 @@ class LineReply(StreamedReply):
 
     @staticmethod
     @abstractmethod
-    def output(delta: Delta) -> dict[str, Any]:
-        """The fields that hold what the model wrote."""
+    def output(delta: Delta, ids: Sequence[str]) -> dict[str, Any]:
+        """The fields that hold what the model wrote. `ids` has one for each of its calls."""
 
     @classmethod
-    def line(cls, model: str, delta: Delta, done_reason: str | None = None) -> dict[str, Any]:
-        line = {"model": model, "created_at": timestamp(), **cls.output(delta), "done": done_reason is not None}
+    def line(cls, model: str, delta: Delta, done_reason: str | None = None, ids: Sequence[str] = ()) -> dict[str, Any]:
+        line = {"model": model, "created_at": timestamp(), **cls.output(delta, ids), "done": done_reason is not None}
         if delta.scores:
             line["logprobs"] = each(token_logprob, delta.scores)
         return line | ({"done_reason": done_reason} if done_reason else {})
@@ -74,7 +86,7 @@ class LineReply(StreamedReply):
             self._last = Delta(0, finish_reason=delta.finish_reason)
             delta = msgspec.structs.replace(delta, calls=self._calls if delta.finish_reason else [])
             if delta.text or delta.reasoning or delta.scores or delta.calls:
-                lines.append(_encoded(self.line(self._model, delta)))
+                lines.append(_encoded(self._line_of(delta)))
         return lines
 
     def end(self, error: Failure | None) -> bytes:
@@ -84,11 +96,15 @@ class LineReply(StreamedReply):
         line = error_of(error) if error else self._last_line(self._last, self.tally)
         return _encoded({**line, "timings": timings})
 
+    def _line_of(self, delta: Delta, done_reason: str | None = None) -> dict[str, Any]:
+        ids = [self.call_id(0, call.index) for call in join_calls(delta.calls)]
+        return self.line(self._model, delta, done_reason, ids)
+
     def _last_line(self, delta: Delta, tally: Tally) -> dict[str, Any]:
         if not isinstance(self.job, GenerateJob):
             return self.line(self._model, Delta(0), "load")
         durations = Durations.since(self._started_ns, tally)
-        return self.line(self._model, delta, "length" if delta.finish_reason == "length" else "stop") | {
+        return self._line_of(delta, "length" if delta.finish_reason == "length" else "stop") | {
             "total_duration": durations.total,
             "load_duration": durations.load,
             "prompt_eval_count": tally.prompt_tokens,
@@ -100,11 +116,17 @@ class LineReply(StreamedReply):
 
 class TextRequest(OllamaRequest):
     stream: bool = True
+    """Send the reply as lines of JSON, as it is made."""
     options: OllamaOptions = OllamaOptions()
-    format: Literal["", "json"] | dict[str, Any] = Field("", description="json, or a JSON schema.")
-    think: bool | Literal["low", "medium", "high", "max"] | None = Field(None, description="Unset: on, if it can.")
+    """Settings for sampling. Those for loading a model, such as `num_gpu`, are accepted and have no effect."""
+    format: Literal["", "json"] | dict[str, Any] = ""
+    """`json` holds the reply to a JSON object, and a JSON Schema holds it to that schema."""
+    think: bool | Literal["low", "medium", "high", "max"] | None = None
+    """Turn reasoning on or off, or say how much. Unset: on, if the model can."""
     logprobs: bool = False
+    """Give the log-probability of each token of the reply."""
     top_logprobs: int = Field(0, ge=0, le=MAX_LOGPROBS)
+    """Also give this many of the likeliest tokens at each position. It needs `logprobs`."""
 
     reply: ClassVar[type[LineReply]]
     # What a model that writes no text does not support.

@@ -22,7 +22,8 @@ Integer = Annotated[int, BeforeValidator(_as_integer)]
 
 
 class OllamaContextOptions(Schema):
-    num_ctx: Integer = Field(0, description="The most tokens that the input keeps. Unset: the model's context.")
+    num_ctx: Integer = 0
+    """The most tokens that the input keeps. Unset: the model's context."""
 
     @property
     def context_length(self) -> int | None:
@@ -30,18 +31,33 @@ class OllamaContextOptions(Schema):
 
 
 class OllamaOptions(OllamaContextOptions):
-    num_predict: Integer | None = Field(None, description="Below 0: until the context is full.")
+    num_predict: Integer | None = None
+    """The most tokens to generate. Below 0: until the context is full."""
     temperature: float | None = Field(None, ge=0, le=100)
-    top_k: Integer | None = Field(None, description="0 or less keeps every token.")
+    """Higher values make the reply more random, and 0 always takes the likeliest token. Unset: 0.8, unless the model
+    has sampling defaults of its own."""
+    top_k: Integer | None = None
+    """Draw only from this many of the likeliest tokens. 0 or less keeps them all. Unset: 40, unless the model has
+    sampling defaults of its own."""
     top_p: Probability | None = None
+    """Draw only from the likeliest tokens whose probabilities add up to this. Unset: 0.9, unless the model has sampling
+    defaults of its own."""
     min_p: Probability | None = None
-    typical_p: float = Field(1, description="Only 1, which has no effect.")
+    """Leave out tokens that are less likely than this share of the likeliest."""
+    typical_p: float = 1
+    """Not supported: a value below 1 gets a 400, and others have no effect."""
     repeat_penalty: float | None = Field(None, ge=0.01, le=10)
-    repeat_last_n: Integer | None = Field(None, ge=-1, description="Penalties count this many tokens. -1 counts all.")
+    """Above 1, recent tokens become less likely."""
+    repeat_last_n: Integer | None = Field(None, ge=-1)
+    """The penalties count only this many of the last tokens. -1 counts all. Unset: 64, if the engine can."""
     presence_penalty: float | None = Field(None, ge=-2, le=2)
+    """Above 0, a token becomes less likely once the reply has it."""
     frequency_penalty: float | None = Field(None, ge=-2, le=2)
-    seed: int = Field(-1, ge=-(2**63), lt=2**64, description="Below 0: a random one.")
+    """Above 0, a token becomes less likely each time that the reply has it."""
+    seed: int = Field(-1, ge=-(2**63), lt=2**64)
+    """The same request with the same seed makes the same random draws. Below 0: a random one."""
     stop: list[StopString] = Field([], max_length=64)
+    """End the reply at this text, or at any of a list. The text itself is not sent."""
 
     @field_validator("typical_p")
     @classmethod

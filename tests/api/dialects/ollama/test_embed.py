@@ -21,6 +21,11 @@ def test_embed_gives_the_vectors_of_openais_route_and_an_empty_request_gives_non
     assert whole(fleet.gateway, "embeddings", model="minilm") == {"embedding": []}
 
 
+def test_more_dimensions_than_the_model_has_give_its_whole_vector(fleet):
+    [vector] = whole(fleet.gateway, "embed", model="minilm", input="one", dimensions=1536)["embeddings"]
+    assert len(vector) == 384
+
+
 def test_only_the_newer_route_brings_vectors_to_unit_length_and_again_after_cutting(stack, minilm, tmp_path):
     folder = shutil.copytree(minilm, tmp_path / "unscaled")
     modules = [one for one in json.loads((folder / "modules.json").read_text()) if "Normalize" not in one["type"]]

@@ -66,9 +66,12 @@ def test_calls_arrive_whole_with_objects_for_arguments_and_the_reply_ends_with_s
     body = {"model": "parrot", "messages": user(EVERYTHING.replace("<think>\n", "")), "tools": TOOLS}
     calls = [{"function": {"index": index, "name": "book", "arguments": trip}} for index, trip in enumerate(TRIPS)]
     at_once, streamed = whole(gateway, "chat", **body), lines(gateway, "chat", **body)
+    streamed_calls = [call for line in streamed for call in line["message"].get("tool_calls", [])]
+    ids = {call.pop("id") for call in (*at_once["message"]["tool_calls"], *streamed_calls)}
+    assert [one[:5] for one in ids] == ["call_"] * 4
     expected = {"role": "assistant", "content": "Booking them.", "thinking": "Two trips.", "tool_calls": calls}
     assert at_once["message"] == expected
-    assert [call for line in streamed for call in line["message"].get("tool_calls", [])] == calls
+    assert streamed_calls == calls
     assert "".join(line["message"].get("thinking", "") for line in streamed) == "Two trips."
     assert at_once["done_reason"] == streamed[-1]["done_reason"] == "stop"
 
@@ -81,8 +84,9 @@ def test_a_call_that_the_limit_cuts_is_text_and_not_a_call(gateway):
     assert '{"city": "Os' in text_of(reply)
 
 
-def test_a_history_with_no_ids_or_names_reaches_the_model_in_order(gateway):
-    calls = [{"function": {"name": "book", "arguments": trip}} for trip in TRIPS]
+@pytest.mark.parametrize("ids", [(None, None), ("call_b", "call_a")])
+def test_results_with_no_ids_or_names_reach_the_model_in_order(gateway, ids):
+    calls = [{"id": one, "function": {"name": "book", "arguments": trip}} for one, trip in zip(ids, TRIPS, strict=True)]
     messages = [{"role": "SYSTEM", "content": "Be brief"}, *user("Go"), {"role": "Assistant", "tool_calls": calls}]
     messages += [{"role": "tool", "content": "first result"}, {"role": "tool", "content": "second result"}]
     prompt = prompt_of(gateway, messages=messages)
