@@ -98,7 +98,7 @@ def _resampled(container: InputContainer) -> Iterator[av.AudioFrame]:
             if (found := (frame.format.name, frame.layout.name, frame.sample_rate)) != form or not resampler:
                 yield from resampler.resample(None) if resampler else ()
                 _check_rate(frame.sample_rate)
-                resampler, form = av.AudioResampler("flt", "mono", RATE, options=_MIXING), found
+                resampler, form = av.AudioResampler("flt", "mono", RATE, options=_MIXING, threads=1), found
             frame.pts = None
             try:
                 yield from resampler.resample(frame)
