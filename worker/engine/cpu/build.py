@@ -6,8 +6,12 @@ import shlex
 import shutil
 import subprocess
 import tempfile
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from functools import cache
 from pathlib import Path
+
+from filelock import FileLock
 
 from shared.errors import brief
 from worker.engine.options import EngineOptions
@@ -15,6 +19,8 @@ from worker.engine.protocol import UnsupportedError
 
 _SOURCES = Path(__file__).parent / "csrc"
 _FLAGS = ["-O3", "-std=c++17", "-shared", "-fPIC", "-fopenmp", "-ffp-contract=fast", "-fno-strict-aliasing"]
+# Seconds to wait for another process that is compiling the same library.
+_LONGEST_WAIT = 120
 
 
 def build(options: EngineOptions, *, bfloat16: bool) -> Path:
@@ -34,15 +40,28 @@ def build(options: EngineOptions, *, bfloat16: bool) -> Path:
 
 def compile_once(source: Path, flags: list[str], library: Path) -> None:
     try:
-        if not library.exists():
-            library.parent.mkdir(parents=True, exist_ok=True)
-            # Workers may start together, so the library appears under its name only when it is whole.
+        if library.exists():
+            return
+        library.parent.mkdir(parents=True, exist_ok=True)
+        with _turn_at(library):
+            if library.exists():
+                return
+            # It appears under its name only when it is whole.
             with tempfile.TemporaryDirectory(dir=library.parent) as folder:
                 built = Path(folder) / library.name
                 _run([*_find_compiler(), str(source), *flags, "-o", str(built)])
                 built.replace(library)
     except OSError as error:
         raise UnsupportedError(f"the kernels cannot be saved ({brief(error)})") from error
+
+
+@contextmanager
+def _turn_at(library: Path) -> Iterator[None]:
+    """Of workers that start together, one compiles. That only saves time, so a lock that fails is done without."""
+    with ExitStack() as stack:
+        with suppress(OSError, NotImplementedError):  # It timed out, or the file system has no locks.
+            stack.enter_context(FileLock(library.with_suffix(".lock"), timeout=_LONGEST_WAIT))
+        yield
 
 
 def _find_compiler() -> list[str]:

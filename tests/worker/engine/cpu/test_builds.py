@@ -5,10 +5,12 @@ import platform
 import re
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
 import torch
+from filelock import FileLock
 
 from bench.harness.checkpoints import write_tiny
 from tests.worker.engine.quantized.support import FORMATS, check_cpu_products
@@ -71,6 +73,20 @@ def test_the_avx512_products_are_right_on_emulated_vectors(tmp_path, monkeypatch
 def test_the_kernels_compile_to_each_processors_own_byte_products(processor, instruction):
     flags = [*build._FLAGS, "-O0", f"-march={processor}", "-DSTORE_BF16=1", "-S", "-o", "-"]
     assert re.search(instruction, subprocess.check_output(["g++", *flags, build._SOURCES / "kernels.cpp"], text=True))
+
+
+def test_of_workers_that_start_together_one_compiles_and_none_waits_for_ever(tmp_path, monkeypatch):
+    (source := tmp_path / "one.cpp").write_text("int one() { return 1; }")
+    commands, run = [], build._run
+    monkeypatch.setattr(build, "_run", lambda command: (commands.append(command), run(command)))
+    with ThreadPoolExecutor(3) as threads:
+        list(threads.map(lambda _: build.compile_once(source, ["-shared"], tmp_path / "a.so"), range(3)))
+    assert len(commands) == 1
+
+    monkeypatch.setattr(build, "_LONGEST_WAIT", 0.01)
+    with FileLock(tmp_path / "b.lock"):
+        build.compile_once(source, ["-shared"], tmp_path / "b.so")
+    assert sorted(file.name for file in tmp_path.glob("*.so")) == ["a.so", "b.so"]
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="the sanitizer is loaded by LD_PRELOAD")
