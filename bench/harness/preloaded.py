@@ -2,6 +2,7 @@
 
 import gc
 from importlib import import_module
+from importlib.util import find_spec
 from typing import Any
 
 from pydantic import TypeAdapter
@@ -23,6 +24,8 @@ def _import_all() -> None:
         "worker.text.checkpoint",
     ):
         import_module(module)
+    if find_spec("triton"):
+        import_module("bench.harness.interpreter").speed_up()
     # Its first call compiles the patterns of every family.
     import_module("transformers.conversion_mapping").get_checkpoint_conversion_mapping("llama")
 
@@ -46,7 +49,9 @@ def _prepare_gateways() -> None:
 
 
 gc.disable()  # All of it stays for good.
-_import_all()
-_prepare_gateways()
-gc.freeze()  # Otherwise each child's first collection walks all this, and so copies it.
-gc.enable()
+try:
+    _import_all()
+    _prepare_gateways()
+finally:  # The fork server carries on after an ImportError.
+    gc.freeze()  # Otherwise each child's first collection walks all this, and so copies it.
+    gc.enable()

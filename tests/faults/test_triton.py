@@ -13,7 +13,7 @@ from tests.worker.engine.support import reference_model, reference_tokens
 def test_a_real_model_answers_on_the_triton_path(stack, smol):
     stack.redis()
     settings = {"redis_url": stack.redis_url, "name": "tiny", "device": DEVICE, "path": "triton", "hang_timeout": 60}
-    worker = stack.baton("worker", str(smol), forked=False, **settings)
+    worker = stack.baton("worker", str(smol), **settings)
     gateway, tokenizer, prompt = stack.gateway(), AutoTokenizer.from_pretrained(smol), "The capital of France is"
     expected = tokenizer.decode(reference_tokens(reference_model(smol), tokenizer(prompt).input_ids, 2))
     worker.wait_for_log("triton path", timeout=600)

@@ -10,6 +10,7 @@ import torch
 from safetensors.torch import save_file
 
 from bench.gpu.shapes import random_model
+from bench.harness import interpreter
 from tests.worker.engine import support
 from tests.worker.engine.cuda import replay
 from worker.engine.batching.batch import CacheSize
@@ -24,6 +25,7 @@ from worker.engine.decoder.source import ModuleWeights
 from worker.engine.protocol import Request
 from worker.loading import placement
 
+interpreter.speed_up()
 DEVICE = "cpu" if IS_INTERPRETED else "cuda"
 needs_a_gpu = pytest.mark.skipif(IS_INTERPRETED, reason="no CUDA device")
 if not find_spec("psutil"):  # Only a CPU worker needs it, to see that the weights fit.

@@ -12,7 +12,7 @@ from worker.engine.protocol import Request, Sampling
 
 LENGTH = 24 if DEVICE == "cuda" else 6
 PROMPTS = random_prompts(45, 1, 14)
-BRIDGED = {"gpt2": {"tie_word_embeddings": False}, "gpt_oss": MIXTURES["gpt_oss"]}
+BRIDGED = {"gpt2": {"tie_word_embeddings": False, "num_attention_heads": 2}, "gpt_oss": MIXTURES["gpt_oss"]}
 
 
 @pytest.fixture(scope="module")
