@@ -2,6 +2,7 @@
 
 import gc
 import signal
+import sys
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -22,6 +23,17 @@ def pytest_collection():
     finally:
         gc.freeze()  # Each model that is loaded starts a collection, which need not walk all that has been imported.
         gc.enable()
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_protocol():
+    num_modules = len(sys.modules)
+    try:
+        return (yield)
+    finally:
+        if len(sys.modules) > num_modules + 20:  # The same for what a test imports. Its garbage must not be kept.
+            gc.collect()
+            gc.freeze()
 
 
 def download(name):
