@@ -35,8 +35,9 @@ def test_every_error_code_is_documented_with_its_status():
 
 def test_every_link_between_pages_leads_somewhere():
     for file in [ROOT / "README.md", *ROOT.glob("docs/*.md")]:
-        for target, anchor in re.findall(r"\]\((?!http)([^)#]+)#?([^)]*)\)", file.read_text()):
-            headings = re.findall(r"^#+ (.*)", (file.parent / target).read_text(errors="replace"), re.MULTILINE)
+        for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", file.read_text()):
+            linked = file.parent / (target or file.name)
+            headings = re.findall(r"^#+ (.*)", linked.read_text(errors="replace"), re.MULTILINE)
             assert anchor in ["", *(re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings)]
 
 
