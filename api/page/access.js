@@ -26,14 +26,15 @@ function signOut() {
   location.reload();
 }
 
-// Gives a function that fills an admin's view from `load`, or else says why it cannot. Only the latest call counts.
+// Gives a function that fills an admin's view from `load`, or else says why it cannot.
 export function adminLoader(view, load, show) {
   const [notice, content] = [view.querySelector(".notice"), view.querySelector(".content")];
-  let latest = 0;
+  let [asked, shown] = [0, 0];
   return async () => {
-    const number = ++latest;
+    const number = ++asked;
     const { data, error } = await load().catch((error) => ({ error }));
-    if (number !== latest) return;
+    if (number < shown) return; // A later answer has overtaken it.
+    shown = number;
     if (!error) show(data);
     // After any other failure the controls stay, so that the request can be put right.
     view.dataset.refused = [401, 403].includes(error?.status);

@@ -60,6 +60,7 @@ function open(job, request, signal) {
 // An event counts only once its blank line has come, so one that was cut off is asked for again.
 async function readEvents(job, lines, { signal, onEvent }) {
   let id, data, worker;
+  let isWhole = false;
   for await (const line of lines) {
     if (signal.aborted) break;
     if (line.startsWith("id: ")) id = line.slice("id: ".length);
@@ -71,11 +72,11 @@ async function readEvents(job, lines, { signal, onEvent }) {
       const event = JSON.parse(data);
       if (event.error) throw new ApiError(event.error.message, { status: 200, code: event.error.code });
       job.lastEventId = id ?? job.lastEventId;
-      if (onEvent(event, worker)) return true;
+      isWhole = onEvent(event, worker); // The timings may still follow.
       id = data = undefined;
     }
   }
-  return false;
+  return isWhole;
 }
 
 // Ends when the connection does, however that happens.

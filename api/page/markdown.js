@@ -163,7 +163,7 @@ function list(lines, start, depth) {
     } else if (item && item[2].at(-1) === marker.at(-1) && !isRule(line)) {
       width = item[0].length;
       items.push([line.slice(width)]);
-    } else if (end === at && !startsBlock(line)) {
+    } else if (end === at && !startsBlock(line) && !FENCE.test(lines[at - 1])) {
       items.at(-1).push(line);
     } else {
       break;

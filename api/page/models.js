@@ -67,7 +67,7 @@ function describe({ source, file, aliases, replicas, ready_workers: ready, worke
     source ?? "Its workers were started by hand",
     worker.quantize,
     `${counted(ready, "worker")} ready`,
-    source && (replicas ? `${replicas} kept loaded` : "starts on request"),
+    source && (replicas ? `${replicas} to keep loaded` : "starts on request"),
     aliases.length && `also ${aliases.join(", ")}`,
     file && `defined by ${file}`,
   );

@@ -31,7 +31,8 @@ def site(tiny, tmp_path_factory):
 @pytest.fixture
 def visit(browser):
     """No page may raise, or ask for anything but its own gateway."""
-    context, problems = browser.new_context(permissions=["clipboard-read", "clipboard-write"]), []
+    context = browser.new_context(permissions=["clipboard-read", "clipboard-write"], reduced_motion="reduce")
+    problems = []
 
     def visit(gateway, key=None, view="chat"):
         page, own = context.new_page(), (gateway.url, f"blob:{gateway.url}", "data:")

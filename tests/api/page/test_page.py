@@ -30,6 +30,9 @@ def site(site, tiny_llava):
         "vision": site.stack.worker(tiny_llava, name="vision", max_model_len=400, **usual),
     }
     site.worker(Quirks(load_seconds=3600), name="HuggingFaceTB/SmolLM2-135M-Instruct", **usual)
+    # A model that has once worked is still listed after it has failed.
+    (earlier := site.worker(name="Broken")).signal(signal.SIGTERM)
+    earlier.wait()
     site.stack.baton("worker", f"/{HTML}", name="Broken", redis_url=site.stack.redis_url).wait()
     for name, worker in site.workers.items():
         site.stack.wait_until_ready(worker, name)
@@ -185,20 +188,36 @@ def test_stop_cancels_the_job_though_the_key_has_changed_and_what_was_said_stays
     assert sent(page, "«Next»")[1]["messages"][1]["content"].strip() == said
 
 
+def test_a_stop_before_any_worker_has_answered_cancels_the_job(site, page):
+    choose(page, "slow")
+    site.workers["slow"].signal(signal.SIGSTOP)
+    with page.expect_response("**/v1/jobs/*") as cancelled:
+        try:
+            reply = say(page, ENDLESS)
+            press(page, "Stop")
+            expect(ended(reply, "stopped")).to_be_empty()
+        finally:
+            site.workers["slow"].signal(signal.SIGCONT)
+    assert cancelled.value.json()["status"] == "cancelled"
+
+
 def test_a_wait_for_a_model_shows_and_a_turn_that_was_stopped_or_failed_can_be_tried_again(page):
     choose(page, "HuggingFaceTB/SmolLM2-135M-Instruct")
-    reply = say(page, "«Hello»")
+    question = "Too long. " * 50 + "«Hello»"
+    reply = say(page, question)
     expect(reply).to_contain_text("The model is loading")
     press(page, "Stop")
     expect(reply).to_contain_text("Stopped. This turn is left out of the conversation.")
     choose(page, "Broken")
+    expect(page.locator("#chat-pane .model-note")).to_contain_text("The model failed to start")
+    choose(page, "vision")
     press(reply, "Try again")
     ended(reply, "failed")
-    expect(reply.locator(".error")).to_contain_text("Broken failed to load")
+    expect(reply.locator(".error")).to_contain_text("400")
     choose(page, "parrot")
     press(reply, "Try again")
     expect(ended(reply)).to_have_text("Hello")
-    assert [message["content"] for message in sent(page, "More")[1]["messages"]] == ["«Hello»", "Hello", "More"]
+    assert [message["content"] for message in sent(page, "More")[1]["messages"]] == [question, "Hello", "More"]
 
 
 def test_a_picture_keeps_the_answer_in_view_and_the_chat_goes_on_with_a_text_model(page):
@@ -230,17 +249,12 @@ def test_settings_reach_the_model_and_reasoning_and_timings_stand_apart_from_the
     given = {"System prompt": "Be brief", "Temperature": "0", "Top p": "0.5", "Top k": "7", "Seed": "3"}
     for label, value in given.items():
         page.locator("#settings").get_by_label(label).fill(value)
-    page.get_by_label("Reasoning").select_option("none")
+    page.get_by_label("Reasoning").select_option("high")
     page.reload()
-    reply, body = sent(page, "«<think>Hmm</think>Yes»")
+    reply, body = sent(page, "«Hmm</think>Yes»")
     assert body["messages"][0] == {"role": "system", "content": "Be brief"}
-    assert [body[name] for name in ("temperature", "top_p", "top_k", "seed", "reasoning_effort")] == [
-        0,
-        0.5,
-        7,
-        3,
-        "none",
-    ]
+    expected = {"temperature": 0, "top_p": 0.5, "top_k": 7, "seed": 3, "reasoning_effort": "high"}
+    assert {name: body[name] for name in expected} == expected
     assert "min_p" not in body, "A model's own default holds."
     expect(ended(reply)).to_have_text("Yes")
     expect(reply.get_by_text("Hmm")).to_be_hidden()
@@ -259,6 +273,14 @@ def test_a_list_is_rendered_and_code_can_be_copied(page):
     press(answer, "Copy the code")
     expect(answer.get_by_role("button")).to_have_text("Copied")
     assert page.evaluate("navigator.clipboard.readText()") == f"{HTML}\n  end"
+
+    # As over plain HTTP from another machine, and with the tab's storage full.
+    page.evaluate("window.clipboard = navigator.clipboard; delete Navigator.prototype.clipboard")
+    page.evaluate("for (let n = 1 << 23; n; n >>= 1) try { sessionStorage[n] = 'x'.repeat(n) } catch {}")
+    ended(reply := say(page, "«*More*»"))
+    press(reply, "Copy the reply")
+    assert page.evaluate("clipboard.readText()") == "*More*"
+    expect(page.get_by_text("a reload would lose it")).to_be_visible()
 
 
 def test_output_failures_and_dead_jobs_show_as_text_and_fit_a_phone(site, page):

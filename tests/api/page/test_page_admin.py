@@ -103,14 +103,16 @@ def test_a_key_is_shown_once_and_can_be_changed_rotated_and_revoked(site, visit)
 
     page = visit(site.gateway, site.admin, "keys")
     press(page, "Make a key")
-    expect(submit(page, "Make it", {"Name": "ada", "Expires": "soon"}).get_by_role("alert")).to_contain_text("soon")
-    submit(page, "Make it", {"Expires": "30d", "Models": "a, b", "Tokens a day": 500, "Requests a minute": 9})
+    expect(submit(page, "Make it", {"Name": "ada", "Expires": "soon"}).get_by_role("alert")).to_contain_text(
+        "expires_at"
+    )
+    submit(page, "Make it", {"Expires": "30d", "Models, with": "a, b", "Tokens a day": 500, "Requests a minute": 9})
     first, row = take_secret(page), page.locator("#key-list li", has_text="ada")
     assert works(first)
     expect(row).to_contain_text("a, b · 9 requests a minute · 0 of 500 tokens today · expires")
     assert fits_a_phone(page)
     press(row, "Edit ada")
-    submit(page, "Save", {"Models": "", "Requests a minute": ""})
+    submit(page, "Save", {"Models, with": "", "Requests a minute": ""})
     expect(row).to_contain_text("All models · 0 of 500 tokens today · expires")
 
     press(row, "Rotate ada")

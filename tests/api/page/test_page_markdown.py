@@ -46,7 +46,7 @@ CASES = {
 }
 # Each is repeated to half a million characters. Work that grew with the square of that would outlast the test's limit.
 HOSTILE = [
-    *("*a ", "**a _", "[", "[a](", '[a](b "', "![[", "`a``", "http://", ".", " ", "#", "-", "\t", "\\", "~~~a`"),
+    *("*a ", "**a _", "[", "[a](", '[a](b "', "![[", "`a``", "http://", ".", " ", "#", "-", "\t", "\\", "~~~a`", "`"),
     *("> ", "- ", "1. ", "*a *a a* ", "[" * 9 + "a](x)", "a|", "|\n"),
 ]
 

@@ -9,6 +9,7 @@ from playwright.sync_api import expect
 from bench.chaos.media import steady_voice
 from bench.harness.pipelines import write_tiny_pipeline
 from bench.harness.processes import wait_until
+from bench.harness.stack import Gateway
 from bench.speech import words_in
 from tests.api.page.support import fits_a_phone, press, upload
 from tests.client import http
@@ -34,7 +35,8 @@ def site(site):
 
 
 def test_what_is_spoken_plays_and_is_transcribed_and_a_bad_recording_is_refused(site, visit):
-    page = visit(site.gateway, site.admin, "speak")
+    proxy = site.stack.proxy(site.gateway.port)
+    page = visit(Gateway(site.gateway.process, proxy.port), site.admin, "speak")
     page.get_by_role("combobox", name="Voice").select_option("steady")
     page.get_by_role("textbox", name="Text").fill(TEXT)
     press(page, "Speak")
@@ -49,9 +51,13 @@ def test_what_is_spoken_plays_and_is_transcribed_and_a_bad_recording_is_refused(
     press(page, "Transcribe")
     expect(pane.get_by_role("alert")).to_contain_text("audio")
     upload(page.locator("#recording"), download.value.path().read_bytes(), "a.mp3", "audio/mpeg")
+    before = site.usage().get(("root", "ears"), [0])[0]
+    proxy.drop_reply_to(b"POST /v1/audio/transcriptions")
     press(page, "Transcribe")
     expect(pane.locator(".status")).to_contain_text("Done")
     assert words_in(page.locator("#transcript").text_content()) == words_in(TEXT)
+    assert proxy.num_dropped == 1
+    assert site.usage()["root", "ears"][0] == before + 1, "The upload that was sent again is the same job."
 
     press(page, "Record")
     expect(page.get_by_role("button", name="Stop recording")).to_be_visible()
@@ -89,6 +95,7 @@ def test_drawing_shows_its_steps_survives_a_reload_and_can_be_cancelled(site, vi
     pane.get_by_text("Options").click()
     draw(Steps=3, **{"How many": 2})
     expect(pane.locator("figcaption")).to_have_text(["64x64 · seed 7 · Save", "64x64 · seed 8 · Save"])
+    expect(pane.locator(".status")).to_contain_text("in all")
     body = {"model": "painter", "prompt": "A cat", "size": "64x64", "seed": 8, "steps": 3}
     [direct] = http.post(f"{url}/v1/images/generations", json=body, headers=headers).json()["data"]
     shown = pane.get_by_role("img").last.get_attribute("src").partition(",")[2]
