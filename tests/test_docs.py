@@ -57,7 +57,8 @@ def test_the_redis_cli_commands_work_and_every_key_and_field_is_documented(stack
         assert shown in shell.log
 
     for key in (re.sub(r"\d{4}-\d\d-\d\d$", "DAY", key) for key in redis.client.keys("*")):
-        assert f"`{re.sub(r'(job|log|counted|worker):.*', lambda kind: kind[1] + ':ID', key).replace('tiny', 'M')}`" in manual
+        documented = re.sub(r"(job|log|counted|worker):.*", r"\1:ID", key).replace("tiny", "M")
+        assert f"`{documented}`" in manual
     for field in redis.client.hkeys(f"baton:{{tiny}}:job:{running.job_id}") + redis.client.hkeys("baton:{tiny}:card"):
         assert f"`{field}`" in manual
 
