@@ -1,5 +1,6 @@
 """A fleet on loopback, put together one process at a time."""
 
+import os
 import subprocess
 import sys
 from collections.abc import Callable
@@ -62,14 +63,22 @@ class Stack(ExitStack):
     def fork(self, function: Callable[..., None], *arguments: Any) -> Process:
         return self._own(Process.fork(function, arguments, self._log_file("process")))
 
-    def baton(self, *arguments: str, forked: bool = True, step_seconds: float = 0, **settings: Any) -> Process:
+    def baton(
+        self,
+        *arguments: str,
+        forked: bool = True,
+        environment: dict[str, str] | None = None,
+        step_seconds: float = 0,
+        **settings: Any,
+    ) -> Process:
         """Run a subcommand. A forked one starts at once, and so do its children. But each has torch in its memory
-        whether it needs it or not, and the fork server's command line and environment. `step_seconds` slows
-        the workers of a forked one, as in `Quirks`."""
+        whether it needs it or not, has the fork server's command line, and gets `environment` only after its imports.
+        `step_seconds` slows the workers of a forked one, as in `Quirks`."""
         words = [*arguments, *flags(settings | self._settings)]
         if not forked:
-            return self.run([*BATON, *words])
-        return self._own(Process.fork(_run_baton, (words, step_seconds), self._log_file(arguments[0])))
+            return self.run([*BATON, *words], environment)
+        given = (words, environment or {}, step_seconds)
+        return self._own(Process.fork(_run_baton, given, self._log_file(arguments[0])))
 
     def gateway(self, *, forked: bool = True, **settings: Any) -> Gateway:
         process = self.baton("api", forked=forked, **({"redis_url": self.redis_url, "port": 0} | settings))
@@ -123,7 +132,8 @@ def flags(settings: dict[str, Any]) -> list[str]:
     ]
 
 
-def _run_baton(words: list[str], step_seconds: float = 0) -> None:
+def _run_baton(words: list[str], environment: dict[str, str], step_seconds: float) -> None:
+    os.environ.update(environment)
     if step_seconds:
         slow_down(step_seconds)
     sys.argv = ["baton", *words]

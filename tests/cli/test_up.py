@@ -8,8 +8,8 @@ import signal
 import openai
 import redis
 
-from bench.harness.processes import BATON, wait_until
-from bench.harness.stack import Gateway, flags
+from bench.harness.processes import wait_until
+from bench.harness.stack import Gateway
 from tests.api.batches.test_batches import line, results, submit, wait_for
 from tests.client import http, post, story
 
@@ -67,8 +67,8 @@ def test_up_forgets_an_earlier_command_line_keeps_its_variables_from_later_model
     stack, tiny
 ):
     def up(*words, **variables):
-        places = flags({"port": 0, "redis_port": 0, "data_dir": stack.folder / "data", "compile": False})
-        process = stack.run([*BATON, "up", *words, *places], variables)
+        places = {"port": 0, "redis_port": 0, "data_dir": stack.folder / "data"}
+        process = stack.baton("up", *words, environment=variables, **places)
         port, stack.redis_url = process.wait_for_log(r"(?s)ready at \S+:(\d+).*--redis-url (\S+)").groups()
         return Gateway(process, int(port))
 
