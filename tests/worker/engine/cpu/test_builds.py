@@ -109,7 +109,7 @@ def test_the_sanitizers_find_nothing_in_a_parity_run_but_do_find_a_planted_overr
 
 def run_sanitized(scratch):
     patches = pytest.MonkeyPatch()
-    patches.setattr(build, "_FLAGS", [*build._FLAGS, "-O1"])  # With sanitizers, -O3 is slow to compile.
+    patches.setattr(build, "_FLAGS", [*build._FLAGS, "-O0"])  # With sanitizers, optimising is slow.
     # ASan guards the ends of heap blocks only, so each matrix and each layer's pages get a block of their own.
     patches.setattr(packing, "_BLOCK_BYTES", 0)
     for module in (attention, fused, packing):
