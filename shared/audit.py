@@ -19,10 +19,15 @@ _LONGEST = 1000
 
 class Change(TypedDict):
     time: float
+    """In Unix time."""
     who: str
+    """A key's name, or a user and a machine."""
     action: str
+    """Such as `key.revoke`."""
     subject: str
+    """The model, key, batch, job or worker that was changed."""
     details: str
+    """What changed, without secrets."""
 
 
 def operator() -> str:

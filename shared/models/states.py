@@ -22,24 +22,24 @@ _LOOK_EVERY = 0.2
 
 
 class ModelState(BaseModel):
-    name: str
+    name: str = Field(description="What requests call it.")
     source: str | None = Field(None, description="None for a model that has workers, and no definition.")
-    aliases: list[str] = []
-    replicas: int = 0
-    system_prompt: str = ""
-    defaults: dict[str, Any] = {}
-    worker: dict[str, Any] = {}
+    aliases: list[str] = Field([], description="Its other names.")
+    replicas: int = Field(0, description="Workers that stay loaded while it is idle.")
+    system_prompt: str = Field("", description="For chats that bring none.")
+    defaults: dict[str, Any] = Field({}, description="Sampling values for requests that give none.")
+    worker: dict[str, Any] = Field({}, description="Settings of its workers.")
     file: str | None = Field(None, description="The model file that defines it.")
     revision: str | None = Field(None, description="It changes whenever the workers have to be replaced.")
-    changed_at: float | None = None
-    changed_by: str | None = None
-    state: State
-    ready_workers: int
+    changed_at: float | None = Field(None, description="When its definition last changed, in Unix time.")
+    changed_by: str | None = Field(None, description="Who changed it.")
+    state: State = Field(description="A stopped model starts when it is asked for.")
+    ready_workers: int = Field(description="Workers that can take its jobs now.")
     is_settled: bool = Field(description="The fleet has done all that it can about the last change.")
-    progress: str | None = None
+    progress: str | None = Field(None, description="What is being done, while it downloads or loads.")
     completed: int = Field(0, description="Bytes that have been downloaded.")
-    total: int = 0
-    error: str | None = None
+    total: int = Field(0, description="Bytes to download in all.")
+    error: str | None = Field(None, description="Why its last start failed.")
 
 
 async def list_states(link: Link) -> list[ModelState]:

@@ -16,10 +16,10 @@ WorkerState = Literal["loading", "ready", "draining", "failed"]
 
 
 class WorkerStatus(BaseModel):
-    id: str
-    state: WorkerState
-    host: str
-    pid: int
+    id: str = Field(description="What `baton drain` takes.")
+    state: WorkerState = Field(description="Only a ready worker takes new jobs.")
+    host: str = Field(description="Its machine's name. Empty unless the caller is an admin.")
+    pid: int = Field(description="Its process id. 0 unless the caller is an admin.")
     running: int = Field(description="Jobs that it holds.")
     served: int = Field(0, description="Jobs that it has finished.")
     capacity: int = Field(0, description="Its `--max-batch`.")
@@ -28,8 +28,8 @@ class WorkerStatus(BaseModel):
     engine: str | None = Field(None, description="batching, stock, pooling or external.")
     path: str | None = Field(None, description="How the engine runs this model, such as fused or llama.cpp.")
     fallback: str | None = Field(None, description="The faster ways that it had to give up, and why.")
-    device: str | None = None
-    dtype: str | None = None
+    device: str | None = Field(None, description="Where it computes, such as cpu or cuda:0.")
+    dtype: str | None = Field(None, description="The type of its weights.")
     adapters: str | None = Field(None, description="The names of its LoRA adapters, with spaces between.")
     aliases: str | None = Field(None, exclude=True)
     fingerprint: str | None = Field(None, description="A hash of its weights, tokeniser and template.")
@@ -37,15 +37,15 @@ class WorkerStatus(BaseModel):
     node: str | None = Field(None, description="The node that started it.")
     revision: str | None = Field(None, description="Of the model's definition, if it follows that.")
     differences: str | None = Field(None, description="How its own settings differ from the definition.")
-    kv_pages: int = 0
+    kv_pages: int = Field(0, description="Pages in its cache of keys and values.")
     kv_pages_used: int = Field(0, description="Pages that running jobs hold.")
 
 
 class ModelStatus(BaseModel):
-    id: str
-    waiting: int
-    running: int
-    workers: list[WorkerStatus]
+    id: str = Field(description="The model's name.")
+    waiting: int = Field(description="Jobs that no worker holds.")
+    running: int = Field(description="Jobs that workers hold.")
+    workers: list[WorkerStatus] = Field(description="Those that are alive, or have lately failed.")
     oldest_wait: float = Field(0, description="Seconds that the oldest waiting job, batches aside, has waited.")
     totals: dict[str, int] = Field({}, description="The counts behind /metrics.")
 
@@ -54,8 +54,8 @@ class ModelStatus(BaseModel):
 
 
 class Fleet(BaseModel):
-    models: list[ModelStatus]
-    nodes: list[NodeStatus] = []
+    models: list[ModelStatus] = Field(description="Each model's queue and workers.")
+    nodes: list[NodeStatus] = Field([], description="The machines that start workers. Only an admin sees them.")
     folders: list[FolderStatus] = Field([], description="Those that are watched for model files.")
 
 

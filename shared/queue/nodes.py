@@ -26,11 +26,11 @@ class NodeModel(BaseModel):
     workers: int = Field(0, description="Those that the node runs, or is starting.")
     kept: int = Field(0, description="Those of them that stay when the model is idle.")
     replicas: int = Field(0, description="Those of the kept that may move to another node.")
-    has_files: bool = False
+    has_files: bool = Field(False, description="The model's files are on this node.")
     progress: str = Field("", description="What it is doing, while it fetches the files.")
     completed: int = Field(0, description="Bytes that it has downloaded.")
-    total: int = 0
-    lacks_room: bool = False
+    total: int = Field(0, description="Bytes that it has to download.")
+    lacks_room: bool = Field(False, description="The model does not fit in the node's free memory.")
     error: str = Field("", description="Why its last start failed.")
     stops_at: float | None = Field(None, description="When the model will be stopped, unless it is used.")
 
@@ -41,11 +41,11 @@ class NodeModel(BaseModel):
 
 
 class NodeStatus(Notice):
-    host: str
-    pid: int
+    host: str = Field(description="The machine's name.")
+    pid: int = Field(description="The node's process id.")
     memory: int = Field(description="Bytes that its models may take.")
     memory_used: int = Field(description="By its own estimate.")
-    models: dict[str, NodeModel] = {}
+    models: dict[str, NodeModel] = Field({}, description="What it does about each defined model.")
 
 
 class FolderStatus(Notice):
