@@ -8,8 +8,8 @@ import pytest
 import yaml
 
 from cli.arguments import parse
-from shared.models.files import read_models_dir
 from shared.redis.names import ModelKeys
+from tests.model_files import read_models_dir
 
 DEPLOY = Path(__file__).parents[1] / "deploy"
 FILES = yaml.safe_load((DEPLOY / "kustomization.yaml").read_text())["resources"]

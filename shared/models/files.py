@@ -13,14 +13,6 @@ SUFFIXES = (".yaml", ".yml")
 MAX_FILE_BYTES = 2**20
 
 
-def read_models_dir(folder: Path) -> list[ModelSpec]:
-    """Raises FatalError for the first file that has a mistake."""
-    models, problems = scan_models_dir(folder)
-    if problems:
-        raise FatalError(next(iter(problems.values())))
-    return models
-
-
 def scan_models_dir(folder: Path, first: Collection[Path] = ()) -> tuple[list[ModelSpec], dict[Path, str]]:
     """The models of the sound files, and what is wrong with each other file. The `first` files keep a name that two
     want, and may not be empty."""

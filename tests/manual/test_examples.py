@@ -20,11 +20,11 @@ from bench.harness.stack import Stack
 from bench.harness.workers import Quirks
 from cli import arguments
 from cli.commands import COMMANDS
-from shared.models.files import read_models_dir
 from shared.settings import DEFAULT_MODEL
 from tests.client import http
 from tests.manual.examples import PAGES, ROOT, Block, Terminal, baton_lines, blocks_of
 from tests.manual.replies import is_shown_by
+from tests.model_files import read_models_dir
 from tests.team import bearer
 
 BLOCKS = [block for page in PAGES for block in blocks_of(page)]

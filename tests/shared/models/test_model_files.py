@@ -10,11 +10,12 @@ import pytest
 from bench.harness.processes import wait_until
 from shared.errors import FatalError
 from shared.jobs import Sampling, Tool
-from shared.models.files import read_model_file, read_models_dir
+from shared.models.files import read_model_file
 from shared.models.localai.go_template import GoTemplate, Struct, TemplateError
 from shared.settings import WorkerSettings
 from tests.api.dialects.samples import user
 from tests.client import http, post
+from tests.model_files import read_models_dir
 from tests.worker.support import admitted, job_of, prompt_of, run_jobs
 from worker.loading.load import load_model
 
