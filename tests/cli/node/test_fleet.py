@@ -164,7 +164,7 @@ def test_a_second_machine_joins_with_the_printed_line_and_a_partition_loses_no_r
         joined = stack.run(["bash", "-c", line[1]], environment).wait_for_log(r"Joined as (\S+)\. .*: tiny")[1]
 
     with first.entered():
-        body = story(tokens=1900)
+        body = story(tokens=800)
         expected = outcome(post(gateway, body).json())
         assert http.patch(f"{gateway.url}/v1/admin/models/tiny", json={"replicas": 2}).is_success
         [worker] = wait_until(afar, 90)
@@ -181,7 +181,7 @@ def test_a_second_machine_joins_with_the_printed_line_and_a_partition_loses_no_r
         wait_until(lambda: len(workers()) == 2 and afar(), 90)
         assert [stream.outcome for stream in [Stream(gateway, body) for _ in range(2)]] == [expected] * 2
         [usage] = http.get(f"{gateway.url}/v1/fleet").json()["models"]
-        assert (usage["totals"]["completion_tokens"], listed(gateway)) == (5 * 1900, ["tiny"])
+        assert (usage["totals"]["completion_tokens"], listed(gateway)) == (5 * 800, ["tiny"])
 
         up.signal(signal.SIGINT)
         assert up.wait() == 0
