@@ -26,7 +26,7 @@ TIMING_HEADERS = ("server-timing", *_FACTS.values())
 CLIENT_LEFT = 499
 _LONGEST_TEXT = 200
 _PROBED = re.compile(r"/|/(health|ready)z?|/metrics|/favicon\.ico|/page/[a-z]+\.[a-z]+")
-_POLLED_BY_PAGE = ("/v1/fleet", "/v1/fleet/dead", "/v1/models")
+_POLLED_BY_PAGE = ("/v1/fleet", "/v1/fleet/dead", "/v1/models", "/v1/admin/models")
 _REPEAT_FAILED_POLL_AFTER = 60
 
 
