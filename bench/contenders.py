@@ -64,7 +64,7 @@ class Contender:
 
 def baton(stack: Stack, model: Path, **settings: Any) -> Contender:
     port = free_port()
-    where = {"port": port, "redis_port": 0, "data_dir": stack.folder / f"data-{port}"}
+    where: dict[str, Any] = {"port": port, "redis_port": 0, "data_dir": stack.folder / f"data-{port}"}
     process = stack.baton("up", str(model), forked=False, name=NAME, **where, **settings)
     return _contender(process, port)
 

@@ -81,7 +81,8 @@ class Stack(ExitStack):
         return self._own(Process.fork(_run_baton, given, self._log_file(arguments[0])))
 
     def gateway(self, *, forked: bool = True, **settings: Any) -> Gateway:
-        process = self.baton("api", forked=forked, **({"redis_url": self.redis_url, "port": 0} | settings))
+        usual: dict[str, Any] = {"redis_url": self.redis_url, "port": 0}
+        process = self.baton("api", forked=forked, **usual | settings)
         return Gateway(process, int(process.wait_for_log(r"Listening on \S+ port (\d+)")[1]))
 
     def worker(
