@@ -183,7 +183,7 @@ def _of_reply(job: Job, progress: JobProgress, first_token_ms: int | None) -> At
 
 
 def _known(attributes: Attributes) -> Attributes:
-    """An integer that OTLP cannot hold, such as a large seed, would fail the export of others' spans with it."""
+    """An integer that OTLP cannot hold, such as a large seed, would have the exporter log a traceback."""
     return {
         name: value
         for name, value in attributes.items()

@@ -16,6 +16,7 @@ from bench.harness.stack import Gateway, flags
 from bench.harness.workers import Quirks
 from cli.embedded_redis import free_port
 from shared.errors import install_line
+from shared.jobs import GenerateJob
 from shared.media.images import DrawJob
 from shared.media.speech import SpeakJob
 from shared.request_record import RequestRecord
@@ -140,6 +141,18 @@ def test_a_span_says_what_kind_of_output_was_asked_for_and_keeps_every_line_of_t
     asyncio.run(tracer.close())
     [span] = exporter.get_finished_spans()
     assert (span.attributes["gen_ai.output.type"], span.context.trace_state.to_header()) == (output, "one=1,two=2")
+
+
+@pytest.mark.parametrize(("seed", "traced"), [(2**63 - 1, 2**63 - 1), (2**63, None)])
+def test_a_seed_that_otlp_cannot_hold_is_left_out_of_its_span(monkeypatch, seed, traced):
+    exporter, record = InMemorySpanExporter(), RequestRecord("POST", "/")
+    monkeypatch.setattr("api.tracing.spans._exporter", lambda *_: exporter)
+    record.job = GenerateJob(**ANY_JOB | {"seed": seed}, is_seeded=True)
+    tracer = Tracer(["otlp"], "grpc")
+    tracer.trace(record)
+    asyncio.run(tracer.close())
+    [span] = exporter.get_finished_spans()
+    assert span.attributes.get("gen_ai.request.seed") == traced
 
 
 def test_a_collector_that_is_down_fails_no_request_and_no_shutdown(team):
