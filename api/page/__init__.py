@@ -4,36 +4,23 @@ from importlib.resources import files
 
 from fastapi import APIRouter, Request
 from starlette.datastructures import Headers
-from starlette.exceptions import HTTPException
 from starlette.responses import PlainTextResponse, Response
 
-_TYPES = {"html": "text/html", "css": "text/css", "js": "text/javascript", "svg": "image/svg+xml"}
-_HEADERS = {
-    # Nothing comes from elsewhere, and no text that finds its way into the page can run.
-    "content-security-policy": "default-src 'self'; img-src 'self' data:; media-src blob:; frame-ancestors 'none'; "
-    "base-uri 'none'; form-action 'none'; require-trusted-types-for 'script'",
-    "x-content-type-options": "nosniff",
-    "cache-control": "no-cache",
-}
+from api.http.static import StaticFolder
 
 
 def page_routes() -> APIRouter:
-    router = APIRouter(include_in_schema=False)
-    contents = {
-        file.name: file.read_bytes() for file in files(__name__).iterdir() if file.name.rpartition(".")[2] in _TYPES
-    }
+    router, parts = APIRouter(include_in_schema=False), StaticFolder(files(__name__))
 
     @router.get("/page/{name}")
     async def part(name: str) -> Response:
-        if name not in contents:
-            raise HTTPException(404)
-        return Response(contents[name], 200, _HEADERS, _TYPES[name.rpartition(".")[2]])
+        return parts.response(name)
 
     @router.get("/")
     @router.head("/")
     async def page(request: Request) -> Response:
         looks_for_ollama = _looks_for_ollama(request.headers)
-        response = PlainTextResponse("Ollama is running") if looks_for_ollama else await part("index.html")
+        response = PlainTextResponse("Ollama is running") if looks_for_ollama else parts.response("index.html")
         response.headers["vary"] = "accept, user-agent"
         return response
 

@@ -6,28 +6,20 @@ from functools import cache
 from importlib.resources import files
 
 from fastapi import APIRouter, Request
-from starlette.exceptions import HTTPException
 from starlette.responses import Response
 
 from api.batches.files import Files
 from api.gateway import Gateway
 from api.http.access import api_key_of
 from api.http.errors import json_response
+from api.http.static import HEADERS, StaticFolder
 from api.reference.document import DocumentedApp
 from api.reference.examples import BATCH_FILE, Served, with_examples
 from shared.api_keys import ApiKey
 from shared.chunks import encode
 from shared.errors import RedisCallError
-from shared.queue.fleet import survey
+from shared.queue.fleet import survey_models
 
-_TYPES = {"css": "text/css", "js": "text/javascript"}
-_HEADERS = {
-    # Nothing comes from elsewhere, and no text that finds its way into the page can run. Blobs are replies.
-    "content-security-policy": "default-src 'self'; img-src 'self' blob:; media-src blob:; frame-ancestors 'none'; "
-    "base-uri 'none'; form-action 'none'; require-trusted-types-for 'script'",
-    "x-content-type-options": "nosniff",
-    "cache-control": "no-cache",
-}
 # The reference must open while Redis is away, if with poorer examples.
 _WAIT_FOR_REDIS = 2
 _FILES_SEARCHED = 20
@@ -35,7 +27,7 @@ _FILES_SEARCHED = 20
 
 def reference_routes(app: DocumentedApp, gateway: Gateway) -> APIRouter:
     router, building = APIRouter(include_in_schema=False), asyncio.Lock()
-    contents = {file.name: file.read_bytes() for file in (files("api.reference") / "viewer").iterdir()}
+    parts = StaticFolder(files("api.reference") / "viewer")
 
     @cache
     def for_anyone() -> bytes:
@@ -56,15 +48,13 @@ def reference_routes(app: DocumentedApp, gateway: Gateway) -> APIRouter:
     async def part(name: str) -> Response:
         """These need no key, so the document here names no model."""
         if name == "openapi.json":
-            return Response(await build(), 200, _HEADERS, "application/json")
-        if name not in contents or not (media_type := _TYPES.get(name.rpartition(".")[2])):
-            raise HTTPException(404)
-        return Response(contents[name], 200, _HEADERS, media_type)
+            return Response(await build(), 200, HEADERS, "application/json")
+        return parts.response(name)
 
     @router.get("/docs")
     @router.head("/docs")
     async def page() -> Response:
-        return Response(contents["index.html"], 200, _HEADERS, "text/html")
+        return parts.response("index.html")
 
     return router
 
@@ -74,7 +64,7 @@ async def _served_to(api_key: ApiKey, gateway: Gateway) -> Served:
     with suppress(RedisCallError, TimeoutError):
         async with asyncio.timeout(_WAIT_FOR_REDIS):
             await registry.refresh()
-            ready = {model.id for model in (await survey(gateway.link)).models if model.count("ready")}
+            ready = {model.id for model in await survey_models(gateway.link) if model.count("ready")}
             batch_file = await _example_file(Files(gateway.link), api_key.id)
     cards = registry.cards_for(api_key)
     # A model with a worker answers at once. Among those, its own name goes before an alias or an adapter.
