@@ -1,5 +1,5 @@
 -- Usage and statistics, for the scripts that add chunks. They are counted where a chunk is stored, and so only once.
-local DAY_SECONDS, COUNTED_MS, OTHER_USERS = 86400, 3600000, '(others)'
+local DAY_SECONDS, OTHER_USERS = 86400, '(others)'
 local counts = {[stats] = {}, [usage] = {}, [owed] = {}}
 
 local function count(hash, field, amount) counts[hash][field] = (counts[hash][field] or 0) + amount end

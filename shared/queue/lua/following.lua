@@ -34,6 +34,7 @@ end
 
 local function renew()
   for _, own in ipairs({key, log_key(id), blobs_key(id)}) do redis.call('PEXPIRE', own, call.ttl_ms, 'GT') end
+  if not record.ended then redis.call('PEXPIRE', counted_key(id), COUNTED_MS) end
 end
 
 -- Fair queueing by virtual time. A job delays its user's next by its cost, which is at least 1, and a user's first is

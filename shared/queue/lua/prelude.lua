@@ -6,6 +6,7 @@ local FRONT = 0 -- The score of a job that goes ahead of all others: one that wa
 local BAND_WIDTH, ORDINARY, BACKGROUND = 1e12, 10, 20
 local LAST_LIVE = BACKGROUND * BAND_WIDTH - 1
 local COURTESY_MS = 500 -- How long a job is left for the worker that it was offered to, which may be paused.
+local COUNTED_MS = 3600000 -- How long a job's counts outlast its last renewal.
 local NO_IDLE_ROOM, NO_ROOM = 1000000, 2000000
 
 local jobs, call = KEYS[1], cjson.decode(ARGV[1])
