@@ -141,7 +141,7 @@ def slow_down(step_seconds: float) -> None:
 
     def load(*arguments: Any) -> Model:
         model = load_model(*arguments)
-        if not model.text or model.engine.info.task != "generate":
+        if model.engine.info.task != "generate":
             return model
         return dataclasses.replace(model, engine=FaultyEngine(model.engine, model.text.vocabulary, step_seconds, set()))
 
