@@ -89,13 +89,18 @@ def back_off(first: float = 0.05, longest: float = 1.0) -> Iterator[float]:
 
 
 async def cancel(*tasks: asyncio.Task[Any]) -> None:
-    """Cancel tasks and wait until they have ended."""
-    running = set(tasks)
+    """Cancel tasks and wait until they have ended, even if the caller is cancelled meanwhile. It is not among them."""
+    running, interruption = set(tasks), None
     # A cancellation that lands together with a library's own timeout can be swallowed, so it is repeated.
     while running:
         for task in running:
             task.cancel()
-        _, running = await asyncio.wait(running, timeout=0.1)
+        try:
+            _, running = await asyncio.wait(running, timeout=0.1)
+        except asyncio.CancelledError as error:
+            interruption = error
     for task in tasks:
         if not task.cancelled():
             task.exception()  # Whatever it died of no longer matters, and asyncio would log it.
+    if interruption:
+        raise interruption
