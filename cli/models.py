@@ -8,7 +8,7 @@ from shared.errors import FatalError, install_line
 from shared.models.definitions import Definition
 from shared.models.files import is_model_file, read_model_file, scan_models_dir
 from shared.models.spec import ModelSpec, absolute, as_hub_id
-from shared.redis.names import MODEL_NAME
+from shared.redis.names import MODEL_NAME, MODEL_NAME_RULE
 from shared.settings import WorkerSettings
 
 _WORKER_PACKAGES = ["torch", "transformers", "psutil", "PIL", "llguidance"]
@@ -80,7 +80,7 @@ def served_name(source: str, name: str | None) -> str:
     is_local = path.exists() or source.startswith((".", "/", "~"))
     name = name or (path.absolute().name if is_local else source)
     if not MODEL_NAME.fullmatch(name):
-        raise FatalError(f"{name!r} cannot be a model's name, which must match {MODEL_NAME.pattern}; give a --name.")
+        raise FatalError(f"{name!r} cannot be a model's name, which must be {MODEL_NAME_RULE}; give a --name.")
     return name
 
 

@@ -32,7 +32,7 @@ from shared.budgets import read_spent
 from shared.errors import Code, RequestError
 from shared.redis.failures import FAILING_OVER
 from shared.redis.link import Link, RedisUnavailableError
-from shared.redis.names import MODEL_NAME
+from shared.redis.names import MODEL_NAME, MODEL_NAME_RULE
 from shared.times import parse_length, parse_moment, show_moment
 
 T = TypeVar("T")
@@ -54,7 +54,7 @@ def _check_name(name: str) -> str:
 
 def _check_model(name: str) -> str:
     if not MODEL_NAME.fullmatch(name):
-        raise ValueError(f"A model's name must match {MODEL_NAME.pattern}")
+        raise ValueError(f"A model's name must be {MODEL_NAME_RULE}")
     return name
 
 

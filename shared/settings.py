@@ -18,7 +18,7 @@ from pydantic import (
 )
 from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
 
-from shared.redis.names import MODEL_NAME
+from shared.redis.names import MODEL_NAME, MODEL_NAME_RULE
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 _OTHER_WORDS = {"warn": "warning", "fp32": "float32", "fp16": "float16", "half": "float16", "bf16": "bfloat16"}
@@ -37,7 +37,7 @@ def _split(given: object) -> list[str]:
 
 def _is_a_model_name(name: str) -> str:
     if not MODEL_NAME.fullmatch(name):
-        raise ValueError(f"a name must match {MODEL_NAME.pattern}")
+        raise ValueError(f"a name must be {MODEL_NAME_RULE}")
     return name
 
 
@@ -250,7 +250,7 @@ class WorkerSettings(RedisSettings, ModelsSettings, PullSettings):
     @classmethod
     def _are_adapters(cls, entries: list[str]) -> list[str]:
         if not all(re.fullmatch(f"{MODEL_NAME.pattern}=.+", entry) for entry in entries):
-            raise ValueError(f"each must be NAME=PATH, with a name that matches {MODEL_NAME.pattern}")
+            raise ValueError(f"each must be NAME=PATH, with a name of {MODEL_NAME_RULE}")
         if len({entry.partition("=")[0] for entry in entries}) < len(entries):
             raise ValueError("each adapter needs a name of its own")
         return entries

@@ -14,6 +14,7 @@ FOLDERS = "baton:folders"
 CHANGES = "baton:changes"
 RESTORING = "baton:restoring"
 MODEL_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9._/:@+-]{0,199}")
+MODEL_NAME_RULE = "up to 200 ASCII letters, digits and ._/:@+-, with a letter or a digit first"
 
 
 @dataclass(frozen=True)

@@ -19,7 +19,7 @@ from shared.models.definitions import Definition
 from shared.models.files import MAX_FILE_BYTES
 from shared.models.spec import MAX_REPLICAS, Defaults, ModelSpec
 from shared.models.states import ModelState, list_states, read_state
-from shared.redis.names import MODEL_NAME
+from shared.redis.names import MODEL_NAME, MODEL_NAME_RULE
 from shared.settings import ModelName
 
 
@@ -101,7 +101,7 @@ def routes(gateway: Gateway) -> APIRouter:
 
     async def change(name: str, request: Request, *, is_whole: bool) -> ModelState:
         if not MODEL_NAME.fullmatch(name):
-            raise refusal("name", f"It must match {MODEL_NAME.pattern}")
+            raise refusal("name", f"It must be {MODEL_NAME_RULE}")
         body = await read_json(request, MAX_FILE_BYTES)
         if body.get("name", name) != name:
             raise refusal("name", "A model cannot be renamed; give it an alias, or add it again")

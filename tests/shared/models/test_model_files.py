@@ -180,7 +180,7 @@ def test_files_as_people_save_them_read_the_same(folder, encoding):
         ("top_p: 0.7", "top_p: 7", "line 8, parameters.top_p: input should be less than or equal to 1"),
         ("temperature", "temprature", "line 10, parameters.temprature: .* did you mean temperature"),
         ("context_size: 1024", "context_size: big", "line 4, context_size: input should be a valid integer"),
-        ("name: lunademo", "name: a b", "line 2, name: a name must match"),
+        ("name: lunademo", "name: a b", "line 2, name: a name must be up to 200 ASCII letters"),
         ("- «", "- [a]", r"line 16, stopwords\[0\]"),
         ("luna-chat", "lost", "line 18, template.chat: .* no file .*lost.tmpl"),
         ("{{.Input}}", "{{.Input | nope}}", "line 19, template.completion: in line 1 .* no nope"),
