@@ -61,7 +61,8 @@ function showStale(error) {
 }
 
 function showLocked(error) {
-  if (document.body.dataset.connection !== "locked") askForKey();
+  // An admin who has rotated this very key must first copy its new secret, which the dialog would cover.
+  if (document.body.dataset.connection !== "locked" && !byId("secret-dialog").open) askForKey();
   setText(byId("locked-reason"), currentKey() ? `Your key was refused. ${error.message}` : "");
   showConnection("locked", "failed", "Needs a key");
 }
@@ -77,6 +78,12 @@ byId("skip").addEventListener("click", (event) => {
   event.preventDefault(); // The address names the view, so it must stay.
   document.querySelector("main").focus();
 });
+// A first click turns Send into Stop and Load into Unload, so the second of a double click would undo it.
+addEventListener("click", (event) => {
+  if (event.detail < 2 || !event.target.closest("button")) return;
+  event.preventDefault();
+  event.stopPropagation();
+}, { capture: true });
 addEventListener("hashchange", showView);
 addEventListener("keychange", () => {
   interruptPlots();

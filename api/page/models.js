@@ -5,6 +5,7 @@ import { call, poll } from "./api.js";
 import { confirmed, submitted } from "./dialogs.js";
 import { button, byId, element, fill, liveList, setText, showPill, valuesOf } from "./dom.js";
 import { counted, facts, size } from "./format.js";
+import { hostsKeeping } from "./nodes.js";
 
 const dialog = byId("model-dialog");
 const showRows = liveList(byId("definitions"), modelRow);
@@ -49,7 +50,8 @@ function modelRow(model) {
       if (hasSize) meter.value = model.completed / model.total;
       else meter.removeAttribute("value");
       setText(load, isLoaded(model) ? "Unload" : "Load");
-      load.hidden = edit.hidden = !model.source;
+      edit.hidden = !model.source;
+      load.hidden = edit.hidden || (!model.replicas && hostsKeeping(name).length > 0);
       retry.hidden = !(model.source && model.state === "failed");
       for (const action of [retry, load, edit, remove]) action.ariaLabel = `${action.textContent} ${name}`;
     },
@@ -62,12 +64,14 @@ async function unload({ name, replicas, ready_workers: ready }) {
   if (ready) await call("api/generate", { method: "POST", json: { model: name, keep_alive: 0 } });
 }
 
-function describe({ source, file, aliases, replicas, ready_workers: ready, worker }) {
+function describe({ name, source, file, aliases, replicas, ready_workers: ready, worker }) {
+  const hosts = hostsKeeping(name).join(", ");
   return facts(
     source ?? "Its workers were started by hand",
     worker.quantize,
     `${counted(ready, "worker")} ready`,
-    source && (replicas ? `${replicas} to keep loaded` : "starts on request"),
+    source && (replicas ? `${replicas} to keep loaded` : !hosts && "starts on request"),
+    hosts && `kept loaded by the command line on ${hosts}`,
     aliases.length && `also ${aliases.join(", ")}`,
     file && `defined by ${file}`,
   );
@@ -83,6 +87,7 @@ function openDialog(title, verb, values, action) {
 
 function definitionIn(form, blank) {
   const { name, source, replicas, aliases, quantize, max_model_len } = valuesOf(form, blank);
+  if (!source) throw new Error("A model needs a source.");
   return { name, source, replicas: replicas ?? 0, aliases: aliases?.match(/[^\s,]+/g) ?? [], worker: { quantize, max_model_len } };
 }
 
@@ -90,6 +95,8 @@ function addModel() {
   openDialog("Add a model", "Add", { replicas: 1 }, async (form) => {
     const json = definitionIn(form);
     json.name ??= json.source.split("/").findLast(Boolean)?.replace(/[^\w.-]+/g, "-");
+    // The gateway would never see such a name, since a browser takes it for a step in the path.
+    if (/^\.\.?$/.test(json.name)) throw new Error("A name must start with a letter or a digit.");
     // PUT would replace a model of that name without a word.
     const { data } = await poll("v1/admin/models");
     if (data.some(({ name }) => name === json.name)) throw new Error(`There is a model named ${json.name} already.`);

@@ -21,7 +21,13 @@ const showRows = liveList(byId("nodes"), ({ id, host }) => {
 
 const showProblems = liveList(byId("file-problems"), ({ id }) => ({ node: element("li", "error", id) }));
 
+let latest = [];
+
+// The hosts that were given the model on their command line, and so keep it loaded whatever its definition says.
+export const hostsKeeping = (name) => latest.filter(({ models }) => models[name]?.kept > models[name]?.replicas).map(({ host }) => host);
+
 export function showNodes({ nodes, folders }) {
+  latest = nodes;
   showRows(nodes);
   showProblems(folders.flatMap(({ problems, warnings }) => [...problems, ...warnings]).map((id) => ({ id })));
 }

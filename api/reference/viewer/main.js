@@ -125,6 +125,7 @@ async function load() {
       showPage();
     } else form?.offer(current());
   }
+  document.querySelector("#loading")?.remove();
   const needsKey = routes?.some((route) => route.security?.length);
   state.className = read.problem ? "bad" : "good";
   state.textContent = read.problem ?? (needsKey ? "Key accepted." : "This server needs no key.");

@@ -201,6 +201,13 @@ def test_a_stop_before_any_worker_has_answered_cancels_the_job(site, page):
     assert cancelled.value.json()["status"] == "cancelled"
 
 
+def test_a_double_click_on_send_does_not_stop_the_reply(page):
+    choose(page, "slow")
+    page.get_by_label("Message").fill("«Hello there»")
+    page.get_by_role("button", name="Send").dblclick(delay=20)
+    expect(ended(page.locator(".reply"))).to_have_text("Hello there")
+
+
 def test_a_wait_for_a_model_shows_and_a_turn_that_was_stopped_or_failed_can_be_tried_again(page):
     choose(page, "HuggingFaceTB/SmolLM2-135M-Instruct")
     question = "Too long. " * 50 + "«Hello»"

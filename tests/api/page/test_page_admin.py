@@ -47,7 +47,10 @@ def test_a_model_is_added_loaded_used_changed_and_removed(site, visit, open_gate
     expect(page.locator("#nodes")).to_be_empty()
     machine = node(site)
     expect(add_model(page, "/etc", "mine")).to_contain_text("--model-sources")
-    submit(page, "Add", {"Source": tiny, "Context": 100})
+    expect(submit(page, "Add", {"Source": " "})).to_contain_text("A model needs a source")
+    for name in ("my model", ".."):
+        expect(submit(page, "Add", {"Source": tiny, "Name": name})).to_contain_text("a letter or a digit")
+    submit(page, "Add", {"Name": "mine", "Context": 100})
     row = page.locator("#definitions li", has_text="mine")
     expect(row.locator(".pill")).to_have_text("stopped")
     expect(add_model(page, tiny, "mine")).to_contain_text("There is a model named mine already")
@@ -95,6 +98,31 @@ def test_a_download_shows_how_far_it_has_got(site, visit):
     expect(page.get_by_label("Progress of big")).to_have_js_property("value", 0.25)
     expect(page.locator("#nodes")).to_contain_text(HTML)
     site.redis.client.hdel(NODES, "far")
+
+
+def test_a_model_that_a_command_line_keeps_loaded_says_so_and_offers_no_unload(site, visit):
+    url, headers = f"{site.gateway.url}/v1/admin/models/given", bearer(site.admin)
+    changed_at = http.put(url, json={"source": "someone/given"}, headers=headers).json()["changed_at"]
+    kept = NodeModel(changed_at=changed_at, workers=1, kept=1)
+    notice = NodeStatus(id="up", host="desk", pid=1, memory=8, memory_used=2, models={"given": kept}, until=2e10)
+    site.redis.client.hset(NODES, "up", notice.model_dump_json())
+    row = visit(site.gateway, site.admin, "models").locator("#definitions li", has_text="someone/given")
+    expect(row).to_contain_text("ready · kept loaded by the command line on desk")
+    expect(row.get_by_role("button")).to_have_text(["Edit", "Remove"])
+    site.redis.client.hdel(NODES, "up")
+
+
+def test_an_admin_who_ends_their_own_secret_can_copy_the_new_one(site, visit):
+    page = visit(site.gateway, site.key("own", site.gateway, admin=True), "keys")
+    press(page, "Rotate own")
+    page.get_by_label("The old secret").select_option("Now")
+    submit(page, "Rotate", {})
+    expect(page.locator("#connection")).to_have_text("Needs a key")
+    secret = take_secret(page)
+    if not page.locator("#key-dialog").is_visible():  # It opens only if the refusal overtook the secret.
+        press(page, "Enter a key")
+    enter_key(page, secret)
+    expect(page.locator("#connection")).to_have_text("Live")
 
 
 def test_a_key_is_shown_once_and_can_be_changed_rotated_and_revoked(site, visit):
