@@ -56,8 +56,9 @@ _EPILOG = "A setting such as --redis-url can also be given as BATON_REDIS_URL, i
 
 
 class _Parser(argparse.ArgumentParser):
-    def __init__(self, prog: str, description: str) -> None:
-        super().__init__(prog, description=description, epilog=_EPILOG, allow_abbrev=False)
+    def __init__(self, prog: str, description: str, **options: Any) -> None:
+        """From Python 3.14, argparse hands `options` of its own down to a subcommand's parser."""
+        super().__init__(prog, description=description, epilog=_EPILOG, allow_abbrev=False, **options)
 
     def error(self, message: str) -> NoReturn:
         """One line, where argparse would bury it under every flag that there is."""
@@ -65,7 +66,12 @@ class _Parser(argparse.ArgumentParser):
         self.exit(2, f"{self.prog}: {message[0].upper()}{message[1:]}{end} See `{self.prog} --help`.\n")
 
     def parse_known_args(self, args: Any = None, namespace: Any = None) -> Any:
-        known, unknown = super().parse_known_args(args, namespace)
+        return self._without_unknown_flags(*super().parse_known_args(args, namespace))
+
+    def parse_known_intermixed_args(self, args: Any = None, namespace: Any = None) -> Any:
+        return self._without_unknown_flags(*super().parse_known_intermixed_args(args, namespace))
+
+    def _without_unknown_flags(self, known: Any, unknown: list[str]) -> tuple[Any, list[str]]:
         if flags := [word.partition("=")[0] for word in unknown if word.startswith("-")]:
             self.error(f"there is no flag {flags[0]}.{suggestion(flags[0], self._option_string_actions)}")
         return known, unknown
