@@ -1,6 +1,5 @@
 // Calls to the gateway that served the page.
 
-// The reference at /docs reads the same item.
 const KEY = "baton-key";
 
 export const currentKey = () => sessionStorage.getItem(KEY) ?? "";

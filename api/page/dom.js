@@ -1,11 +1,12 @@
-// Everything is put into the page through these, as text. Nothing is ever parsed as HTML.
+// Everything is put into the page and the reference through these, as text. Nothing is ever parsed as HTML.
 
 export const byId = (id) => document.getElementById(id);
 
-export function element(tag, className, ...children) {
+// `properties` may be just a class name. Children may be in lists, and a false one is left out.
+export function element(tag, properties, ...children) {
   const node = document.createElement(tag);
-  if (className) node.className = className;
-  node.append(...children);
+  if (properties) Object.assign(node, typeof properties === "string" ? { className: properties } : properties);
+  node.append(...children.flat(Infinity).filter(Boolean));
   return node;
 }
 
@@ -28,7 +29,7 @@ export function copyButton(label, textOf) {
 async function copy(text, beside) {
   if (navigator.clipboard) return navigator.clipboard.writeText(text).then(() => true, () => false);
   // A page that came over plain HTTP from another machine has no clipboard API.
-  const field = Object.assign(element("textarea", "unseen"), { value: text });
+  const field = element("textarea", { className: "unseen", value: text });
   beside.after(field);
   field.select();
   const isCopied = document.execCommand("copy");

@@ -1,6 +1,7 @@
 // Shows a JSON Schema as a list of fields.
 
-import { el, folded, prose } from "./dom.js";
+import { element } from "../page/dom.js";
+import { folded, prose } from "./prose.js";
 
 const BOUNDS = {
   minimum: ["at least"], exclusiveMinimum: ["above"], maximum: ["at most"], exclusiveMaximum: ["below"],
@@ -54,14 +55,14 @@ export class Schemas {
     const hasDefault = isPlain && !description?.includes("Unset");
     const facts = [...(hasDefault ? [`default ${JSON.stringify(schema.default)}`] : []), ...new Set(bounds)];
     const objects = this.objects(schema);
-    return el("div", { className: "field" },
-      el("div", { className: "signature" },
-        el("code", { className: "name" }, name),
-        el("span", { className: "type" }, this.typeOf(schema)),
-        isRequired && el("span", { className: "required" }, "required"),
+    return element("div", "field",
+      element("div", "signature",
+        element("code", "name", name),
+        element("span", "type", this.typeOf(schema)),
+        isRequired && element("span", "required", "required"),
       ),
-      description && el("p", {}, prose(description)),
-      facts.length > 0 && el("p", { className: "faint" }, facts.join(" · ")),
+      description && element("p", "", prose(description)),
+      facts.length > 0 && element("p", "faint", facts.join(" · ")),
       objects.length > 0 && folded(objects.length > 1 ? `Its ${objects.length} forms` : "Its fields", () => this.body(schema, { isReply })),
     );
   }
@@ -75,10 +76,10 @@ export class Schemas {
       const names = Object.keys(object.properties).sort((one, other) => rank(one) - rank(other));
       return names.map((name) => this.field(name, object.properties[name], isRequired(name), { isReply }));
     };
-    if (objects.length < 2) return objects.length ? list(objects[0]) : el("p", { className: "type" }, this.typeOf(given));
+    if (objects.length < 2) return objects.length ? list(objects[0]) : element("p", "type", this.typeOf(given));
     return objects.map((object) => {
-      const label = object.properties.type ? el("code", {}, this.typeOf(object.properties.type)) : object.title;
-      return folded(label, () => [object.description && el("p", {}, prose(object.description)), list(object)]);
+      const label = object.properties.type ? element("code", "", this.typeOf(object.properties.type)) : object.title;
+      return folded(label, () => [object.description && element("p", "", prose(object.description)), list(object)]);
     });
   }
 }

@@ -1,20 +1,24 @@
 // The list of routes, and the one that the address names.
 
-import { readDocument, storedKey, storeKey } from "./access.js";
-import { el, folded, paragraphs, prose } from "./dom.js";
+import { currentKey, useKey } from "../page/api.js";
+import { element } from "../page/dom.js";
+import { readDocument } from "./access.js";
+import { folded, paragraphs, prose } from "./prose.js";
 import { Schemas } from "./fields.js";
 import { RequestForm } from "./request.js";
 
-const [main, list, filter, keyInput, state] = ["main", "#routes", "#filter", "#key", "#access-state"].map((one) => document.querySelector(one));
+const [main, list, filter, keyInput, state] = ["main", "#routes", "#filter", "#key", "#access-state"]
+  .map((one) => document.querySelector(one));
 const PLACES = { path: "In the path", query: "In the query", header: "Headers" };
 
 let api, schemas, routes, form;
 let latestLoad = 0;
 
 const current = () => routes.find((route) => new URL(route.address, location).hash === location.hash);
-const badge = (route) => el("span", { className: `method ${route.method.toLowerCase()}` }, route.method);
-const breakable = (path) => path.split(/(?=\/)/).map((part) => [el("wbr"), part]);
-const link = (route, ...more) => el("a", { href: route.address, title: route.summary }, badge(route), el("code", {}, breakable(route.path)), more);
+const badge = (route) => element("span", { className: `method ${route.method.toLowerCase()}` }, route.method);
+const breakable = (path) => path.split(/(?=\/)/).map((part) => [element("wbr"), part]);
+const link = (route, ...more) =>
+  element("a", { href: route.address, title: route.summary }, badge(route), element("code", "", breakable(route.path)), more);
 
 function sections(wanted) {
   const names = new Set([...api.tags.map((tag) => tag.name), ...routes.map((route) => route.tag)]);
@@ -25,9 +29,11 @@ function sections(wanted) {
 
 function showList() {
   const words = filter.value.toLowerCase().split(/\s+/);
-  const matches = (route) => words.every((word) => `${route.method} ${route.path} ${route.summary} ${route.tag}`.toLowerCase().includes(word));
-  const found = sections(routes.filter(matches)).flatMap((section) => [el("h2", {}, section.name), ...section.routes.map((route) => link(route))]);
-  list.replaceChildren(...(found.length ? found : [el("p", { className: "faint" }, "No route matches.")]));
+  const matches = (route) =>
+    words.every((word) => `${route.method} ${route.path} ${route.summary} ${route.tag}`.toLowerCase().includes(word));
+  const found = sections(routes.filter(matches))
+    .flatMap((section) => [element("h2", "", section.name), ...section.routes.map((route) => link(route))]);
+  list.replaceChildren(...(found.length ? found : [element("p", "faint", "No route matches.")]));
   markCurrent();
 }
 
@@ -36,40 +42,41 @@ function markCurrent() {
 }
 
 function overview() {
-  return el("article", { className: "overview" },
-    el("h1", {}, `${api.info.title}'s API`),
+  return element("article", "overview",
+    element("h1", "", `${api.info.title}'s API`),
     paragraphs(api.info.description),
-    el("p", { className: "faint" }, `Version ${api.info.version} · `, el("a", { href: "docs/openapi.json" }, "As OpenAPI")),
+    element("p", "faint", `Version ${api.info.version} · `, element("a", { href: "docs/openapi.json" }, "As OpenAPI")),
     sections(routes).map((section) => [
-      el("h2", {}, section.name),
+      element("h2", "", section.name),
       paragraphs(section.description),
-      el("div", { className: "card index" }, section.routes.map((route) => link(route, el("span", {}, route.summary)))),
+      element("div", "card index", section.routes.map((route) => link(route, element("span", "", route.summary)))),
     ]),
   );
 }
 
 function parametersIn(place, route) {
   const own = (route.parameters ?? []).filter((one) => one.in === place);
-  return own.length > 0 && [el("h2", {}, PLACES[place]), own.map((one) => schemas.field(one.name, one.schema, one.required, { description: one.description }))];
+  const fields = own.map(({ name, schema, required, description }) => schemas.field(name, schema, required, { description }));
+  return own.length > 0 && [element("h2", "", PLACES[place]), fields];
 }
 
 function requestBody([type, { schema, examples = {} }]) {
   const first = [...Object.values(examples).flatMap((one) => Object.keys(one.value)), "temperature"];
   const unsupported = schemas.resolve(schema)["x-unsupported"] ?? [];
   return [
-    el("h2", {}, "Body ", el("span", { className: "type" }, type)),
+    element("h2", "", "Body ", element("span", "type", type)),
     schemas.body(schema, { first }),
     unsupported.length > 0 && folded("Fields that are not supported", () => [
-      el("p", {}, "Each gets a 400, unless its value asks for nothing."),
-      el("p", {}, prose(unsupported.map((name) => `\`${name}\``).join(", "))),
+      element("p", "", "Each gets a 400, unless its value asks for nothing."),
+      element("p", "", prose(unsupported.map((name) => `\`${name}\``).join(", "))),
     ]),
   ];
 }
 
 function replies(route) {
   return Object.entries(route.responses).map(([status, { description, content = {} }]) =>
-    el("div", { className: "field" },
-      el("p", {}, el("code", { className: "name" }, status), " ", prose(description)),
+    element("div", "field",
+      element("p", "", element("code", "name", status), " ", prose(description)),
       Object.entries(content).map(([type, { schema }]) => folded(type, () => schemas.body(schema, { isReply: true }))),
     ),
   );
@@ -78,20 +85,20 @@ function replies(route) {
 function describe(route) {
   const { description: ofSection } = api.tags.find((tag) => tag.name === route.tag) ?? {};
   form = new RequestForm(route, schemas, load);
-  return el("article", { className: "route" },
-    el("div", { className: "heading" },
-      el("p", { className: "faint" }, route.tag, ofSection && [" · ", prose(ofSection)]),
-      el("h1", {}, route.summary),
-      el("p", { className: "address" }, badge(route), el("code", {}, route.path)),
+  return element("article", "route",
+    element("div", "heading",
+      element("p", "faint", route.tag, ofSection && [" · ", prose(ofSection)]),
+      element("h1", "", route.summary),
+      element("p", "address", badge(route), element("code", "", route.path)),
       paragraphs(route.description),
     ),
     form.element,
-    el("div", { className: "fields" },
+    element("div", "fields",
       parametersIn("path", route),
       parametersIn("query", route),
       Object.entries(route.requestBody?.content ?? {}).map(requestBody),
       parametersIn("header", route),
-      el("h2", {}, "Replies"),
+      element("h2", "", "Replies"),
       replies(route),
     ),
   );
@@ -133,7 +140,7 @@ async function load() {
 
 document.querySelector("#access").addEventListener("submit", (event) => {
   event.preventDefault();
-  storeKey(keyInput.value.trim());
+  useKey(keyInput.value.trim());
   load();
 });
 filter.addEventListener("input", () => api && showList());
@@ -144,5 +151,5 @@ addEventListener("hashchange", () => {
   // On a phone the list of routes is above it.
   main.scrollIntoView();
 });
-keyInput.value = storedKey();
+keyInput.value = currentKey();
 load();

@@ -1,6 +1,7 @@
 // Shows a reply: text as it arrives, and sound and pictures once they are whole.
 
-import { el, folded } from "./dom.js";
+import { element } from "../page/dom.js";
+import { folded } from "./prose.js";
 
 // A browser lays out more than this slowly. All of it can still be saved.
 const MOST_SHOWN = 200_000;
@@ -8,7 +9,7 @@ const LONGEST_BASE64 = 200;
 
 export class ReplyView {
   constructor() {
-    this.element = el("section", { className: "reply", ariaLabel: "Reply" });
+    this.element = element("section", { className: "reply", ariaLabel: "Reply" });
     this.urls = [];
   }
 
@@ -19,7 +20,7 @@ export class ReplyView {
   begin() {
     this.release();
     this.started = performance.now();
-    this.state = el("p", { className: "state", role: "status" }, "Waiting for the reply…");
+    this.state = element("p", { className: "state", role: "status" }, "Waiting for the reply…");
     this.element.replaceChildren(this.state);
   }
 
@@ -32,8 +33,8 @@ export class ReplyView {
     const type = (response.headers.get("content-type") ?? "").split(";")[0];
     const status = `${response.status} ${response.statusText}`.trim();
     const isMedia = /^(audio|image)\//.test(type);
-    const text = el("pre", { tabIndex: 0, hidden: isMedia });
-    const headers = () => el("pre", {}, [...response.headers].map((pair) => pair.join(": ")).join("\n"));
+    const text = element("pre", { tabIndex: 0, hidden: isMedia });
+    const headers = () => element("pre", "", [...response.headers].map((pair) => pair.join(": ")).join("\n"));
     this.state.textContent = `${status} · receiving…`;
     this.element.append(folded("Headers", headers), text);
     this.element.scrollIntoView({ block: "nearest" });
@@ -57,7 +58,7 @@ export class ReplyView {
     if (type === "application/json" && blob.size) await this.showJson(blob, text);
     if (isMedia) this.showMedia(blob);
     text.hidden ||= !blob.size;
-    if (blob.size) this.element.append(el("a", { href: this.urlOf(blob), download: "reply" }, "Save the reply"));
+    if (blob.size) this.element.append(element("a", { href: this.urlOf(blob), download: "reply" }, "Save the reply"));
     this.state.className = `state ${response.ok ? "good" : "bad"}`;
     this.state.textContent = `${status} · ${seconds} s · ${blob.size.toLocaleString("en")} bytes`;
     this.element.scrollIntoView({ block: "nearest" });
@@ -76,10 +77,10 @@ export class ReplyView {
   }
 
   showMedia(blob) {
-    if (blob.type === "audio/pcm") return this.element.append(el("p", {}, "A browser cannot play bare samples."));
+    if (blob.type === "audio/pcm") return this.element.append(element("p", "", "A browser cannot play bare samples."));
     const src = this.urlOf(blob);
     const isSound = blob.type.startsWith("audio/");
-    this.state.after(isSound ? el("audio", { src, controls: true }) : el("img", { src, alt: "The reply's picture" }));
+    this.state.after(isSound ? element("audio", { src, controls: true }) : element("img", { src, alt: "The reply's picture" }));
   }
 
   urlOf(blob) {

@@ -1,7 +1,8 @@
 // The form in which a route is tried.
 
+import { element } from "../page/dom.js";
 import { keyHeader } from "./access.js";
-import { el, folded, prose } from "./dom.js";
+import { folded, prose } from "./prose.js";
 import { bytesOf, ReplyView } from "./reply.js";
 
 const FORM = "multipart/form-data";
@@ -15,20 +16,22 @@ export class RequestForm {
     Object.assign(this, { route, type, afterChange, reply: new ReplyView() });
     this.inputs = (route.parameters ?? []).map((parameter) => {
       const { example = "", required = false, schema } = parameter;
-      return { parameter, input: el("input", { value: example, required, placeholder: schema.default ?? "" }) };
+      return { parameter, input: element("input", { value: example, required, placeholder: schema.default ?? "" }) };
     });
     const fields = type === FORM ? Object.entries(schemas.resolve(content.schema).properties) : [];
-    this.files = fields.filter(([, one]) => schemas.isFile(one)).map(([name]) => ({ name, input: el("input", { type: "file" }) }));
-    this.choice = el("select", { onchange: () => this.fill() });
-    this.note = el("p", { className: "note" });
-    this.text = el("textarea", { spellcheck: false });
-    this.curl = el("pre", { tabIndex: 0 });
-    this.send = el("button", {}, "Send");
-    this.stop = el("button", { type: "button", className: "quiet", hidden: true, onclick: () => this.running.abort() }, "Stop");
+    this.files = fields.filter(([, one]) => schemas.isFile(one)).map(([name]) => ({ name, input: element("input", { type: "file" }) }));
+    this.choice = element("select", { onchange: () => this.fill() });
+    this.note = element("p", "note");
+    this.text = element("textarea", { spellcheck: false });
+    this.curl = element("pre", { tabIndex: 0 });
+    this.send = element("button", "", "Send");
+    this.stop = element("button", { type: "button", className: "quiet", hidden: true, onclick: () => this.running.abort() }, "Stop");
 
-    const rows = (isWanted) => this.inputs.filter(({ parameter }) => isWanted(parameter.in)).map(({ parameter, input }) => labelled(parameter.name, input));
+    const rows = (isWanted) => this.inputs
+      .filter(({ parameter }) => isWanted(parameter.in))
+      .map(({ parameter, input }) => labelled(parameter.name, input));
     const headers = rows((place) => place === "header");
-    const form = el("form", { oninput: () => this.showCurl(), onsubmit: (event) => (event.preventDefault(), this.submit()) },
+    const form = element("form", { oninput: () => this.showCurl(), onsubmit: (event) => (event.preventDefault(), this.submit()) },
       (this.choiceRow = labelled("Example", this.choice)),
       this.note,
       rows((place) => place !== "header"),
@@ -36,9 +39,9 @@ export class RequestForm {
       type && labelled(type === FORM ? "Other fields, as JSON" : "Body", this.text),
       headers.length > 0 && folded("Headers", () => headers),
       folded("As curl", () => this.curl),
-      el("div", { className: "bar" }, this.send, this.stop),
+      element("div", "bar", this.send, this.stop),
     );
-    this.element = el("aside", { className: "card", ariaLabel: "Try it" }, el("h2", {}, "Try it"), form, this.reply.element);
+    this.element = element("aside", { className: "card", ariaLabel: "Try it" }, element("h2", "", "Try it"), form, this.reply.element);
     this.offer(route);
   }
 
@@ -77,7 +80,9 @@ export class RequestForm {
   }
 
   read() {
-    const given = (place) => this.inputs.filter(({ parameter, input }) => parameter.in === place && input.value).map(({ parameter, input }) => [parameter.name, input.value]);
+    const given = (place) => this.inputs
+      .filter(({ parameter, input }) => parameter.in === place && input.value)
+      .map(({ parameter, input }) => [parameter.name, input.value]);
     const inPath = Object.fromEntries(given("path"));
     const path = this.route.path.replace(/\{(\w+)\}/g, (whole, name) => (name in inPath ? encodeURIComponent(inPath[name]) : whole));
     const query = String(new URLSearchParams(given("query")));
@@ -142,7 +147,7 @@ export class RequestForm {
   }
 }
 
-const labelled = (text, control) => el("label", {}, el("span", {}, text), control);
+const labelled = (text, control) => element("label", "", element("span", "", text), control);
 
 const quoted = (text) => `'${text.replaceAll("'", "'\\''")}'`;
 
