@@ -44,6 +44,7 @@ class Launcher:
             return
         need = self._room.memory.need(deployment.weight_bytes or 0, plain.settings)
         size = self._room.size(need, freed=old.grant if old and waits else 0)
+        # The hints depend on the need, which depends on the settings without them.
         assignment = self._assign(deployment, size.hints) or plain
         child = Child(
             f"worker for {deployment.name}",

@@ -15,19 +15,25 @@ if record.ended or (record.seq > 0 and checksum_of(ARGV[2 + record.seq]) ~= reco
   return {'conflict'}
 end
 
-for seq = record.seq + 1, call.seq do
-  append(id, seq, ARGV[2 + seq])
-  local chunk, amounts = cjson.decode(ARGV[2 + seq]), {completion_tokens = 0}
+local has_credit = redis.call('HEXISTS', key, 'credit') == 1
+local function account_for(chunk)
+  local amounts = {completion_tokens = 0}
   for _, choice in ipairs(chunk.choices or {}) do
     amounts.completion_tokens = amounts.completion_tokens + #(choice.ids or {}) + (choice.extra_tokens or 0)
     for name, amount in pairs(choice.units or {}) do amounts[name] = (amounts[name] or 0) + amount end
   end
-  spend_credit(id, amounts)
+  if has_credit then spend_credit(id, amounts) end
   if not call.counted then -- Its usage was lost with it.
     local prompt_tokens = chunk.accepted and chunk.accepted.prompt_tokens or 0
     local tokens = count_usage(id, call.key, call.end_user, call.is_background, prompt_tokens, amounts)
     if call.metered then meter(id, call.key, tokens) end
   end
+end
+
+for seq = record.seq + 1, call.seq do
+  append(id, seq, ARGV[2 + seq])
+  -- Decoding is slow, so it is skipped when there is nothing to count.
+  if has_credit or not call.counted then account_for(cjson.decode(ARGV[2 + seq])) end
 end
 write_counts()
 redis.call('HSET', key, 'seq', call.seq, 'checksum', call.checksum)
