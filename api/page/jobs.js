@@ -25,16 +25,12 @@ export function follow(job, request, { signal, onEvent, onState }) {
 
 async function keepReading(job, request, listener) {
   const { signal, onState } = listener;
-  // Hanging up does not stop such a job. Its id comes with the headers, so a stop may have to wait for those.
-  const cancelOnce = once(() => cancel(job));
-  const cancelIfStopped = () => signal.aborted && job.id && cancelOnce();
-  signal.addEventListener("abort", cancelIfStopped);
+  let opening;
+  signal.addEventListener("abort", () => cancel(job, opening)); // Hanging up does not stop such a job.
   for (let wait = RETRY_MS; !signal.aborted; wait = Math.min(2 * wait, LONGEST_RETRY_MS)) {
     const connection = new AbortController();
     try {
-      const response = await open(job, request, connection.signal);
-      job.id = response.headers.get("x-request-id");
-      cancelIfStopped();
+      const response = await (opening = open(job, request, connection.signal));
       if (signal.aborted) break;
       wait = RETRY_MS;
       onState("connected");
@@ -94,12 +90,17 @@ async function* linesOf(response, connection) {
   }
 }
 
-async function cancel({ id, key }) {
-  for (const deadline = Date.now() + CANCEL_FOR_MS; Date.now() < deadline; await sleep(LONGEST_RETRY_MS)) {
+// A stop may overtake its request, so "no such job" is believed only once `opening` has settled.
+async function cancel({ key, idempotencyKey }, opening) {
+  let hasSettled = false;
+  Promise.allSettled([opening]).then(() => (hasSettled = true));
+  const headers = { "idempotency-key": idempotencyKey };
+  for (const deadline = Date.now() + CANCEL_FOR_MS; Date.now() < deadline; await sleep(RETRY_MS)) {
+    const mayOvertake = !hasSettled;
     try {
-      return await call(`v1/jobs/${id}`, { method: "DELETE", key, keepalive: true });
+      return await call("v1/jobs", { method: "DELETE", key, headers, keepalive: true });
     } catch (error) {
-      if (!isPassing(error)) return;
+      if (!isPassing(error) && !(mayOvertake && error.status === 404)) return;
     }
   }
 }
@@ -112,8 +113,3 @@ function isPassing(error) {
 }
 
 const sleep = (ms) => new Promise((resolve) => setTimeout(resolve, ms));
-
-function once(action) {
-  let result;
-  return () => (result ??= action());
-}

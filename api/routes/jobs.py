@@ -1,8 +1,8 @@
-"""`/v1/jobs/{id}`: read or cancel a job from any gateway."""
+"""`/v1/jobs`: read or cancel a job from any gateway."""
 
 from typing import Annotated, Any, Literal, NotRequired
 
-from fastapi import APIRouter, Path, Request
+from fastapi import APIRouter, Header, Path, Request
 from starlette.responses import Response
 from typing_extensions import TypedDict
 
@@ -11,17 +11,19 @@ from api.dialects.base import Context
 from api.dialects.media.images_reply import ImageProgress, ImagesReply, progress_of
 from api.gateway import Gateway
 from api.http.access import api_key_of
+from api.http.delivery import caller_of, job_id_of
 from api.http.errors import ErrorBody, ErrorDetail, error_body
 from api.http.large_replies import reply_response
 from api.jobs.stored import JobGoneError, StoredJob
 from api.results import Result
 from shared.chunks import Head
-from shared.errors import Code
+from shared.errors import Code, RequestError
 from shared.jobs import Job
 from shared.media.images import DrawJob
 
 Status = Literal["queued", "running", "completed", "failed", "cancelled"]
 JobId = Annotated[str, Path(description="The job's id, which is the `x-request-id` of its request.")]
+IdempotencyKey = Annotated[str, Header(alias="Idempotency-Key", description="Required. That of the request to cancel.")]
 
 
 class JobStatus(TypedDict):
@@ -81,6 +83,17 @@ def job_routes(gateway: Gateway) -> APIRouter:
             return reply_response(await _describe(stored, context))
         except JobGoneError:
             return reply_response(before | {"status": "cancelled"})
+
+    @router.delete("/v1/jobs", response_model=JobStatus)
+    async def cancel_by_key(request: Request, idempotency_key: IdempotencyKey = "") -> Response:
+        """Cancel a job by its Idempotency-Key. This works before a reply has begun, when its id is not yet known."""
+        if not idempotency_key:
+            raise RequestError(Code.INVALID_REQUEST, "Send the request's Idempotency-Key, or use /v1/jobs/ID.")
+        try:
+            return await cancel_job(job_id_of(caller_of(request), idempotency_key), request)
+        except JobGoneError:
+            message = "No job has this Idempotency-Key and API key. It may not be queued yet, or may have expired."
+            raise RequestError(Code.NOT_FOUND, message) from None
 
     return router
 

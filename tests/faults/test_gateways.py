@@ -7,6 +7,7 @@ import pytest
 from bench.harness.processes import wait_until
 from tests.client import Stream, http, joined, outcome, post, story
 from tests.faults.conftest import KINDS
+from tests.team import bearer
 
 KEY = {"Idempotency-Key": "order-17"}
 LATER = {"Prefer": "respond-async"}
@@ -133,6 +134,20 @@ def test_deleting_a_job_cancels_it_and_tells_its_reader(fleet):
     assert stream.error["code"] == "cancelled"
     assert http.get(f"{gateway.url}/v1/jobs/{later}").json()["status"] == "cancelled"
     wait_until(lambda: not fleet.stack.status().workers[0].kv_pages_used, timeout=2)
+    assert fleet.redis.client.xlen("baton:{tiny}:jobs") == 0
+
+
+@pytest.mark.parametrize("keys", [{}, {"api_keys": "ada,bob"}], ids=["unchecked", "checked"])
+def test_a_job_that_no_worker_has_taken_is_cancelled_by_its_idempotency_key_but_only_by_its_own_caller(fleet, keys):
+    first, second = fleet.gateway(**keys), fleet.gateway(**keys)
+    fleet.worker().signal(signal.SIGSTOP)
+    stream, url = Stream(first, story(), KEY | bearer("ada")), f"{second.url}/v1/jobs"
+    wait_until(lambda: fleet.redis.client.xlen("baton:{tiny}:jobs"))
+    refused = http.delete(url, headers=KEY | bearer("bob"))
+    assert (refused.status_code, "may not be queued yet" in refused.text) == (404, True)
+    assert "Idempotency-Key" in http.delete(url, headers=bearer("ada")).json()["error"]["message"]
+    assert http.delete(url, headers=KEY | bearer("ada")).json()["status"] == "cancelled"
+    assert stream.finished().refusal["code"] == "cancelled"
     assert fleet.redis.client.xlen("baton:{tiny}:jobs") == 0
 
 
