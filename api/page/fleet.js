@@ -39,6 +39,7 @@ function workerRow({ id }) {
       setText(detail, worker.error ?? worker.progress ?? describe(worker));
       meter.hidden = !worker.capacity;
       meter.value = worker.running / (worker.capacity || 1);
+      drain.hidden = !worker.pid; // Only an admin is told that, and only an admin may drain.
       drain.disabled = ["draining", "failed"].includes(worker.state);
     },
   };

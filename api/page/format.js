@@ -4,6 +4,8 @@ export const count = (value) => Math.round(value).toLocaleString();
 export const counted = (value, noun) => `${count(value)} ${noun}${value === 1 ? "" : "s"}`;
 export const duration = (ms) => (ms < 1000 ? `${Math.round(ms)} ms` : `${(ms / 1000).toFixed(1)} s`);
 export const size = (bytes) => (bytes < 1e9 ? `${count(bytes / 1e6)} MB` : `${(bytes / 1e9).toFixed(1)} GB`);
+// Memory is in GiB, as on the command line. Files are in GB, as on the hub.
+export const gibibytes = (bytes) => (bytes / 2 ** 30).toFixed(1);
 export const moment = (seconds) => new Date(seconds * 1000).toLocaleString([], { dateStyle: "medium", timeStyle: "short" });
 export const facts = (...parts) => parts.filter(Boolean).join(" · ");
 

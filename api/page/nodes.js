@@ -1,7 +1,7 @@
 // For an admin: the machines that start workers, and what is wrong with any model file.
 
 import { byId, element, liveList, setText } from "./dom.js";
-import { counted, facts, size } from "./format.js";
+import { counted, facts, gibibytes } from "./format.js";
 
 const showRows = liveList(byId("nodes"), ({ id, host }) => {
   const [about, memory, meter] = [element("p", "faint"), element("p", "faint"), element("progress")];
@@ -13,7 +13,7 @@ const showRows = liveList(byId("nodes"), ({ id, host }) => {
       const models = Object.entries(node.models).map(([model, { workers, lacks_room: lacksRoom }]) =>
         workers ? `${model}: ${counted(workers, "worker")}` : lacksRoom && `${model}: no room`);
       setText(about, facts(...models) || "No model is loaded.");
-      setText(memory, `${size(node.memory_used)} of ${size(node.memory)}`);
+      setText(memory, `Memory: ${gibibytes(node.memory_used)} of ${gibibytes(node.memory)} GiB`);
       meter.value = node.memory_used / (node.memory || 1);
     },
   };

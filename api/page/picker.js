@@ -10,10 +10,11 @@ let queues = new Map();
 
 export function offerModels(served, fleet) {
   queues = new Map(fleet.models.map((model) => [model.id, model]));
+  for (const { id, parent } of served) if (queues.has(parent)) queues.set(id, queues.get(parent));
   for (const picker of pickers) picker.offer(served);
 }
 
-// An alias has no queue of its own, and a model that has never started has none yet.
+// A model that has never started has no queue yet.
 function stateOf(id) {
   const workers = queues.get(id)?.workers;
   if (!workers) return "unknown";
@@ -72,7 +73,8 @@ export class Picker {
       return { id, label: (isUnique ? shortNames[index] : id) + STATES[stateOf(id)] };
     }));
     const order = Object.keys(STATES);
-    const rank = ({ id, task }) => (stateOf(id) === "failed" ? 100 : 0) + (task ? 0 : 10) + order.indexOf(stateOf(id));
+    const rank = ({ id, task, parent }) =>
+      (stateOf(id) === "failed" ? 100 : 0) + (task ? 0 : 10) + order.indexOf(stateOf(id)) + (parent ? 0.5 : 0);
     const kept = recall(`model-${this.#task}`);
     const chosen = models.find(({ id }) => id === kept) ?? models.toSorted((a, b) => rank(a) - rank(b))[0];
     if (chosen && this.#select.value !== chosen.id) this.#select.value = chosen.id;

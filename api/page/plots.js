@@ -69,6 +69,6 @@ function newPlot(id, format) {
     });
     line.setAttribute("d", steps.join(""));
     setText(latest, points.length ? format(points.at(-1).value) : "–");
-    setText(scale, peak ? `Peak ${format(peak)}` : "Nothing in 2 min");
+    setText(scale, peak ? `Peak ${format(peak)}` : "Nothing seen lately");
   };
 }

@@ -39,6 +39,8 @@ class ModelInfo(TypedDict):
     """What it does, such as `generate`, `embed` or `speak`. It is null until a worker has loaded it."""
     vision: bool | None
     """It takes pictures. It is null until a worker has loaded it."""
+    parent: str | None
+    """For an alias or an adapter, the model whose workers serve it, if this key may use that one."""
     # As Anthropic's clients read it.
     type: Literal["model"]
     display_name: str
@@ -140,7 +142,8 @@ def model_routes(gateway: Gateway) -> APIRouter:
     @router.get("/models", include_in_schema=False)
     async def list_models(request: Request) -> ModelList:
         """List models. These are the ones that this key may use, whether or not a worker is running now."""
-        return {"object": "list", "data": [_describe(name, card) for name, card in (await cards_for(request)).items()]}
+        cards = await cards_for(request)
+        return {"object": "list", "data": [_describe(name, cards) for name in cards]}
 
     @router.get("/v1/models/{model:path}")
     async def read_model(
@@ -149,12 +152,13 @@ def model_routes(gateway: Gateway) -> APIRouter:
         """Read a model. The reply is its entry in `/v1/models`."""
         cards = await cards_for(request)
         name = gateway.registry.name_of(model, api_key_of(request))
-        return _describe(name, cards[name])
+        return _describe(name, cards)
 
     return router
 
 
-def _describe(name: str, card: Card) -> ModelInfo:
+def _describe(name: str, cards: dict[str, Card]) -> ModelInfo:
+    card = cards[name]
     return {
         "id": name,
         "object": "model",
@@ -163,6 +167,7 @@ def _describe(name: str, card: Card) -> ModelInfo:
         "max_model_len": int(card.get("context_length", 0)) or None,
         "task": card.get("task"),
         "vision": card["vision"] == "1" if "vision" in card else None,
+        "parent": card["base"] if card.get("base") in cards else None,
         "type": "model",
         "display_name": name,
         "created_at": datetime.fromtimestamp(int(card.get("created", 0)), UTC).isoformat(),

@@ -61,3 +61,15 @@ async def test_a_key_sees_only_its_own_adapters_on_a_worker(monkeypatch):
     monkeypatch.setattr(visibility, "survey_models", survey_models)
     fleet = await visibility.fleet_for(ApiKey("id", models=["m", "ours"]), None)
     assert fleet.models[0].workers[0].adapters == "ours"
+
+
+def test_an_alias_names_its_parent_only_to_a_key_that_may_use_the_parent(team):
+    team.worker(aliases="small", worker_ttl=20)
+    gateway = team.stack.gateway(auth=True, api_keys="all")
+
+    def parents(secret):
+        models = http.get(f"{gateway.url}/v1/models", headers=bearer(secret)).json()["data"]
+        return {model["id"]: model["parent"] for model in models}
+
+    wait_until(lambda: parents("all") == {"tiny": None, "small": "tiny"})
+    assert parents(team.key("ada", gateway, models="small")) == {"small": None}

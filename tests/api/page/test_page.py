@@ -25,13 +25,15 @@ ENDLESS = f"«{'on and ' * 60}»"
 def site(site, tiny_llava):
     usual = {"worker_ttl": 60, "wait": False}
     site.workers = {
-        "parrot": site.worker(Quirks(is_parrot=True), name="parrot", chat_template=THINKING_TEMPLATE, **usual),
+        "parrot": site.worker(  # Its alias sorts before it, and must not be chosen for that.
+            Quirks(is_parrot=True), name="parrot", aliases="Polly", chat_template=THINKING_TEMPLATE, **usual
+        ),
         "slow": site.worker(SLOW, name="slow", **usual),
         "vision": site.stack.worker(tiny_llava, name="vision", max_model_len=400, **usual),
     }
     site.worker(Quirks(load_seconds=3600), name="HuggingFaceTB/SmolLM2-135M-Instruct", **usual)
     # A model that has once worked is still listed after it has failed.
-    (earlier := site.worker(name="Broken")).signal(signal.SIGTERM)
+    (earlier := site.worker(name="Broken", aliases="Mended")).signal(signal.SIGTERM)
     earlier.wait()
     site.stack.baton("worker", f"/{HTML}", name="Broken", redis_url=site.stack.redis_url).wait()
     for name, worker in site.workers.items():
@@ -188,17 +190,41 @@ def test_stop_cancels_the_job_though_the_key_has_changed_and_what_was_said_stays
     assert sent(page, "«Next»")[1]["messages"][1]["content"].strip() == said
 
 
-def test_a_stop_before_any_worker_has_answered_cancels_the_job(site, page):
+def test_a_stop_before_any_worker_has_answered_cancels_the_job_though_the_page_is_then_reloaded(site, page):
     choose(page, "slow")
+    stream = "baton:{slow}:jobs"
+    wait_until(lambda: not site.redis.client.xlen(stream))
     site.workers["slow"].signal(signal.SIGSTOP)
-    with page.expect_response("**/v1/jobs/*") as cancelled:
-        try:
-            reply = say(page, ENDLESS)
-            press(page, "Stop")
-            expect(ended(reply, "stopped")).to_be_empty()
-        finally:
-            site.workers["slow"].signal(signal.SIGCONT)
-    assert cancelled.value.json()["status"] == "cancelled"
+    try:
+        reply = say(page, ENDLESS)
+        wait_until(lambda: site.redis.client.xlen(stream))
+        press(page, "Stop")
+        expect(ended(reply, "stopped")).to_be_empty()
+        page.reload()
+        wait_until(lambda: not site.redis.client.xlen(stream), timeout=10)
+    finally:
+        site.workers["slow"].signal(signal.SIGCONT)
+
+
+def test_a_stop_that_overtakes_its_request_cancels_the_job(page):
+    choose(page, "slow")
+    held = []
+    page.route("**/chat/completions", lambda route: held.append(route))  # Playwright cannot take a built-in method.
+    with page.expect_response("**/v1/jobs") as too_early:
+        reply = say(page, ENDLESS)
+        press(page, "Stop")
+    with page.expect_response(lambda response: response.url.endswith("/v1/jobs") and response.ok) as cancelled:
+        held[0].continue_()
+    assert (too_early.value.status, cancelled.value.json()["status"]) == (404, "cancelled")
+    expect(ended(reply, "stopped")).to_be_empty()
+
+
+def test_an_alias_shows_its_models_state_and_only_an_admin_is_offered_a_drain(site, page, visit):
+    expect(page.get_by_role("combobox", name="Model").locator("[value=Mended]")).to_have_text("Mended (failed)")
+    expect(page.get_by_role("button", name="Drain").first).to_be_visible()
+    as_user = visit(site.gateway, site.key("user", site.gateway))
+    expect(as_user.locator(".worker").first).to_be_visible()
+    expect(as_user.get_by_role("button", name="Drain")).to_have_count(0)
 
 
 def test_a_double_click_on_send_does_not_stop_the_reply(page):
