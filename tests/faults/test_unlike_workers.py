@@ -34,6 +34,17 @@ def test_a_reply_waits_for_its_own_worker_when_another_is_first_back_in_an_empty
     assert "taking over" not in other.log
 
 
+def test_a_reply_is_not_cut_by_a_new_short_worker_that_is_first_back_in_an_empty_redis(fleet):
+    gateway, long = fleet.gateway(), fleet.worker(worker_ttl=30)
+    stream = Stream(gateway, story(tokens=200)).started()
+    long.signal(signal.SIGSTOP)
+    fleet.redis.client.flushall()
+    short = fleet.worker(max_model_len=150, worker_ttl=30)
+    short.wait_for_log("needs a context of 151|completed")
+    long.signal(signal.SIGCONT)
+    fleet.assert_whole([stream], [story(tokens=200)])
+
+
 def test_a_request_gets_the_longest_context_whichever_worker_claims_it(fleet, tiny):
     short, _ = fleet.stack.worker(tiny, max_model_len=40), fleet.stack.worker(tiny, max_model_len=200)
     gateway = fleet.gateway()

@@ -197,5 +197,7 @@ class Claimer:
 
 def _resume(task: AnyTask, log: list[bytes]) -> list[Delta] | None:
     chunks = list(map(decode_chunk, log))
-    task.accepted_size = next((chunk.accepted.prompt_tokens for chunk in chunks if chunk.accepted), None)
+    if accepted := [chunk.accepted for chunk in chunks if chunk.accepted]:
+        task.accepted_size = accepted[0].prompt_tokens
+        task.accepted_context = max(one.context_length for one in accepted)
     return task.begin(merge(delta for chunk in chunks for delta in chunk.choices))

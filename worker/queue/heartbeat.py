@@ -69,6 +69,11 @@ class Heartbeat:
         alike = (sort for sort in self._sorts if fingerprint in (None, sort.fingerprint))
         return max((sort.context_length for sort in alike if adapter in (None, *sort.adapters)), default=0)
 
+    @property
+    def may_miss_peers(self) -> bool:
+        """If Redis has been emptied, it knows nothing of the peers that have yet to come back."""
+        return time.monotonic() < self._contexts_held_until
+
     def report_progress(self, progress: str) -> None:
         """Safe to call from any thread."""
         if progress != self._progress:
@@ -185,9 +190,9 @@ class Heartbeat:
         if reply.watcher and not self.watcher:
             self._is_elected.set()
         self.has_successor, self.watcher, self._num_ready = reply.has_successor, reply.watcher, reply.num_ready
-        if reply.needs_card:  # If Redis has been emptied, it knows nothing of the peers that have yet to come back.
+        if reply.needs_card:
             self._contexts_held_until = time.monotonic() + 2 * self._ttl
-        held = self._sorts if time.monotonic() < self._contexts_held_until else []
+        held = self._sorts if self.may_miss_peers else []
         self._sorts = reply.sorts + [sort for sort in held if sort not in reply.sorts]
         self.has_arrived.set()
         if writes_cards and fields["state"] == self.state:
