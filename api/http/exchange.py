@@ -1,11 +1,16 @@
 """One request over HTTP: put on record, answered whole, as a stream or later, and cancelled if its client leaves."""
 
 import asyncio
+import hashlib
+import json
 import logging
+import re
 from collections.abc import Awaitable, Callable
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import msgspec
+from starlette.datastructures import Headers
 from starlette.requests import Request
 from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
@@ -13,20 +18,31 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from api.dialects.base import SSE, Dialect, GenerationRequest, StreamedReply
 from api.dialects.media.streamed_file import StreamedFile
 from api.gateway import Gateway, Order, Submission, cannot_resume
-from api.http.access import api_key_of
+from api.http.access import api_key_of, secrets_of
 from api.http.body import refusal, share_of
-from api.http.delivery import Delivery, EventId, caller_of, short_hash
 from api.http.errors import failure_of, headers_of, json_response
 from api.http.large_replies import reply_response
 from api.jobs.follow import new_job_id
-from api.routes.jobs import describe_job
+from api.jobs.status import describe_job
 from shared.api_keys import ANYONE
-from shared.chunks import Chunk, merge
-from shared.errors import Failure, RequestError
+from shared.blobs import encode_blob
+from shared.chunks import Chunk, Head, merge
+from shared.errors import Code, Failure, RequestError
+from shared.queue.job_queue import Retention
 from shared.request_record import CLIENT_LEFT, Polls, RequestRecord, current_record
+from shared.settings import GatewaySettings
 from shared.system.tasks import cancel
 from shared.usage import end_user_of, named_user
 
+HEADERS = {
+    "Idempotency-Key": "The same request with the same key attaches to the same job, on any gateway.",
+    "Last-Event-ID": "With Idempotency-Key: resume a stream after this event.",
+    "Prefer": "`respond-async` returns 202 and the job's address at once. With Idempotency-Key, "
+    "`mark-workers` adds a comment to a stream for each worker that has a part in it. "
+    "`timings` ends a stream with where its time went.",
+    "traceparent": "The W3C trace that this request's spans are part of, if the gateway sends traces.",
+}
+_MAX_IDEMPOTENCY_KEY = 255
 # Proxies give up on a silent connection, so after this long a stream starts, or says that it is alive.
 KEEP_ALIVE = 15.0
 ID_HEADERS = ("x-request-id", "request-id")  # OpenAI's name, and Anthropic's.
@@ -114,7 +130,7 @@ class Exchange(Response):
             api_key,
             delivery.job_id,
             delivery.retention(gateway.settings),
-            user=short_hash([caller, named_user(body, http.headers)])[:16],
+            user=_short_hash([caller, named_user(body, http.headers)])[:16],
             resume_at=delivery.resume_after.head if delivery.resume_after else None,
             headers=dict.fromkeys(ID_HEADERS, delivery.job_id),
             share=share_of(http),
@@ -189,6 +205,68 @@ def _start_of_stream(headers: dict[str, str], record: RequestRecord) -> Message:
     named = headers | record.timing_headers(is_whole=False)
     encoded = [(name.encode(), value.encode()) for name, value in named.items()]
     return {"type": "http.response.start", "status": 200, "headers": encoded}
+
+
+def preferences(headers: Headers) -> set[str]:
+    return {part.partition(";")[0].strip().lower() for part in ",".join(headers.getlist("prefer")).split(",")}
+
+
+class EventId(NamedTuple):
+    """Names an event by its chunk and its place among that chunk's events, which are the same on every gateway."""
+
+    head: Head
+    number: int
+
+    @classmethod
+    def parse(cls, text: str) -> "EventId":
+        if not (parts := re.fullmatch(r"([1-9][0-9]{0,8})-([0-9a-f]{8})-([0-9]{1,6})", text.strip())):
+            raise RequestError(Code.CANNOT_RESUME, "Last-Event-ID is not the id of an event that Baton sent.")
+        return cls(Head(int(parts[1]), int(parts[2], 16)), int(parts[3]))
+
+    def __str__(self) -> str:
+        return f"{self.head.seq}-{self.head.checksum:08x}-{self.number}"
+
+
+@dataclass(frozen=True)
+class Delivery:
+    """How a client wants its reply: now or later, and whether it may come back for it. Its headers say so."""
+
+    job_id: str
+    # Of the request, if it has an Idempotency-Key.
+    digest: str | None
+    resume_after: EventId | None
+    is_async: bool
+    marks_workers: bool
+    ends_with_timings: bool = False
+
+    @classmethod
+    def of(
+        cls, headers: Headers, caller: object, request: Any, *, is_streamed: bool, is_large: bool = False
+    ) -> "Delivery":
+        asked = preferences(headers)
+        key, last_event_id = headers.get("idempotency-key", ""), headers.get("last-event-id") if is_streamed else None
+        if "respond-async" in asked and is_streamed:
+            raise RequestError(Code.INVALID_REQUEST, "stream: Prefer: respond-async cannot be streamed.", "stream")
+        if len(key) > _MAX_IDEMPOTENCY_KEY:
+            raise RequestError(Code.INVALID_REQUEST, f"Idempotency-Key is over {_MAX_IDEMPOTENCY_KEY} characters long.")
+        if last_event_id and not key:
+            raise RequestError(Code.INVALID_REQUEST, "Last-Event-ID needs the Idempotency-Key of the first request.")
+        return cls(
+            job_id=job_id_of(caller, key) if key else new_job_id(),
+            digest=(_large_hash if is_large else _short_hash)(request) if key else None,
+            resume_after=EventId.parse(last_event_id) if last_event_id else None,
+            is_async="respond-async" in asked,
+            marks_workers="mark-workers" in asked,
+            ends_with_timings="timings" in asked,
+        )
+
+    def retention(self, settings: GatewaySettings) -> Retention | None:
+        keep_ms = max(int(settings.result_ttl * 1000), 1)
+        if self.is_async:
+            return Retention(max(keep_ms, int(settings.job_ttl * 1000)), keep_ms, self.digest)
+        if self.digest:  # The grace counts from the client's leaving, which may be a renewal's interval after the last.
+            return Retention(int((settings.resume_grace + settings.job_ttl / 3) * 1000), keep_ms, self.digest)
+        return None
 
 
 class EventStream:
@@ -276,3 +354,25 @@ class EventStream:
             if data or is_last:
                 self._has_written = True
                 await self._send({"type": "http.response.body", "body": data, "more_body": not is_last})
+
+
+def caller_of(request: Request) -> object:
+    """Even where no API key is checked, the one that is sent tells clients apart."""
+    return api_key_of(request).id or secrets_of(request.headers)
+
+
+def job_id_of(caller: object, idempotency_key: str) -> str:
+    """With the caller in it, one client cannot reach another's job by choosing the same key."""
+    return _short_hash([caller, idempotency_key])
+
+
+def _short_hash(value: object) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True, default=encode_blob).encode()).hexdigest()[:32]
+
+
+def _large_hash(value: object) -> str:
+    """The same as `_short_hash`, by the slower encoder that lets other threads run."""
+    digest = hashlib.sha256()
+    for part in json.JSONEncoder(sort_keys=True, default=encode_blob).iterencode(value):
+        digest.update(part.encode())
+    return digest.hexdigest()[:32]

@@ -14,10 +14,10 @@ from pydantic.json_schema import JsonSchemaMode
 from api.dialects import dialects
 from api.dialects.base import Dialect, StreamedReply
 from api.http.access import OPEN_PATHS
-from api.http.delivery import HEADERS
+from api.http.exchange import HEADERS
+from api.jobs.status import JobStatus
 from api.reference.declare import JSON, Body, body_of, parameters
 from api.reference.schemas import DescribedSchemas, docstring_of
-from api.routes.jobs import JobStatus
 
 Object = dict[str, Any]
 

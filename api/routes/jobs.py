@@ -1,62 +1,27 @@
 """`/v1/jobs`: read or cancel a job from any gateway."""
 
-from typing import Annotated, Any, Literal, NotRequired
+from typing import Annotated
 
 from fastapi import APIRouter, Header, Path, Request
 from starlette.responses import Response
-from typing_extensions import TypedDict
 
 from api.dialects import dialects
 from api.dialects.base import Context
-from api.dialects.media.images_reply import ImageProgress, ImagesReply, progress_of
+from api.dialects.media.images_reply import ImagesReply, progress_of
 from api.gateway import Gateway
 from api.http.access import api_key_of
-from api.http.delivery import caller_of, job_id_of
-from api.http.errors import ErrorBody, ErrorDetail, error_body
+from api.http.errors import ErrorBody, error_body
+from api.http.exchange import caller_of, job_id_of
 from api.http.large_replies import reply_response
+from api.jobs.status import JobStatus, describe_job
 from api.jobs.stored import JobGoneError, StoredJob
 from api.results import Result
 from shared.chunks import Head
 from shared.errors import Code, RequestError
-from shared.jobs import Job
 from shared.media.images import DrawJob
 
-Status = Literal["queued", "running", "completed", "failed", "cancelled"]
 JobId = Annotated[str, Path(description="The job's id, which is the `x-request-id` of its request.")]
 IdempotencyKey = Annotated[str, Header(alias="Idempotency-Key", description="Required. That of the request to cancel.")]
-
-
-class JobStatus(TypedDict):
-    id: str
-    """The job's id, which is its request's `x-request-id`."""
-    object: Literal["job"]
-    url: str
-    """Where to read or cancel it."""
-    model: str
-    """The model that it is for."""
-    created: int
-    """When the request arrived, in Unix time."""
-    status: Status
-    """How far it has got."""
-    result: Any
-    """Once it has completed, what the request would have returned. A file is in base64."""
-    error: ErrorDetail | None
-    """Why it failed, or that it was cancelled."""
-    progress: NotRequired[ImageProgress | None]
-    """How far a running job that draws has got."""
-
-
-def describe_job(job_id: str, job: Job, status: Status) -> JobStatus:
-    return {
-        "id": job_id,
-        "object": "job",
-        "url": f"/v1/jobs/{job_id}",
-        "model": job.name,
-        "created": job.created,
-        "status": status,
-        "result": None,
-        "error": None,
-    }
 
 
 def job_routes(gateway: Gateway) -> APIRouter:

@@ -13,8 +13,8 @@ from api.dialects.base import Context, Dialect, GenerationRequest, Schema, Seed,
 from api.dialects.media.streamed_file import StreamedFile
 from api.gateway import Gateway
 from api.http.access import api_key_of
-from api.http.delivery import preferences
 from api.http.errors import ErrorBody, error_body
+from api.http.exchange import preferences
 from api.results import Result
 from shared.chunks import Chunk
 from shared.errors import Failure

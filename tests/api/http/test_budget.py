@@ -12,7 +12,7 @@ import pytest
 from api.dialects.openai.kept_responses import Conversation
 from api.http.body import Share
 from api.http.budget import LARGE_BYTES, SMALL_BYTES, Budget, Lanes
-from api.http.delivery import _large_hash, short_hash
+from api.http.exchange import _large_hash, _short_hash
 from api.http.images import read_images
 from shared.chunks import encode
 from shared.errors import Code, RequestError
@@ -244,7 +244,7 @@ async def test_a_finished_request_leaves_memory_without_the_cycle_collector(link
 
 def test_a_large_body_has_the_digest_that_any_gateway_gives_it():
     body = ["chat", {"b": [1, 2.5e-9, None, True, {}], "a": 'é😀"\n'}]
-    assert _large_hash(body) == short_hash(body)
+    assert _large_hash(body) == _short_hash(body)
 
 
 @pytest.mark.parametrize("has_disk", [True, False])

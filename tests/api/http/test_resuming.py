@@ -3,8 +3,7 @@ from types import SimpleNamespace
 import pytest
 
 from api.dialects.base import SSE
-from api.http.delivery import Delivery, EventId
-from api.http.exchange import EventStream
+from api.http.exchange import Delivery, EventId, EventStream
 from shared.chunks import Chunk, Head
 from shared.errors import RequestError
 

@@ -13,7 +13,6 @@ from api.dialects.openai.completions import CompletionReply
 from api.dialects.openai.responses import ResponseRequest
 from api.dialects.openai.responses_reply import ResponseReply
 from api.http import exchange
-from api.http.delivery import Delivery
 from shared.api_keys import ANYONE
 from shared.chunks import Acceptance, Chunk, Delta
 from shared.errors import Failure
@@ -24,7 +23,7 @@ JOB = GenerateJob(model="m", dialect="completions", created=0, seed=0)
 
 
 async def stream(send, reply, reader, headers):
-    delivery = Delivery.of(Headers(headers), "", {}, is_streamed=True)
+    delivery = exchange.Delivery.of(Headers(headers), "", {}, is_streamed=True)
     await exchange.EventStream(send, {}, reply, delivery, RequestRecord("POST", "/", api_key=ANYONE)).run(
         SimpleNamespace(reader=reader, context=None)
     )
