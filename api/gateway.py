@@ -120,7 +120,8 @@ class Gateway:
         is_resumed = bool(retention.digest) and not order.is_background and await self._confirm(order, job, retention)
         if order.is_limited:
             order.headers.update(await self._limiter.admit(api_key, order.job_id, is_resumed=is_resumed))
-        reader, submission = Reader(self.link, self._subscriber, self.settings, order.job_id, job, retention), None
+        queue = self.registry.queue_of(job.model)
+        reader, submission = Reader(queue, self._subscriber, self.settings, order.job_id, job, retention), None
         self._readers.add(reader)
         order.share.hold()
         record.hold()

@@ -25,7 +25,7 @@ from bench.harness.workers import Quirks
 from bench.load import complete, percentile
 from bench.report import print_hardware, print_table, ratio, summary
 from shared.jobs import GenerateJob
-from shared.queue.job_queue import Claimant, Retention
+from shared.queue.job_queue import Claimant, JobQueue, Retention
 from shared.redis.link import Link
 from shared.redis.subscriber import Subscriber
 from shared.settings import GatewaySettings, WorkerSettings
@@ -80,11 +80,11 @@ def simulate(folder: Path, url: str, count: int) -> None:
 async def offer(url: str, rate: int) -> list[float]:
     """Jobs at a steady rate, through the real reader. Gives the time that each took."""
     link, settings = Link(url), GatewaySettings()
-    subscriber, started = Subscriber(link), time.perf_counter()
+    queue, subscriber, started = JobQueue(link, MODEL), Subscriber(link), time.perf_counter()
     job = GenerateJob(model=MODEL, dialect="bench", created=0, seed=0, prompts=["Hello"], max_tokens=1)
 
     async def one() -> float:
-        reader, sent = Reader(link, subscriber, settings, new_job_id(), job, Retention(15_000)), time.perf_counter()
+        reader, sent = Reader(queue, subscriber, settings, new_job_id(), job, Retention(15_000)), time.perf_counter()
         await reader.open()
         await reader.read_whole()
         await reader.close()

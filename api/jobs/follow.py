@@ -18,7 +18,7 @@ from shared.jobs import Job, decode_job
 from shared.logs import JobLog
 from shared.queue.fleet import explain_wait
 from shared.queue.job_queue import JobQueue, Progress, Retention
-from shared.redis.link import TIMEOUT, Link, RedisFullError, RedisUnavailableError
+from shared.redis.link import TIMEOUT, RedisFullError, RedisUnavailableError
 from shared.redis.subscriber import Subscriber
 from shared.settings import GatewaySettings
 from shared.system.spool import Spool
@@ -106,10 +106,16 @@ class Reader:
     """The gateway's side of one job: submits it, keeps it alive, and receives its chunks in order."""
 
     def __init__(
-        self, link: Link, subscriber: Subscriber, settings: GatewaySettings, job_id: str, job: Job, retention: Retention
+        self,
+        queue: JobQueue,
+        subscriber: Subscriber,
+        settings: GatewaySettings,
+        job_id: str,
+        job: Job,
+        retention: Retention,
     ) -> None:
-        self.job, self.retention, self.queue = job, retention, JobQueue(link, job.model)
-        self._link, self._subscriber, self._settings = link, subscriber, settings
+        self.job, self.retention, self.queue = job, retention, queue
+        self._subscriber, self._settings = subscriber, settings
         self.id = self.first_id = job_id
         self._renewed_at = time.monotonic()
         self.transcript = Transcript(job.choices_per_prompt)
@@ -311,7 +317,7 @@ class Reader:
             await self.queue.discard(old_id)
 
     async def _time_out(self) -> None:
-        failure, is_loading = await explain_wait(self._link, self.job.model, self.id, self._settings.queue_timeout)
+        failure, is_loading = await explain_wait(self.queue.link, self.job.model, self.id, self._settings.queue_timeout)
         if is_loading and self._waited_for_loading < _LONGEST_LOAD:
             self._waited_for_loading += time.monotonic() - self._alive_at
             self._alive_at = time.monotonic()

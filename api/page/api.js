@@ -3,6 +3,7 @@
 const KEY = "baton-key";
 
 export const currentKey = () => sessionStorage.getItem(KEY) ?? "";
+export const keyHeader = (key = currentKey()) => (key ? { authorization: `Bearer ${key}` } : {});
 export const useKey = (key) => sessionStorage.setItem(KEY, key);
 
 // `status` is unset if no answer came, and `code` if the answer was not Baton's, as when a proxy gives it.
@@ -13,9 +14,8 @@ export class ApiError extends Error {
   }
 }
 
-export async function call(path, { key = currentKey(), json, ...options } = {}) {
-  const headers = { ...options.headers };
-  if (key) headers.authorization = `Bearer ${key}`;
+export async function call(path, { key, json, ...options } = {}) {
+  const headers = { ...options.headers, ...keyHeader(key) };
   if (json) headers["content-type"] = "application/json";
   const body = json ? JSON.stringify(json) : options.body;
   const response = await fetch(path, { ...options, headers, body, cache: "no-store" }).catch(() => {

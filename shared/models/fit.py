@@ -24,8 +24,9 @@ def overflow(job: Job, card: Card) -> Failure | None:
     return None
 
 
-def card_for_all(card: Card, workers: list[WorkerStatus], adapter: str | None = None) -> Card:
-    """As much of the card as holds for every one of these workers that may have the adapter."""
+def card_for_all(card: Card, workers: list[WorkerStatus], adapter: str | None = None, awaited: int = 0) -> Card:
+    """As much of the card as holds for every one of these workers that may have the adapter, and for one with
+    the `awaited` context, which may come back."""
     workers = [worker for worker in workers if worker.state != "failed"]
     if adapter:
         workers = [one for one in workers if one.state == "loading" or adapter in (one.adapters or "").split()]
@@ -33,7 +34,7 @@ def card_for_all(card: Card, workers: list[WorkerStatus], adapter: str | None = 
     if not workers or any(one.state == "loading" or (len(workers) > 1 and not one.context_length) for one in workers):
         return {}
     lengths = [one.context_length or int(card["context_length"]) for one in workers]
-    context = {"context_length": str(max(*lengths, int(card.get("awaited_context", 0))))}
+    context = {"context_length": str(max(*lengths, awaited))}
     return card | context if all(one.fingerprint == card.get("measured_on") for one in workers) else context
 
 

@@ -9,7 +9,7 @@ from typing import Any
 import msgspec
 
 from shared.api_keys import ApiKey
-from shared.errors import Code, RequestError
+from shared.errors import Code, RedisCallError, RequestError
 from shared.jobs import Abilities, Job
 from shared.models.definitions import Definition, Definitions
 from shared.models.files import scan_models_dir
@@ -34,6 +34,8 @@ class Registry:
         self._in_files |= {alias: {"base": spec.name} for spec in specs for alias in spec.aliases}
         self.cards = dict(self._in_files)
         self._removed: set[str] = set()
+        # Kept, since each remembers its model's contexts.
+        self._loaded: dict[str, JobQueue] = {}
         self._link = link
         self._queue_timeout = settings.queue_timeout
         self._refreshing: asyncio.Task[None] | None = None
@@ -72,7 +74,9 @@ class Registry:
             if await run(overflow, job, card := self.card_of(job.name)):
                 # A card speaks for one worker, so the others are asked about before anything is refused.
                 status = await survey_model(self._link, job.model)
-                card = card_for_all(card, status.workers if status else [], job.adapter)
+                await (queue := self.queue_of(job.model)).read_contexts()
+                awaited = queue.longest_context(job.adapter)
+                card = card_for_all(card, status.workers if status else [], job.adapter, awaited)
                 if failure := await run(overflow, job, card):
                     raise RequestError.of(failure)
             return
@@ -130,8 +134,11 @@ class Registry:
         """For an alias, its model's. An adapter keeps its own context, since only some workers may have it."""
         card = self.cards[name]
         context = card.get("context_length") if card.get("adapter") else None
-        own = {"context_length": context, "awaited_context": context} if context else {}
+        own = {"context_length": context} if context else {}
         return card | self.cards.get(card.get("base", name), {}) | own
+
+    def queue_of(self, model: str) -> JobQueue:
+        return self._loaded.get(model) or JobQueue(self._link, model)
 
     def not_found(self, model: str, api_key: ApiKey) -> RequestError:
         served = ", ".join(self.cards_for(api_key)) or "none"
@@ -158,11 +165,15 @@ class Registry:
                 cards[name] = card
             elif name in self._in_files and name in removed:
                 del cards[name]
+        loaded = (name for name, card in cards.items() if "context_length" in card and "base" not in card)
+        self._loaded = {name: self.queue_of(name) for name in loaded}
         self.cards = dict(sorted(cards.items()))
         self.queues = sorted({*listed, *cards})
         if unlisted := {*lost, *defined, *self._in_files} - {*listed}:
             with suppress(RedisFullError):
                 await self._link.call("SADD", MODELS, *unlisted)
+        with suppress(RedisCallError):  # A Cluster runs no script on a slot that is moving. The last copy will do.
+            await asyncio.gather(*(queue.read_contexts() for queue in self._loaded.values()))
 
     def _has_failed(self, name: str) -> bool:
         card = self.cards.get(self.cards[name].get("base", name), {})

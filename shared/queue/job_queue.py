@@ -39,20 +39,21 @@ def _script(*names: str, flags: str = "allow-oom") -> Script:
     return Script("\n".join([constants, *parts]), flags)
 
 
-_SUBMIT = _script("following", "submit", flags="")
-_SYNC = _script("following", "sync")
-_RESTORE = _script("counting", "following", "restore")
-_READ = _script("following", "read", flags="no-writes")
+_SUBMIT = _script("contexts", "following", "submit", flags="")
+_SYNC = _script("contexts", "following", "sync")
+_RESTORE = _script("contexts", "counting", "following", "restore")
+_READ = _script("contexts", "following", "read", flags="no-writes")
 _CANCEL = _script("cancel")
-_CLAIM = _script("working", "claim")
+_CLAIM = _script("contexts", "working", "claim")
 _REQUEST = _script("request")
 _COMMIT = _script("counting", "working", "commit")
-_HEARTBEAT = _script("working", "heartbeat")
+_HEARTBEAT = _script("contexts", "working", "heartbeat")
 _SWEEP = _script("working", "sweep")
 _PASS = _script("pass")
 _NEW_BLOB = _script("blob", flags="")
 _BLOB = _script("blob")
 _CARD = _script("card")
+_AWAITED = _script("contexts", "awaited", flags="no-writes")
 _DRAIN = _script("drain")
 _SURVEY = _script("survey", flags="no-writes")
 _TRAFFIC = _script("traffic", flags="no-writes")
@@ -163,8 +164,6 @@ class HeartbeatReply(NamedTuple):
     num_ready: int
     # The longest that a ready worker has.
     served_context: int
-    # The sorts of worker that are ready, or worth waiting for.
-    sorts: list[Claimant]
     # Its model has been removed.
     is_removed: bool
 
@@ -229,13 +228,16 @@ class Standing(NamedTuple):
 
 class JobQueue:
     def __init__(self, link: Link, model: str) -> None:
-        self.model, self.keys, self._link = model, ModelKeys(model), link
+        self.model, self.keys, self.link = model, ModelKeys(model), link
+        # A copy of the model's `contexts`, which refills an emptied Redis. contexts.lua describes them.
+        self._contexts: dict[str, str] = {}
 
     # For a gateway.
 
     async def submit(self, job_id: str, job: Job, retention: Retention, max_queue: int) -> Progress:
         await self._store_blobs(_NEW_BLOB, job_id, job.blobs, retention.ttl_ms)
-        return await self._follow(_SUBMIT, job_id, _record(job, retention) | {"max_queue": max_queue}, encode(job))
+        call = _record(job, retention) | {"max_queue": max_queue, "contexts": self._contexts}
+        return await self._follow(_SUBMIT, job_id, call, encode(job))
 
     async def sync(self, job_id: str, head: Head, retention: Retention) -> Progress:
         return await self._follow(_SYNC, job_id, head._asdict() | vars(retention))
@@ -255,7 +257,7 @@ class JobQueue:
         """`blobs` are the chunks'. `is_counted` says that their usage was not lost with them."""
         await self._store_blobs(_BLOB, job_id, [*job.blobs, *blobs], retention.ttl_ms)
         call = _record(job, retention) | head._asdict()
-        call |= {"fingerprint": fingerprint, "counted": 1 if is_counted else None}
+        call |= {"fingerprint": fingerprint, "counted": 1 if is_counted else None, "contexts": self._contexts}
         return await self._follow(_RESTORE, job_id, call, encode(job), *chunks)
 
     async def read_request(self, job_id: str, head: Head, digest: str | None = None) -> Progress:
@@ -265,8 +267,12 @@ class JobQueue:
         """One page of the chunks after `head`."""
         return await self._follow(_READ, job_id, head._asdict())
 
+    async def read_contexts(self) -> None:
+        """For `longest_context`. A worker learns them from its heartbeats and claims instead."""
+        self._contexts = as_dict(await self._run(_AWAITED, {"contexts": self._contexts}))
+
     async def has(self, job_id: str) -> bool:
-        return bool(await self._link.call("EXISTS", self.keys.job(job_id)))
+        return bool(await self.link.call("EXISTS", self.keys.job(job_id)))
 
     async def present(self, job_ids: Sequence[str]) -> list[str]:
         """Those of them that it has."""
@@ -276,7 +282,7 @@ class JobQueue:
     async def unfinished_ids(self) -> AsyncIterator[list[str]]:
         """A page at a time, in the order in which they were last queued."""
         after = b"-"
-        while entries := await self._link.call("XRANGE", self.keys.jobs, after, "+", "COUNT", _IDS_AT_A_TIME):
+        while entries := await self.link.call("XRANGE", self.keys.jobs, after, "+", "COUNT", _IDS_AT_A_TIME):
             yield [fields[b"job"].decode() for _, fields in entries if b"job" in fields]
             after = b"(" + entries[-1][0]
 
@@ -299,7 +305,7 @@ class JobQueue:
         return [Bill(key_id.decode(), bill_id.decode(), int(tokens)) for key_id, bill_id, tokens in found]
 
     async def drop_bills(self, bills: Iterable[Bill]) -> None:
-        await self._link.call("HDEL", self.keys.owed, *(f"{bill.api_key_id}:{bill.id}" for bill in bills))
+        await self.link.call("HDEL", self.keys.owed, *(f"{bill.api_key_id}:{bill.id}" for bill in bills))
 
     async def discard(self, job_id: str) -> None:
         """Leave nothing of a job. If it still has a reader, that will restore it."""
@@ -314,7 +320,7 @@ class JobQueue:
     async def wait_for_entries(self, after: bytes = b"$") -> list[tuple[bytes, bool]]:
         """Blocks on the stream for a while without taking from it. Gives each new entry's id, and whether the script
         that wrote it offers jobs to workers."""
-        found = await self._link.call("XREAD", "BLOCK", int(TIMEOUT * 500), "STREAMS", self.keys.jobs, after)
+        found = await self.link.call("XREAD", "BLOCK", int(TIMEOUT * 500), "STREAMS", self.keys.jobs, after)
         return [(entry, b"offered" in fields) for entry, fields in found[0][1]] if found else []
 
     async def claim(
@@ -323,7 +329,9 @@ class JobQueue:
         """`entries` narrows the search to those that it was offered. `alone` says that it is running nothing else,
         and asks only for a job that is suspected of killing workers."""
         call = {"worker": claimant.worker, "likeness": claimant.likeness, "lease": lease, "alone": alone}
-        step, found = await self._run(_CLAIM, claimant.fields | room._asdict() | call | {"entries": entries or None})
+        call |= claimant.fields | room._asdict() | {"entries": entries or None}
+        step, found, contexts = await self._run(_CLAIM, call)
+        self._contexts |= as_dict(contexts)  # A job may have brought them back since the last heartbeat.
         claimed = [Claimed(job_id.decode(), request, log, Wait(*wait)) for job_id, request, log, wait in found]
         return claimed, step.decode()
 
@@ -359,12 +367,10 @@ class JobQueue:
     ) -> HeartbeatReply:
         """`leases` are those of the jobs that it is running, by their ids. Any other of its jobs is queued again."""
         call = {"worker": worker, "ttl_ms": int(ttl * 1000), "status": status, "leases": leases, "served": served}
-        lost, *rest, found, is_removed = await self._run(
-            _HEARTBEAT, call | room._asdict() | {"card": card, "leaving": is_leaving}
-        )
-        words = (sort.decode().split() for sort in found)
-        sorts = [Claimant("", fingerprint, adapters, (), int(context)) for context, fingerprint, *adapters in words]
-        return HeartbeatReply._make([[job_id.decode() for job_id in lost], *rest, sorts, is_removed])
+        call |= room._asdict() | {"card": card, "leaving": is_leaving, "contexts": self._contexts}
+        lost, *rest, contexts = await self._run(_HEARTBEAT, call)
+        self._contexts = as_dict(contexts)
+        return HeartbeatReply([job_id.decode() for job_id in lost], *rest)
 
     async def sweep(self, worker: str, ttl: float, watcher: int, *, is_thorough: bool, trusts_doorbells: bool) -> Sweep:
         call = {"worker": worker, "ttl_ms": int(ttl * 1000), "watcher": watcher, "is_thorough": is_thorough}
@@ -372,28 +378,37 @@ class JobQueue:
 
     # For anyone.
 
+    def longest_context(self, adapter: str | None = None, fingerprint: str | None = None) -> int:
+        """Among the workers that are ready or worth waiting for, and that have this adapter and this fingerprint."""
+        lengths = (
+            int(length)
+            for length, theirs, *adapters in map(str.split, self._contexts)
+            if fingerprint in (None, theirs) and adapter in (None, *adapters)
+        )
+        return max(lengths, default=0)
+
     async def load_blobs(self, job_id: str, blobs: Iterable[Blob]) -> bool:
         """Fetches their bytes. False if Redis no longer has them whole."""
         key = self.keys.blobs(job_id)
         for blob in blobs:
-            parts = [await self._link.call("HGET", key, f"{blob.sha256}:{part}") for part in _parts(blob.size)]
+            parts = [await self.link.call("HGET", key, f"{blob.sha256}:{part}") for part in _parts(blob.size)]
             blob.data = b"".join(filter(None, parts))
             if Blob.of(blob.data).sha256 != blob.sha256:
                 return False
         return True
 
     async def read_card(self) -> Card:
-        return as_dict(await self._link.call("HGETALL", self.keys.card))
+        return as_dict(await self.link.call("HGETALL", self.keys.card))
 
     async def write_card(self, card: Card, *, if_lost: bool = False) -> None:
         await self._run(_CARD, {"fields": card, "if_lost": if_lost})
 
     async def is_removed(self) -> bool:
-        return bool(await self._link.call("HEXISTS", self.keys.card, "removed"))
+        return bool(await self.link.call("HEXISTS", self.keys.card, "removed"))
 
     async def forget_removal(self) -> bool:
         """A removed model leaves a card that keeps its name from being served. Says whether there was one."""
-        return await self.is_removed() and bool(await self._link.call("DEL", self.keys.card))
+        return await self.is_removed() and bool(await self.link.call("DEL", self.keys.card))
 
     async def take_name(self, card: Card, owners: Sequence[str]) -> str | None:
         """Write an alias's card if its name is free or belongs to one of `owners`. Otherwise gives its owner."""
@@ -430,12 +445,12 @@ class JobQueue:
         return Progress(state.decode(), *rest)
 
     async def _run(self, script: Script, call: Mapping[str, object], *texts: bytes) -> Any:
-        await self._link.connect()
-        if not self._link.is_cluster:
-            return await script.run(self._link, [self.keys.jobs], {**call, "publish": "PUBLISH"}, *texts)
+        await self.link.connect()
+        if not self.link.is_cluster:
+            return await script.run(self.link, [self.keys.jobs], {**call, "publish": "PUBLISH"}, *texts)
         # While a slot moves its keys are on two nodes, and a script would stop halfway or see only some of them.
         # A Cluster refuses a command in that state if it names several keys and one is missing, so one always is.
-        return await script.run(self._link, self.keys.fence, {**call, "publish": "SPUBLISH"}, *texts)
+        return await script.run(self.link, self.keys.fence, {**call, "publish": "SPUBLISH"}, *texts)
 
 
 def _parts(size: int) -> range:

@@ -45,6 +45,33 @@ def test_a_reply_is_not_cut_by_a_new_short_worker_that_is_first_back_in_an_empty
     fleet.assert_whole([stream], [story(tokens=200)])
 
 
+@pytest.mark.parametrize("prompt", [[5] * 200, "a" * 200, [5] * 145], ids=["ids", "text", "reply"])
+def test_a_new_request_gets_the_long_context_from_a_short_worker_that_is_first_in_an_empty_redis(fleet, prompt):
+    long, gateway = fleet.worker(worker_ttl=30), fleet.gateway()
+    assert context_shown(gateway) == 2048
+    long.signal(signal.SIGSTOP)
+    gateway.process.signal(signal.SIGSTOP)  # So that the first card that it finds there is the short worker's.
+    fleet.redis.client.flushall()
+    short = fleet.worker(max_model_len=150, worker_ttl=30)
+    gateway.process.signal(signal.SIGCONT)
+    wait_until(lambda: context_shown(gateway) == 150)
+    stream = Stream(gateway, story(prompt, 20))
+    short.wait_for_log("needs a context of", 30)
+    long.signal(signal.SIGCONT)
+    fleet.assert_whole([stream], [story(prompt, 20)])
+
+
+def test_a_worker_tells_an_emptied_redis_of_its_peers_when_no_gateway_can(fleet):
+    long, short = fleet.worker(worker_ttl=30), fleet.worker(max_model_len=150, worker_ttl=30)
+    long.signal(signal.SIGSTOP)
+    fleet.redis.client.flushall()
+    fleet.stack.wait_until_ready(short)
+    stream = Stream(fleet.gateway(), story([5] * 200, 20))
+    short.wait_for_log("needs a context of", 30)
+    long.signal(signal.SIGCONT)
+    fleet.assert_whole([stream], [story([5] * 200, 20)])
+
+
 def test_a_request_gets_the_longest_context_whichever_worker_claims_it(fleet, tiny):
     short, _ = fleet.stack.worker(tiny, max_model_len=40), fleet.stack.worker(tiny, max_model_len=200)
     gateway = fleet.gateway()

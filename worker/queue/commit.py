@@ -90,14 +90,12 @@ class Committer:
     def _collect(self) -> list[Claim]:
         """Gives the claims that have filled this worker's context, if a peer has a longer one."""
         claims, outgrown = {claim.task: claim for claim in self._holdings}, []
-        own, may_miss_peers = self._claimant.context_length, self._heartbeat.may_miss_peers
-        has_longer_peer = self._heartbeat.longest_context(None, self._claimant.fingerprint) > own
+        longest = self._heartbeat.queue.longest_context(None, self._claimant.fingerprint)
+        has_longer_peer = longest > self._claimant.context_length
         while self._updates:
             update = self._updates.popleft()
             if claim := claims.get(update.task):
-                # A worker that is new to an emptied Redis has only the reply's own log to tell it of its peers.
-                can_move = has_longer_peer or (may_miss_peers and update.task.accepted_context > own)
-                if update.delta and can_move and update.task.has_filled_context(update.delta):
+                if update.delta and has_longer_peer and update.task.has_filled_context(update.delta):
                     outgrown.append(claims.pop(update.task))
                     continue
                 if update.delta:

@@ -48,7 +48,6 @@ class Heartbeat:
         # It is to finish its replies itself, since no worker like it will follow.
         self.is_last_of_its_kind = False
         self.is_removed = self.has_successor = False
-        self._sorts: list[Claimant] = []
         # Which of the model's two watchers this worker is, or 0.
         self.watcher, self._is_elected = 0, asyncio.Event()
         self.names = Names(link, model_name)
@@ -62,17 +61,7 @@ class Heartbeat:
         self._fields: dict[str, str | int] = {"host": host, "pid": os.getpid(), "capacity": settings.max_batch}
         self._progress = "starting"
         self._model: Model | None = None
-        self._cards_written_at = self._contexts_held_until = -math.inf
-
-    def longest_context(self, adapter: str | None = None, fingerprint: str | None = None) -> int:
-        """Among the model's workers that have this adapter and this fingerprint."""
-        alike = (sort for sort in self._sorts if fingerprint in (None, sort.fingerprint))
-        return max((sort.context_length for sort in alike if adapter in (None, *sort.adapters)), default=0)
-
-    @property
-    def may_miss_peers(self) -> bool:
-        """If Redis has been emptied, it knows nothing of the peers that have yet to come back."""
-        return time.monotonic() < self._contexts_held_until
+        self._cards_written_at = -math.inf
 
     def report_progress(self, progress: str) -> None:
         """Safe to call from any thread."""
@@ -171,9 +160,7 @@ class Heartbeat:
                     holdings.drop(claim)
             claims = {claim.job_id: claim for claim in holdings}
             leases = {job_id: claim.lease for job_id, claim in claims.items()}
-            card = None
-            if model and writes_cards and not self.is_last_of_its_kind:
-                card = model.card | {"awaited_context": str(self.longest_context())}
+            card = model.card if model and writes_cards and not self.is_last_of_its_kind else None
             reply = await self.queue.heartbeat(
                 self.id, self._ttl, fields, leases, holdings.room, served=holdings.served, card=card, is_leaving=leaving
             )
@@ -190,17 +177,13 @@ class Heartbeat:
         if reply.watcher and not self.watcher:
             self._is_elected.set()
         self.has_successor, self.watcher, self._num_ready = reply.has_successor, reply.watcher, reply.num_ready
-        if reply.needs_card:
-            self._contexts_held_until = time.monotonic() + 2 * self._ttl
-        held = self._sorts if self.may_miss_peers else []
-        self._sorts = reply.sorts + [sort for sort in held if sort not in reply.sorts]
         self.has_arrived.set()
         if writes_cards and fields["state"] == self.state:
             # In a Cluster these keys live on other nodes, whose trouble must not hold up the next heartbeat.
             with suppress(RedisCallError, TimeoutError):
                 async with asyncio.timeout(self._ttl / 4):
                     await self.names.publish(
-                        model if self.state == "ready" else None, reply.served_context, self.longest_context
+                        model if self.state == "ready" else None, reply.served_context, self.queue.longest_context
                     )
                 self._cards_written_at = time.monotonic()
         elif reply.needs_card:

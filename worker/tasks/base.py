@@ -31,8 +31,6 @@ class Task(ABC, Generic[J]):
         self.job, self.model = job, model
         # On a takeover, how many tokens the prompts had on the worker before.
         self.accepted_size: int | None = None
-        # And the longest context that an earlier worker knew the model to have.
-        self.accepted_context = 0
         # `admit` sets these.
         self.prompt_tokens = 0
         self.choices: Sequence[EngineChoice] = ()

@@ -1,8 +1,6 @@
-// The API key, which is the one that the page at / has.
+// Reads the document with the API key that the page at / has.
 
-import { currentKey } from "../page/api.js";
-
-export const keyHeader = () => (currentKey() ? { authorization: `Bearer ${currentKey()}` } : {});
+import { currentKey, keyHeader } from "../page/api.js";
 
 // The document with this caller's models in its examples; or else the one for anyone, and why.
 export async function readDocument() {

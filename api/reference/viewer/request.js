@@ -1,7 +1,7 @@
 // The form in which a route is tried.
 
+import { keyHeader } from "../page/api.js";
 import { element } from "../page/dom.js";
-import { keyHeader } from "./access.js";
 import { folded, prose } from "./prose.js";
 import { bytesOf, ReplyView } from "./reply.js";
 

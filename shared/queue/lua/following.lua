@@ -57,6 +57,7 @@ end
 -- Stores a new record around the request in ARGV[2], and queues it.
 local function create()
   if redis.call('EXISTS', jobs) == 0 then create_group() end
+  restore_contexts() -- Or a short worker that is new to an emptied Redis would refuse what a longer one can do.
   call.band = call.is_background and BACKGROUND or ORDINARY - call.priority
   redis.call('DEL', log_key(id))
   local fields = {'v', call.format, 'seq', 0, 'checksum', 0, 'strikes', 0, 'quiet_since', math.floor(now_ms())}

@@ -1,10 +1,7 @@
 -- A worker's heartbeat. It rewrites the worker's key, and puts back in the queue those of its jobs that `call.leases`
 -- does not list. It walks no list of workers, so its cost does not grow with the fleet.
--- Returns the fields of HeartbeatReply, in job_queue.py.
--- A context whose workers have gone is waited for this long, or longer while some worker is loading.
-local ABSENCE_MS, RELOAD_MS = 60000, 600000
+-- Returns the fields of HeartbeatReply, in job_queue.py, and then the awaited contexts.
 local key, now, status = worker_key(call.worker), math.floor(now_ms()), call.status
-local contexts = prefix .. 'contexts'
 
 local function write_hash(hash, fields)
   local flat = {'v', VERSION}
@@ -29,23 +26,18 @@ local function announce()
   return not beat_at, drain
 end
 
--- The longest context that is served now; and each sort of worker that is worth waiting for, as its context, its
--- fingerprint and its adapters with spaces between.
+-- Notes this worker's sort. Gives the longest context that is served now, and the sorts that are worth waiting for.
 local function survey_contexts()
-  local served, sorts = status.context_length or 0, {}
+  local served = status.context_length or 0
   local own = status.state == 'ready' and served .. ' ' .. status.fingerprint .. ' ' .. status.adapters
   if own or status.state == 'loading' then redis.call('ZADD', contexts, 'GT', now + call.ttl_ms, own or 'loading') end
-  local found = as_table(redis.call('ZRANGE', contexts, 0, -1, 'WITHSCORES'))
-  local since = now - (tonumber(found.loading or 0) > now and RELOAD_MS or ABSENCE_MS)
-  for sort, until_ms in pairs(found) do
-    if tonumber(until_ms) < now - RELOAD_MS then
-      redis.call('ZREM', contexts, sort)
-    elseif sort ~= 'loading' and tonumber(until_ms) > since then
-      sorts[#sorts + 1] = sort
-      if tonumber(until_ms) > now then served = math.max(served, string.match(sort, '%d+')) end
-    end
+  restore_contexts()
+  redis.call('ZREMRANGEBYSCORE', contexts, '-inf', now - RELOAD_MS)
+  local awaited = awaited_contexts()
+  for sort, until_ms in pairs(as_table(awaited)) do
+    if tonumber(until_ms) > now then served = math.max(served, string.match(sort, '%d+')) end
   end
-  return served, sorts
+  return served, awaited
 end
 
 -- Until some worker has loaded the model, its card lasts only as long as the workers that are trying.
@@ -90,7 +82,7 @@ local function has_successor()
 end
 
 local is_new, drain = announce()
-local served, sorts = survey_contexts()
+local served, awaited = survey_contexts()
 if call.card then call.card.context_length = served end
 if call.card or not status.fingerprint then restore_card() end
 local is_card_stale = status.fingerprint and tonumber(redis.call('HGET', card, 'context_length')) ~= served
@@ -117,4 +109,4 @@ end
 local function flag(value) return value and 1 or 0 end
 return {lost, flag(has_overdue or has_released or has_gained), flag(drain),
         flag(status.state == 'draining' and next(call.leases) and has_successor()), flag(is_new or is_card_stale),
-        watcher, redis.call('ZCARD', ready), served, sorts, redis.call('HEXISTS', card, 'removed')}
+        watcher, redis.call('ZCARD', ready), served, redis.call('HEXISTS', card, 'removed'), awaited}

@@ -10,7 +10,7 @@ from api.jobs.follow import Reader
 from shared.blobs import Blob
 from shared.chunks import Chunk, Delta, Head, decode_chunk
 from shared.jobs import Job, decode_job
-from shared.queue.job_queue import PART_BYTES, Claimant, Claimed, Commit, Retention, Room
+from shared.queue.job_queue import PART_BYTES, Claimant, Claimed, Commit, JobQueue, Retention, Room
 from shared.redis.link import Link
 from shared.redis.subscriber import Subscriber
 from shared.settings import GatewaySettings
@@ -27,7 +27,7 @@ class EchoJob(Job, frozen=True, kw_only=True):
 async def open_job(stack):
     link = Link((server := stack.redis()).url)
     job, subscriber = EchoJob(model="m", dialect="test", created=0, seed=0, file=Blob.of(INPUT)), Subscriber(link)
-    reader = Reader(link, subscriber, GatewaySettings(job_ttl=0.5), "id", job, Retention(60_000))
+    reader = Reader(JobQueue(link, "m"), subscriber, GatewaySettings(job_ttl=0.5), "id", job, Retention(60_000))
     await reader.open()
     yield SimpleNamespace(reader=reader, queue=reader.queue, redis=server.client)
     await reader.close()

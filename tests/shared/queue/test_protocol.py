@@ -84,7 +84,8 @@ class World:
         request = GenerateJob(
             model="m", dialect="test", created=0, seed=0, **{"api_key_id": "k", "user": job[0]} | fields
         )
-        reader = self.readers[job] = SteppedReader(self.link, NoPubSub(), self.settings, job, request, RETENTION)
+        queue = JobQueue(self.link, request.model)
+        reader = self.readers[job] = SteppedReader(queue, NoPubSub(), self.settings, job, request, RETENTION)
         reader.seen = self.seen
         for _ in range(self.random.choice([1, 2])):
             await reader.open()

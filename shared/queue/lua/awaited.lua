@@ -1,0 +1,2 @@
+-- The contexts that jobs are worth waiting for, for a gateway's copy.
+return awaited_contexts()
