@@ -9,7 +9,7 @@ from typing import Any
 import msgspec
 
 from shared.api_keys import ApiKey
-from shared.errors import Code, RedisCallError, RequestError
+from shared.errors import Code, RequestError
 from shared.jobs import Abilities, Job
 from shared.models.definitions import Definition, Definitions
 from shared.models.files import scan_models_dir
@@ -35,7 +35,7 @@ class Registry:
         self.cards = dict(self._in_files)
         self._removed: set[str] = set()
         # Kept, since each remembers its model's contexts.
-        self._loaded: dict[str, JobQueue] = {}
+        self._queues: dict[str, JobQueue] = {}
         self._link = link
         self._queue_timeout = settings.queue_timeout
         self._refreshing: asyncio.Task[None] | None = None
@@ -68,14 +68,16 @@ class Registry:
 
     async def check(self, job: Job, run: Callable[..., Awaitable[Any]]) -> None:
         """Refuse what no worker need see. `run` calls a function whose work grows with the job."""
-        card = self.cards.get(job.name, {})
+        card, queue = self.cards.get(job.name, {}), self.queue_of(job.model)
+        if not queue.contexts.has_had_workers:  # One may have come since the last reading.
+            await queue.read_contexts()
         if card.get("vocab_size"):
             await run(job.check, Abilities.of(card))
             if await run(overflow, job, card := self.card_of(job.name)):
                 # A card speaks for one worker, so the others are asked about before anything is refused.
                 status = await survey_model(self._link, job.model)
-                await (queue := self.queue_of(job.model)).read_contexts()
-                awaited = queue.longest_context(job.adapter)
+                await queue.read_contexts()
+                awaited = queue.contexts.longest(job.adapter)
                 card = card_for_all(card, status.workers if status else [], job.adapter, awaited)
                 if failure := await run(overflow, job, card):
                     raise RequestError.of(failure)
@@ -138,7 +140,16 @@ class Registry:
         return card | self.cards.get(card.get("base", name), {}) | own
 
     def queue_of(self, model: str) -> JobQueue:
-        return self._loaded.get(model) or JobQueue(self._link, model)
+        if model not in self._queues:
+            self._queues[model] = JobQueue(self._link, model)
+        return self._queues[model]
+
+    async def read_contexts(self) -> None:
+        """Apart from `refresh`, which requests wait for: a Cluster holds up a script while its model's slot moves."""
+        names = {name for name, card in self.cards.items() if "base" not in card}
+        names |= {name for name, queue in self._queues.items() if queue.contexts.lapses_at}  # Its card may be lost.
+        self._queues = {name: self.queue_of(name) for name in names}
+        await asyncio.gather(*(queue.read_contexts() for queue in self._queues.values()))
 
     def not_found(self, model: str, api_key: ApiKey) -> RequestError:
         served = ", ".join(self.cards_for(api_key)) or "none"
@@ -165,15 +176,11 @@ class Registry:
                 cards[name] = card
             elif name in self._in_files and name in removed:
                 del cards[name]
-        loaded = (name for name, card in cards.items() if "context_length" in card and "base" not in card)
-        self._loaded = {name: self.queue_of(name) for name in loaded}
         self.cards = dict(sorted(cards.items()))
         self.queues = sorted({*listed, *cards})
         if unlisted := {*lost, *defined, *self._in_files} - {*listed}:
             with suppress(RedisFullError):
                 await self._link.call("SADD", MODELS, *unlisted)
-        with suppress(RedisCallError):  # A Cluster runs no script on a slot that is moving. The last copy will do.
-            await asyncio.gather(*(queue.read_contexts() for queue in self._loaded.values()))
 
     def _has_failed(self, name: str) -> bool:
         card = self.cards.get(self.cards[name].get("base", name), {})

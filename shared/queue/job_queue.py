@@ -10,7 +10,8 @@ from typing import Any, Literal, NamedTuple
 from shared.blobs import Blob
 from shared.chunks import Chunk, Head, Tally, encode
 from shared.jobs import Job
-from shared.redis.link import TIMEOUT, Link
+from shared.queue.contexts import RELOAD_MS, Contexts
+from shared.redis.link import TIMEOUT, Link, RedisUnavailableError
 from shared.redis.names import ModelKeys
 from shared.redis.scripts import Script, as_dict, read_lua
 
@@ -34,26 +35,26 @@ NextStep = Literal["wait", "again", "suspect"]
 
 def _script(*names: str, flags: str = "allow-oom") -> Script:
     constants = f"local PART_BYTES, BOUNDS_MS = {PART_BYTES}, {{{', '.join(map(str, BOUNDS_MS))}}}"
-    constants += f"\nlocal USAGE_DAYS, MOST_END_USERS = {USAGE_DAYS}, {MOST_END_USERS}"
+    constants += f"\nlocal USAGE_DAYS, MOST_END_USERS, RELOAD_MS = {USAGE_DAYS}, {MOST_END_USERS}, {RELOAD_MS}"
     parts = (read_lua("shared.queue", f"lua/{name}") for name in ("prelude", *names))
     return Script("\n".join([constants, *parts]), flags)
 
 
-_SUBMIT = _script("contexts", "following", "submit", flags="")
-_SYNC = _script("contexts", "following", "sync")
-_RESTORE = _script("contexts", "counting", "following", "restore")
-_READ = _script("contexts", "following", "read", flags="no-writes")
+_SUBMIT = _script("following", "submit", flags="")
+_SYNC = _script("following", "sync")
+_RESTORE = _script("counting", "following", "restore")
+_READ = _script("following", "read", flags="no-writes")
 _CANCEL = _script("cancel")
-_CLAIM = _script("contexts", "working", "claim")
+_CLAIM = _script("working", "claim")
 _REQUEST = _script("request")
 _COMMIT = _script("counting", "working", "commit")
-_HEARTBEAT = _script("contexts", "working", "heartbeat")
+_HEARTBEAT = _script("working", "heartbeat")
 _SWEEP = _script("working", "sweep")
 _PASS = _script("pass")
 _NEW_BLOB = _script("blob", flags="")
 _BLOB = _script("blob")
 _CARD = _script("card")
-_AWAITED = _script("contexts", "awaited", flags="no-writes")
+_CONTEXTS = _script("contexts", flags="no-writes")
 _DRAIN = _script("drain")
 _SURVEY = _script("survey", flags="no-writes")
 _TRAFFIC = _script("traffic", flags="no-writes")
@@ -229,14 +230,13 @@ class Standing(NamedTuple):
 class JobQueue:
     def __init__(self, link: Link, model: str) -> None:
         self.model, self.keys, self.link = model, ModelKeys(model), link
-        # A copy of the model's `contexts`, which refills an emptied Redis. contexts.lua describes them.
-        self._contexts: dict[str, str] = {}
+        self.contexts = Contexts()
 
     # For a gateway.
 
     async def submit(self, job_id: str, job: Job, retention: Retention, max_queue: int) -> Progress:
         await self._store_blobs(_NEW_BLOB, job_id, job.blobs, retention.ttl_ms)
-        call = _record(job, retention) | {"max_queue": max_queue, "contexts": self._contexts}
+        call = _record(job, retention) | {"max_queue": max_queue, "contexts": self.contexts.lapses_at}
         return await self._follow(_SUBMIT, job_id, call, encode(job))
 
     async def sync(self, job_id: str, head: Head, retention: Retention) -> Progress:
@@ -257,7 +257,7 @@ class JobQueue:
         """`blobs` are the chunks'. `is_counted` says that their usage was not lost with them."""
         await self._store_blobs(_BLOB, job_id, [*job.blobs, *blobs], retention.ttl_ms)
         call = _record(job, retention) | head._asdict()
-        call |= {"fingerprint": fingerprint, "counted": 1 if is_counted else None, "contexts": self._contexts}
+        call |= {"fingerprint": fingerprint, "counted": 1 if is_counted else None, "contexts": self.contexts.lapses_at}
         return await self._follow(_RESTORE, job_id, call, encode(job), *chunks)
 
     async def read_request(self, job_id: str, head: Head, digest: str | None = None) -> Progress:
@@ -268,8 +268,8 @@ class JobQueue:
         return await self._follow(_READ, job_id, head._asdict())
 
     async def read_contexts(self) -> None:
-        """For `longest_context`. A worker learns them from its heartbeats and claims instead."""
-        self._contexts = as_dict(await self._run(_AWAITED, {"contexts": self._contexts}))
+        """A worker has them from its heartbeats and claims instead."""
+        await self._run_and_learn(_CONTEXTS, {})
 
     async def has(self, job_id: str) -> bool:
         return bool(await self.link.call("EXISTS", self.keys.job(job_id)))
@@ -330,8 +330,7 @@ class JobQueue:
         and asks only for a job that is suspected of killing workers."""
         call = {"worker": claimant.worker, "likeness": claimant.likeness, "lease": lease, "alone": alone}
         call |= claimant.fields | room._asdict() | {"entries": entries or None}
-        step, found, contexts = await self._run(_CLAIM, call)
-        self._contexts |= as_dict(contexts)  # A job may have brought them back since the last heartbeat.
+        step, found = await self._run_and_learn(_CLAIM, call)  # A job may have brought lost contexts back.
         claimed = [Claimed(job_id.decode(), request, log, Wait(*wait)) for job_id, request, log, wait in found]
         return claimed, step.decode()
 
@@ -367,9 +366,8 @@ class JobQueue:
     ) -> HeartbeatReply:
         """`leases` are those of the jobs that it is running, by their ids. Any other of its jobs is queued again."""
         call = {"worker": worker, "ttl_ms": int(ttl * 1000), "status": status, "leases": leases, "served": served}
-        call |= room._asdict() | {"card": card, "leaving": is_leaving, "contexts": self._contexts}
-        lost, *rest, contexts = await self._run(_HEARTBEAT, call)
-        self._contexts = as_dict(contexts)
+        call |= room._asdict() | {"card": card, "leaving": is_leaving, "contexts": self.contexts.lapses_at}
+        lost, *rest = await self._run_and_learn(_HEARTBEAT, call)
         return HeartbeatReply([job_id.decode() for job_id in lost], *rest)
 
     async def sweep(self, worker: str, ttl: float, watcher: int, *, is_thorough: bool, trusts_doorbells: bool) -> Sweep:
@@ -377,15 +375,6 @@ class JobQueue:
         return Sweep(*map(bool, await self._run(_SWEEP, call | {"trusts_doorbells": trusts_doorbells})))
 
     # For anyone.
-
-    def longest_context(self, adapter: str | None = None, fingerprint: str | None = None) -> int:
-        """Among the workers that are ready or worth waiting for, and that have this adapter and this fingerprint."""
-        lengths = (
-            int(length)
-            for length, theirs, *adapters in map(str.split, self._contexts)
-            if fingerprint in (None, theirs) and adapter in (None, *adapters)
-        )
-        return max(lengths, default=0)
 
     async def load_blobs(self, job_id: str, blobs: Iterable[Blob]) -> bool:
         """Fetches their bytes. False if Redis no longer has them whole."""
@@ -443,6 +432,17 @@ class JobQueue:
     async def _follow(self, script: Script, job_id: str, call: dict[str, Any], *texts: bytes) -> Progress:
         state, *rest = await self._run(script, call | {"job": job_id}, *texts)
         return Progress(state.decode(), *rest)
+
+    async def _run_and_learn(self, script: Script, call: Mapping[str, object]) -> Any:
+        """For a script whose reply ends with the contexts, or with an empty list. Gives the rest."""
+        try:
+            *rest, contexts = await self._run(script, call)
+        except RedisUnavailableError:
+            self.contexts.note_outage()
+            raise
+        if contexts:
+            self.contexts.learn(contexts[0], as_dict(contexts[1]))
+        return rest
 
     async def _run(self, script: Script, call: Mapping[str, object], *texts: bytes) -> Any:
         await self.link.connect()

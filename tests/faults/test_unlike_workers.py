@@ -46,13 +46,14 @@ def test_a_reply_is_not_cut_by_a_new_short_worker_that_is_first_back_in_an_empty
 
 
 @pytest.mark.parametrize("prompt", [[5] * 200, "a" * 200, [5] * 145], ids=["ids", "text", "reply"])
-def test_a_new_request_gets_the_long_context_from_a_short_worker_that_is_first_in_an_empty_redis(fleet, prompt):
+def test_a_new_request_gets_the_long_context_from_a_short_worker_that_is_first_in_an_empty_redis(fleet, tiny, prompt):
     long, gateway = fleet.worker(worker_ttl=30), fleet.gateway()
-    assert context_shown(gateway) == 2048
+    assert post(gateway, story(tokens=1)).is_success
     long.signal(signal.SIGSTOP)
-    gateway.process.signal(signal.SIGSTOP)  # So that the first card that it finds there is the short worker's.
+    gateway.process.signal(signal.SIGSTOP)  # So that the first card that it finds there is the loading worker's.
     fleet.redis.client.flushall()
-    short = fleet.worker(max_model_len=150, worker_ttl=30)
+    short = fleet.stack.worker(tiny, Quirks(load_seconds=1.5), max_model_len=150, worker_ttl=30, wait=False)
+    wait_until(lambda: fleet.redis.client.exists("baton:models"))
     gateway.process.signal(signal.SIGCONT)
     wait_until(lambda: context_shown(gateway) == 150)
     stream = Stream(gateway, story(prompt, 20))
@@ -70,6 +71,17 @@ def test_a_worker_tells_an_emptied_redis_of_its_peers_when_no_gateway_can(fleet)
     short.wait_for_log("needs a context of", 30)
     long.signal(signal.SIGCONT)
     fleet.assert_whole([stream], [story([5] * 200, 20)])
+
+
+def test_a_reply_that_waited_for_its_model_to_load_is_not_cut_after_redis_is_emptied(fleet, tiny):
+    gateway = fleet.gateway()
+    long = fleet.stack.worker(tiny, Quirks(step_seconds=0.02, load_seconds=1.5), worker_ttl=30, wait=False)
+    stream = Stream(gateway, story(tokens=300)).started(80)
+    long.signal(signal.SIGSTOP)
+    fleet.redis.client.flushall()
+    fleet.stack.worker(tiny, max_model_len=250, worker_ttl=30).wait_for_log("needs a context of", 30)
+    long.signal(signal.SIGCONT)
+    fleet.assert_whole([stream], [story(tokens=300)])
 
 
 def test_a_request_gets_the_longest_context_whichever_worker_claims_it(fleet, tiny):

@@ -173,7 +173,7 @@ class Claimer:
     def _context_needed(self, failure: Failure, claim: Claim, found: Claimed) -> int | None:
         """For a job that is too long for this worker, but that another has accepted or might accept."""
         adapter = claim.task.job.adapter if claim.task else None
-        own, longest = self._claimant.context_length, self._queue.longest_context(adapter)
+        own, longest = self._claimant.context_length, self._queue.contexts.longest(adapter)
         if failure.code != Code.CONTEXT_LENGTH_EXCEEDED or not (found.log or longest > own):
             return None
         # One that fits nowhere still goes to the longest, whose refusal gives the model's true limit.
@@ -182,7 +182,7 @@ class Claimer:
     def _start(self, claim: Claim, task: AnyTask, answer: list[Delta] | None) -> None:
         claimant = self._claimant
         # Clients cut their prompts to this, so it is the model's and not this worker's.
-        context = max(claimant.context_length, self._queue.longest_context(task.job.adapter))
+        context = max(claimant.context_length, self._queue.contexts.longest(task.job.adapter))
         queued_at, claimed_at, is_cold = claim.wait
         ready_ms = int((claim.claimed_at - self._ready_at) * 1000)
         load_ms = max(claimed_at - queued_at - ready_ms, 0) if is_cold else 0

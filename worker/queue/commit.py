@@ -90,7 +90,7 @@ class Committer:
     def _collect(self) -> list[Claim]:
         """Gives the claims that have filled this worker's context, if a peer has a longer one."""
         claims, outgrown = {claim.task: claim for claim in self._holdings}, []
-        longest = self._heartbeat.queue.longest_context(None, self._claimant.fingerprint)
+        longest = self._heartbeat.queue.contexts.longest(None, self._claimant.fingerprint)
         has_longer_peer = longest > self._claimant.context_length
         while self._updates:
             update = self._updates.popleft()

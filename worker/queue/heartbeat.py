@@ -183,7 +183,7 @@ class Heartbeat:
             with suppress(RedisCallError, TimeoutError):
                 async with asyncio.timeout(self._ttl / 4):
                     await self.names.publish(
-                        model if self.state == "ready" else None, reply.served_context, self.queue.longest_context
+                        model if self.state == "ready" else None, reply.served_context, self.queue.contexts.longest
                     )
                 self._cards_written_at = time.monotonic()
         elif reply.needs_card:

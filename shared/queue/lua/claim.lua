@@ -1,6 +1,6 @@
 -- Gives the calling worker waiting jobs under a new lease. Which job comes next is decided here and nowhere else.
 -- With `call.entries`, it looks only at those, which were offered to it.
--- Returns {what to do next, {{id, request, chunks, its wait}, ...}, the awaited contexts if there is a job}. The first
+-- Returns {what to do next, {{id, request, chunks, its wait}, ...}, the contexts if there is a job}. The first
 -- is 'wait' for the doorbell, ask 'again' now, or 'suspect' (ask again with `call.alone`, once nothing else is
 -- running). For a large request it gives only the size, for request.lua. A wait is a Wait, of job_queue.py.
 local PAGE, MOST_READ, MOST_TAKEN = 128, 256, 64
@@ -121,4 +121,4 @@ local has_gained = call.entries and update_standing()
 local answer = call.entries and not has_gained and take_offered() or search()
 update_standing()
 if call.idle <= 0 and (#taken > 0 or call.entries) then hand_on() end
-return {answer, taken, #taken > 0 and awaited_contexts() or {}}
+return {answer, taken, #taken > 0 and read_contexts() or {}}

@@ -1,6 +1,6 @@
 -- A worker's heartbeat. It rewrites the worker's key, and puts back in the queue those of its jobs that `call.leases`
 -- does not list. It walks no list of workers, so its cost does not grow with the fleet.
--- Returns the fields of HeartbeatReply, in job_queue.py, and then the awaited contexts.
+-- Returns the fields of HeartbeatReply, in job_queue.py, and then the contexts.
 local key, now, status = worker_key(call.worker), math.floor(now_ms()), call.status
 
 local function write_hash(hash, fields)
@@ -26,18 +26,17 @@ local function announce()
   return not beat_at, drain
 end
 
--- Notes this worker's sort. Gives the longest context that is served now, and the sorts that are worth waiting for.
+-- Notes this worker's sort. Gives the longest context that is served now.
 local function survey_contexts()
   local served = status.context_length or 0
   local own = status.state == 'ready' and served .. ' ' .. status.fingerprint .. ' ' .. status.adapters
   if own or status.state == 'loading' then redis.call('ZADD', contexts, 'GT', now + call.ttl_ms, own or 'loading') end
   restore_contexts()
   redis.call('ZREMRANGEBYSCORE', contexts, '-inf', now - RELOAD_MS)
-  local awaited = awaited_contexts()
-  for sort, until_ms in pairs(as_table(awaited)) do
-    if tonumber(until_ms) > now then served = math.max(served, string.match(sort, '%d+')) end
+  for _, sort in ipairs(redis.call('ZRANGE', contexts, now + 1, '+inf', 'BYSCORE')) do
+    served = math.max(served, string.match(sort, '^%d+') or 0)
   end
-  return served, awaited
+  return served
 end
 
 -- Until some worker has loaded the model, its card lasts only as long as the workers that are trying.
@@ -82,7 +81,7 @@ local function has_successor()
 end
 
 local is_new, drain = announce()
-local served, awaited = survey_contexts()
+local served = survey_contexts()
 if call.card then call.card.context_length = served end
 if call.card or not status.fingerprint then restore_card() end
 local is_card_stale = status.fingerprint and tonumber(redis.call('HGET', card, 'context_length')) ~= served
@@ -109,4 +108,4 @@ end
 local function flag(value) return value and 1 or 0 end
 return {lost, flag(has_overdue or has_released or has_gained), flag(drain),
         flag(status.state == 'draining' and next(call.leases) and has_successor()), flag(is_new or is_card_stale),
-        watcher, redis.call('ZCARD', ready), served, redis.call('HEXISTS', card, 'removed'), awaited}
+        watcher, redis.call('ZCARD', ready), served, redis.call('HEXISTS', card, 'removed'), read_contexts()}

@@ -14,6 +14,7 @@ local prefix = string.sub(jobs, 1, -#'jobs' - 1)
 local waiting, card, dead, affinity = prefix .. 'waiting', prefix .. 'card', prefix .. 'dead', prefix .. 'affinity'
 local clocks, stats, usage = prefix .. 'clocks', prefix .. 'stats', prefix .. 'usage'
 local ready, usage_days, owed = prefix .. 'ready', prefix .. 'usage-days', prefix .. 'owed'
+local contexts = prefix .. 'contexts'
 local function record_key(id) return prefix .. 'job:' .. id end
 local function log_key(id) return prefix .. 'log:' .. id end
 local function blobs_key(id) return prefix .. 'blobs:' .. id end
@@ -38,6 +39,13 @@ local function as_table(pairs_list)
   local result = {}
   for i = 1, #pairs_list, 2 do result[pairs_list[i]] = pairs_list[i + 1] end
   return result
+end
+
+-- These two keep the caller's copy of `contexts` and Redis's in step. See contexts.py.
+local function read_contexts() return {math.floor(now_ms()), redis.call('ZRANGE', contexts, 0, -1, 'WITHSCORES')} end
+
+local function restore_contexts()
+  for sort, until_ms in pairs(call.contexts) do redis.call('ZADD', contexts, 'GT', until_ms, sort) end
 end
 
 -- A record without its bulky request, or nil.

@@ -1,0 +1,42 @@
+"""Which of a model's workers a job waits for."""
+
+from types import SimpleNamespace
+
+import pytest
+
+from shared.queue.contexts import ABSENCE_MS, RELOAD_MS, Contexts
+from shared.queue.job_queue import JobQueue
+from shared.redis.link import Link, RedisUnavailableError
+
+LONG, SHORT = "2048 weights ", "150 other tuned"
+
+
+def test_a_sort_is_awaited_for_a_minute_or_for_ten_while_a_worker_loads_even_if_redis_forgets_it():
+    contexts = Contexts()
+    contexts.learn(1000, {LONG: "2000", SHORT: "1e9"})
+    assert [contexts.longest(), contexts.longest("tuned"), contexts.longest(None, "other")] == [2048, 150, 150]
+    for now, found, longest in (
+        (1999 + ABSENCE_MS, {}, 2048),
+        (2000 + ABSENCE_MS, {LONG: "1500"}, 150),
+        (1999 + RELOAD_MS, {"loading": "1e9"}, 2048),
+        (2000 + RELOAD_MS, {}, 150),
+    ):
+        contexts.learn(now, found)
+        assert contexts.longest() == longest
+    assert contexts.lapses_at.keys() == {SHORT, "loading"}
+
+
+async def test_the_time_that_redis_is_away_does_not_count_as_a_workers_absence(stack, monkeypatch):
+    clock = SimpleNamespace(monotonic=lambda: 0)
+    monkeypatch.setattr("shared.queue.contexts.time", clock)
+    queue = JobQueue(link := Link((redis := stack.redis()).url), "m")
+    redis.client.zadd("baton:{m}:contexts", {LONG: (now := redis.client.time()[0] * 1000)})
+    await queue.read_contexts()
+    redis.stop(keep_data=False)
+    clock.monotonic = lambda: 3600
+    with pytest.raises(RedisUnavailableError):
+        await queue.read_contexts()
+    await link.close()
+    for later, longest in ((ABSENCE_MS - 1, 2048), (ABSENCE_MS, 0)):
+        queue.contexts.learn(now + 3_600_000 + later, {})
+        assert queue.contexts.longest() == longest
