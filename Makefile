@@ -11,7 +11,7 @@ run: .venv/installed-all
 # The tests start hundreds of processes, and without bytecode each would compile Baton again.
 test: export PYTHONDONTWRITEBYTECODE :=
 test: .venv/installed-dev
-	$(BIN)/pytest --numprocesses 3 --dist worksteal $(ARGS)
+	$(BIN)/pytest --numprocesses 4 --dist loadfile --no-loadscope-reorder $(ARGS)
 
 clients: .venv/installed-dev $(foreach name,clients fastchat retrieval ollama agents,.venv/$(name)/installed)
 	$(BIN)/pytest -m clients tests/clients $(ARGS)

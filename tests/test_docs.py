@@ -10,8 +10,8 @@ from pathlib import Path
 from safetensors.torch import load_file, save_file
 
 from api.http.errors import STATUS
-from bench.harness.processes import BATON, wait_until
-from bench.harness.stack import Gateway
+from bench.harness.processes import wait_until
+from bench.harness.release import Release
 from bench.harness.workers import Quirks
 from cli.reference import settings_page
 from shared.errors import Code
@@ -95,13 +95,14 @@ def assert_a_dialect_an_engine_and_a_family_work(manual, stack, tiny):
     save_file({re.sub("^model", "body", name): one for name, one in load_file(tiny / weights.name).items()}, weights)
     config.write_text(json.dumps(json.loads(config.read_text()) | {"model_type": "alpaca"}))
 
-    environment = {"PYTHONPATH": str(source), "BATON_REDIS_URL": stack.redis().url, "BATON_DTYPE": "float32"}
-    api, *workers = [
-        stack.run([*BATON, *words], environment)
-        for words in (["api", "--port=0"], ["worker", str(tiny), "--name=echo", "--engine=echo"], ["worker", model])
+    stack.redis()
+    extended = Release(source)
+    workers = [
+        extended.forked_baton(stack, "worker", *words, dtype="float32")
+        for words in ([str(tiny), "--name=echo", "--engine=echo"], [str(model)])
     ]
     stack.worker(tiny)
-    gateway = Gateway(api, int(api.wait_for_log(r"port (\d+)")[1]))
+    gateway = extended.gateway(stack)
     for worker in workers:
         worker.wait_for_log("Serving")
     asked = http.post(f"{gateway.url}/ask", json={"model": "echo", "question": "abc"})

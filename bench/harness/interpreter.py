@@ -1,13 +1,24 @@
 """Triton's interpreter spends half its time working out again what does not change. This has it remember."""
 
+from collections.abc import Callable
 from functools import cache
+from itertools import product
 from types import SimpleNamespace
 from typing import Any
 
+import numpy as np
 import triton
 from triton.language import core
 from triton.language.semantic import TritonSemantic
 from triton.runtime import interpreter
+
+_OPERATORS: dict[str, np.ufunc] = {"add": np.add, "radd": np.add, "mul": np.multiply, "rmul": np.multiply}
+_OPERATORS |= {"sub": np.subtract, "and": np.bitwise_and}
+_OPERATORS |= {"lt": np.less, "le": np.less_equal, "gt": np.greater, "ge": np.greater_equal}
+# The pairs on which numpy promotes and broadcasts as Triton does, by Triton's name and numpy's for each operand.
+_INTEGERS = ("int32 int32", "int64 int64")
+_PLAIN_PAIRS = {*product(("pointer uint64", *_INTEGERS), ("int", *_INTEGERS))}
+_PLAIN_PAIRS |= {("fp32 float32", "fp32 float32"), ("fp32 float32", "float")}
 
 
 @cache
@@ -27,10 +38,59 @@ def _patch_language_once() -> None:
     def once(function: Any) -> Any:
         if function.__module__ not in modules:
             patch(function)
+            _shorten_operators()
             modules.add(function.__module__)
         return SimpleNamespace(restore=lambda: None)  # This process compiles nothing.
 
     interpreter._patch_lang = once
+
+
+@cache
+def _shorten_operators() -> None:
+    for name, operation in _OPERATORS.items():
+        setattr(core.tensor, f"__{name}__", _shortened(getattr(core.tensor, f"__{name}__"), operation))
+
+
+def _shortened(original: Callable[..., Any], operation: np.ufunc) -> Callable[..., Any]:
+    """An operator checks, casts and broadcasts in some forty calls. Operands like those that passed go to numpy."""
+    known = dict[object, Any]()
+
+    def apply(left: Any, right: Any, **options: Any) -> Any:
+        own = left.handle.data
+        if type(right) is core.tensor:
+            data = right.handle.data
+            key = (left.dtype.name, own.dtype, id(left.shape), right.dtype.name, data.dtype, id(right.shape))
+        elif type(data := getattr(right, "value", right)) in (int, float):
+            key = (left.dtype.name, own.dtype, id(left.shape), type(data), repr(data), 0)
+        else:
+            return original(left, right, **options)
+        if not (found := known.get(key)):
+            result = original(left, right, **options)
+            if key not in known:
+                known[key] = _is_plain(left, operation, right) and (result.handle.dtype, dict(vars(result)))
+            return result
+        if own.dtype == np.uint64:
+            data = max(left.dtype.element_ty.primitive_bitwidth // 8, 1) * np.asarray(data).astype(np.uint64)
+        result = object.__new__(core.tensor)
+        vars(result).update(found[1], handle=interpreter.TensorHandle(operation(own, data), found[0]))
+        return result
+
+    return apply
+
+
+def _is_plain(left: Any, operation: np.ufunc, right: Any) -> bool:
+    pair = (_kind(left), _kind(right))
+    if pair == ("int1 bool", "int1 bool"):
+        return operation is np.bitwise_and
+    return pair in _PLAIN_PAIRS and (operation is np.add or not left.dtype.is_ptr())
+
+
+def _kind(operand: Any) -> str | None:
+    """None for a number that Triton would widen, or, like -0.0, change."""
+    if isinstance(operand, core.tensor):
+        return f"{'pointer' if operand.dtype.is_ptr() else operand.dtype.name} {operand.handle.data.dtype}"
+    number = getattr(operand, "value", operand)
+    return type(number).__name__ if repr(number) in ("0", "0.0") or 2**-126 <= abs(number) < 2**31 else None
 
 
 def _share_block_types() -> None:

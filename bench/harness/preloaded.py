@@ -24,6 +24,8 @@ def _import_all() -> None:
         "worker.text.checkpoint",
     ):
         import_module(module)
+    if find_spec("diffusers"):
+        import_module("worker.media.images.loading")
     if find_spec("triton"):
         import_module("bench.harness.interpreter").speed_up()
     # Its first call compiles the patterns of every family.

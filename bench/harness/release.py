@@ -44,6 +44,10 @@ class Release:
     def baton(self, stack: Stack, *words: str, **settings: Any) -> Process:
         return stack.run([*BATON, *words, *flags({"redis_url": stack.redis_url} | settings)], self._environment)
 
+    def forked_baton(self, stack: Stack, *words: str, **settings: Any) -> Process:
+        """It starts at once, even if it needs torch."""
+        return stack.fork(_run_baton, self.folder, [*words, *flags({"redis_url": stack.redis_url} | settings)])
+
     def gateway(self, stack: Stack, **settings: Any) -> Gateway:
         process = self.baton(stack, "api", **{"port": 0} | settings)
         return Gateway(process, int(process.wait_for_log(r"Listening on \S+ port (\d+)")[1]))
@@ -59,10 +63,19 @@ class Release:
 
 
 def _run_worker(source: Path, name: str, folder: Path, quirks: dict[str, Any], settings: dict[str, Any]) -> None:
+    workers = _import_from(source, "bench.harness.workers")
+    workers.run_worker(name, folder, workers.Quirks(**quirks), settings)
+
+
+def _run_baton(source: Path, words: list[str]) -> None:
+    sys.argv = ["baton", *words]
+    _import_from(source, "cli.main").main()
+
+
+def _import_from(source: Path, name: str) -> Any:
     """In a fork that has imported torch already. Baton's own modules are forgotten, and read again from `source`."""
     for module in [module for module in sys.modules if module.partition(".")[0] in _PACKAGES]:
         del sys.modules[module]
     sys.path.insert(0, str(source))
-    workers = import_module("bench.harness.workers")
     assert Path(str(import_module("worker.main").__file__)).is_relative_to(source)
-    workers.run_worker(name, folder, workers.Quirks(**quirks), settings)
+    return import_module(name)

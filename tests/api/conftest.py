@@ -1,10 +1,16 @@
+import shutil
 from types import SimpleNamespace
 
 import openai
 import pytest
+from playwright.sync_api import sync_playwright
 
 from bench.harness.processes import wait_until
 from bench.harness.stack import Stack
+
+# The first is Chromium without its windows, which opens a page in a quarter of the time.
+PROGRAMS = ["chromium-headless-shell", "chromium", "chromium-browser"]
+FAKE_MICROPHONE = ["--use-fake-device-for-media-stream", "--use-fake-ui-for-media-stream"]
 
 
 @pytest.fixture(scope="package")
@@ -27,3 +33,11 @@ def served(_served):
     """SmolLM2-135M-Instruct as `smol` and distilgpt2 as `gpt2`, in float32. No test may leave a job behind."""
     yield _served
     wait_until(lambda: not _served.redis.client.keys("baton:*:job:*") + _served.redis.client.keys("baton:*:log:*"), 5)
+
+
+@pytest.fixture(scope="module")
+def browser():
+    if not (program := next(filter(None, map(shutil.which, PROGRAMS)), None)):
+        pytest.skip("Chromium is not installed")
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=program, args=FAKE_MICROPHONE)

@@ -1,5 +1,6 @@
+import json
 from concurrent.futures import ThreadPoolExecutor
-from functools import partial
+from functools import cache, partial
 
 import pytest
 
@@ -28,7 +29,8 @@ def undisturbed(tmp_path_factory, tiny):
         stack.redis()
         stack.worker(tiny, worker_ttl=60)
         gateway = stack.gateway()
-        yield lambda body: outcome(post(gateway, body).json())
+        ask = cache(lambda text: outcome(post(gateway, json.loads(text)).json()))
+        yield lambda body: ask(json.dumps(body))
 
 
 class Fleet:

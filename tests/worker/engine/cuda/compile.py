@@ -1,15 +1,18 @@
-"""Compiles every kernel that a model's steps launch, for a GPU that is not there, and prints the names of
-all the kernels and then what each needs.
+"""Compiles every kernel that a model's steps launch, for GPUs that are not there. It prints the names of all the
+kernels, and what each needs on each GPU, as JSON.
 
-python -m tests.worker.engine.cuda.compile CAPABILITY DTYPE SHAPE...
+python -m tests.worker.engine.cuda.compile '{"CAPABILITY": ["SHAPE", ...], ...}'
 """
 
+import gc
 import json
+import multiprocessing
 import pkgutil
 import re
 import subprocess
 import sys
 import tempfile
+from concurrent.futures import ProcessPoolExecutor
 from importlib import import_module
 from types import SimpleNamespace
 
@@ -112,12 +115,13 @@ def run_products(dtype):
     matrix.embed(torch.empty(1, dtype=torch.int32, device="meta"))
 
 
-def main(capability, dtype, *shapes):
-    target, kernels, run = GPUTarget("cuda", int(capability), 32), {}, triton.JITFunction.run
+def compile_for(capability, shapes):
+    target, kernels, run = GPUTarget("cuda", capability, 32), {}, triton.JITFunction.run
+    dtype = torch.float16 if capability < 80 else torch.bfloat16
     triton.runtime.driver.set_active(
         SimpleNamespace(get_current_device=lambda: 0, get_current_stream=lambda _: 0, get_current_target=lambda: target)
     )
-    launch.NO_GPU = launch.Gpu(int(capability), multiprocessors=100)
+    launch.NO_GPU = launch.Gpu(capability, multiprocessors=100)
 
     def compile_only(self, *arguments, warmup, **options):
         kernel = run(self, *arguments, warmup=True, **options)
@@ -125,17 +129,21 @@ def main(capability, dtype, *shapes):
 
     triton.JITFunction.run = compile_only
     for shape in shapes:
-        run_steps(shape, getattr(torch, dtype))
+        run_steps(shape, dtype)
     vocabularies = [config_of(shape).vocab_size for shape in shapes]
     for size in {min(vocabularies), max(vocabularies)}:
         run_sampler(size)
-    run_other_attention(getattr(torch, dtype))
-    run_packed_experts(getattr(torch, dtype))
-    run_products(getattr(torch, dtype))
-    print(json.dumps(all_kernels()))
-    for kernel in kernels.values():
-        print(json.dumps(resources(kernel)))
+    run_other_attention(dtype)
+    run_packed_experts(dtype)
+    run_products(dtype)
+    return [resources(kernel) for kernel in kernels.values()]
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    gc.freeze()
+    needs = {}
+    # A fork for each GPU, so that it starts with nothing remembered and yet need not import torch again.
+    for capability, shapes in json.loads(sys.argv[1]).items():
+        with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as fork:
+            needs[capability] = fork.submit(compile_for, int(capability), shapes).result()
+    print(json.dumps([all_kernels(), needs]))

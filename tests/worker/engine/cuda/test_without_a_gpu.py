@@ -30,14 +30,17 @@ MORE_SHAPES = ["gpt-oss-20B", "LFM2-1.2B", "Gemma-4-26B-A4B"]
 SHARED_KIB = {75: 64, 80: 163, 89: 99, 90: 227}
 
 
-@pytest.mark.timeout(600)
+@pytest.fixture(scope="module")
+def compiled():
+    shapes = {gpu: [*ON_EVERY_GPU, *(MORE_SHAPES if gpu in (80, 90) else [])] for gpu in SHARED_KIB}
+    command = [sys.executable, "-m", "tests.worker.engine.cuda.compile", json.dumps(shapes)]
+    return json.loads(subprocess.check_output(command, env=os.environ | {"TRITON_INTERPRET": "0"}))
+
+
+@pytest.mark.timeout(1200)
 @pytest.mark.parametrize("capability", SHARED_KIB)
-def test_every_kernel_compiles_without_spills_and_fits_shared_memory(capability):
-    shapes = [*ON_EVERY_GPU, *(MORE_SHAPES if capability in (80, 90) else [])]
-    dtype = "float16" if capability < 80 else "bfloat16"
-    command = [sys.executable, "-m", "tests.worker.engine.cuda.compile", str(capability), dtype, *shapes]
-    output = subprocess.check_output(command, env=os.environ | {"TRITON_INTERPRET": "0"}, text=True)
-    all_kernels, *kernels = map(json.loads, output.splitlines())
+def test_every_kernel_compiles_without_spills_and_fits_shared_memory(compiled, capability):
+    all_kernels, kernels = compiled[0], compiled[1][str(capability)]
     unused = {"_solve_chunks", "_delta_by_chunk"} if capability < 80 else set()  # They need tensor cores.
     assert {kernel["name"] for kernel in kernels} == set(all_kernels) - unused
     assert [kernel for kernel in kernels if kernel["stack"] or kernel["local"]] == []
