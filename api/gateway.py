@@ -92,7 +92,7 @@ class Gateway:
     async def running(self) -> AsyncIterator[None]:
         """Jobs may be submitted inside this."""
         self.duties.repeat(self.registry.refresh, _REFRESH_MODELS_EVERY)
-        self.duties.repeat(self.registry.read_contexts, _REFRESH_MODELS_EVERY)
+        self.duties.repeat(self.registry.sync_contexts, _REFRESH_MODELS_EVERY)
         self.duties.repeat(self._limiter.renew, self.settings.job_ttl / 3)
         if self.settings.checks_keys:
             self.duties.repeat(lambda: self._limiter.collect(self.registry.queues), _COLLECT_EVERY)

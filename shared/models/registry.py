@@ -1,4 +1,4 @@
-"""The models that are served, remembered so that a request costs no look-up and an emptied Redis can be refilled."""
+"""The models that are served, remembered so that few requests need a look-up and an emptied Redis can be refilled."""
 
 import asyncio
 import time
@@ -9,7 +9,7 @@ from typing import Any
 import msgspec
 
 from shared.api_keys import ApiKey
-from shared.errors import Code, RequestError
+from shared.errors import Code, RedisCallError, RequestError
 from shared.jobs import Abilities, Job
 from shared.models.definitions import Definition, Definitions
 from shared.models.files import scan_models_dir
@@ -68,15 +68,15 @@ class Registry:
 
     async def check(self, job: Job, run: Callable[..., Awaitable[Any]]) -> None:
         """Refuse what no worker need see. `run` calls a function whose work grows with the job."""
-        card, queue = self.cards.get(job.name, {}), self.queue_of(job.model)
-        if not queue.contexts.has_had_workers:  # One may have come since the last reading.
-            await queue.read_contexts()
+        if not (queue := self.queue_of(job.model)).contexts.has_had_workers:  # One may have come just now.
+            await _freshen(queue)
+        card = self.cards.get(job.name, {})
         if card.get("vocab_size"):
             await run(job.check, Abilities.of(card))
             if await run(overflow, job, card := self.card_of(job.name)):
                 # A card speaks for one worker, so the others are asked about before anything is refused.
                 status = await survey_model(self._link, job.model)
-                await queue.read_contexts()
+                await _freshen(queue)
                 awaited = queue.contexts.longest(job.adapter)
                 card = card_for_all(card, status.workers if status else [], job.adapter, awaited)
                 if failure := await run(overflow, job, card):
@@ -144,12 +144,12 @@ class Registry:
             self._queues[model] = JobQueue(self._link, model)
         return self._queues[model]
 
-    async def read_contexts(self) -> None:
+    async def sync_contexts(self) -> None:
         """Apart from `refresh`, which requests wait for: a Cluster holds up a script while its model's slot moves."""
         names = {name for name, card in self.cards.items() if "base" not in card}
         names |= {name for name, queue in self._queues.items() if queue.contexts.lapses_at}  # Its card may be lost.
         self._queues = {name: self.queue_of(name) for name in names}
-        await asyncio.gather(*(queue.read_contexts() for queue in self._queues.values()))
+        await asyncio.gather(*(queue.sync_contexts() for queue in self._queues.values()))
 
     def not_found(self, model: str, api_key: ApiKey) -> RequestError:
         served = ", ".join(self.cards_for(api_key)) or "none"
@@ -185,6 +185,11 @@ class Registry:
     def _has_failed(self, name: str) -> bool:
         card = self.cards.get(self.cards[name].get("base", name), {})
         return "failed" in card and "context_length" not in card
+
+
+async def _freshen(queue: JobQueue) -> None:
+    with suppress(RedisCallError):  # The copy will do. Submitting has its own retries, and reports an outage.
+        await queue.sync_contexts()
 
 
 def _cards_of(definitions: Iterable[Definition]) -> dict[str, Card]:

@@ -9,7 +9,7 @@ _LOADING = "loading"
 
 
 class Contexts:
-    """A copy of the model's `contexts` key. Each new job and each heartbeat writes it back, as Redis may have lost it.
+    """A copy of the model's `contexts` key. It is written back to Redis, which may have lost it.
     A sort is a context length, a fingerprint and adapters, with spaces between. Times are by Redis's clock."""
 
     def __init__(self) -> None:
@@ -41,4 +41,5 @@ class Contexts:
         """No worker can show that it is alive while Redis is away, so that time counts against none."""
         before, self._checked_at = self._checked_at, time.monotonic()
         lost_ms = int((self._checked_at - before) * 1000)
+        self._now_ms += lost_ms
         self.lapses_at = {sort: until + lost_ms for sort, until in self.lapses_at.items()}

@@ -54,7 +54,7 @@ _PASS = _script("pass")
 _NEW_BLOB = _script("blob", flags="")
 _BLOB = _script("blob")
 _CARD = _script("card")
-_CONTEXTS = _script("contexts", flags="no-writes")
+_CONTEXTS = _script("contexts")
 _DRAIN = _script("drain")
 _SURVEY = _script("survey", flags="no-writes")
 _TRAFFIC = _script("traffic", flags="no-writes")
@@ -267,9 +267,9 @@ class JobQueue:
         """One page of the chunks after `head`."""
         return await self._follow(_READ, job_id, head._asdict())
 
-    async def read_contexts(self) -> None:
-        """A worker has them from its heartbeats and claims instead."""
-        await self._run_and_learn(_CONTEXTS, {})
+    async def sync_contexts(self) -> None:
+        """A worker's heartbeats do the same."""
+        await self._run_and_learn(_CONTEXTS, {"contexts": self.contexts.lapses_at})
 
     async def has(self, job_id: str) -> bool:
         return bool(await self.link.call("EXISTS", self.keys.job(job_id)))

@@ -30,13 +30,25 @@ async def test_the_time_that_redis_is_away_does_not_count_as_a_workers_absence(s
     clock = SimpleNamespace(monotonic=lambda: 0)
     monkeypatch.setattr("shared.queue.contexts.time", clock)
     queue = JobQueue(link := Link((redis := stack.redis()).url), "m")
-    redis.client.zadd("baton:{m}:contexts", {LONG: (now := redis.client.time()[0] * 1000)})
-    await queue.read_contexts()
+    now = redis.client.time()[0] * 1000
+    redis.client.zadd("baton:{m}:contexts", {LONG: now, "4096 gone ": now - ABSENCE_MS})
+    await queue.sync_contexts()
     redis.stop(keep_data=False)
     clock.monotonic = lambda: 3600
     with pytest.raises(RedisUnavailableError):
-        await queue.read_contexts()
+        await queue.sync_contexts()
     await link.close()
+    assert queue.contexts.longest() == 2048
     for later, longest in ((ABSENCE_MS - 1, 2048), (ABSENCE_MS, 0)):
         queue.contexts.learn(now + 3_600_000 + later, {})
         assert queue.contexts.longest() == longest
+
+
+async def test_a_gateway_gives_an_emptied_redis_the_contexts_back_without_waiting_for_a_job(stack):
+    queue = JobQueue(link := Link((redis := stack.redis()).url), "m")
+    redis.client.zadd("baton:{m}:contexts", {LONG: (now := redis.client.time()[0] * 1000)})
+    await queue.sync_contexts()
+    redis.client.flushall()
+    await queue.sync_contexts()
+    await link.close()
+    assert redis.client.zrange("baton:{m}:contexts", 0, -1, withscores=True) == [(LONG, now)]
