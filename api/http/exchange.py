@@ -6,6 +6,7 @@ import json
 import logging
 import re
 from collections.abc import Awaitable, Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -23,7 +24,8 @@ from api.http.body import refusal, share_of
 from api.http.errors import failure_of, headers_of, json_response
 from api.http.large_replies import reply_response
 from api.jobs.follow import new_job_id
-from api.jobs.status import describe_job
+from api.jobs.status import describe_job, describe_stored
+from api.jobs.stored import JobGoneError, StoredJob
 from shared.api_keys import ANYONE
 from shared.blobs import encode_blob
 from shared.chunks import Chunk, Head, merge
@@ -162,11 +164,9 @@ class Exchange(Response):
 
     async def _answer(self, submission: Submission, send: Send) -> Response | None:
         """The response to send, or None if it has been streamed."""
-        reply, headers, job_id = submission.reply, self._order.headers, self._order.job_id
+        reply, headers = submission.reply, self._order.headers
         if self._delivery.is_async:
-            submission.is_detached = True
-            headers = headers | {"location": f"/v1/jobs/{job_id}", "preference-applied": "respond-async"}
-            return json_response(describe_job(job_id, reply.job, "queued"), 202, headers)
+            return await self._detach(submission)
         if isinstance(reply, StreamedFile) and reply.is_raw:
             await self._stream_file(submission, send)
             return None
@@ -179,6 +179,17 @@ class Exchange(Response):
         return (
             Response(body, 200, headers, reply.file_type) if isinstance(body, bytes) else reply_response(body, headers)
         )
+
+    async def _detach(self, submission: Submission) -> Response:
+        submission.is_detached, job_id, reader = True, self._order.job_id, submission.reader
+        described = describe_job(job_id, reader.job, "queued")
+        if reader.is_attached:  # A repeated request's job may have started, or ended.
+            with suppress(JobGoneError):
+                described = await describe_stored(StoredJob(reader.queue, job_id), submission.context)
+        headers = {"location": f"/v1/jobs/{job_id}", "preference-applied": "respond-async"}
+        response = reply_response(described, self._order.headers | headers)
+        response.status_code = 202
+        return response
 
     async def _stream_file(self, submission: Submission, send: Send) -> None:
         """The status waits for the first bytes. After them, a failure leaves the body without its last HTTP chunk and

@@ -117,6 +117,8 @@ class Reader:
         self.job, self.retention, self.queue = job, retention, queue
         self._subscriber, self._settings = subscriber, settings
         self.id = self.first_id = job_id
+        # Whether Redis had the job already, under its Idempotency-Key.
+        self.is_attached = False
         self._renewed_at = time.monotonic()
         self.transcript = Transcript(job.choices_per_prompt)
         self._failure: Failure | None = None
@@ -152,7 +154,7 @@ class Reader:
         if state == "mismatch":
             raise idempotency_key_reused()
         if stored:  # The first request's seed and date are the ones that count.
-            self.transcript.timeline.stored_at = None
+            self.is_attached, self.transcript.timeline.stored_at = True, None
             contents, self.job = {blob.sha256: blob.data for blob in self.job.blobs}, decode_job(stored)
             for blob in self.job.blobs:
                 blob.data = contents.get(blob.sha256, b"")

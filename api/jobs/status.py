@@ -4,9 +4,16 @@ from typing import Any, Literal, NotRequired
 
 from typing_extensions import TypedDict
 
-from api.dialects.media.images_reply import ImageProgress
-from api.http.errors import ErrorDetail
+from api.dialects import dialects
+from api.dialects.base import Context
+from api.dialects.media.images_reply import ImageProgress, ImagesReply, progress_of
+from api.http.errors import ErrorDetail, error_body
+from api.jobs.stored import JobGoneError, StoredJob
+from api.results import Result
+from shared.chunks import Head
+from shared.errors import Code
 from shared.jobs import Job
+from shared.media.images import DrawJob
 
 Status = Literal["queued", "running", "completed", "failed", "cancelled"]
 
@@ -42,3 +49,32 @@ def describe_job(job_id: str, job: Job, status: Status) -> JobStatus:
         "result": None,
         "error": None,
     }
+
+
+async def describe_stored(stored: StoredJob, context: Context) -> JobStatus:
+    status, job = await stored.read()
+    if job.api_key_id != context.api_key.id:
+        raise JobGoneError
+    if status != "ended":
+        described = describe_job(stored.id, job, "running" if status == "running" else "queued")
+        if status == "running" and isinstance(job, DrawJob):
+            deltas = [delta async for chunk in stored.chunks_after(Head()) for delta in chunk.choices]
+            described["progress"] = progress_of(deltas)
+        return described
+    result = Result(job)
+    async for chunk in stored.chunks_after(Head()):
+        if not await stored.queue.load_blobs(stored.id, chunk.blobs):
+            raise JobGoneError
+        result.extend([chunk])
+    if not result.is_done:
+        raise JobGoneError
+    if result.error:
+        described = describe_job(stored.id, job, "cancelled" if result.error.code == Code.CANCELLED else "failed")
+        described["error"] = error_body(result.error)["error"]
+    else:
+        described = describe_job(stored.id, job, "completed")
+        reply = dialects()[job.dialect].reply(stored.id, job, None)
+        described["result"] = reply.whole(result)
+        if isinstance(reply, ImagesReply):  # Its links must work.
+            await reply.keep(context)
+    return described

@@ -5,20 +5,14 @@ from typing import Annotated
 from fastapi import APIRouter, Header, Path, Request
 from starlette.responses import Response
 
-from api.dialects import dialects
-from api.dialects.base import Context
-from api.dialects.media.images_reply import ImagesReply, progress_of
 from api.gateway import Gateway
 from api.http.access import api_key_of
-from api.http.errors import ErrorBody, error_body
+from api.http.errors import ErrorBody
 from api.http.exchange import caller_of, job_id_of
 from api.http.large_replies import reply_response
-from api.jobs.status import JobStatus, describe_job
+from api.jobs.status import JobStatus, describe_stored
 from api.jobs.stored import JobGoneError, StoredJob
-from api.results import Result
-from shared.chunks import Head
 from shared.errors import Code, RequestError
-from shared.media.images import DrawJob
 
 JobId = Annotated[str, Path(description="The job's id, which is the `x-request-id` of its request.")]
 IdempotencyKey = Annotated[str, Header(alias="Idempotency-Key", description="Required. That of the request to cancel.")]
@@ -35,17 +29,17 @@ def job_routes(gateway: Gateway) -> APIRouter:
     @router.get("/v1/jobs/{job_id}", response_model=JobStatus)
     async def read_job(job_id: JobId, request: Request) -> Response:
         """Read a job. Once it has completed, `result` is what the request would have returned."""
-        return reply_response(await _describe(await find(job_id), gateway.context_of(api_key_of(request))))
+        return reply_response(await describe_stored(await find(job_id), gateway.context_of(api_key_of(request))))
 
     @router.delete("/v1/jobs/{job_id}", response_model=JobStatus)
     async def cancel_job(job_id: JobId, request: Request) -> Response:
         """Cancel a job. One that has already ended stays as it is."""
         stored, context = await find(job_id), gateway.context_of(api_key_of(request))
         # Read first: a reader that hears of the cancellation may delete the job at once.
-        before = await _describe(stored, context)
+        before = await describe_stored(stored, context)
         await stored.cancel()
         try:
-            return reply_response(await _describe(stored, context))
+            return reply_response(await describe_stored(stored, context))
         except JobGoneError:
             return reply_response(before | {"status": "cancelled"})
 
@@ -61,32 +55,3 @@ def job_routes(gateway: Gateway) -> APIRouter:
             raise RequestError(Code.NOT_FOUND, message) from None
 
     return router
-
-
-async def _describe(stored: StoredJob, context: Context) -> JobStatus:
-    status, job = await stored.read()
-    if job.api_key_id != context.api_key.id:
-        raise JobGoneError
-    if status != "ended":
-        described = describe_job(stored.id, job, "running" if status == "running" else "queued")
-        if status == "running" and isinstance(job, DrawJob):
-            deltas = [delta async for chunk in stored.chunks_after(Head()) for delta in chunk.choices]
-            described["progress"] = progress_of(deltas)
-        return described
-    result = Result(job)
-    async for chunk in stored.chunks_after(Head()):
-        if not await stored.queue.load_blobs(stored.id, chunk.blobs):
-            raise JobGoneError
-        result.extend([chunk])
-    if not result.is_done:
-        raise JobGoneError
-    if result.error:
-        described = describe_job(stored.id, job, "cancelled" if result.error.code == Code.CANCELLED else "failed")
-        described["error"] = error_body(result.error)["error"]
-    else:
-        described = describe_job(stored.id, job, "completed")
-        reply = dialects()[job.dialect].reply(stored.id, job, None)
-        described["result"] = reply.whole(result)
-        if isinstance(reply, ImagesReply):  # Its links must work.
-            await reply.keep(context)
-    return described

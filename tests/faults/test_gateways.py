@@ -115,6 +115,20 @@ def test_an_asynchronous_job_outlives_its_gateway_and_its_result_is_kept_for_the
     assert http.get(address).status_code == 404
 
 
+def test_a_repeated_asynchronous_request_tells_how_its_job_stands(fleet):
+    def repeat(key, tokens):
+        answer = post(gateway, story(tokens=tokens), LATER | {"Idempotency-Key": key})
+        assert (answer.status_code, answer.headers["location"]) == (202, answer.json()["url"])
+        return answer.json()
+
+    gateway, _ = fleet.gateway(), fleet.worker()
+    assert repeat("long", 2000)["status"] == "queued"
+    wait_until(lambda: repeat("long", 2000)["status"] == "running")
+    http.delete(f"{gateway.url}/v1/jobs", headers={"Idempotency-Key": "long"})
+    assert repeat("long", 2000)["status"] == "cancelled"
+    assert outcome(wait_until(lambda: repeat("short", 3)["result"])) == fleet.undisturbed(story(tokens=3))
+
+
 def test_an_asynchronous_job_reports_its_failure_and_survives_an_emptied_redis(fleet):
     gateway, _ = fleet.gateway(), fleet.worker()
     failing, good = (gateway.url + post(gateway, body, LATER).json()["url"] for body in (story("x" * 3000), story()))
