@@ -1,6 +1,7 @@
 """What the fork server imports and prepares once, for every child."""
 
 import gc
+import logging
 from importlib import import_module
 from importlib.util import find_spec
 from typing import Any
@@ -25,7 +26,9 @@ def _import_all() -> None:
     ):
         import_module(module)
     if find_spec("diffusers"):
+        logging.disable(logging.WARNING)  # It advises torchvision, which Baton does not use.
         import_module("worker.media.images.loading")
+        logging.disable(logging.NOTSET)
     if find_spec("triton"):
         import_module("bench.harness.interpreter").speed_up()
     # Its first call compiles the patterns of every family.
