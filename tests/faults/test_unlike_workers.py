@@ -47,7 +47,7 @@ def test_a_reply_is_not_cut_by_a_new_short_worker_that_is_first_back_in_an_empty
 
 @pytest.mark.parametrize("prompt", [[5] * 200, "a" * 200, [5] * 145], ids=["ids", "text", "reply"])
 def test_a_new_request_gets_the_long_context_from_a_short_worker_that_is_first_in_an_empty_redis(fleet, tiny, prompt):
-    long, gateway = fleet.worker(worker_ttl=30), fleet.gateway()
+    long, gateway = fleet.worker(worker_ttl=3), fleet.gateway()  # Its context is shown until its TTL has passed.
     assert post(gateway, story(tokens=1)).is_success
     long.signal(signal.SIGSTOP)
     gateway.process.signal(signal.SIGSTOP)  # So that the first card that it finds there is the loading worker's.

@@ -139,10 +139,13 @@ def test_a_file_has_a_size_limit_and_an_expiry(team):
 
 
 def test_a_batch_fills_every_place_yields_to_live_requests_and_can_be_cancelled(team):
-    team.slow_worker(max_batch=2, worker_ttl=10), team.batch_worker()
+    wide, _ = team.slow_worker(max_batch=6), team.batch_worker()  # Lines start in no set order, so all start here.
     client = team.client(gateway := team.stack.gateway(max_queue=2))
     batch = submit(client, [line(0, 1), *(line(number, 1900) for number in range(1, 6))])
-    wait_for(client, batch, lambda batch: batch.request_counts.completed and team.stack.status().running == 2)
+    wait_for(client, batch, lambda batch: batch.request_counts.completed)
+    wide.kill()
+    narrow = team.slow_worker(max_batch=2, worker_ttl=10)
+    wait_until(lambda: team.stack.status_of(narrow).running == team.stack.status().running == 2)
     assert all(stream.outcome for stream in [Stream(gateway, story(tokens=10)) for _ in range(2)])
     assert client.batches.retrieve(batch.id).request_counts.completed == 1, "no line had to end first"
 
