@@ -41,17 +41,13 @@ class Registry:
         self._refreshing: asyncio.Task[None] | None = None
 
     async def refresh(self) -> None:
-        """Callers that overlap share one reading."""
+        """Ends with a reading that began after this call. Callers that overlap share it."""
+        if self._refreshing and not self._refreshing.done():  # It may have missed what the caller has seen.
+            await asyncio.shield(self._refreshing)
         if self._refreshing is None or self._refreshing.done():
             self._refreshing = asyncio.create_task(self._read_cards())
             self._refreshing.add_done_callback(lambda task: task.cancelled() or task.exception())
         await asyncio.shield(self._refreshing)
-
-    async def reread(self) -> None:
-        """After a change, which a reading that is under way may have missed."""
-        if self._refreshing and not self._refreshing.done():
-            await self.refresh()
-        await self.refresh()
 
     async def route(self, job: Job, api_key: ApiKey, while_waiting: Callable[[], None]) -> Job:
         """The job, addressed to the queue that serves its model."""

@@ -47,7 +47,7 @@ def management_routes(gateway: Gateway) -> APIRouter:
         asked = validate(NamedModel, await read_json(request, FORM_BYTES))
         if not (model := asked.model or asked.name):
             raise refusal("model", "Field required")
-        await registry.reread()
+        await registry.refresh()
         return changes, asked.model_copy(update={"model": model}), await registry.find(model, ANYONE)
 
     @router.post("/pull")
@@ -95,7 +95,7 @@ def management_routes(gateway: Gateway) -> APIRouter:
                 yield layer | {"total": total, "completed": min(state.completed, total)}
         if total:
             yield layer | {"total": total, "completed": total}
-        await registry.reread()
+        await registry.refresh()
         yield {"status": "success"}
 
     @router.delete("/delete")
@@ -106,7 +106,7 @@ def management_routes(gateway: Gateway) -> APIRouter:
         if name is None:
             raise not_found(asked.model)
         await changes.remove(name)
-        await registry.reread()
+        await registry.refresh()
         return Response()
 
     async def refuse(request: Request) -> None:

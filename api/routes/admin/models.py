@@ -89,7 +89,7 @@ def routes(gateway: Gateway) -> APIRouter:
         """Remove a model. Its names are a 404 at once. Replies that have begun are finished, and its files stay on
         disk."""
         await Changes(link, await require_admin(request)).remove(name)
-        await gateway.registry.reread()
+        await gateway.registry.refresh()
         return Response(status_code=204)
 
     @router.get("/changes")
@@ -125,7 +125,7 @@ def routes(gateway: Gateway) -> APIRouter:
             return checked(spec, before, gateway.settings.model_sources)
 
         await Changes(link, await require_admin(request)).edit(name, apply)
-        await gateway.registry.reread()
+        await gateway.registry.refresh()
         return await read_state(link, name)
 
     return router
