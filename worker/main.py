@@ -128,7 +128,7 @@ class Worker:
         self._spawn(committer.keep_flushing())
         self._spawn(watchdog.watch(runner, model.engine, self._settings.hang_timeout, self._settings.threads))
         self._holdings.is_starved = lambda: model.engine.is_starved
-        self.heartbeat.become_ready(model, claimant)
+        await self.heartbeat.become_ready(model, claimant)
         self.has_served = True
         claimer = Claimer(self.heartbeat, self._holdings, committer, runner, model, claimant)
         self._spawn(claimer.keep_claiming())

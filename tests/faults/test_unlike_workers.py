@@ -141,7 +141,6 @@ def test_a_reply_that_no_worker_has_room_for_ends_only_after_the_whole_wait_and_
 )
 def test_a_name_that_another_model_is_served_under_is_refused_until_that_one_has_gone(fleet, name, aliases, cause):
     first = fleet.worker(name="big", aliases="large")
-    wait_until(lambda: fleet.redis.client.exists("baton:{large}:card"))
     refused = fleet.worker(name=name, aliases=aliases, wait=False)
     assert (refused.wait(), cause in refused.log) == (78, True)
     first.signal(signal.SIGTERM)
@@ -158,7 +157,6 @@ def test_a_model_for_another_task_cannot_join_under_the_same_name(fleet, minilm)
 
 def test_an_alias_that_only_some_of_a_models_workers_have_cannot_be_taken(fleet):
     fleet.worker(name="big", aliases="large")
-    wait_until(lambda: fleet.redis.client.exists("baton:{large}:card"))
     fleet.worker(name="big")
     wait_until(lambda: fleet.redis.client.hget("baton:{big}:card", "aliases") == "")
     refused = fleet.worker(name="small", aliases="large", wait=False)
@@ -177,7 +175,6 @@ def test_every_route_gives_one_context_for_a_model_and_one_for_its_adapter(fleet
     long = fleet.worker(max_model_len=200, worker_ttl=60)
     fleet.worker(max_model_len=40, lora=lora)
     gateway = fleet.gateway()
-    wait_until(lambda: http.get(f"{gateway.url}/v1/models/tuned").is_success)
     long.signal(signal.SIGSTOP)  # So that the short worker answers for both.
     for model, context in {"tiny": 200, "tuned": 40}.items():
         body = {"model": model, "prompt": "a" * 100}
@@ -189,3 +186,11 @@ def test_every_route_gives_one_context_for_a_model_and_one_for_its_adapter(fleet
         assert (tokens["max_model_len"], details["context_length"]) == (context, context)
         assert checks["prompts"] == [{"fits": context > 100, "tokenCount": 100, "contextLength": context}]
         assert f"length is {context} tokens" in post(gateway, story([5] * 300, model=model)).text
+
+
+def test_every_name_of_a_worker_is_served_once_it_shows_as_ready(fleet, lora):
+    gateway, proxy = fleet.gateway(), fleet.stack.proxy(fleet.redis.port)
+    proxy.delay = 0.05  # So that it is killed before its next write arrives.
+    fleet.worker(aliases="small", lora=lora, max_model_len=40, worker_ttl=60, redis_url=proxy.url).kill()
+    listed = {model["id"]: model["max_model_len"] for model in http.get(f"{gateway.url}/v1/models").json()["data"]}
+    assert listed == {"small": 40, "tiny": 40, "tuned": 40}

@@ -57,7 +57,7 @@ class Heartbeat:
         self.has_arrived = asyncio.Event()
         self._holdings = holdings
         self._ttl = settings.worker_ttl
-        self._num_ready = 0
+        self._num_ready = self._served_context = 0
         self._fields: dict[str, str | int] = {"host": host, "pid": os.getpid(), "capacity": settings.max_batch}
         self._progress = "starting"
         self._model: Model | None = None
@@ -76,7 +76,10 @@ class Heartbeat:
         self.is_last_of_its_kind = True
         self.asked_to_drain.set()
 
-    def become_ready(self, model: Model, claimant: Claimant) -> None:
+    async def become_ready(self, model: Model, claimant: Claimant) -> None:
+        # Whoever sees it ready may ask for any of its names. If Redis is away, a later heartbeat writes them.
+        with suppress(RedisCallError):
+            await self.names.publish(model, self._served_context, self.queue.contexts.longest)
         info = model.engine.info
         self._model, self._progress = model, ""
         self._fields |= {"engine": info.kind, "path": info.name, "device": info.device, "dtype": info.dtype}
@@ -176,14 +179,15 @@ class Heartbeat:
             self.asked_to_drain.set()
         if reply.watcher and not self.watcher:
             self._is_elected.set()
-        self.has_successor, self.watcher, self._num_ready = reply.has_successor, reply.watcher, reply.num_ready
+        self.has_successor, self.watcher = reply.has_successor, reply.watcher
+        self._num_ready, self._served_context = reply.num_ready, reply.served_context
         self.has_arrived.set()
         if writes_cards and fields["state"] == self.state:
             # In a Cluster these keys live on other nodes, whose trouble must not hold up the next heartbeat.
             with suppress(RedisCallError, TimeoutError):
                 async with asyncio.timeout(self._ttl / 4):
                     await self.names.publish(
-                        model if self.state == "ready" else None, reply.served_context, self.queue.contexts.longest
+                        model if self.state == "ready" else None, self._served_context, self.queue.contexts.longest
                     )
                 self._cards_written_at = time.monotonic()
         elif reply.needs_card:

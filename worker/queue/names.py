@@ -45,11 +45,11 @@ class Names:
         """An adapter or an alias has a card of its own, which sends gateways to this model's queue."""
         cards: dict[str, Card] = {}
         if model:
-            common = model.card | {"base": self._own, "context_length": str(context_length)}
+            own = model.engine.info.context_length  # Redis counts it among the contexts only once it is ready.
+            common = model.card | {"base": self._own, "context_length": str(max(own, context_length))}
             cards = {name: common | {"adapter": ""} for name in model.aliases}
-            cards |= {
-                name: common | {"adapter": name, "context_length": str(context_of(name))} for name in model.adapters
-            }
+            for name in model.adapters:
+                cards[name] = common | {"adapter": name, "context_length": str(max(own, context_of(name)))}
         for name, card in cards.items():
             queue = JobQueue(self._link, name)
             if name == self._own or not (owner := await queue.take_name(card, [self._own])):
