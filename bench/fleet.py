@@ -65,7 +65,7 @@ def simulate(folder: Path, url: str, count: int) -> None:
         claimant = Claimant(heartbeat.id, model.fingerprint, (), model.tasks, model.engine.info.context_length)
         committer = Committer(heartbeat, holdings, claimant, settings.flush_interval)
         claimer = Claimer(heartbeat, holdings, committer, cast(Runner, _TimedRunner(committer.post)), model, claimant)
-        heartbeat.become_ready(model, claimant)
+        await heartbeat.become_ready(model, claimant)
         duties = (heartbeat.keep_sending, heartbeat.keep_sweeping, heartbeat.doorbell.keep_listening)
         others = (committer.keep_flushing, claimer.keep_claiming, claimer.keep_watching)
         await asyncio.gather(*(duty() for duty in (*duties, *others)))

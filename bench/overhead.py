@@ -37,7 +37,7 @@ LIMIT = 0.05
 _ROOT = Path(__file__).parents[1]
 _REQUESTS = {"1 token, whole": body(1, stream=False), "1 token, streamed": body(1), "64 tokens, streamed": body(64)}
 _BASE, _KEYED_BASE = "Baseline", "Baseline, with a key"
-_KEY_LIMITS = {"rpm": 10**8, "tpm": 10**10, "concurrency": 100}
+_KEY_LIMITS: dict[str, Any] = {"rpm": 10**8, "tpm": 10**10, "concurrency": 100}
 # Or one fleet would be timed while the last is still clearing up.
 _PAUSE = 0.002
 

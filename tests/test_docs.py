@@ -98,7 +98,7 @@ def assert_a_dialect_an_engine_and_a_family_work(manual, stack, tiny):
     stack.redis()
     extended = Release(source)
     workers = [
-        extended.forked_baton(stack, "worker", *words, dtype="float32")
+        extended.baton(stack, "worker", *words, forked=True, dtype="float32")
         for words in ([str(tiny), "--name=echo", "--engine=echo"], [str(model)])
     ]
     stack.worker(tiny)

@@ -176,9 +176,9 @@ class Exchange(Response):
             return None
         body = await submission.rendered()
         headers = headers | self._record.timing_headers()
-        return (
-            Response(body, 200, headers, reply.file_type) if isinstance(body, bytes) else reply_response(body, headers)
-        )
+        if isinstance(body, bytes):
+            return Response(body, 200, headers, reply.file_type)
+        return reply_response(body, 200, headers)
 
     async def _detach(self, submission: Submission) -> Response:
         submission.is_detached, job_id, reader = True, self._order.job_id, submission.reader
@@ -187,9 +187,7 @@ class Exchange(Response):
             with suppress(JobGoneError):
                 described = await describe_stored(StoredJob(reader.queue, job_id), submission.context)
         headers = {"location": f"/v1/jobs/{job_id}", "preference-applied": "respond-async"}
-        response = reply_response(described, self._order.headers | headers)
-        response.status_code = 202
-        return response
+        return reply_response(described, 202, self._order.headers | headers)
 
     async def _stream_file(self, submission: Submission, send: Send) -> None:
         """The status waits for the first bytes. After them, a failure leaves the body without its last HTTP chunk and

@@ -37,11 +37,11 @@ def each(render: Callable[[T], U], items: Iterable[T]) -> list[U]:
     return lazily(lambda: map(render, items)) if isinstance(items, LazyList) else list(map(render, items))
 
 
-def reply_response(body: object, headers: dict[str, str] | None = None) -> Response:
+def reply_response(body: object, status: int = 200, headers: dict[str, str] | None = None) -> Response:
     texts, lists = _outline(body)
     if not lists:
-        return Response(texts[0], 200, headers, "application/json")
-    return StreamingResponse(_pieces(texts, lists), 200, headers, "application/json")
+        return Response(texts[0], status, headers, "application/json")
+    return StreamingResponse(_pieces(texts, lists), status, headers, "application/json")
 
 
 async def encodable(body: object) -> object:

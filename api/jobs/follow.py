@@ -319,7 +319,7 @@ class Reader:
             await self.queue.discard(old_id)
 
     async def _time_out(self) -> None:
-        failure, is_loading = await explain_wait(self.queue.link, self.job.model, self.id, self._settings.queue_timeout)
+        failure, is_loading = await explain_wait(self.queue, self.id, self._settings.queue_timeout)
         if is_loading and self._waited_for_loading < _LONGEST_LOAD:
             self._waited_for_loading += time.monotonic() - self._alive_at
             self._alive_at = time.monotonic()

@@ -41,15 +41,13 @@ class Release:
     def python(self, stack: Stack, code: str, *arguments: str) -> Process:
         return stack.run([sys.executable, "-P", "-c", code, *arguments], self._environment)
 
-    def baton(self, stack: Stack, *words: str, **settings: Any) -> Process:
-        return stack.run([*BATON, *words, *flags({"redis_url": stack.redis_url} | settings)], self._environment)
-
-    def forked_baton(self, stack: Stack, *words: str, **settings: Any) -> Process:
-        """It starts at once, even if it needs torch."""
-        return stack.fork(_run_baton, self.folder, [*words, *flags({"redis_url": stack.redis_url} | settings)])
+    def baton(self, stack: Stack, *words: str, forked: bool = False, **settings: Any) -> Process:
+        """A forked one starts at once, even if it needs torch."""
+        given = [*words, *flags({"redis_url": stack.redis_url} | settings)]
+        return stack.fork(_run_baton, self.folder, given) if forked else stack.run([*BATON, *given], self._environment)
 
     def gateway(self, stack: Stack, **settings: Any) -> Gateway:
-        process = self.baton(stack, "api", **{"port": 0} | settings)
+        process = self.baton(stack, "api", forked=False, **{"port": 0} | settings)
         return Gateway(process, int(process.wait_for_log(r"Listening on \S+ port (\d+)")[1]))
 
     def worker(

@@ -10,7 +10,7 @@ from shared.errors import Code, Failure
 from shared.queue.job_queue import JobQueue
 from shared.queue.nodes import FolderStatus, NodeStatus, folders, nodes
 from shared.redis.link import Link
-from shared.redis.names import MODEL_NAME, MODELS, ModelKeys
+from shared.redis.names import MODEL_NAME, MODELS
 
 WorkerState = Literal["loading", "ready", "draining", "failed"]
 
@@ -120,9 +120,10 @@ def _told(cause: str | None, api_key_id: str) -> str | None:
     return "An admin can see why in `baton status`." if api_key_id else cause
 
 
-async def explain_wait(link: Link, model: str, job_id: str, seconds: float) -> tuple[Failure, bool]:
+async def explain_wait(queue: JobQueue, job_id: str, seconds: float) -> tuple[Failure, bool]:
     """Why no worker has taken a job for so long, and whether one that might take it is still loading."""
-    needs = await link.call("HMGET", ModelKeys(model).job(job_id), "fingerprint", "adapter", "min_context", "key")
+    link, model = queue.link, queue.model
+    needs = await link.call("HMGET", queue.keys.job(job_id), "fingerprint", "adapter", "min_context", "key")
     fingerprint, adapter, min_context, api_key_id = (need.decode() if need else "" for need in needs)
     workers = status.workers if (status := await survey_model(link, model)) else []
     ready = [worker for worker in workers if worker.state == "ready"]

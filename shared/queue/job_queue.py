@@ -236,7 +236,7 @@ class JobQueue:
 
     async def submit(self, job_id: str, job: Job, retention: Retention, max_queue: int) -> Progress:
         await self._store_blobs(_NEW_BLOB, job_id, job.blobs, retention.ttl_ms)
-        call = _record(job, retention) | {"max_queue": max_queue, "contexts": self.contexts.lapses_at}
+        call = _record(job, retention, self.contexts) | {"max_queue": max_queue}
         return await self._follow(_SUBMIT, job_id, call, encode(job))
 
     async def sync(self, job_id: str, head: Head, retention: Retention) -> Progress:
@@ -256,8 +256,8 @@ class JobQueue:
     ) -> Progress:
         """`blobs` are the chunks'. `is_counted` says that their usage was not lost with them."""
         await self._store_blobs(_BLOB, job_id, [*job.blobs, *blobs], retention.ttl_ms)
-        call = _record(job, retention) | head._asdict()
-        call |= {"fingerprint": fingerprint, "counted": 1 if is_counted else None, "contexts": self.contexts.lapses_at}
+        call = _record(job, retention, self.contexts) | head._asdict()
+        call |= {"fingerprint": fingerprint, "counted": 1 if is_counted else None}
         return await self._follow(_RESTORE, job_id, call, encode(job), *chunks)
 
     async def read_request(self, job_id: str, head: Head, digest: str | None = None) -> Progress:
@@ -457,7 +457,7 @@ def _parts(size: int) -> range:
     return range(-(-size // PART_BYTES))
 
 
-def _record(job: Job, retention: Retention) -> dict[str, Any]:
+def _record(job: Job, retention: Retention, contexts: Contexts) -> dict[str, Any]:
     """What `create` in following.lua takes."""
     conversation, previous_turn = job.affinity()
     return vars(retention) | {
@@ -475,4 +475,5 @@ def _record(job: Job, retention: Retention) -> dict[str, Any]:
         "uses_engine": job.uses_engine,
         "conversation": conversation,
         "previous_turn": previous_turn,
+        "contexts": contexts.lapses_at,
     }
