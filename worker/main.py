@@ -119,6 +119,8 @@ class Worker:
     async def _serve(self, model: Model, asked_to_drain: asyncio.Future[Any]) -> None:
         info = model.engine.info
         await self._check_names(model.aliases, model.adapters, info.task)
+        if asked_to_drain.done():  # Its model may have been removed, so it must not write its names.
+            return
         claimant = Claimant(self.heartbeat.id, model.fingerprint, model.adapters, model.tasks, info.context_length)
         committer = Committer(self.heartbeat, self._holdings, claimant, self._settings.flush_interval)
         self._holdings.capacity = min(self._settings.max_batch, info.capacity or self._settings.max_batch)

@@ -13,7 +13,7 @@ from contextlib import suppress
 from shared.errors import RedisCallError
 from shared.queue.fleet import WorkerState
 from shared.queue.job_queue import Claimant, JobQueue
-from shared.redis.link import Link, RedisUnsuitableError
+from shared.redis.link import TIMEOUT, Link, RedisUnsuitableError
 from shared.settings import WorkerSettings
 from shared.system.tasks import back_off, wait_for_event
 from worker.model import Model
@@ -78,8 +78,7 @@ class Heartbeat:
 
     async def become_ready(self, model: Model, claimant: Claimant) -> None:
         # Whoever sees it ready may ask for any of its names. If Redis is away, a later heartbeat writes them.
-        with suppress(RedisCallError):
-            await self.names.publish(model, self._served_context, self.queue.contexts.longest)
+        await self._publish_names(model, TIMEOUT)
         info = model.engine.info
         self._model, self._progress = model, ""
         self._fields |= {"engine": info.kind, "path": info.name, "device": info.device, "dtype": info.dtype}
@@ -184,15 +183,19 @@ class Heartbeat:
         self.has_arrived.set()
         if writes_cards and fields["state"] == self.state:
             # In a Cluster these keys live on other nodes, whose trouble must not hold up the next heartbeat.
-            with suppress(RedisCallError, TimeoutError):
-                async with asyncio.timeout(self._ttl / 4):
-                    await self.names.publish(
-                        model if self.state == "ready" else None, self._served_context, self.queue.contexts.longest
-                    )
+            is_written = await self._publish_names(model if self.state == "ready" else None, self._ttl / 4)
+            if is_written and fields["state"] == self.state:  # A new state has its own cards to write.
                 self._cards_written_at = time.monotonic()
         elif reply.needs_card:
             self._cards_written_at = -math.inf
             self._changed.set()
+
+    async def _publish_names(self, model: Model | None, seconds: float) -> bool:
+        with suppress(RedisCallError, TimeoutError):
+            async with asyncio.timeout(seconds):
+                await self.names.publish(model, self._served_context, self.queue.contexts.longest)
+            return True
+        return False
 
     @property
     def _are_cards_due(self) -> bool:
