@@ -10,6 +10,7 @@ from shared.chunks import Chunk, Head, Tally, decode_chunk
 from shared.errors import Code, RequestError
 from shared.jobs import Job, decode_job
 from shared.models.registry import Registry
+from shared.queue.fleet import model_names
 from shared.queue.job_queue import JobQueue, State
 from shared.redis.link import Link
 
@@ -28,8 +29,8 @@ class StoredJob:
     async def find(cls, link: Link, registry: Registry, job_id: str) -> "StoredJob | None":
         if not re.fullmatch(r"[0-9a-f]{32}", job_id):
             return None
-        await registry.refresh()
-        queues = [JobQueue(link, model) for model in registry.queues]
+        # Another gateway may have queued it for a model that is new to this one.
+        queues = [JobQueue(link, model) for model in sorted({*registry.queues, *await model_names(link)})]
         found = await asyncio.gather(*(queue.has(job_id) for queue in queues))
         return next((cls(queue, job_id) for queue, has in zip(queues, found, strict=True) if has), None)
 
