@@ -29,7 +29,7 @@ from api.jobs.stored import JobGoneError, StoredJob
 from shared.api_keys import ANYONE
 from shared.blobs import encode_blob
 from shared.chunks import Chunk, Head, merge
-from shared.errors import Code, Failure, RequestError
+from shared.errors import Code, Failure, RedisCallError, RequestError
 from shared.queue.job_queue import Retention
 from shared.request_record import CLIENT_LEFT, Polls, RequestRecord, current_record
 from shared.settings import GatewaySettings
@@ -184,7 +184,7 @@ class Exchange(Response):
         submission.is_detached, job_id, reader = True, self._order.job_id, submission.reader
         described = describe_job(job_id, reader.job, "queued")
         if reader.is_attached:  # A repeated request's job may have started, or ended.
-            with suppress(JobGoneError):
+            with suppress(JobGoneError, RedisCallError):  # It has been accepted, so its client needs its address.
                 described = await describe_stored(StoredJob(reader.queue, job_id), submission.context)
         headers = {"location": f"/v1/jobs/{job_id}", "preference-applied": "respond-async"}
         return reply_response(described, 202, self._order.headers | headers)

@@ -129,6 +129,15 @@ def test_a_repeated_asynchronous_request_tells_how_its_job_stands(fleet):
     assert outcome(wait_until(lambda: repeat("short", 3)["result"])) == fleet.undisturbed(story(tokens=3))
 
 
+def test_a_repeated_asynchronous_request_gets_its_address_though_its_job_cannot_be_read(fleet):
+    proxy, headers = fleet.stack.proxy(fleet.redis.port), LATER | {"Idempotency-Key": "long"}
+    gateway, _ = fleet.gateway(redis_url=proxy.url), fleet.worker()
+    first = post(gateway, story(tokens=2000), headers)
+    proxy.drop_reply_to(b"wants_request")
+    again = post(gateway, story(tokens=2000), headers)
+    assert (again.status_code, again.headers["location"], proxy.num_dropped) == (202, first.headers["location"], 1)
+
+
 def test_an_asynchronous_job_reports_its_failure_and_survives_an_emptied_redis(fleet):
     gateway, _ = fleet.gateway(), fleet.worker()
     failing, good = (gateway.url + post(gateway, body, LATER).json()["url"] for body in (story("x" * 3000), story()))
