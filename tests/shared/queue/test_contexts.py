@@ -4,8 +4,9 @@ from types import SimpleNamespace
 
 import pytest
 
+from shared.jobs import GenerateJob
 from shared.queue.contexts import ABSENCE_MS, RELOAD_MS, Contexts
-from shared.queue.job_queue import JobQueue
+from shared.queue.job_queue import JobQueue, Retention
 from shared.redis.link import Link, RedisUnavailableError
 
 LONG, SHORT = "2048 weights ", "150 other tuned"
@@ -44,11 +45,13 @@ async def test_the_time_that_redis_is_away_does_not_count_as_a_workers_absence(s
         assert queue.contexts.longest() == longest
 
 
-async def test_a_gateway_gives_an_emptied_redis_the_contexts_back_without_waiting_for_a_job(stack):
+@pytest.mark.parametrize("with_job", [False, True])
+async def test_a_gateway_gives_an_emptied_redis_the_contexts_back_on_its_own_or_with_a_job(stack, with_job):
     queue = JobQueue(link := Link((redis := stack.redis()).url), "m")
     redis.client.zadd("baton:{m}:contexts", {LONG: (now := redis.client.time()[0] * 1000)})
     await queue.sync_contexts()
     redis.client.flushall()
-    await queue.sync_contexts()
+    job = GenerateJob(model="m", dialect="completions", created=0, seed=0, prompts=["Hello"])
+    await (queue.submit("id", job, Retention(60_000), 1) if with_job else queue.sync_contexts())
     await link.close()
     assert redis.client.zrange("baton:{m}:contexts", 0, -1, withscores=True) == [(LONG, now)]
