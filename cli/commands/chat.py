@@ -6,6 +6,7 @@ import re
 import sys
 from collections.abc import Iterator
 from contextlib import suppress
+from typing import Any
 
 import httpx
 
@@ -34,9 +35,10 @@ def run(settings: ChatSettings, arguments: argparse.Namespace) -> None:
 
 
 def _choose_model(client: httpx.Client, asked: str | None) -> str:
-    served: list[str] = [model["id"] for model in _checked(client.get("/v1/models")).json()["data"]]
-    if asked in served or (asked is None and len(served) == 1):
-        return asked or served[0]
+    served: dict[str, Any] = {model["id"]: model for model in _checked(client.get("/v1/models")).json()["data"]}
+    models = [name for name, model in served.items() if not model.get("parent")]  # No aliases or adapters.
+    if asked in served or (asked is None and len(models) == 1):
+        return asked or models[0]
     raise FatalError(f"Name a model that is served: {', '.join(served)}." if served else "No model is served yet.")
 
 

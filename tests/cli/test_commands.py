@@ -5,6 +5,7 @@ import signal
 import socket
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 
 import psutil
@@ -12,6 +13,7 @@ import pytest
 
 from bench.harness.checkpoints import write_tiny
 from bench.harness.processes import BATON, clean_environment, wait_until
+from bench.harness.workers import Quirks
 from cli.arguments import read, warn_of_misspelt_variables
 from cli.commands import COMMANDS
 from cli.main import main
@@ -171,6 +173,15 @@ def test_chat_keeps_the_conversation_and_clears_it(stack, smol):
     assert (forgotten.returncode, bool(forgotten.stdout.strip())) == (0, True)
     remembered = baton("chat", "--url", f"127.0.0.1:{gateway.port}", cwd=stack.folder, text=f"{long}\n{long}\n")
     assert (remembered.returncode, "maximum context length is 96" in remembered.stderr) == (1, True)
+
+
+def test_chat_needs_no_name_for_the_only_model_even_if_that_has_an_alias(stack, tiny):
+    stack.redis()
+    stack.worker(tiny, Quirks(is_parrot=True), aliases="alias")
+    chat = partial(baton, "chat", "--url", stack.gateway().url, cwd=stack.folder, text="«Hello»\n")
+    assert chat().stdout.strip() == "Hello"
+    stack.worker(tiny, name="other")
+    assert chat().stderr.strip() == "baton chat: Name a model that is served: alias, other, tiny."
 
 
 def test_mistakes_get_a_sentence_and_no_traceback(stack):
