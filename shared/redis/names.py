@@ -34,6 +34,10 @@ class ModelKeys:
         return self._key("card")
 
     @property
+    def ready(self) -> str:
+        return self._key("ready")
+
+    @property
     def dead(self) -> str:
         return self._key("dead")
 

@@ -255,6 +255,16 @@ def test_a_request_sent_before_any_worker_exists_is_served_when_one_comes(fleet)
     fleet.assert_whole([stream], [story(tokens=5)])
 
 
+def test_a_killed_worker_is_not_called_busy_while_its_key_lasts(fleet):
+    gateway, worker = fleet.gateway(queue_timeout=0.7), fleet.worker(worker_ttl=600)
+    wait_until(lambda: fleet.redis.client.exists("baton:{tiny}:ready"))
+    channel = f"baton:{{tiny}}:doorbell:{fleet.stack.status_of(worker).id}"
+    worker.kill()
+    wait_until(lambda: not fleet.redis.client.pubsub_channels(channel))
+    assert post(gateway, story()).json()["error"]["code"] == "no_worker"
+    assert fleet.stack.status_of(worker).state == "ready"
+
+
 def test_without_a_worker_a_request_ends_at_the_queue_timeout_with_a_503_that_says_so(fleet):
     gateway = fleet.gateway(queue_timeout=0.7)
 
