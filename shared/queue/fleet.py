@@ -128,7 +128,7 @@ async def explain_wait(queue: JobQueue, job_id: str, seconds: float) -> tuple[Fa
     workers = status.workers if (status := await survey_model(link, model)) else []
     ready = [worker for worker in workers if worker.state == "ready"]
     if not await link.call("EXISTS", queue.keys.ready):
-        # A killed worker's key outlasts it, but a job that finds its doorbell closed takes it out of this set.
+        # A killed worker's key outlasts it. If it had room, a job found its doorbell shut and took it out of this set.
         ready = [one for one in ready if await link.call("HGET", queue.keys.worker(one.id), "subscribed") != b"1"]
     alike = [worker for worker in ready if fingerprint in ("", worker.fingerprint)]
     adapted = [worker for worker in alike if not adapter or adapter in (worker.adapters or "").split()]
