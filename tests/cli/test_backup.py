@@ -5,6 +5,8 @@ import json
 import os
 import time
 import tracemalloc
+import zlib
+from contextlib import suppress
 
 import pytest
 
@@ -44,6 +46,11 @@ def everything(*clients):
 
     keys = [(client, key) for client in clients for key in client.keys("*") if key != "baton:changes"]
     return {key: (value(client, key), client.pexpiretime(key)) for client, key in keys}
+
+
+def unzipped(data):
+    with suppress(OSError, EOFError, zlib.error):
+        return gzip.decompress(data)
 
 
 def fill(client):
@@ -167,6 +174,9 @@ def test_a_cut_or_damaged_backup_is_refused_before_anything_is_written(stack, sa
     content = gzip.decompress(whole)
     places = [*range(10, len(whole), len(whole) // 40), len(whole) - 1]
     flipped = [whole[:place] + bytes([whole[place] ^ 0x10]) + whole[place + 1 :] for place in places]
+    # A few bits, such as those that pad deflate's last byte, are no part of the content.
+    flipped = [data for data in flipped if unzipped(data) != content]
+    assert len(flipped) > len(places) - 5
     for data in (b"", whole + whole, gzip.compress(content[:-45]), *(whole[:place] for place in places), *flipped):
         bad.write_bytes(data)
         with pytest.raises(FatalError, match="damaged"), reading(bad, is_known):
