@@ -43,6 +43,13 @@ def pytest_runtest_protocol():
             gc.freeze()
 
 
+@pytest.fixture(autouse=True)
+def _seeded():
+    """Or a test's random tensors would depend on which tests its process ran before."""
+    if torch := sys.modules.get("torch"):
+        torch.manual_seed(0)
+
+
 def download(name):
     from worker.loading.checkpoint import locate
 

@@ -37,11 +37,6 @@ SIZES = {
 PICTURE = noise(64, 32)
 
 
-@pytest.fixture(autouse=True)
-def _seeded():
-    torch.manual_seed(0)
-
-
 def write(folder, tensors, *, shards=1, **files):
     folder.mkdir(exist_ok=True)
     for number in range(shards):
