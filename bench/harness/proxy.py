@@ -26,6 +26,8 @@ class LossyProxy:
         self._marker: bytes | None = None
         self._doomed: set[socket.socket] = set()
         self._sockets: set[socket.socket] = set()
+        # So that a connection cannot be let in before a cut, and recorded after it.
+        self._admitting = threading.Lock()
         threading.Thread(target=self._accept, daemon=True).start()
 
     def drop_reply_to(self, marker: bytes) -> None:
@@ -33,12 +35,14 @@ class LossyProxy:
         self._marker = marker
 
     def cut_connections(self) -> None:
-        for connection in list(self._sockets):
-            _shut(connection)
+        with self._admitting:
+            for connection in list(self._sockets):
+                _shut(connection)
 
     def silence_connections(self) -> None:
         """Those that are open now stay open and pass nothing, as when a host vanishes."""
-        self._silenced |= self._sockets
+        with self._admitting:
+            self._silenced |= self._sockets
 
     def close(self) -> None:
         _shut(self._listener)
@@ -49,18 +53,22 @@ class LossyProxy:
         with suppress(OSError):
             while True:
                 client, _ = self._listener.accept()
-                try:
-                    if self.is_refusing:
-                        raise ConnectionRefusedError
-                    server = socket.create_connection(self._target)
-                except OSError:
-                    self.num_refused += 1
-                    client.close()
-                    continue
-                for source, sink in ((client, server), (server, client)):
-                    source.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-                    self._sockets.add(source)
-                    threading.Thread(target=self._pump, args=(source, sink, sink is server), daemon=True).start()
+                with self._admitting:
+                    self._admit(client)
+
+    def _admit(self, client: socket.socket) -> None:
+        try:
+            if self.is_refusing:
+                raise ConnectionRefusedError
+            server = socket.create_connection(self._target)
+        except OSError:
+            self.num_refused += 1
+            client.close()
+            return
+        for source, sink in ((client, server), (server, client)):
+            source.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            self._sockets.add(source)
+            threading.Thread(target=self._pump, args=(source, sink, sink is server), daemon=True).start()
 
     def _pump(self, source: socket.socket, sink: socket.socket, is_command: bool) -> None:
         with source, suppress(OSError):
