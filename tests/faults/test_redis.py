@@ -31,15 +31,18 @@ def test_streams_go_on_after_a_restart_and_each_process_logs_one_line_each_way(f
 
 
 def test_an_outage_that_expires_every_key_moves_no_job_and_is_met_with_back_off(fleet):
+    def is_a_worker_connected():
+        return any(client["name"] == "worker" for client in fleet.redis.client.client_list())
+
     proxy = fleet.stack.proxy(fleet.redis.port)
-    gateway, workers = fleet.gateway(), fleet.workers(2, redis_url=proxy.url)
+    gateway, workers = fleet.gateway(), fleet.workers(2, redis_url=f"{proxy.url}?client_name=worker")
     bodies = [body | {"max_tokens": 250} for body in KINDS[:2]]
     streams = start(gateway, bodies)
-    connections = fleet.redis.client.info()["total_connections_received"]
+    assert is_a_worker_connected()
     proxy.is_refusing = True
     proxy.cut_connections()
     wait_until(lambda: not fleet.redis.client.keys("baton:{tiny}:worker:*"))
-    assert fleet.redis.client.info()["total_connections_received"] == connections
+    assert not is_a_worker_connected()
     assert proxy.num_refused < 80
     proxy.is_refusing = False
     fleet.assert_whole(streams, bodies)
