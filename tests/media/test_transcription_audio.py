@@ -168,6 +168,13 @@ def test_windows_end_in_pauses_and_are_the_same_after_a_takeover():
         assert (again.start, again.end, again.speech) == (after.start, after.end, after.speech)
 
 
+@pytest.mark.parametrize(("peak", "heard"), [(0.9, 0.9), (0.1, 0.5), (0.01, 0.3)])
+def test_faint_speech_reaches_whisper_amplified_up_to_30_times(peak, heard):
+    word = np.concatenate(list(decode(say("Good morning.").wav, 60)))
+    (window,) = split(iter([word * (peak / np.abs(word).max())]), 0, Vad())
+    assert np.abs(window.samples).max() == pytest.approx(heard)
+
+
 def test_an_hour_is_read_in_the_memory_of_a_few_windows():
     word = np.concatenate(list(decode(say("Good morning.").wav, 60)))
     pieces = (word if second % 600 == 0 else np.zeros(RATE, np.float32) for second in range(3600))

@@ -14,6 +14,7 @@ WINDOW = 30 * RATE
 # A window is not ended at a pause before this, as a short one costs nearly as much as a full one.
 _EARLIEST_CUT = 15 * RATE
 _SHORTEST_SPEECH_MS = 90
+_TARGET_PEAK, _MAX_GAIN = 0.5, 30
 
 
 @dataclass(frozen=True)
@@ -63,7 +64,7 @@ def _filled(held: Samples, pieces: Iterator[Samples]) -> Samples:
 
 
 def _first_window(samples: Samples, position: int, vad: Vad, *, is_all: bool) -> Window:
-    samples = np.nan_to_num(samples).clip(-8, 8)  # A file of floats may hold anything.
+    samples = _amplified(np.nan_to_num(samples).clip(-8, 8))  # A file of floats may hold anything.
     speech, padding, size = _find_speech(samples, vad), vad.padding_ms * RATE // 1000, len(samples)
     if not speech:
         # A word that begins at the very end is too short to be noticed yet.
@@ -78,6 +79,12 @@ def _first_window(samples: Samples, position: int, vad: Vad, *, is_all: bool) ->
     return Window(position + start, kept, spans, position + cut, is_all)
 
 
+def _amplified(samples: Samples) -> Samples:
+    """The detector misses faint speech, and Whisper's words change with its level."""
+    peak = float(np.abs(samples).max(initial=0))
+    return samples * min(_TARGET_PEAK / peak, _MAX_GAIN) if 0 < peak < _TARGET_PEAK else samples
+
+
 def _find_speech(samples: Samples, vad: Vad) -> list[tuple[int, int]]:
     if not samples.any():
         return []
@@ -87,9 +94,7 @@ def _find_speech(samples: Samples, vad: Vad) -> list[tuple[int, int]]:
         min_silence_duration_ms=vad.silence_ms,
         speech_pad_ms=0,
     )
-    # The detector misses faint speech that Whisper can hear.
-    gain = np.clip(0.5 / np.abs(samples).max(), 1, 30)
-    return [(span["start"], span["end"]) for span in get_speech_timestamps(samples * gain, options)]
+    return [(span["start"], span["end"]) for span in get_speech_timestamps(samples, options)]
 
 
 def _cut(samples: Samples, speech: list[tuple[int, int]]) -> int:
