@@ -45,6 +45,7 @@ class LossyProxy:
             self._silenced |= self._sockets
 
     def close(self) -> None:
+        self.is_refusing = True  # A client may have been accepted, and not yet let in.
         _shut(self._listener)
         self._listener.close()
         self.cut_connections()
