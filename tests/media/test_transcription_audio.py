@@ -175,6 +175,14 @@ def test_faint_speech_reaches_whisper_amplified_up_to_30_times(peak, heard):
     assert np.abs(window.samples).max() == pytest.approx(heard)
 
 
+def test_a_window_is_amplified_alike_after_a_takeover():
+    loud = joined(*list(islice(sentences(), 3)) * 2)
+    data = joined(loud, Speech("", (np.frombuffer(loud.pcm * 2, "<i2") // 10).tobytes())).wav
+    before, faint, *_ = windows_of(data)
+    assert np.abs(faint.samples).max() == pytest.approx(0.5)
+    assert np.array_equal(windows_of(data, before.end)[0].samples, faint.samples)
+
+
 def test_an_hour_is_read_in_the_memory_of_a_few_windows():
     word = np.concatenate(list(decode(say("Good morning.").wav, 60)))
     pieces = (word if second % 600 == 0 else np.zeros(RATE, np.float32) for second in range(3600))
