@@ -121,6 +121,13 @@ class Gateway:
         is_resumed = bool(retention.digest) and not order.is_background and await self._confirm(order, job, retention)
         if order.is_limited:
             order.headers.update(await self._limiter.admit(api_key, order.job_id, is_resumed=is_resumed))
+
+        async def admit_as_new() -> None:
+            """The earlier job has expired since it was found, or it is one that gets another try."""
+            nonlocal is_resumed
+            is_resumed = False
+            order.headers.update(await self._limiter.admit_again(api_key, order.job_id))
+
         queue = self.registry.queue_of(job.model)
         reader, submission = Reader(queue, self._subscriber, self.settings, order.job_id, job, retention), None
         self._readers.add(reader)
@@ -128,7 +135,7 @@ class Gateway:
         record.hold()
         try:
             self._refuse_if_ending()
-            await reader.open()
+            await reader.open(admit_as_new if is_resumed and order.is_limited else None)
             reply = dialect.reply(order.job_id, reader.job, request if request.stream else None)
             record.follow(reader.job, reader.transcript, reply.id)
             submission = Submission(reader, reply, context)

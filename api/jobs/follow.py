@@ -5,7 +5,9 @@ import logging
 import math
 import secrets
 import time
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
+from functools import partial
 
 import msgspec
 
@@ -136,11 +138,14 @@ class Reader:
         """`completed` or an error's code, once it has ended."""
         return self.transcript.outcome or (self._failure.code if self._failure else None)
 
-    async def open(self) -> None:
-        """Submit the job, or attach to it if it is there already."""
+    async def open(self, admit: Callable[[], Awaitable[None]] | None = None) -> None:
+        """Submit the job, or attach to it if it is there already. If it is not, `admit` may first refuse it."""
         self._is_subscribed = await self._subscriber.subscribe(self._channel, self)
         try:
-            state, stored, _ = await self._submit()
+            state, stored, _ = await self._submit(only_attaches=admit is not None)
+            if admit and state == "behind":
+                await admit()
+                state, stored, _ = await self._submit(only_attaches=False)
         except RedisFullError:
             # A full Redis refuses new work, but a client may still come back for a job that it has accepted.
             state, stored, _ = await self.queue.read_request(self.id, Head(), self.retention.digest)
@@ -225,18 +230,19 @@ class Reader:
         if not self._readable.done():
             self._readable.set_result(None)
 
-    async def _submit(self) -> Progress:
+    async def _submit(self, *, only_attaches: bool) -> Progress:
         arguments = (self.id, self.job, self.retention, self._settings.max_queue)
+        submit = partial(self.queue.submit, *arguments, only_attaches=only_attaches)
         # Submitting twice is safe, and a failure may mean only a lost reply or a pause in this process.
         # A third try is made only if the first two failed quickly.
         for pause, deadline in ((0.02, math.inf), (0.2, time.monotonic() + TIMEOUT)):
             try:
-                return await self.queue.submit(*arguments)
+                return await submit()
             except RedisUnavailableError as error:
                 if isinstance(error, RedisFullError) or time.monotonic() > deadline:
                     raise
                 await asyncio.sleep(pause)
-        return await self.queue.submit(*arguments)
+        return await submit()
 
     async def _keep(self) -> None:
         """Renews the job, and reads the log whenever pub/sub may have missed something, whatever the client does."""

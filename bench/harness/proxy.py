@@ -3,6 +3,7 @@
 import socket
 import threading
 import time
+from collections.abc import Callable
 from contextlib import suppress
 
 from cli.embedded_redis import LOOPBACK
@@ -24,6 +25,7 @@ class LossyProxy:
         self.delay = self.seconds_per_byte = 0.0
         self._silenced: set[socket.socket] = set()
         self._marker: bytes | None = None
+        self._actions: dict[bytes, Callable[[], object]] = {}
         self._doomed: set[socket.socket] = set()
         self._sockets: set[socket.socket] = set()
         # So that a connection cannot be let in before a cut, and recorded after it.
@@ -33,6 +35,10 @@ class LossyProxy:
     def drop_reply_to(self, marker: bytes) -> None:
         """The next command that holds `marker` is carried out, but its connection closes in place of the reply."""
         self._marker = marker
+
+    def before_passing(self, marker: bytes, action: Callable[[], object]) -> None:
+        """The next command that holds `marker` waits for `action`."""
+        self._actions[marker] = action
 
     def cut_connections(self) -> None:
         with self._admitting:
@@ -74,6 +80,8 @@ class LossyProxy:
     def _pump(self, source: socket.socket, sink: socket.socket, is_command: bool) -> None:
         with source, suppress(OSError):
             while data := source.recv(65536):
+                for marker in [marker for marker in list(self._actions) if is_command and marker in data]:
+                    self._actions.pop(marker)()
                 if is_command and self._marker and self._marker in data:
                     self._marker = None
                     self._doomed.add(sink)

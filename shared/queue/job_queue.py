@@ -234,9 +234,11 @@ class JobQueue:
 
     # For a gateway.
 
-    async def submit(self, job_id: str, job: Job, retention: Retention, max_queue: int) -> Progress:
+    async def submit(
+        self, job_id: str, job: Job, retention: Retention, max_queue: int, *, only_attaches: bool = False
+    ) -> Progress:
         await self._store_blobs(_NEW_BLOB, job_id, job.blobs, retention.ttl_ms)
-        call = _record(job, retention, self.contexts) | {"max_queue": max_queue}
+        call = _record(job, retention, self.contexts) | {"max_queue": max_queue, "only_attaches": only_attaches}
         return await self._follow(_SUBMIT, job_id, call, encode(job))
 
     async def sync(self, job_id: str, head: Head, retention: Retention) -> Progress:

@@ -38,6 +38,31 @@ def test_an_idempotency_key_that_is_used_again_is_charged_again_and_a_replay_is_
     assert wait_until(lambda: (code := post(gateway, story("c"), headers).status_code) != 422 and code, 10) == 429
 
 
+def test_a_job_that_expires_while_its_replay_is_admitted_is_not_run_again_beyond_the_budget(team):
+    team.worker()
+    gateway, redis = team.stack.gateway(auth=True), team.redis.client
+    headers = bearer(team.key("ada", gateway, tokens_per_month=50)) | {"idempotency-key": "k"}
+    job_id = post(gateway, story(), headers).headers["x-request-id"]
+    wait_until_charged(redis, 60)
+
+    proxy = team.stack.proxy(team.redis.port)
+    late = team.stack.gateway(auth=True, redis_url=proxy.url)
+    assert wait_until(lambda: post(late, story(), headers).is_success)
+    proxy.before_passing(b'"admit"', lambda: redis.delete(*redis.keys(f"baton:{{tiny}}:*{job_id}*")))
+    assert post(late, story(), headers).status_code == 429
+    assert not redis.keys(f"baton:{{tiny}}:*{job_id}*")
+
+
+def test_another_try_after_a_timeout_in_the_queue_counts_as_a_request_and_keeps_no_place(team):
+    gateway, worker = team.stack.gateway(auth=True, queue_timeout=0.3), team.worker()
+    worker.signal(signal.SIGTERM)
+    worker.wait()
+    headers = bearer(team.key("ada", gateway, requests_per_minute=2, concurrency=1)) | {"idempotency-key": "k"}
+    for status in (503, 503, 429):
+        assert post(gateway, story(), headers).status_code == status
+        wait_until(lambda: not team.redis.client.keys("baton:limits:*:open"), 5)
+
+
 def test_a_stream_that_nobody_reads_is_charged_in_full_while_its_socket_is_open(team):
     team.worker(Quirks(is_free=True), worker_ttl=10)
     gateway = team.stack.gateway(auth=True)
