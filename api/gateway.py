@@ -118,16 +118,17 @@ class Gateway:
         record.job = job = await order.share.run(request.to_job, dialect.name)
         record.job = job = await self._prepare(job, request, order, context, record)
         # A batch line's id is not its client's choice, so it cannot clash with another job's.
-        is_resumed = bool(retention.digest) and not order.is_background and await self._confirm(order, job, retention)
-        if order.is_limited:
-            order.headers.update(await self._limiter.admit(api_key, order.job_id, is_resumed=is_resumed))
+        is_repeated = bool(retention.digest) and not order.is_background and await self._confirm(order, job, retention)
+        is_admitted = False
 
-        async def admit_as_new() -> None:
-            """The earlier job has expired since it was found, or it is one that gets another try."""
-            nonlocal is_resumed
-            is_resumed = False
-            order.headers.update(await self._limiter.admit_again(api_key, order.job_id))
+        async def admit(*, is_resumed: bool = False) -> None:
+            nonlocal is_admitted
+            if order.is_limited and not is_admitted:
+                order.headers.update(await self._limiter.admit(api_key, order.job_id, is_resumed=is_resumed))
+                is_admitted = True
 
+        if not is_repeated:
+            await admit()
         queue = self.registry.queue_of(job.model)
         reader, submission = Reader(queue, self._subscriber, self.settings, order.job_id, job, retention), None
         self._readers.add(reader)
@@ -135,13 +136,15 @@ class Gateway:
         record.hold()
         try:
             self._refuse_if_ending()
-            await reader.open(admit_as_new if is_resumed and order.is_limited else None)
+            # Only attaching is free of limits. The earlier job may have just expired, or be due another try.
+            await reader.open(admit if is_repeated and order.is_limited else None)
+            await admit(is_resumed=True)
             reply = dialect.reply(order.job_id, reader.job, request if request.stream else None)
             record.follow(reader.job, reader.transcript, reply.id)
             submission = Submission(reader, reply, context)
             yield submission
         finally:
-            self._cleanups.start(self._release(reader, order, record, submission, is_resumed=is_resumed))
+            self._cleanups.start(self._release(reader, order, record, submission, is_admitted=is_admitted))
 
     def end_replies(self) -> None:
         self._is_ending = True
@@ -194,7 +197,7 @@ class Gateway:
         return earlier is not None
 
     async def _release(
-        self, reader: Reader, order: Order, record: RequestRecord, submission: Submission | None, *, is_resumed: bool
+        self, reader: Reader, order: Order, record: RequestRecord, submission: Submission | None, *, is_admitted: bool
     ) -> None:
         """There is no `submission` if the reader could not be opened."""
         try:
@@ -205,10 +208,10 @@ class Gateway:
         finally:
             self._readers.remove(reader)
             order.share.release()
-            if order.is_limited and submission:
+            if is_admitted and submission:
                 self._cleanups.start(self._settle(reader, order.api_key))
-            elif order.is_limited:
-                self._cleanups.start(self._limiter.close(order.api_key, order.job_id, has_ended=not is_resumed))
+            elif is_admitted:
+                self._cleanups.start(self._limiter.close(order.api_key, order.job_id, has_ended=not reader.is_attached))
             try:
                 record.job_outcome = reader.outcome
                 record.release()

@@ -196,12 +196,6 @@ class Limiter:
             raise RequestError(Code.RATE_LIMIT_EXCEEDED, message, headers=headers | {"retry-after": str(wait)})
         return headers
 
-    async def admit_again(self, api_key: ApiKey, job_id: str) -> dict[str, str]:
-        """For a job that was admitted as resumed, and is new after all. Even if this raises, it is closed once."""
-        headers = await self.admit(api_key, job_id)
-        await self.close(api_key, job_id, has_ended=False)
-        return headers
-
     async def admit_line(
         self,
         api_key: ApiKey,

@@ -110,8 +110,8 @@ if call.admit then
   if call.concurrency then
     redis.call('ZREMRANGEBYSCORE', KEYS[2], '-inf', now)
     num_open = redis.call('ZCARD', KEYS[2])
-    -- It may have its place already: it was taken for resumed, or a batch's run ended before queueing it.
-    if redis.call('ZSCORE', KEYS[2], call.admit) then num_open = num_open - 1 end
+    -- A run may have ended between admitting this line and queueing it.
+    if call.line and redis.call('ZSCORE', KEYS[2], call.admit) then num_open = num_open - 1 end
   end
   if call.is_resumed then -- A reply that has begun is never refused.
   elseif budget_left == 0 then refusal = unit

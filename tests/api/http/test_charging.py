@@ -38,7 +38,7 @@ def test_an_idempotency_key_that_is_used_again_is_charged_again_and_a_replay_is_
     assert wait_until(lambda: (code := post(gateway, story("c"), headers).status_code) != 422 and code, 10) == 429
 
 
-def test_a_job_that_expires_while_its_replay_is_admitted_is_not_run_again_beyond_the_budget(team):
+def test_a_job_that_expires_while_its_replay_is_on_the_way_is_not_run_again_beyond_the_budget(team):
     team.worker()
     gateway, redis = team.stack.gateway(auth=True), team.redis.client
     headers = bearer(team.key("ada", gateway, tokens_per_month=50)) | {"idempotency-key": "k"}
@@ -48,7 +48,7 @@ def test_a_job_that_expires_while_its_replay_is_admitted_is_not_run_again_beyond
     proxy = team.stack.proxy(team.redis.port)
     late = team.stack.gateway(auth=True, redis_url=proxy.url)
     assert wait_until(lambda: post(late, story(), headers).is_success)
-    proxy.before_passing(b'"admit"', lambda: redis.delete(*redis.keys(f"baton:{{tiny}}:*{job_id}*")))
+    proxy.before_passing(b'"max_queue"', lambda: redis.delete(*redis.keys(f"baton:{{tiny}}:*{job_id}*")))
     assert post(late, story(), headers).status_code == 429
     assert not redis.keys(f"baton:{{tiny}}:*{job_id}*")
 
@@ -61,6 +61,21 @@ def test_another_try_after_a_timeout_in_the_queue_counts_as_a_request_and_keeps_
     for status in (503, 503, 429):
         assert post(gateway, story(), headers).status_code == status
         wait_until(lambda: not team.redis.client.keys("baton:limits:*:open"), 5)
+
+
+def test_a_try_that_is_refused_leaves_the_place_of_its_twin(team):
+    proxy, redis, worker = team.stack.proxy(team.redis.port), team.redis.client, team.worker()
+    gateway, late = team.stack.gateway(auth=True), team.stack.gateway(auth=True, redis_url=proxy.url, queue_timeout=0.3)
+    worker.signal(signal.SIGTERM)
+    worker.wait()
+    headers = bearer(team.key("ada", gateway, late, requests_per_minute=2, concurrency=2)) | {"idempotency-key": "k"}
+    assert post(late, story(), headers).status_code == 503
+    wait_until(lambda: not redis.keys("baton:limits:*:open"), 5)
+    proxy.before_passing(b'"admit"', lambda: post(gateway, story(), headers | {"prefer": "respond-async"}))
+    assert post(late, story(), headers).status_code == 429
+    late.process.signal(signal.SIGTERM)  # It finishes its cleanups first.
+    late.process.wait()
+    assert [redis.zcard(key) for key in redis.keys("baton:limits:*:open")] == [1]
 
 
 def test_a_stream_that_nobody_reads_is_charged_in_full_while_its_socket_is_open(team):
