@@ -186,7 +186,7 @@ class Gateway:
         earlier = await StoredJob.find(self.link, self.registry, order.job_id)
         if earlier and earlier.queue.model != job.model:
             raise idempotency_key_reused()
-        if order.resume_at or order.is_limited:  # Or another request would be admitted as this job's resumption.
+        if order.resume_at or order.is_limited:  # Or another request could store its blobs here, free of limits.
             found = earlier and await earlier.queue.read_request(
                 earlier.id, order.resume_at or Head(), retention.digest
             )
