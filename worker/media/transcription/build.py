@@ -12,9 +12,11 @@ from shared.errors import FatalError, RequestError, brief
 from shared.models.spec import Defaults
 from shared.settings import WorkerSettings, cache_dir
 from worker.backends.source import Source
+from worker.engine.fallbacks import Fallbacks
 from worker.engine.protocol import EngineInfo, Report
 from worker.loading.checkpoint import fingerprint
 from worker.loading.hardware import available_cores
+from worker.media.transcription.device import choose_device
 from worker.media.transcription.engine import TranscriptionEngine
 from worker.media.transcription.whisper import Whisper
 
@@ -23,7 +25,8 @@ def build_engine(source: Source, defaults: Defaults) -> TranscriptionEngine:
     settings = source.settings
     if source.adapters or settings.quantize == "int4":
         raise FatalError(f"{'--lora' if source.adapters else '--quantize int4'} does not apply to Whisper.")
-    device, index = _device(settings)
+    fallbacks = Fallbacks("auto")
+    device, index = choose_device(settings.device, fallbacks)
     folder = converted(source.path, source.report)
     threads = settings.threads or available_cores()
     # Decoding gains little from more threads, so two batches on half the cores each finish sooner than one on all.
@@ -48,7 +51,7 @@ def build_engine(source: Source, defaults: Defaults) -> TranscriptionEngine:
     except RequestError as error:
         raise FatalError(f"The model's definition has a wrong {error}") from None
     place = f"cuda:{index}" if device == "cuda" else device
-    info = EngineInfo("whisper", "ctranslate2", place, model.compute_type, 0, 0, task="transcribe")
+    info = EngineInfo("whisper", "ctranslate2", place, model.compute_type, 0, 0, task="transcribe", fallback=str(fallbacks))
     batch_size = min(settings.max_batch, 8 if device == "cpu" else 16)
     return TranscriptionEngine(whisper, info, defaults, settings.max_audio_seconds, lanes, batch_size)
 
@@ -70,15 +73,6 @@ def converted(checkpoint: Path, report: Report) -> Path:
         if not folder.is_dir():  # Otherwise another worker was quicker.
             raise FatalError(f"{checkpoint} cannot be converted into {folder.parent}: {brief(error)}.") from error
     return folder
-
-
-def _device(settings: WorkerSettings) -> tuple[str, int]:
-    if settings.device == "auto":
-        return "cuda" if ctranslate2.get_cuda_device_count() else "cpu", 0
-    kind, _, index = settings.device.partition(":")
-    if kind not in ("cpu", "cuda") or not (index or "0").isdigit():
-        raise FatalError(f"--device is {settings.device!r}, but it must be auto, cpu, cuda or cuda:N.")
-    return kind, int(index or 0)
 
 
 def _compute_type(settings: WorkerSettings, device: str) -> str:
