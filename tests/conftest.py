@@ -22,6 +22,14 @@ def pytest_xdist_make_scheduler(config, log):
     return FromBothEnds(config, log) if config.getvalue("dist") == "loadfile" else None
 
 
+@pytest.hookimpl(optionalhook=True)
+def pytest_xdist_setupnodes(specs):
+    from tests.forked import fork_test_processes
+
+    if all(spec.popen and not spec.python for spec in specs):
+        fork_test_processes()
+
+
 @pytest.hookimpl(wrapper=True)
 def pytest_collection():
     gc.disable()  # What is imported stays for good.

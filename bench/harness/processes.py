@@ -19,8 +19,8 @@ T = TypeVar("T")
 BATON = [sys.executable, "-P", "-m", "cli"]
 
 # Importing torch takes seconds. Children forked from a server that has done it start in a tenth of one.
-_FORKS = multiprocessing.get_context("forkserver")
-_FORKS.set_forkserver_preload(["bench.harness.preloaded"])
+FORKS = multiprocessing.get_context("forkserver")
+FORKS.set_forkserver_preload(["bench.harness.preloaded"])
 
 
 def wait_until(condition: Callable[[], T | None], timeout: float = 30, what: str = "") -> T:
@@ -58,7 +58,7 @@ class Process:
     @classmethod
     def fork(cls, function: Callable[..., None], arguments: tuple[Any, ...], log_file: Path) -> "Process":
         log_file.touch()
-        child = _FORKS.Process(target=_run_logged, args=(log_file, function, arguments), daemon=True)
+        child = FORKS.Process(target=_run_logged, args=(log_file, function, arguments), daemon=True)
         child.start()
         assert child.pid
         return cls(child.pid, lambda: child.exitcode, log_file)
@@ -111,4 +111,6 @@ def _run_logged(log_file: Path, function: Callable[..., None], arguments: tuple[
     os.chdir(log_file.parent)
     for name in os.environ.keys() - clean_environment().keys():
         del os.environ[name]
+    # As in a new process. With the fork server's method, a child that is killed leaks tqdm's semaphore.
+    multiprocessing.set_start_method(None, force=True)
     function(*arguments)

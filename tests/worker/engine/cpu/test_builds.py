@@ -1,5 +1,6 @@
 """The CPU kernels in builds that this machine would not choose: with sanitizers, without AVX, and with more."""
 
+import gc
 import os
 import platform
 import re
@@ -13,6 +14,7 @@ import torch
 from filelock import FileLock
 
 from bench.harness.checkpoints import write_tiny
+from tests.worker.engine.cpu.compiler import compiled, run_cached
 from tests.worker.engine.quantized.support import FORMATS, check_cpu_products
 from tests.worker.engine.support import FAMILIES, GEMMA4, HYBRIDS, engine_for, generate, reference_model
 from tests.worker.engine.test_parity import MIXED, check_parity, expected_of
@@ -50,6 +52,7 @@ def check_both_paths(scratch, monkeypatch):
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="here every other test runs the portable kernels")
 def test_the_portable_kernels_equal_transformers(tmp_path, monkeypatch):
     monkeypatch.setenv("CXX", "g++ -mno-avx")
+    monkeypatch.setattr(build, "_run", run_cached)
     assert library.Kernels(torch.float32, EngineOptions(cache_dir=tmp_path)).lanes == 4
     check_both_paths(tmp_path, monkeypatch)
 
@@ -59,6 +62,7 @@ def test_the_portable_kernels_equal_transformers(tmp_path, monkeypatch):
 def test_the_avx512_products_are_right_on_emulated_vectors(tmp_path, monkeypatch, flag):
     monkeypatch.setenv("CXX", f"g++ -mno-avx -Wno-psabi {flag} -include {Path(__file__).with_name('wide_vectors.h')}")
     monkeypatch.setattr(build, "_FLAGS", [*build._FLAGS, "-O0"])
+    monkeypatch.setattr(build, "_run", run_cached)
     kernels = library.Kernels(torch.bfloat16, EngineOptions(cache_dir=tmp_path))
     assert kernels.lanes == 16
     for form in FORMATS.values():
@@ -71,8 +75,8 @@ def test_the_avx512_products_are_right_on_emulated_vectors(tmp_path, monkeypatch
     [("skylake-avx512", "vpmaddubsw.*zmm"), ("cooperlake", "vpdpbusd.*zmm"), ("alderlake", "vpdpbusd.*ymm")],
 )
 def test_the_kernels_compile_to_each_processors_own_byte_products(processor, instruction):
-    flags = [*build._FLAGS, "-O0", f"-march={processor}", "-DSTORE_BF16=1", "-S", "-o", "-"]
-    assert re.search(instruction, subprocess.check_output(["g++", *flags, build._SOURCES / "kernels.cpp"], text=True))
+    flags = [*build._FLAGS, "-O0", f"-march={processor}", "-DSTORE_BF16=1", "-S"]
+    assert re.search(instruction, compiled(["g++", *flags, str(build._SOURCES / "kernels.cpp")]).read_text())
 
 
 def test_of_workers_that_start_together_one_compiles_and_none_waits_for_ever(tmp_path, monkeypatch):
@@ -108,8 +112,11 @@ def test_the_sanitizers_find_nothing_in_a_parity_run_but_do_find_a_planted_overr
 
 
 def run_sanitized(scratch):
+    gc.freeze()  # Or each model that is loaded would have the collector walk all that has been imported.
     patches = pytest.MonkeyPatch()
     patches.setattr(build, "_FLAGS", [*build._FLAGS, "-O0"])  # With sanitizers, optimising is slow.
+    patches.setattr(build, "_run", run_cached)
+    patches.delenv("LD_PRELOAD")  # Or the compiler would run on ASan's slow heap too.
     # ASan guards the ends of heap blocks only, so each matrix and each layer's pages get a block of their own.
     patches.setattr(packing, "_BLOCK_BYTES", 0)
     for module in (attention, fused, packing):

@@ -1,0 +1,42 @@
+"""Keeps what g++ makes of the kernels from one run of the tests to the next, as ccache would."""
+
+import hashlib
+import shutil
+import subprocess
+import tempfile
+from pathlib import Path
+
+from shared.settings import cache_dir
+from worker.engine.cpu import build
+
+_ROOT = bytes(Path(__file__).parents[4])
+_run = build._run
+
+
+def run_cached(command):
+    """Stands in for `build._run`."""
+    if command[-2] != "-o":
+        return _run(command)
+    shutil.copy(compiled(command[:-2]), command[-1])
+    return ""
+
+
+def compiled(command):
+    """The file that a command writes, once it is given an `-o`."""
+    kept = cache_dir() / "test-builds" / _digest(command)
+    if not kept.exists():
+        kept.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=kept.parent) as folder:  # It appears only when it is whole.
+            _run([*command, "-o", f"{folder}/built"])
+            Path(folder, "built").replace(kept)
+    return kept
+
+
+def _digest(command):
+    """Of the flags, the source with every header, and the tools' versions. `-v` also spells out `-march=native`."""
+    digest = hashlib.sha256()
+    for question in ([*command, "-E", "-v"], ["as", "--version"], ["ld", "--version"]):
+        answer = subprocess.run(question, capture_output=True, check=False)  # Compiling will say what is wrong.
+        # Where the checkout is changes only the file names in messages.
+        digest.update((" ".join(question).encode() + answer.stdout + answer.stderr).replace(_ROOT, b""))
+    return digest.hexdigest()[:24]
