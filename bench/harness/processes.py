@@ -111,6 +111,6 @@ def _run_logged(log_file: Path, function: Callable[..., None], arguments: tuple[
     os.chdir(log_file.parent)
     for name in os.environ.keys() - clean_environment().keys():
         del os.environ[name]
-    # As in a new process. With the fork server's method, a child that is killed leaks tqdm's semaphore.
+    # Under the fork server's start method, tqdm's lock is a named semaphore, which a killed child would leak.
     multiprocessing.set_start_method(None, force=True)
     function(*arguments)

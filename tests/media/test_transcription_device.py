@@ -21,7 +21,8 @@ def _gpu(monkeypatch, tmp_path):
 
 def test_without_cublas_whisper_takes_the_cpu_and_says_what_to_install_unless_a_gpu_was_asked_for():
     assert choose_device("cpu", Fallbacks("eager")) == ("cpu", 0)
-    assert choose_device("auto", fallbacks := Fallbacks("auto")) == ("cpu", 0)
+    fallbacks = Fallbacks("auto")
+    assert choose_device("auto", fallbacks) == ("cpu", 0)
     assert "pip install nvidia-cublas-cu12" in str(fallbacks)
     with pytest.raises(FatalError, match=r"--device is cuda:1, but .* pip install nvidia-cublas-cu12"):
         choose_device("cuda:1", fallbacks)

@@ -51,7 +51,9 @@ def build_engine(source: Source, defaults: Defaults) -> TranscriptionEngine:
     except RequestError as error:
         raise FatalError(f"The model's definition has a wrong {error}") from None
     place = f"cuda:{index}" if device == "cuda" else device
-    info = EngineInfo("whisper", "ctranslate2", place, model.compute_type, 0, 0, task="transcribe", fallback=str(fallbacks))
+    info = EngineInfo(
+        "whisper", "ctranslate2", place, model.compute_type, 0, 0, task="transcribe", fallback=str(fallbacks)
+    )
     batch_size = min(settings.max_batch, 8 if device == "cpu" else 16)
     return TranscriptionEngine(whisper, info, defaults, settings.max_audio_seconds, lanes, batch_size)
 

@@ -4,12 +4,15 @@ import hashlib
 import shutil
 import subprocess
 import tempfile
+import time
+from contextlib import suppress
 from pathlib import Path
 
 from shared.settings import cache_dir
 from worker.engine.cpu import build
 
 _ROOT = bytes(Path(__file__).parents[4])
+_KEPT_SECONDS = 7 * 24 * 3600
 _run = build._run
 
 
@@ -29,6 +32,11 @@ def compiled(command):
         with tempfile.TemporaryDirectory(dir=kept.parent) as folder:  # It appears only when it is whole.
             _run([*command, "-o", f"{folder}/built"])
             Path(folder, "built").replace(kept)
+    kept.touch()
+    for other in kept.parent.iterdir():
+        with suppress(OSError):  # Another run may be removing it too.
+            if other.stat().st_mtime < time.time() - _KEPT_SECONDS:
+                other.unlink()
     return kept
 
 
