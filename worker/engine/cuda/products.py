@@ -5,7 +5,8 @@ from dataclasses import replace
 
 import torch
 
-from worker.engine.cuda.kernels.products import PANEL, look_up, multiply
+from worker.engine.cuda.kernels.products import look_up, multiply
+from worker.engine.cuda.kernels.widening import PANEL
 from worker.engine.quantized.layout import Packed, pack
 from worker.engine.quantized.rounding import format_for, rounded
 from worker.engine.quantized.weight import PackedWeight

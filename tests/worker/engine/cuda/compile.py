@@ -107,7 +107,7 @@ def run_packed_experts(dtype):
 def run_products(dtype):
     """Between them, these formats have every part. The sizes are those of Llama-3-8B's last projection."""
     shape = (4096, 14336)
-    counts = {"Q5_K": (1, 64, 300), "Q6_K": (300,), "gptq": (1,), "MXFP4": (1,), "Q8_0": (300,)}
+    counts = {"Q5_K": (1, 64, 300), "Q6_K": (300,), "gptq": (1,), "MXFP4": (1,), "Q8_0": (1, 300)}
     for name, token_counts in counts.items():
         matrix = TritonProducts().kernel_for(empty_packed(name, shape))
         for count in token_counts:

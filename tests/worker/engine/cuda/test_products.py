@@ -12,6 +12,7 @@ from worker.engine.quantized.layout import pack
 from worker.engine.quantized.weight import PackedWeight
 
 QUANTISED = {name: form for name, form in FORMATS.items() if isinstance(form, Format)}
+QUANTISED["a zero off the middle"] = Format(4, 96, zero=7)
 
 
 def kernel_for(matrix):
@@ -26,12 +27,22 @@ def test_every_format_is_multiplied_and_looked_up_exactly_with_shuffled_inputs_a
     assert relative_error(kernel.embed(ids.to(DEVICE)), weights[ids]) < 1e-6
 
 
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+@pytest.mark.parametrize("form", QUANTISED.values(), ids=QUANTISED)
+def test_in_16_bits_every_format_loses_no_more_than_two_roundings(form, dtype):
+    matrix = random_matrix(form, 64, 256)
+    weights, x = matrix.floats(), torch.eye(256, dtype=dtype)[::5]
+    errors = kernel_for(matrix).linear(x.to(DEVICE)).cpu() - weights.T[::5]
+    largest = weights.abs().view(64, -1, 32).amax(dim=2).repeat_interleave(32, dim=1).T[::5]
+    assert (errors.abs() <= 1.5 * torch.finfo(dtype).eps * largest + 2**-20).all()
+
+
 @pytest.mark.parametrize(("dtype", "limit"), [(torch.float32, 1e-5), (torch.float16, 1e-3), (torch.bfloat16, 1e-2)])
 def test_a_tokens_product_is_the_same_to_the_bit_whether_its_inputs_are_split_among_programs_or_not(dtype, limit):
     matrix = random_matrix(FORMATS["Q4_0"], 40, 1536)
     kernel, x, bias = kernel_for(matrix), torch.randn(130, 1536).to(dtype), torch.randn(40).to(dtype)
     if DEVICE == "cpu":  # The interpreter's own dot adds in an order that depends on its shape, so it gets one term.
-        x *= torch.arange(1536) % 64 == torch.arange(130)[:, None] % 64
+        x *= torch.arange(1536) % 128 == torch.arange(130)[:, None] % 128
 
     def product(rows):
         wider = torch.zeros(len(rows), 50, device=DEVICE)

@@ -20,8 +20,9 @@ from worker.engine.cuda.kernels.launch import (
     operand_type,
 )
 from worker.engine.cuda.kernels.layers import activated
-from worker.engine.cuda.kernels.products import PANEL, TILE_INPUTS, constants_of, widened
+from worker.engine.cuda.kernels.products import TILE_INPUTS
 from worker.engine.cuda.kernels.routing import Routes
+from worker.engine.cuda.kernels.widening import PANEL, constants_of, paired_type, widened
 from worker.engine.decoder.source import ExpertMatrices
 from worker.engine.decoder.spec import Activation, Clamp
 from worker.engine.quantized.weight import PackedWeight
@@ -65,6 +66,7 @@ def _expert_weights(
     DEPTH: tl.constexpr,
     PANEL: tl.constexpr,
     INPUTS: tl.constexpr,
+    PAIRED: tl.constexpr,
 ) -> tl.tensor:
     """[output, input], of this program's panel."""
     first, lanes = tl.program_id(1) * PANEL, tl.arange(0, PANEL)
@@ -81,7 +83,9 @@ def _expert_weights(
         else:  # An expert may begin in the middle of a panel.
             rows = (expert * OUTPUTS + tl.minimum(first + lanes, OUTPUTS - 1))[:, None, None]
             panels, places = rows // PANEL, (rows % PANEL).to(tl.int32)
-        weights = widened(data + panels * (FORM.row_slices // FORM.slices * FORM.size), places, tile, FORM, INPUTS)
+        weights = widened(
+            data + panels * (FORM.row_slices // FORM.slices * FORM.size), places, tile, FORM, INPUTS, PAIRED
+        )
     return weights
 
 
@@ -111,6 +115,7 @@ def _multiply_experts(
     TOKENS: tl.constexpr,
     PANEL: tl.constexpr,
     INPUTS: tl.constexpr,
+    PAIRED: tl.constexpr,
     OPERAND: tl.constexpr,
     EARLY: tl.constexpr,
 ) -> None:
@@ -131,10 +136,12 @@ def _multiply_experts(
     for tile in range((DEPTH + INPUTS - 1) // INPUTS):
         is_given = is_real if DEPTH % INPUTS == 0 else is_real & (tile * INPUTS + inputs < DEPTH)
         given = tl.load(rows + tile * INPUTS, is_given, other=0.0).to(OPERAND)
-        weights = _expert_weights(data, expert, tile, FORM, STRIDES, OUTPUTS, DEPTH, PANEL, INPUTS)
+        weights = _expert_weights(data, expert, tile, FORM, STRIDES, OUTPUTS, DEPTH, PANEL, INPUTS, PAIRED)
         total = tl.dot(weights.to(OPERAND), given, total, input_precision="ieee")
         if gate_data is not None:
-            gates = _expert_weights(gate_data, expert, tile, GATE_FORM, GATE_STRIDES, OUTPUTS, DEPTH, PANEL, INPUTS)
+            gates = _expert_weights(
+                gate_data, expert, tile, GATE_FORM, GATE_STRIDES, OUTPUTS, DEPTH, PANEL, INPUTS, PAIRED
+            )
             gate = tl.dot(gates.to(OPERAND), given, gate, input_precision="ieee")
 
     outputs = tl.program_id(1) * PANEL + tl.arange(0, PANEL)[:, None]
@@ -189,6 +196,7 @@ def multiply_experts(
         TOKENS=tokens,
         PANEL=PANEL,
         INPUTS=inputs,
+        PAIRED=paired_type(x),
         OPERAND=operand_type(x.dtype),
         num_warps=warps,
         num_stages=stages,

@@ -6,10 +6,6 @@ tokens each split has its own program, to fill the GPU. For many, one program ta
 sums are added in order, so a token's result does not depend on the other tokens.
 """
 
-from functools import cache
-from itertools import accumulate
-from typing import Any, NamedTuple
-
 import torch
 import triton
 import triton.language as tl
@@ -24,111 +20,12 @@ from worker.engine.cuda.kernels.launch import (
     launch,
     operand_type,
 )
-from worker.engine.quantized.blocks import Format
-from worker.engine.quantized.layout import Packed, part_bytes, planes
+from worker.engine.cuda.kernels.widening import constants_of, paired_type, widened
+from worker.engine.quantized.layout import Packed
 
-# The outputs of one program. Hopper's tensor cores take no fewer.
-PANEL = 64
 TILE_INPUTS = 64
 _MOST_SPLIT_TOKENS = 64
 _LEAST_SPLIT_INPUTS = 512
-
-
-class _Layout(NamedTuple):
-    """A Format, as a kernel's constant."""
-
-    panel: int
-    bits: int
-    low_bits: int
-    zero: int
-    has_offsets: bool
-    # 1 for MXFP4.
-    scale_bytes: int
-    # Slices of 32 weights in a group, and in a padded row.
-    slices: int
-    row_slices: int
-    # The blocks in a slice, or 0 if there are no multipliers.
-    blocks: int
-    # Where a group's parts begin and where it ends, in 32-bit words.
-    offsets: int
-    multipliers: int
-    offset_multipliers: int
-    codes: int
-    size: int
-
-
-@cache
-def _layout_of(form: Format, depth: int) -> _Layout:
-    numbers = (PANEL, form.bits, planes(form.bits)[0][0], form.zero, form.has_offsets, form.scale_type.itemsize)
-    counts = (form.group // 32, form.padded(depth) // 32, 32 // form.block if form.block else 0)
-    return _Layout(*numbers, *counts, *accumulate(PANEL // 4 * size for size in part_bytes(form)))
-
-
-@jit
-def _plane(words: tl.tensor, WIDTH: tl.constexpr, STRIDE: tl.constexpr) -> tl.tensor:
-    """From each slice's first word of a plane, [row, slice, 1], to its bits as [row, slice, step]: 4 codes a word."""
-    loaded = tl.load(words + tl.arange(0, WIDTH)[None, None, :] * STRIDE)
-    if WIDTH < 8:
-        layers = loaded[:, :, None, :] >> (tl.arange(0, 8 // WIDTH) * WIDTH)[None, None, :, None]
-        loaded = tl.reshape(layers & ((1 << WIDTH) - 1) * 0x01010101, (loaded.shape[0], loaded.shape[1], 8))
-    return loaded
-
-
-@jit
-def _factors(
-    panels: tl.tensor,
-    lanes: tl.tensor,
-    slices: tl.tensor,
-    FLOATS: tl.constexpr,
-    MULTIPLIERS: tl.constexpr,
-    FORM: tl.constexpr,
-) -> tl.tensor:
-    """Each block's scale, or its offset, as [row, slice, block]. Triton fetches ahead only whole words, so narrower
-    values are cut from the word that two rows share."""
-    group, half = slices // FORM.slices * FORM.size, lanes % 2 * 16
-    if FORM.scale_bytes == 4:
-        values = tl.load(panels + (group + FLOATS + lanes)).to(tl.float32, bitcast=True)
-    elif FORM.scale_bytes == 1:
-        exponents = tl.load(panels + (group + FLOATS + lanes // 4)) >> lanes % 4 * 8 & 255
-        values = tl.maximum(exponents << 23, 1 << 22).to(tl.float32, bitcast=True)
-    else:
-        halves = tl.load(panels + (group + FLOATS + lanes // 2)) >> half
-        values = halves.to(tl.int16).to(tl.float16, bitcast=True).to(tl.float32)
-    if FORM.blocks > 0:
-        block = slices % FORM.slices * FORM.blocks + tl.arange(0, FORM.blocks)[None, None, :]
-        pairs = tl.load(panels + (group + MULTIPLIERS + block // 2 * (FORM.panel // 2) + lanes // 2))
-        values *= (pairs << (24 - half - block % 2 * 8) >> 24).to(tl.float32)
-    return values
-
-
-@jit
-def widened(
-    panels: tl.tensor, lanes: tl.tensor, tile: tl.tensor, FORM: tl.constexpr, INPUTS: tl.constexpr
-) -> tl.tensor:
-    """In float32, [row, input]. A row is given by its panel's address and its place in that, as [row, 1, 1]."""
-    slices = tile * (INPUTS // 32) + tl.arange(0, INPUTS // 32)[None, :, None]
-    if FORM.row_slices % (INPUTS // 32) != 0:
-        slices = tl.minimum(slices, FORM.row_slices - 1)
-    first = slices // FORM.slices * FORM.size + FORM.codes + slices % FORM.slices * (FORM.bits * FORM.panel)
-    words = panels + (first + lanes)
-    steps = _plane(words, FORM.low_bits, FORM.panel)
-    if FORM.bits > FORM.low_bits:
-        steps |= _plane(words + FORM.low_bits * FORM.panel, FORM.bits - FORM.low_bits, FORM.panel) << FORM.low_bits
-    # Split in this way, the codes land in the registers that the tensor cores read, with no trip through shared memory.
-    pairs = steps[:, :, :, None] >> (tl.arange(0, 2) * 16)[None, None, None, :]
-    codes = tl.join(pairs, pairs >> 8) & 255
-    if FORM.scale_bytes == 1:
-        # With its bits in these places of a float16, a 4-bit float keeps its value but for a factor.
-        halves = ((codes & 7) << 9 | (codes & 8) << 12).to(tl.int16).to(tl.float16, bitcast=True)
-        values = halves.to(tl.float32) * 2.0**14
-    else:
-        # With these bits a code reads as the float 2^23 + code. A GPU is several times slower to convert an integer.
-        values = (codes | 0x4B000000).to(tl.float32, bitcast=True) - (2.0**23 + FORM.zero)
-    values = tl.reshape(values, (lanes.shape[0], INPUTS // 32, 2, 16))
-    values *= _factors(panels, lanes, slices, 0, FORM.multipliers, FORM)[:, :, :, None]
-    if FORM.has_offsets:
-        values += _factors(panels, lanes, slices, FORM.offsets, FORM.offset_multipliers, FORM)[:, :, :, None]
-    return tl.reshape(values, (lanes.shape[0], INPUTS))
 
 
 @jit
@@ -146,6 +43,7 @@ def _multiply(
     INPUTS: tl.constexpr,
     TILES: tl.constexpr,
     OWN_SPLITS: tl.constexpr,
+    PAIRED: tl.constexpr,
     OPERAND: tl.constexpr,
     EARLY: tl.constexpr,
 ) -> None:
@@ -163,7 +61,7 @@ def _multiply(
             if DEPTH % INPUTS != 0:
                 is_given &= tile * INPUTS + inputs < DEPTH
             given = tl.load(x + tokens * DEPTH + (tile * INPUTS + inputs), is_given, other=0.0).to(OPERAND)
-            weights = widened(panel, lanes[:, None, None], tile, FORM, INPUTS).to(OPERAND)
+            weights = widened(panel, lanes[:, None, None], tile, FORM, INPUTS, PAIRED).to(OPERAND)
             part = tl.dot(weights, given, part, input_precision="ieee")
         total += part
     outputs = tl.program_id(1) * FORM.panel + lanes[:, None]
@@ -205,19 +103,23 @@ def multiply(packed: Packed, x: torch.Tensor, out: torch.Tensor, bias: torch.Ten
         raise ValueError(f"a product of {num_tokens} tokens was given room for {len(out)}")
     if bias is not None:
         check(bias, outputs)
-    panels, tiles = len(packed.data), triton.cdiv(depth, TILE_INPUTS)
-    most = min(4 * gpu.multiprocessors // panels, depth // _LEAST_SPLIT_INPUTS, 8)
-    splits = max(count for count in range(1, max(most, 1) + 1) if tiles % count == 0)
     is_fast = has_tensor_cores(x.device, x.dtype)
     if num_tokens <= 16 or not (is_fast or IS_INTERPRETED):
         tokens = 16
     else:  # Only Hopper has the registers for 128, since it leaves the activations in shared memory.
         tokens = 128 if num_tokens > 64 and (gpu.capability == 90 or IS_INTERPRETED) else 64
+    panels, tiles = len(packed.data), triton.cdiv(depth, TILE_INPUTS)
+    most = min(4 * gpu.multiprocessors // panels, depth // _LEAST_SPLIT_INPUTS, 8)
+    splits = max(count for count in range(1, max(most, 1) + 1) if tiles % count == 0)
+    # A few tokens leave room for a tile twice as long, which spends less on the loop.
+    is_long = is_fast and tokens == 16 and depth % (2 * TILE_INPUTS * splits) == 0
+    inputs = 2 * TILE_INPUTS if is_long else TILE_INPUTS
     constants = constants_of(packed) | {
         "OUTPUTS": outputs,
         "TOKENS": tokens,
-        "INPUTS": TILE_INPUTS,
-        "TILES": tiles // splits,
+        "INPUTS": inputs,
+        "TILES": triton.cdiv(depth, inputs) // splits,
+        "PAIRED": paired_type(x),
     }
     constants |= {"OPERAND": operand_type(x.dtype), "num_warps": 4, "num_stages": 3 if is_fast else 1}
     # Programs that follow one another share a panel, which is then read from memory once.
@@ -252,7 +154,7 @@ def _look_up(
     rows = tl.load(ids + tokens, tokens < num_tokens, other=0).to(tl.int64)[:, None, None]
     rows = tl.minimum(tl.maximum(rows, 0), ROWS - 1)  # A wrong id must not read outside the matrix.
     panels = data + rows // FORM.panel * (FORM.row_slices // FORM.slices * FORM.size)
-    values = widened(panels, (rows % FORM.panel).to(tl.int32), tl.program_id(1), FORM, INPUTS)
+    values = widened(panels, (rows % FORM.panel).to(tl.int32), tl.program_id(1), FORM, INPUTS, None)
     if order is not None:
         columns = tl.load(order + columns, columns < DEPTH, other=0)
     tl.store(out + tokens[:, None] * DEPTH + columns, values, mask)
@@ -267,10 +169,3 @@ def look_up(packed: Packed, ids: torch.Tensor, out: torch.Tensor) -> None:
     grid, sizes = (triton.cdiv(num_tokens, tokens), triton.cdiv(depth, inputs)), {"TOKENS": tokens, "INPUTS": inputs}
     data = packed.data.view(torch.int32)
     launch(_look_up, grid, ids, data, packed.order, out, num_tokens, ROWS=rows, **sizes, **constants_of(packed))
-
-
-def constants_of(packed: Packed) -> dict[str, Any]:
-    if not isinstance(packed.format, Format) or packed.panel != PANEL:
-        raise ValueError(f"the Triton kernels need quantised panels of {PANEL}, not {packed.format} in {packed.panel}")
-    check(packed.data, *packed.data.shape, dtype=torch.uint8)
-    return {"FORM": _layout_of(packed.format, packed.shape[1]), "DEPTH": packed.shape[1]}
