@@ -96,6 +96,7 @@ class Weights:
                 state_dict=tensors,
                 output_loading_info=True,
                 ignore_mismatched_sizes=True,
+                use_kernels=False,  # On a GPU it would run code from the hub, and fail with no network.
                 **placement.loading_arguments(self._options),
             )
         except ImportError as error:

@@ -16,6 +16,7 @@ from bench.harness.checkpoints import write_tiny
 from bench.harness.processes import BATON, wait_until
 from shared.errors import FatalError
 from shared.settings import PullSettings, WorkerSettings
+from tests.worker.support import load
 from worker.loading import hub
 from worker.loading.checkpoint import locate
 from worker.loading.projector import projector_of
@@ -221,3 +222,10 @@ def test_a_worker_with_an_empty_cache_shows_its_download_and_then_serves(stack, 
     wait_until(lambda: "downloading" in str(stack.status().workers))
     server.is_released.set()
     stack.wait_until_ready(worker)
+
+
+def test_loading_a_model_asks_the_hub_for_no_kernels(tiny, monkeypatch):
+    asked = []
+    monkeypatch.setattr("transformers.modeling_utils.kernelize", lambda model, **_: asked.append(type(model)))
+    load(tiny, compile=False)
+    assert asked == []

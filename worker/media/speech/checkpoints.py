@@ -25,7 +25,8 @@ class _Checkpoint:
         device = options.device if options.device != "auto" else "cuda" if torch.cuda.is_available() else "cpu"
         dtype = "float32" if options.dtype == "auto" else options.dtype
         try:
-            self._model = AutoModelForTextToWaveform.from_pretrained(folder, dtype=dtype).to(device).eval()
+            model = AutoModelForTextToWaveform.from_pretrained(folder, dtype=dtype, use_kernels=False)
+            self._model = model.to(device).eval()
             self._tokenizer = AutoTokenizer.from_pretrained(folder, split_special_tokens=True)
         except (AssertionError, ImportError, OSError, RuntimeError, ValueError) as error:
             raise FatalError(f"The model cannot be loaded on {device}: {brief(error)}.") from error
