@@ -37,7 +37,7 @@ def copy(sd, tmp_path):
 
 
 def load(folder, defaults=None, **settings):
-    settings = WorkerSettings(device="cpu", threads=torch.get_num_threads(), **{"dtype": "float32"} | settings)
+    settings = WorkerSettings(threads=torch.get_num_threads(), **{"device": "cpu", "dtype": "float32"} | settings)
     engine, _ = images.load(Source(str(folder), folder, settings, {}, None, print), Defaults(**defaults or {}))
     prove(engine, Request("proof", [0]))
     return engine
