@@ -41,13 +41,14 @@ def pytest_collection():
 
 
 @pytest.hookimpl(wrapper=True)
-def pytest_runtest_protocol():
+def pytest_runtest_protocol(item, nextitem):
     num_modules = len(sys.modules)
     try:
         return (yield)
     finally:
-        if len(sys.modules) > num_modules + 20:  # The same for what a test imports. Its garbage must not be kept.
-            gc.collect()
+        # The same for what a test imports, and for what a file leaves in caches.
+        if len(sys.modules) > num_modules + 20 or (nextitem and nextitem.path != item.path):
+            gc.collect()  # Garbage must not be kept.
             gc.freeze()
 
 

@@ -7,7 +7,6 @@ They also inherit what bench/harness/preloaded.py prepares, such as FastAPI's va
 import atexit
 import os
 import sys
-from contextlib import suppress
 from multiprocessing import Pipe, forkserver
 from pathlib import Path
 from types import ModuleType
@@ -16,7 +15,7 @@ import psutil
 from execnet import gateway_io
 from execnet.gateway_base import Popen2IO
 
-from bench.harness.processes import FORKS
+from bench.harness.processes import FORKS, kill_all
 
 _SERVER = forkserver._forkserver
 
@@ -31,9 +30,7 @@ def fork_test_processes():
 
 def _kill_children(server):
     """What a crashed test left would keep the server alive, and with it any pipe that pytest writes to."""
-    for child in server.children(recursive=True):
-        with suppress(psutil.NoSuchProcess):
-            child.kill()
+    kill_all(server.children(recursive=True))
 
 
 class _Forked(Popen2IO):

@@ -29,6 +29,7 @@ def speed_up() -> None:
         _share_block_types()
         _share_shapes()
         _remember_numpy_types()
+        _widen_by_table()
 
 
 def _patch_language_once() -> None:
@@ -135,3 +136,16 @@ def _remember_numpy_types() -> None:
         return known[kind.name]
 
     interpreter._get_np_dtype = convert_again
+
+
+def _widen_by_table() -> None:
+    """It turns bfloat16 into float32 in dozens of passes. There are so few values that it can do each just once."""
+    convert, pair = interpreter._convert_float, (core.bfloat16, core.float32)
+    table = convert(np.arange(2**16, dtype=np.uint16), *pair, None)
+
+    def look_up(values: Any, source: Any, target: Any, rounding: Any) -> Any:
+        if (source, target) == pair and rounding is None and values.dtype == np.uint16:
+            return table.take(values)
+        return convert(values, source, target, rounding)
+
+    interpreter._convert_float = look_up

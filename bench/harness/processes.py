@@ -98,10 +98,14 @@ class Process:
         if self.poll() is None:
             with suppress(psutil.NoSuchProcess):
                 process = psutil.Process(self.pid)
-                for member in [process, *process.children(recursive=True)]:
-                    with suppress(psutil.NoSuchProcess):
-                        member.kill()
+                kill_all([process, *process.children(recursive=True)])
             self.wait()
+
+
+def kill_all(processes: list[psutil.Process]) -> None:
+    for process in processes:
+        with suppress(psutil.NoSuchProcess):
+            process.kill()
 
 
 def _run_logged(log_file: Path, function: Callable[..., None], arguments: tuple[Any, ...]) -> None:

@@ -10,7 +10,6 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 
 import av
-import httpx
 import numpy as np
 import openai
 import pytest
@@ -19,6 +18,7 @@ from bench.harness.processes import wait_until
 from bench.harness.stack import Stack
 from cli.connection import with_link
 from shared.api_keys import hashed, new_key, write_key
+from tests.client import http
 from tests.media.test_speech_models import write_bark, write_vits
 
 FORMATS = {"mp3": "mpeg", "opus": "opus", "aac": "aac", "flac": "flac", "wav": "wav", "pcm": "pcm"}
@@ -72,7 +72,7 @@ def gateway(tmp_path_factory, vits):
 
 def post(gateway, path="/v1/audio/speech", headers=None, **fields):
     body = {"model": "vits", "input": TWO, "seed": 1} | fields
-    return httpx.post(gateway.url + path, json=body, headers=headers, timeout=60)
+    return http.post(gateway.url + path, json=body, headers=headers)
 
 
 @pytest.mark.parametrize("audio_format", FORMATS)
@@ -90,7 +90,7 @@ def test_lossless_formats_hold_the_same_sound_and_whole_files_state_their_length
     with wave.open(io.BytesIO(post(gateway, response_format="wav", stream=False).content)) as file:
         assert (file.getnframes(), file.getframerate(), file.readframes(len(pcm))) == (len(pcm), 24000, pcm.tobytes())
     accepted = post(gateway, headers={"prefer": "respond-async"}, response_format="flac")
-    result = wait_until(lambda: httpx.get(gateway.url + accepted.headers["location"]).json()["result"])
+    result = wait_until(lambda: http.get(gateway.url + accepted.headers["location"]).json()["result"])
     samples = decode(flac := base64.b64decode(result), "flac")
     assert np.array_equal(samples[samples != 0], pcm[pcm != 0])
     with av.open(io.BytesIO(flac)) as file:
@@ -122,13 +122,13 @@ def test_speed_divides_the_length(gateway, speed):
 
 
 def test_voices_are_listed_and_chosen_and_openais_names_mean_the_default(gateway):
-    listed = httpx.get(f"{gateway.url}/v1/audio/voices").json()["data"]
+    listed = http.get(f"{gateway.url}/v1/audio/voices").json()["data"]
     assert [tuple(voice.values()) for voice in listed] == [
         ("en_US-ljspeech-medium", "piper", True),
         ("0", "vits", True),
         ("1", "vits", False),
     ]
-    assert httpx.get(f"{gateway.url}/v1/audio/voices?model=vits").json()["data"] == listed[1:]
+    assert http.get(f"{gateway.url}/v1/audio/voices?model=vits").json()["data"] == listed[1:]
     first, nova, second, by_id = (post(gateway, voice=voice).content for voice in ("0", "nova", "1", {"id": "1"}))
     assert first == nova != second == by_id
 
@@ -137,7 +137,7 @@ def test_localais_routes_give_a_whole_wav_unless_asked_otherwise(gateway):
     replies = [
         post(gateway, "/tts", model="en_US-ljspeech-medium.onnx", backend="piper", input="Hi."),
         post(gateway, "/audio/speech", response_format="unheard of"),
-        httpx.post(f"{gateway.url}/v1/text-to-speech/1", json={"model_id": "vits", "text": TWO}),
+        http.post(f"{gateway.url}/v1/text-to-speech/1", json={"model_id": "vits", "text": TWO}),
     ]
     for reply in replies:
         with wave.open(io.BytesIO(reply.content)) as file:
@@ -206,7 +206,7 @@ def test_a_raw_stream_that_fails_halfway_is_cut_off_and_events_end_with_the_erro
     with create(**asked) as raw, create(**asked, stream_format="sse") as events:
         worker.signal(signal.SIGKILL)
         for reply in (raw, events):
-            assert httpx.delete(f"{gateway.url}/v1/jobs/{reply.headers['x-request-id']}").is_success
+            assert http.delete(f"{gateway.url}/v1/jobs/{reply.headers['x-request-id']}").is_success
         with pytest.raises(Exception, match="incomplete chunked read"):
             raw.read()
         assert json.loads(events.read().split(b"data: ")[-1])["error"]["code"] == "cancelled"

@@ -5,7 +5,6 @@ import string
 import subprocess
 import sys
 
-import httpx
 import numpy as np
 import pytest
 import torch
@@ -19,6 +18,7 @@ from shared.errors import FatalError
 from shared.media.speech import MAX_SECONDS, Position, SpeakJob, Voices
 from shared.models.spec import Defaults, ModelSpec
 from shared.settings import WorkerSettings
+from tests.client import http
 from worker.engine.options import EngineOptions
 from worker.engine.protocol import Request
 from worker.loading.checkpoint import voice_config
@@ -195,6 +195,6 @@ def test_a_step_that_outlasts_the_hang_timeout_does_not_end_the_worker(stack):
     settings = {"redis_url": stack.redis_url, "name": "piper", "threads": 1, "hang_timeout": 0.3}
     gateway, worker = stack.gateway(), stack.baton("worker", str(fetch_voice()), **settings)
     stack.wait_until_ready(worker, "piper")
-    reply = httpx.post(f"{gateway.url}/tts", json={"model": "piper", "input": "777777 " * 8}, timeout=60)
+    reply = http.post(f"{gateway.url}/tts", json={"model": "piper", "input": "777777 " * 8})
     assert (reply.status_code, worker.poll()) == (200, None)
     assert reply.elapsed.total_seconds() > 0.3

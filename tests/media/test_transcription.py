@@ -8,7 +8,6 @@ from itertools import islice, pairwise
 from types import SimpleNamespace
 
 import av
-import httpx
 import numpy as np
 import openai
 import pytest
@@ -18,6 +17,7 @@ from bench.harness.processes import wait_until
 from bench.harness.stack import Stack
 from bench.speech import RATE, Speech, joined, say, sentences, silence, word_error_rate, words_in
 from shared.media.transcription import Segment
+from tests.client import http
 from tests.media.test_transcription_audio import encoded
 from worker.loading.checkpoint import locate
 from worker.media.transcription.segments import Hypothesis, Span, segments_of
@@ -93,7 +93,7 @@ def test_subtitles_count_hours_and_cannot_be_broken_by_their_text():
 def test_localais_path_and_fields_work(client, clip):
     url = str(client.base_url).removesuffix("v1/") + "audio/transcriptions"
     fields = {"model": MODEL, "response_format": "lrc", "translate": "true", "diarize": "false", "language": ""}
-    reply = httpx.post(url, data=fields, files={"file": clip.wav}, timeout=60)
+    reply = http.post(url, data=fields, files={"file": clip.wav})
     assert re.fullmatch(r"\[00:00\.\d\d\]The children walked .*\n", reply.text)
 
 
@@ -220,21 +220,19 @@ def test_a_recording_keeps_no_prompt_out_leaves_redis_at_its_end_and_is_charged_
 
     def send(recording):
         form = {"data": {"model": MODEL}, "files": {"file": recording}, "headers": key | {"prefer": "respond-async"}}
-        return httpx.post(f"{gateway.url}/v1/audio/transcriptions", **form)
+        return http.post(f"{gateway.url}/v1/audio/transcriptions", **form)
 
     large = send(silence(50).wav).json()
-    counted = httpx.post(
-        f"{gateway.url}/tokenize", json={"model": "tiny", "prompt": "a", "x": " " * 2**21}, headers=key
-    )
-    assert (counted.status_code, httpx.delete(gateway.url + large["url"], headers=key).status_code) == (200, 200)
+    counted = http.post(f"{gateway.url}/tokenize", json={"model": "tiny", "prompt": "a", "x": " " * 2**21}, headers=key)
+    assert (counted.status_code, http.delete(gateway.url + large["url"], headers=key).status_code) == (200, 200)
     job = send(file.getvalue()).json()
     start_worker(team.stack)
-    wait_until(lambda: httpx.get(gateway.url + job["url"], headers=key).json()["result"], 60)
+    wait_until(lambda: http.get(gateway.url + job["url"], headers=key).json()["result"], 60)
     assert team.redis.client.keys("*:blobs:*") == []
     assert sum(team.usage()["ada", MODEL][1:3]) > 550
     wait_until(
         lambda: (
-            httpx.post(f"{gateway.url}/tokenize", json={"model": "tiny", "prompt": "a"}, headers=key).status_code == 429
+            http.post(f"{gateway.url}/tokenize", json={"model": "tiny", "prompt": "a"}, headers=key).status_code == 429
         )
     )
 

@@ -26,7 +26,7 @@ def on_the_gpu(source, path, **settings):
     model = load(source, device="auto", **settings)
     info = model.engine.info
     assert (info.device, info.name) == ("cuda:0", path)
-    assert path == "eager" or not info.fallback  # A model on the stock engine says why it is there.
+    assert info.kind == "stock" or not info.fallback  # A model on the stock engine says why it is there.
     return model
 
 

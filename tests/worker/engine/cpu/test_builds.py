@@ -6,6 +6,7 @@ import platform
 import re
 import subprocess
 import sys
+import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -77,6 +78,21 @@ def test_the_avx512_products_are_right_on_emulated_vectors(tmp_path, monkeypatch
 def test_the_kernels_compile_to_each_processors_own_byte_products(processor, instruction):
     flags = [*build._FLAGS, "-O0", f"-march={processor}", "-DSTORE_BF16=1", "-S"]
     assert re.search(instruction, compiled(["g++", *flags, str(build._SOURCES / "kernels.cpp")]).read_text())
+
+
+def test_a_kept_build_is_made_again_when_its_header_changes_and_goes_after_a_week_unused(tmp_path, monkeypatch):
+    def built(number):
+        (tmp_path / "number.h").write_text(f"#define NUMBER {number}")
+        return compiled(["g++", "-S", str(source)])
+
+    monkeypatch.setattr("tests.worker.engine.cpu.compiler.cache_dir", lambda: tmp_path)
+    (source := tmp_path / "one.cpp").write_text('#include "number.h"\nint one() { return NUMBER; }')
+    unused, recent, used = built(1001), built(1002), built(1003)
+    assert "1002" in recent.read_text()
+    for file, days in ((unused, 8), (recent, 6), (used, 8)):
+        os.utime(file, (time.time() - days * 86400,) * 2)
+    assert built(1003) == used
+    assert set(used.parent.iterdir()) == {recent, used}
 
 
 def test_of_workers_that_start_together_one_compiles_and_none_waits_for_ever(tmp_path, monkeypatch):
