@@ -1,8 +1,10 @@
 """The fixtures import what they need, since pytest-xdist reads this file before it starts the processes that test."""
 
 import gc
+import os
 import signal
 import sys
+from contextlib import suppress
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -13,6 +15,10 @@ settings.register_profile(
 settings.load_profile("seeded")
 # A shell's background job ignores Ctrl-C, and would hand that down to the processes that tests send it to.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+# Each token wakes a chain of processes. Under this policy, which they inherit, one that wakes lets the running one
+# finish its turn, and so they switch less often. Only Linux has it, and a sandbox may refuse it.
+with suppress(AttributeError, OSError):
+    os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
 
 @pytest.hookimpl(optionalhook=True)
