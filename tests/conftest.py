@@ -15,10 +15,6 @@ settings.register_profile(
 settings.load_profile("seeded")
 # A shell's background job ignores Ctrl-C, and would hand that down to the processes that tests send it to.
 signal.signal(signal.SIGINT, signal.default_int_handler)
-# Each token wakes a chain of processes. Under this policy, which they inherit, one that wakes lets the running one
-# finish its turn, and so they switch less often. Only Linux has it, and a sandbox may refuse it.
-with suppress(AttributeError, OSError):
-    os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
 
 @pytest.hookimpl(optionalhook=True)
@@ -32,6 +28,10 @@ def pytest_xdist_make_scheduler(config, log):
 def pytest_xdist_setupnodes(specs):
     from tests.forked import fork_test_processes
 
+    # Each token wakes a chain of processes. Under this policy, which they inherit, one that wakes lets the running one
+    # finish its turn, and so they switch less often. Only Linux has it, and a sandbox may refuse it.
+    with suppress(AttributeError, OSError):
+        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     if all(spec.popen and not spec.python for spec in specs):
         fork_test_processes()
 
@@ -52,9 +52,9 @@ def pytest_runtest_protocol(item, nextitem):
     try:
         return (yield)
     finally:
-        # The same for what a test imports, and for what a file leaves in caches.
+        # Freeze what a test has imported or a file has cached, so that later collections skip it.
         if len(sys.modules) > num_modules + 20 or (nextitem and nextitem.path != item.path):
-            gc.collect()  # Garbage must not be kept.
+            gc.collect()  # Frozen garbage would never be freed.
             gc.freeze()
 
 

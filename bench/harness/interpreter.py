@@ -139,7 +139,7 @@ def _remember_numpy_types() -> None:
 
 
 def _widen_by_table() -> None:
-    """It turns bfloat16 into float32 in dozens of passes. There are so few values that it can do each just once."""
+    """It widens bfloat16 in dozens of passes. There are only 65,536 values, so this has it make a table of them."""
     convert, pair = interpreter._convert_float, (core.bfloat16, core.float32)
     table = convert(np.arange(2**16, dtype=np.uint16), *pair, None)
 
