@@ -9,9 +9,10 @@ run: .venv/installed-all
 	@exec $(BIN)/baton up $(ARGS)
 
 # The tests start hundreds of processes, and without bytecode each would compile Baton again.
+# If its process were restarted, a test that crashes would run again and again.
 test: export PYTHONDONTWRITEBYTECODE :=
 test: .venv/installed-dev
-	$(BIN)/pytest --numprocesses 4 --dist loadfile --no-loadscope-reorder $(ARGS)
+	$(BIN)/pytest --numprocesses 4 --dist loadfile --no-loadscope-reorder --max-worker-restart 0 $(ARGS)
 
 clients: .venv/installed-dev $(foreach name,clients fastchat retrieval ollama agents,.venv/$(name)/installed)
 	$(BIN)/pytest -m clients tests/clients $(ARGS)
