@@ -5,10 +5,8 @@ import signal
 import time
 
 import pytest
-from redis import Redis
 
 from bench.harness.processes import wait_until
-from cli.embedded_redis import LOOPBACK
 from shared.redis.link import TIMEOUT, Link, RedisUnavailableError
 from tests.client import Stream, http, post, story
 from tests.faults.conftest import KINDS
@@ -129,17 +127,17 @@ def test_a_paused_gateway_that_redis_disconnects_for_its_backlog_catches_up(flee
     body = story(tokens=1000, n=16, logprobs=20)
     stream = Stream(gateway, body).started()
     gateway.process.signal(signal.SIGSTOP)
-    with Redis(port=fleet.redis.port, host=LOOPBACK) as client:
-        # A busy worker's chunks are too large to be published, so repeats of the first help to fill the socket.
-        [channel] = client.pubsub_channels("baton:*:chunks:*")
-        [(_, first)] = client.xrange(channel.replace(b":chunks:", b":log:"), count=1)
+    # A busy worker's chunks are too large to be published, so repeats of the first help to fill the socket.
+    client = fleet.redis.client
+    [channel] = client.pubsub_channels("baton:*:chunks:*")
+    [(_, first)] = client.xrange(channel.replace(":chunks:", ":log:"), count=1)
 
-        def is_cut_off():
-            for _ in range(2**18 // len(first[b"chunk"]) + 1):
-                client.publish(channel, first[b"chunk"])
-            return client.info()["client_output_buffer_limit_disconnections"]
+    def is_cut_off():
+        for _ in range(2**18 // len(first["chunk"]) + 1):
+            client.publish(channel, first["chunk"])
+        return client.info()["client_output_buffer_limit_disconnections"]
 
-        wait_until(is_cut_off)
+    wait_until(is_cut_off)
     gateway.process.signal(signal.SIGCONT)
     fleet.assert_whole([stream], [body | {"logprobs": None}])
 
